@@ -1,0 +1,55 @@
+//! The `weftline` command. It exits 0 on success, 1 on failure, and 2 on wrong usage or settings.
+
+mod check;
+mod info;
+mod output;
+mod pattern;
+mod perf;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use weftline::ErrorKind;
+
+/// Measure, inspect and test weftline's transports.
+#[derive(Parser)]
+#[command(name = "weftline", version, after_help = "Settings are WEFTLINE_* variables; `weftline info` lists them.")]
+enum Command {
+    /// Measure latency, message rate and bandwidth between two processes
+    Perf(perf::Arguments),
+    /// Show each transport and device, or why it cannot be used, and every setting
+    Info(info::Arguments),
+    /// Connect every rank to every other, verify what they exchange, and explain the paths
+    Check(check::Arguments),
+    /// Start local ranks of a program, and end them all when one fails
+    Run(run::Arguments),
+}
+
+/// Wrong usage that only shows once the command runs.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Perf(arguments) => perf::main(&arguments),
+        Command::Info(arguments) => info::main(&arguments),
+        Command::Check(arguments) => check::main(&arguments),
+        Command::Run(arguments) => run::main(&arguments),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if error.is::<output::ReaderLeft>() {
+        return ExitCode::SUCCESS;
+    }
+    output::complain(&format!("weftline: {error:#}\n"));
+    let bad_setting = error.downcast_ref::<weftline::Error>().is_some_and(|error| error.kind() == ErrorKind::Setting);
+    ExitCode::from(if bad_setting || error.is::<Usage>() { 2 } else { 1 })
+}

@@ -1,0 +1,201 @@
+//! A worker's address and its stored form.
+//!
+//! Version 1 is: the version (1 byte), the secret (16), any number of hints, and a checksum (4).
+//! A hint is its transport's wire id (1), its length (1) and its bytes. Each transport's hints come
+//! best first and stand alone, so an address with its later hints left out is still an address.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::{Error, ErrorKind, Result, Secret, WorkerId};
+
+const VERSION: u8 = 1;
+const CORE: usize = 17;
+const CHECKSUM: usize = 4;
+
+/// One way to make first contact with a worker, in a form that only its transport reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hint {
+    /// The transport's [`wire_id`](crate::transport::Transport::wire_id).
+    pub transport: u8,
+    /// At most 255 bytes.
+    pub bytes: Vec<u8>,
+}
+
+/// Everything needed to connect to a worker. Carry it over any channel, as bytes or as text.
+///
+/// It holds the worker's secret: whoever has the address can send to the worker.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Address {
+    id: WorkerId,
+    bytes: Arc<[u8]>,
+}
+
+impl Address {
+    /// No address is longer than this.
+    pub const MAX_LEN: usize = 8192;
+
+    /// Builds an address, leaving out the hints that do not fit.
+    #[doc(hidden)]
+    pub fn new(secret: Secret, hints: &[Hint]) -> Self {
+        let mut bytes = vec![VERSION];
+        bytes.extend(secret.0);
+        for hint in hints {
+            if let Ok(len) = u8::try_from(hint.bytes.len())
+                && bytes.len() + 2 + hint.bytes.len() + CHECKSUM <= Self::MAX_LEN
+            {
+                bytes.extend([hint.transport, len]);
+                bytes.extend(&hint.bytes);
+            }
+        }
+        bytes.extend(checksum(&bytes));
+        Self { id: secret.id(), bytes: bytes.into() }
+    }
+
+    /// Reads what [`as_bytes`](Self::as_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if let Some(&version) = bytes.first()
+            && version != VERSION
+        {
+            let message = format!("the address has version {version}, and this build reads version {VERSION}");
+            return Err(Error::new(ErrorKind::Address, message));
+        }
+        let (least, most) = (CORE + CHECKSUM, Self::MAX_LEN);
+        if !(least..=most).contains(&bytes.len()) {
+            return Err(damaged(format_args!("it has {} bytes, and an address has {least} to {most}", bytes.len())));
+        }
+        let (body, sum) = bytes.split_at(bytes.len() - CHECKSUM);
+        if sum != checksum(body) {
+            return Err(damaged("its checksum is wrong, so it was cut short or changed on the way"));
+        }
+        let mut rest = &body[CORE..];
+        while next_hint(&mut rest).is_some() {}
+        if !rest.is_empty() {
+            return Err(damaged("its last hint is incomplete"));
+        }
+        Ok(Self { id: secret_of(bytes).id(), bytes: bytes.into() })
+    }
+
+    /// The form to store or send.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The name of the worker that this address leads to.
+    #[doc(hidden)]
+    pub fn id(&self) -> WorkerId {
+        self.id
+    }
+
+    #[doc(hidden)]
+    pub fn secret(&self) -> Secret {
+        secret_of(&self.bytes)
+    }
+
+    /// One transport's hints, best first.
+    #[doc(hidden)]
+    pub fn hints(&self, transport: u8) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.bytes[CORE..self.bytes.len() - CHECKSUM];
+        std::iter::from_fn(move || next_hint(&mut rest)).filter(move |hint| hint.0 == transport).map(|hint| hint.1)
+    }
+}
+
+fn secret_of(bytes: &[u8]) -> Secret {
+    Secret(std::array::from_fn(|i| bytes[1 + i]))
+}
+
+fn next_hint<'a>(rest: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {
+    let (&[transport, len], tail) = rest.split_first_chunk()?;
+    let (bytes, tail) = tail.split_at_checked(len.into())?;
+    *rest = tail;
+    Some((transport, bytes))
+}
+
+fn checksum(body: &[u8]) -> [u8; CHECKSUM] {
+    let hash = blake3::hash(body);
+    std::array::from_fn(|i| hash.as_bytes()[i])
+}
+
+fn damaged(why: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Address, format!("the address is damaged: {why}"))
+}
+
+/// Hexadecimal text, secret included, which [`str::parse`] reads back.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(&self.bytes))
+    }
+}
+
+/// Shows the worker's name and never the secret.
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address({})", self.id)
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bytes = hex::decode(text.trim()).map_err(|why| damaged(format_args!("it is not hexadecimal ({why})")))?;
+        Self::from_bytes(&bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn sample() -> Address {
+        let hint = |transport, bytes: &[u8]| Hint { transport, bytes: bytes.to_vec() };
+        Address::new(Secret([7; 16]), &[hint(1, b""), hint(2, b"first"), hint(2, b"second")])
+    }
+
+    #[test]
+    fn an_address_survives_bytes_and_text() {
+        let address = sample();
+        assert_eq!(Address::from_bytes(address.as_bytes()).unwrap(), address);
+        assert_eq!(format!(" {address}\r\n").parse::<Address>().unwrap(), address);
+        assert_eq!(address.hints(2).collect::<Vec<_>>(), [b"first".as_slice(), b"second"]);
+        assert!(!format!("{address:?}").contains("0707"));
+    }
+
+    #[test]
+    fn every_cut_and_every_flipped_bit_is_refused() {
+        let bytes = sample().as_bytes().to_vec();
+        for len in 0..bytes.len() {
+            assert_eq!(Address::from_bytes(&bytes[..len]).unwrap_err().kind(), ErrorKind::Address);
+        }
+        for bit in 0..bytes.len() * 8 {
+            let mut changed = bytes.clone();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            let error = Address::from_bytes(&changed).unwrap_err().to_string();
+            assert!(error.contains(if bit < 8 { "version" } else { "checksum" }), "{error}");
+        }
+    }
+
+    #[test]
+    fn hints_that_do_not_fit_are_left_out() {
+        let address = Address::new(Secret([1; 16]), &vec![Hint { transport: 2, bytes: vec![0; 98] }; 100]);
+        assert_eq!(Address::from_bytes(address.as_bytes()).unwrap().hints(2).count(), 81);
+    }
+
+    proptest! {
+        #[test]
+        fn arbitrary_hints_under_a_right_checksum_are_whole_or_refused(hints in prop::collection::vec(0..4u8, 0..12)) {
+            let mut bytes = [vec![VERSION; CORE], hints.clone()].concat();
+            bytes.extend(checksum(&bytes));
+            match Address::from_bytes(&bytes) {
+                Ok(address) => {
+                    let covered: usize = (0..4).flat_map(|id| address.hints(id)).map(|hint| 2 + hint.len()).sum();
+                    prop_assert_eq!(covered, hints.len());
+                }
+                Err(error) => prop_assert!(error.to_string().contains("incomplete")),
+            }
+        }
+    }
+}

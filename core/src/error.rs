@@ -1,0 +1,84 @@
+//! The one error type: a kind for programs and a sentence for people.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The result of a weftline call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed. It is one pointer wide and cheap to clone.
+#[derive(Clone)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+/// The classes of failure that a program may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is unknown, cannot be parsed, or leaves nothing to work with.
+    Setting,
+    /// An address is damaged or of another version.
+    Address,
+    /// An argument is wrong, such as a handle of another worker.
+    Argument,
+    /// The message was longer than the receive's buffer, which holds its start.
+    Truncated {
+        /// The message's true length.
+        length: usize,
+    },
+    /// The operation was cancelled or aborted, here or by its sender.
+    Cancelled,
+    /// A pack or unpack callback returned an error or panicked.
+    Callback,
+    /// A stated limit was reached. What was accepted before goes on.
+    Limit,
+    /// No transport could connect to the peer.
+    Unreachable,
+    /// The endpoint was closed, here or by the peer.
+    Closed,
+    /// The peer died, or the last path to it did.
+    PeerFailed,
+    /// The peer sent something that the protocol does not allow.
+    Protocol,
+    /// The time allowed ran out.
+    TimedOut,
+    /// A transport or a feature cannot be used on this host.
+    Unavailable,
+    /// A system call failed.
+    System,
+}
+
+impl Error {
+    /// Makes an error. The message names the operation, the object and, where there is one, the next step.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new((kind, message.into())))
+    }
+
+    /// Reports that a system call failed while trying to do `what`.
+    #[cold]
+    pub fn system(what: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
+        let cause = cause.into();
+        let out_of_descriptors = cause.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error());
+        let advice = if out_of_descriptors { "; raise `ulimit -n`" } else { "" };
+        Self::new(ErrorKind::System, format!("cannot {what}: {cause}{advice}"))
+    }
+
+    /// The class of this failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

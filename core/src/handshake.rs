@@ -1,0 +1,354 @@
+//! The handshake on a new stream socket: both ends prove that they know the called worker's secret
+//! without sending it, and the caller says who it is.
+//!
+//! | message | from | holds |
+//! |---|---|---|
+//! | hello | caller | magic with the wire version, a nonce, a proof |
+//! | welcome | called | a nonce, a proof over both nonces |
+//! | introduction | caller | a length, then enciphered: a note and the caller's address; a proof |
+//! | verdict | called | accepted or not, a note, a proof |
+//!
+//! Nothing is written to a caller until its hello is proven. The caller's id derives from the secret in the
+//! address that it hands over, so it can claim no worker whose address it lacks. No read goes past the
+//! handshake's last byte. The transport decides when to introduce and what to answer, which lets it settle
+//! calls that cross: see [`leads`].
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+
+use crate::{Address, Error, ErrorKind, Result, Secret, WorkerId, random};
+
+/// Its last byte is the version of everything that follows on the wire.
+const MAGIC: [u8; 8] = *b"weftlin\x01";
+const NONCE: usize = 16;
+const PROOF: usize = 32;
+const NOTE: usize = size_of::<Note>();
+
+/// A few bytes that each side's transport tells the other.
+pub type Note = u64;
+
+/// Whether `own` decides which connections with `peer` become lanes. The leader holds back its introduction
+/// or its verdict while a rival connection is undecided; the other side always goes on at once.
+pub fn leads(own: WorkerId, peer: WorkerId) -> bool {
+    own < peer
+}
+
+/// How many accepted connections may be waiting to prove themselves.
+pub const MAX_UNPROVEN: usize = 256;
+
+/// Which of the `silent` connections, given with the time of their accepting, to hang up on: the oldest
+/// beyond the limit and, when descriptors are `scarce`, all that have had a moment to speak. A real caller
+/// that was only slow calls again.
+pub fn excess<K>(silent: impl Iterator<Item = (Instant, K)>, scarce: bool, now: Instant) -> Vec<K> {
+    let mut silent: Vec<_> = silent.collect();
+    silent.sort_by_key(|(accepted, _)| std::cmp::Reverse(*accepted));
+    let expendable = |place, accepted| place >= MAX_UNPROVEN || (scarce && now - accepted > Duration::from_millis(100));
+    let chosen = silent.into_iter().enumerate().filter(|(place, (accepted, _))| expendable(*place, *accepted));
+    chosen.map(|(_, (_, key))| key).collect()
+}
+
+/// How far a handshake is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Called: the other end has proven nothing yet.
+    AwaitingHello,
+    /// Caller: the other end has proven nothing yet.
+    AwaitingWelcome,
+    /// Called: the hello was right.
+    AwaitingIntroduction,
+    /// The peer is proven. The transport calls [`Handshake::proceed`], or turns the connection down.
+    Proven,
+    /// Caller: introduced.
+    AwaitingVerdict,
+    /// Both ends agree to use the connection.
+    Accepted,
+    /// Caller: the peer uses another connection instead.
+    Declined,
+}
+
+/// One side of a handshake.
+pub struct Handshake {
+    stage: Stage,
+    calling: bool,
+    key: [u8; 32],
+    nonces: [[u8; NONCE]; 2],
+    peer: Option<Address>,
+    note: Note,
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+}
+
+impl Handshake {
+    /// The side that calls `peer`.
+    pub fn call(peer: &Address) -> Result<Self> {
+        let mut this = Self::new(peer.secret(), Stage::AwaitingWelcome, Some(peer.clone()));
+        this.nonces[0] = random()?;
+        this.queue(b"hello", &[&MAGIC[..], &this.nonces[0]].concat());
+        Ok(this)
+    }
+
+    /// The side that was called.
+    pub fn answer(own: &Address) -> Self {
+        Self::new(own.secret(), Stage::AwaitingHello, None)
+    }
+
+    fn new(secret: Secret, stage: Stage, peer: Option<Address>) -> Self {
+        let key = blake3::derive_key("weftline 1 handshake", &secret.0);
+        let calling = peer.is_some();
+        Self { stage, calling, key, nonces: [[0; NONCE]; 2], peer, note: 0, inbox: Vec::new(), outbox: Vec::new() }
+    }
+
+    /// How far it is.
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    /// Whether this side made the call.
+    pub fn is_calling(&self) -> bool {
+        self.calling
+    }
+
+    /// The other end: known to a caller from the start, and to the called side from `Proven` on.
+    pub fn peer(&self) -> Option<&Address> {
+        self.peer.as_ref()
+    }
+
+    /// The other end's note, from its introduction or its verdict.
+    pub fn note(&self) -> Note {
+        self.note
+    }
+
+    /// A name for the connection, the same at both ends.
+    pub fn token(&self) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|i| self.nonces[0][i] ^ self.nonces[1][i]))
+    }
+
+    /// Whether bytes wait for room in the socket.
+    pub fn has_output(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Goes on from `Proven`: a caller introduces itself, and the called side accepts. Call `advance` next.
+    pub fn proceed(&mut self, own: &Address, note: Note) {
+        if self.calling {
+            let mut sealed = [&note.to_le_bytes(), own.as_bytes()].concat();
+            self.encipher(&mut sealed);
+            self.queue(b"introduction", &[&(sealed.len() as u16).to_le_bytes()[..], &sealed].concat());
+            self.stage = Stage::AwaitingVerdict;
+        } else {
+            self.queue(b"verdict", &[&[1][..], &note.to_le_bytes()].concat());
+            self.stage = Stage::Accepted;
+        }
+    }
+
+    /// Tells a `Proven` caller, as far as the socket allows, that another connection is used instead.
+    pub fn decline(mut self, socket: BorrowedFd<'_>) {
+        if !self.calling && self.stage == Stage::Proven {
+            self.queue(b"verdict", &[0; 1 + NOTE]);
+            // The caller also copes with a connection that just closes.
+            let _ = self.write(socket);
+        }
+    }
+
+    /// Reads and writes what the socket allows. An error of kind `Closed` means that the other end hung up.
+    pub fn advance(&mut self, socket: BorrowedFd<'_>) -> Result<Stage> {
+        loop {
+            self.write(socket)?;
+            let have = self.inbox.len();
+            let Some(wanted) = self.wanted()? else { return Ok(self.stage) };
+            if have == wanted {
+                let message = std::mem::take(&mut self.inbox);
+                self.handle(&message)?;
+                continue;
+            }
+            self.inbox.resize(wanted, 0);
+            let read = rustix::net::recv(socket, &mut self.inbox[have..], RecvFlags::DONTWAIT).map(|read| read.0);
+            self.inbox.truncate(have + read.unwrap_or(0));
+            match read {
+                Ok(0) => return Err(hung_up(Errno::CONNRESET)),
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(self.stage),
+                Err(cause) => return Err(hung_up(cause)),
+            }
+        }
+    }
+
+    fn write(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
+        while self.has_output() {
+            match rustix::net::send(socket, &self.outbox, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Ok(written) => drop(self.outbox.drain(..written)),
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => break,
+                Err(cause) => return Err(hung_up(cause)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The length of the awaited message, as far as its first bytes tell.
+    fn wanted(&self) -> Result<Option<usize>> {
+        Ok(Some(match (self.stage, self.inbox.as_slice()) {
+            (Stage::AwaitingHello, start) if !MAGIC.starts_with(&start[..start.len().min(MAGIC.len())]) => {
+                return Err(stranger());
+            }
+            (Stage::AwaitingHello, _) => MAGIC.len() + NONCE + PROOF,
+            (Stage::AwaitingWelcome, _) => NONCE + PROOF,
+            (Stage::AwaitingIntroduction, &[low, high, ..]) => match usize::from(u16::from_le_bytes([low, high])) {
+                len if (NOTE..=NOTE + Address::MAX_LEN).contains(&len) => 2 + len + PROOF,
+                _ => return Err(stranger()),
+            },
+            (Stage::AwaitingIntroduction, _) => 2,
+            (Stage::AwaitingVerdict, _) => 1 + NOTE + PROOF,
+            // A caller sends nothing before its verdict, so this read only notices it hanging up.
+            (Stage::Proven, _) => 1,
+            (Stage::Accepted | Stage::Declined, _) => return Ok(None),
+        }))
+    }
+
+    fn handle(&mut self, message: &[u8]) -> Result<()> {
+        let (body, proof) = message.split_last_chunk::<PROOF>().ok_or_else(stranger)?;
+        let verify = |this: &Self, label| if this.proof(label, body) == *proof { Ok(()) } else { Err(stranger()) };
+        let note_at = |bytes: &[u8]| Note::from_le_bytes(std::array::from_fn(|i| bytes[i]));
+        self.stage = match self.stage {
+            Stage::AwaitingHello => {
+                self.nonces[0].copy_from_slice(&body[MAGIC.len()..]);
+                verify(self, b"hello")?;
+                let nonce = random()?;
+                self.nonces[1] = nonce;
+                self.queue(b"welcome", &nonce);
+                Stage::AwaitingIntroduction
+            }
+            Stage::AwaitingWelcome => {
+                self.nonces[1].copy_from_slice(body);
+                verify(self, b"welcome")?;
+                Stage::Proven
+            }
+            Stage::AwaitingIntroduction => {
+                verify(self, b"introduction")?;
+                let mut plain = body[2..].to_vec();
+                self.encipher(&mut plain);
+                self.note = note_at(&plain);
+                self.peer = Some(Address::from_bytes(&plain[NOTE..])?);
+                Stage::Proven
+            }
+            Stage::AwaitingVerdict => {
+                verify(self, b"verdict")?;
+                self.note = note_at(&body[1..]);
+                if body[0] == 1 { Stage::Accepted } else { Stage::Declined }
+            }
+            Stage::Proven | Stage::Accepted | Stage::Declined => return Err(stranger()),
+        };
+        Ok(())
+    }
+
+    fn hasher(&self, label: &[u8]) -> blake3::Hasher {
+        let mut hasher = blake3::Hasher::new_keyed(&self.key);
+        hasher.update(self.nonces.as_flattened()).update(&[label.len() as u8]).update(label);
+        hasher
+    }
+
+    /// Comparing the result takes constant time.
+    fn proof(&self, label: &[u8], body: &[u8]) -> blake3::Hash {
+        self.hasher(label).update(body).finalize()
+    }
+
+    fn queue(&mut self, label: &[u8], body: &[u8]) {
+        let proof = self.proof(label, body);
+        self.outbox.extend(body.iter().chain(proof.as_bytes()));
+    }
+
+    /// Its own inverse. The pad depends on both nonces and is used for one message.
+    fn encipher(&self, bytes: &mut [u8]) {
+        let mut pad = vec![0; bytes.len()];
+        self.hasher(b"pad").finalize_xof().fill(&mut pad);
+        bytes.iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
+    }
+}
+
+fn stranger() -> Error {
+    Error::new(ErrorKind::Protocol, "something answered, but it does not know the address's secret")
+}
+
+fn hung_up(cause: Errno) -> Error {
+    match cause {
+        Errno::CONNRESET | Errno::PIPE => Error::new(
+            ErrorKind::Closed,
+            "the other end hung up during the handshake: the peer is gone or is not there",
+        ),
+        _ => Error::system("finish the handshake", cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    fn address(byte: u8) -> Address {
+        Address::new(Secret([byte; 16]), &[])
+    }
+
+    fn pending(mut socket: &UnixStream) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        socket.set_nonblocking(true).unwrap();
+        assert_eq!(socket.read_to_end(&mut bytes).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        bytes
+    }
+
+    /// Runs a handshake through a relay that passes one byte at a time, and returns each side's bytes.
+    fn run(caller: &mut Handshake, called: &mut Handshake) -> Result<[Vec<u8>; 2]> {
+        let (a, b) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let mut said = [Vec::new(), Vec::new()];
+        for _ in 0..2 {
+            for (turn, said) in said.iter_mut().enumerate() {
+                let (from, to) = if turn == 0 { (&a, &b) } else { (&b, &a) };
+                let (speaker, hearer) =
+                    if turn == 0 { (&mut *caller, &mut *called) } else { (&mut *called, &mut *caller) };
+                if speaker.stage() == Stage::Proven {
+                    speaker.proceed(&address(1 + turn as u8), 10 + turn as u64);
+                }
+                speaker.advance(from.0.as_fd())?;
+                for byte in pending(&from.1) {
+                    said.push(byte);
+                    (&to.1).write_all(&[byte]).unwrap();
+                    hearer.advance(to.0.as_fd())?;
+                }
+            }
+        }
+        Ok(said)
+    }
+
+    #[test]
+    fn both_ends_learn_each_other_and_no_secret_travels() {
+        let (mut caller, mut called) = (Handshake::call(&address(2)).unwrap(), Handshake::answer(&address(2)));
+        let said = run(&mut caller, &mut called).unwrap().concat();
+        assert_eq!((caller.stage(), called.stage()), (Stage::Accepted, Stage::Accepted));
+        assert_eq!((called.peer(), called.note(), caller.note()), (Some(&address(1)), 10, 11));
+        assert_eq!(caller.token(), called.token());
+        assert!(said.windows(16).all(|run| run != [1; 16] && run != [2; 16]));
+    }
+
+    #[test]
+    fn a_caller_with_another_secret_is_told_nothing() {
+        let (mut caller, mut called) = (Handshake::call(&address(3)).unwrap(), Handshake::answer(&address(2)));
+        assert_eq!(run(&mut caller, &mut called).unwrap_err().kind(), ErrorKind::Protocol);
+        assert!(!called.has_output());
+    }
+
+    #[test]
+    fn a_recording_of_either_side_cannot_be_played_again() {
+        let sides = || [Handshake::answer(&address(2)), Handshake::call(&address(2)).unwrap()];
+        let [mut called, mut caller] = sides();
+        for (recording, mut victim) in run(&mut caller, &mut called).unwrap().into_iter().zip(sides()) {
+            let (socket, mut player) = UnixStream::pair().unwrap();
+            player.write_all(&recording).unwrap();
+            assert_eq!(victim.advance(socket.as_fd()).unwrap_err().kind(), ErrorKind::Protocol);
+        }
+    }
+}

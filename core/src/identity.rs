@@ -1,0 +1,52 @@
+//! A worker's secret, and the public name that derives from it.
+
+use std::fmt;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::{Error, Result};
+
+/// Bytes from the kernel's random generator.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        filled += rustix::io::retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty()))
+            .map_err(|cause| Error::system("draw random bytes", cause))?;
+    }
+    Ok(bytes)
+}
+
+/// What a worker's address holds, and what a caller must know to connect to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Secret(pub(crate) [u8; 16]);
+
+impl Secret {
+    /// Draws a new secret.
+    pub fn generate() -> Result<Self> {
+        random().map(Self)
+    }
+
+    /// The public name of the worker that has this secret.
+    pub fn id(&self) -> WorkerId {
+        let hash = blake3::derive_key("weftline 1 worker id", &self.0);
+        WorkerId(u128::from_le_bytes(std::array::from_fn(|i| hash[i])))
+    }
+}
+
+/// A worker's public name. It says nothing about the secret, and a restarted process has another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkerId(u128);
+
+impl WorkerId {
+    /// All of the name's bits.
+    pub fn bits(self) -> u128 {
+        self.0
+    }
+}
+
+impl fmt::Display for WorkerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:08x}", self.0 >> 96)
+    }
+}

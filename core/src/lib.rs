@@ -1,0 +1,19 @@
+//! What the protocol and every transport of weftline agree on.
+//!
+//! Programs use the `weftline` crate. This one is for those who write a transport: start at [`transport`].
+
+mod activity;
+mod address;
+mod error;
+pub mod handshake;
+mod identity;
+pub mod memory;
+pub mod poller;
+pub mod report;
+pub mod settings;
+pub mod transport;
+
+pub use activity::Activity;
+pub use address::{Address, Hint};
+pub use error::{Error, ErrorKind, Result};
+pub use identity::{Secret, WorkerId, random};

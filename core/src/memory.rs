@@ -1,0 +1,93 @@
+//! Memory registration: making a region reachable by a peer's transport.
+
+use crate::Result;
+
+/// Where a region's bytes live.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Ordinary memory of this process.
+    #[default]
+    Host,
+}
+
+/// What peers may do with a region. Combine rights with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access(u8);
+
+impl Access {
+    /// Peers may read it.
+    pub const READ: Self = Self(1);
+    /// Peers may write it.
+    pub const WRITE: Self = Self(2);
+    /// Peers may apply atomic operations to it.
+    pub const ATOMIC: Self = Self(4);
+
+    /// Whether these rights include all of `other`.
+    pub fn allows(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl std::ops::BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// A run of bytes. It owns and borrows nothing: each call that takes one says how long it must be valid.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Region {
+    /// The first byte.
+    pub start: *mut u8,
+    /// How many there are.
+    pub len: usize,
+    /// Where they live.
+    pub kind: MemoryKind,
+}
+
+// SAFETY: a region is only a description; whoever follows the pointer answers for that in an unsafe block.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// Describes host memory.
+    #[inline]
+    pub fn host(start: *mut u8, len: usize) -> Self {
+        Self { start, len, kind: MemoryKind::Host }
+    }
+
+    /// The bytes from `offset` on, at most `limit` of them.
+    #[inline]
+    pub fn part(self, offset: usize, limit: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self { start: self.start.wrapping_add(offset), len: limit.min(self.len - offset), kind: self.kind }
+    }
+
+    /// Reads the region as a slice.
+    ///
+    /// # Safety
+    /// It is initialised host memory, and nothing writes or frees it during `'a`.
+    #[inline]
+    pub unsafe fn bytes<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller's promise. An empty region may have any pointer, so it is not followed.
+        if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start, self.len) } }
+    }
+}
+
+/// A transport's way to register memory. One serves all the workers of a context.
+pub trait MemoryDomain: Send + Sync {
+    /// Lets peers that get the registration's key reach `region`.
+    ///
+    /// # Safety
+    /// The region stays valid for `access` until the registration is dropped.
+    unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>>;
+}
+
+/// A registered region. Dropping it revokes the key: an access that had not finished by then fails.
+pub trait Registration: Send + Sync {
+    /// What a peer passes to [`Port::fetch`](crate::transport::Port::fetch); at most 256 bytes.
+    fn key(&self) -> &[u8];
+}

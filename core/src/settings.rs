@@ -1,0 +1,188 @@
+//! Settings. Each is declared once, by the crate that reads it; its parser, help and default come from there.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{Error, ErrorKind, Result};
+
+const PREFIX: &str = "WEFTLINE_";
+
+/// How long a connection may take to find a path.
+pub static CONNECT_TIMEOUT: Setting<Duration> = Setting {
+    name: "WEFTLINE_CONNECT_TIMEOUT",
+    default: "14s",
+    help: "How long to look for a path to a peer. A peer that was reached and is merely busy is never timed out.",
+    parse: duration,
+};
+
+/// How long leaving may take.
+pub static LINGER: Setting<Duration> = Setting {
+    name: "WEFTLINE_LINGER",
+    default: "10s",
+    help: "How long closing an endpoint, dropping a worker or exiting waits for what was sent to arrive.",
+    parse: duration,
+};
+
+/// The declaration of a setting whose value is a `T`.
+pub struct Setting<T> {
+    /// The environment variable, which starts with `WEFTLINE_`.
+    pub name: &'static str,
+    /// The text that stands in when the setting is unset or empty.
+    pub default: &'static str,
+    /// What it does, in a sentence or two.
+    pub help: &'static str,
+    /// Reads the value, or says what is wrong with it.
+    pub parse: fn(&str) -> Result<T, String>,
+}
+
+/// A [`Setting`] of any type.
+pub trait Declaration: Sync {
+    /// Checks the value that `settings` has for it, and describes it.
+    fn describe(&self, settings: &Settings) -> Result<SettingInfo>;
+}
+
+impl<T> Declaration for Setting<T> {
+    fn describe(&self, settings: &Settings) -> Result<SettingInfo> {
+        settings.get(self)?;
+        Ok(SettingInfo { name: self.name, value: settings.text(self).into(), default: self.default, help: self.help })
+    }
+}
+
+/// A setting as a context sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SettingInfo {
+    /// The environment variable.
+    pub name: &'static str,
+    /// The value in force.
+    pub value: String,
+    /// The value when it is unset.
+    pub default: &'static str,
+    /// What it does.
+    pub help: &'static str,
+}
+
+/// The values that were given, as text.
+#[derive(Clone, Debug, Default)]
+pub struct Settings(BTreeMap<String, String>);
+
+impl Settings {
+    /// Takes every `WEFTLINE_` variable of the environment.
+    pub fn from_environment() -> Self {
+        let text = |raw: std::ffi::OsString| raw.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        Self(variables.filter(|(name, _)| name.starts_with(PREFIX)).collect())
+    }
+
+    /// Sets or replaces one value.
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    /// The value of `setting`.
+    pub fn get<T>(&self, setting: &Setting<T>) -> Result<T> {
+        let text = self.text(setting);
+        (setting.parse)(text).map_err(|why| self.refuse(setting, why))
+    }
+
+    /// The error for a value of `setting` that cannot be used.
+    pub fn refuse<T>(&self, setting: &Setting<T>, why: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::Setting, format!("{}={:?}: {why}", setting.name, self.text(setting)))
+    }
+
+    fn text<T>(&self, setting: &Setting<T>) -> &str {
+        self.0.get(setting.name).map(|text| text.trim()).filter(|text| !text.is_empty()).unwrap_or(setting.default)
+    }
+
+    /// Checks that every value belongs to one of `declared` and parses, and describes them all.
+    pub fn check(&self, declared: &[&dyn Declaration]) -> Result<Vec<SettingInfo>> {
+        let known = declared.iter().map(|setting| setting.describe(self)).collect::<Result<Vec<_>>>()?;
+        let Some(unknown) = self.0.keys().find(|name| known.iter().all(|info| info.name != *name)) else {
+            return Ok(known);
+        };
+        let mut message = format!("{unknown} is not a setting");
+        let typed = unknown.trim_start_matches(PREFIX);
+        if let Some(name) = nearest(typed, known.iter().map(|info| info.name.trim_start_matches(PREFIX))) {
+            message += &format!("; the nearest is {PREFIX}{name}");
+        }
+        Err(Error::new(ErrorKind::Setting, message))
+    }
+}
+
+/// The one of `names` that `typed` most likely meant.
+pub fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    let likeness = |name: &str| {
+        let name = name.to_lowercase();
+        strsim::sorensen_dice(&typed, &name) + strsim::normalized_damerau_levenshtein(&typed, &name)
+    };
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Splits a list as people type it: commas, spaces, or both.
+pub fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty())
+}
+
+/// Reads `200us`, `1.5s` or `2min`. A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    // Keeps every deadline within what a clock can hold.
+    const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    parsed.map(|time| time.min(LONGEST)).ok_or_else(|| "expected a time such as 200us, 1.5s or 2min".into())
+}
+
+/// Reads `4096`, `4k` or `1MiB`. Every unit is a power of 1024.
+pub fn size(text: &str) -> Result<usize, String> {
+    let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
+    let bytes = parsed.ok().and_then(|bytes| isize::try_from(bytes).ok());
+    bytes.map(isize::unsigned_abs).ok_or_else(|| "expected a size such as 4096, 4k or 1MiB".into())
+}
+
+/// Reads `yes` or `no`, and their usual synonyms.
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "yes" | "y" | "on" | "true" | "1" => Ok(true),
+        "no" | "n" | "off" | "false" | "0" => Ok(false),
+        _ => Err("expected yes or no".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(name: &str, value: &str) -> Result<Vec<SettingInfo>> {
+        let mut settings = Settings::default();
+        settings.set(name, value);
+        settings.check(&[&CONNECT_TIMEOUT, &LINGER])
+    }
+
+    #[test]
+    fn an_unknown_name_is_reported_with_the_nearest() {
+        for (typed, meant) in [("WEFTLINE_LINGR", "WEFTLINE_LINGER"), ("WEFTLINE_TIMEOUT", "WEFTLINE_CONNECT_TIMEOUT")]
+        {
+            let error = check(typed, "1").unwrap_err();
+            assert_eq!(error.to_string(), format!("{typed} is not a setting; the nearest is {meant}"));
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_the_setting_and_an_empty_one_is_the_default() {
+        assert!(check("WEFTLINE_LINGER", "soon").unwrap_err().to_string().starts_with("WEFTLINE_LINGER=\"soon\": "));
+        assert_eq!(check("WEFTLINE_LINGER", " ").unwrap()[1].value, "10s");
+    }
+
+    #[test]
+    fn times_and_sizes_are_read_as_people_type_them() {
+        assert_eq!(duration("1.5"), Ok(Duration::from_millis(1500)));
+        assert_eq!(duration("1.5s"), Ok(Duration::from_millis(1500)));
+        assert_eq!(duration("200us"), Ok(Duration::from_micros(200)));
+        assert!(duration("-1").is_err() && duration("nan").is_err());
+        assert_eq!(["0", "4k", "4 KB", "1MiB"].map(size), [Ok(0), Ok(4096), Ok(4096), Ok(1 << 20)]);
+        assert!(size("-1").is_err() && size("4x").is_err() && size("").is_err());
+    }
+}

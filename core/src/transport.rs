@@ -1,0 +1,259 @@
+//! The traits that a transport implements.
+//!
+//! A [`Transport`] opens one [`Domain`] for each context, which opens one [`Port`] for each worker.
+//! A port keeps *lanes*: reliable, ordered paths that carry frames to and from one peer. Calls go down
+//! through `Port` and events come up through [`Sink`]. A transport never looks inside a frame.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use crate::memory::{MemoryDomain, Region};
+use crate::report::{DeviceInfo, PathReport};
+use crate::settings::{Declaration, Settings};
+use crate::{Address, Error, Result, WorkerId};
+
+/// A frame up to this long arrives in one piece, and the first piece of a longer one is at least this long.
+pub const WHOLE_FRAME: usize = 512;
+
+/// No frame is longer than this.
+pub const MAX_FRAME: usize = 2 << 20;
+
+/// A kind of transport, before any device is opened.
+pub trait Transport: Send + Sync {
+    /// Its name in `WEFTLINE_TRANSPORTS` and in reports.
+    fn name(&self) -> &'static str;
+
+    /// Marks its hints in an address. Values below 128 are weftline's own.
+    fn wire_id(&self) -> u8;
+
+    /// The settings that it reads.
+    fn settings(&self) -> Vec<&'static dyn Declaration> {
+        Vec::new()
+    }
+
+    /// Finds and opens its devices. An error of kind `Setting` fails the context; any other only
+    /// makes this transport unavailable, with that reason.
+    fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>>;
+}
+
+/// A transport's share of a context.
+pub trait Domain: Send + Sync {
+    /// What it can do on this host, as (name, value) pairs.
+    fn capabilities(&self) -> Vec<(&'static str, String)>;
+
+    /// Every device that it found.
+    fn devices(&self) -> Vec<DeviceInfo> {
+        Vec::new()
+    }
+
+    /// Its way to register memory, if peers can reach memory through it.
+    fn memory(&self) -> Option<&dyn MemoryDomain> {
+        None
+    }
+
+    /// Opens a port that peers can call. Ports share nothing on the fast path.
+    fn port(&self, worker: WorkerId) -> Result<Box<dyn Port>>;
+}
+
+/// A port's name for one of its lanes. It stays taken until [`Port::close`], even after the lane is lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot(pub usize);
+
+/// The protocol's name for a lane, which the port quotes in events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneId(pub usize);
+
+/// How soon a frame must leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// It may wait for the next poll, to travel with others.
+    Batch,
+    /// Start it now.
+    Now,
+}
+
+/// What became of a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It will arrive without another call, even if this process exits.
+    Sent,
+    /// It is accepted, and counts as sent once [`Sink::flushed`] reports this mark. Marks only grow.
+    Staged(u64),
+    /// There is no room now. Nothing was taken.
+    Full,
+}
+
+/// What a new lane is and can do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LaneInfo {
+    /// The proven address of the other end.
+    pub peer: Address,
+    /// A random name that both ends give this lane.
+    pub token: u64,
+    /// The device and the two ends, for people.
+    pub path: String,
+    /// The longest frame that [`Port::reserve`] takes; at least [`WHOLE_FRAME`].
+    pub max_reserve: usize,
+    /// From this many bytes on, [`Port::lend`] beats a copy into reserved space.
+    pub lend_from: usize,
+    /// The longest message worth sending before its receive is known.
+    pub eager_limit: usize,
+    /// The device's nominal speed in bytes a second, or 0.
+    pub bandwidth: u64,
+    /// Whether another lane to this peer may open, so that data is worth keeping until acknowledged.
+    pub has_siblings: bool,
+    /// Whether the peer can [`Port::fetch`] what this transport's memory domain registers.
+    pub fetchable: bool,
+}
+
+impl LaneInfo {
+    /// A lone lane that only copies frames of up to `max_reserve` bytes.
+    pub fn new(peer: Address, token: u64, path: String, max_reserve: usize) -> Self {
+        let (lend_from, eager_limit) = (usize::MAX, max_reserve);
+        Self {
+            peer,
+            token,
+            path,
+            max_reserve,
+            lend_from,
+            eager_limit,
+            bandwidth: 0,
+            has_siblings: false,
+            fetchable: false,
+        }
+    }
+}
+
+/// What the owner of a fetched region needs in order to [`Port::assist`].
+pub type Invitation = [u64; 3];
+
+/// How a [`Port::fetch`] began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fetch {
+    /// This lane cannot fetch that; no event follows.
+    Declined,
+    /// It is under way. The invitation, if any, is for the region's owner.
+    Started(Option<Invitation>),
+}
+
+/// A transport's share of a worker. No call blocks.
+pub trait Port: Send {
+    /// How to reach this port, best first. At least one hint, of at most 255 bytes each.
+    fn hints(&self) -> Vec<Vec<u8>>;
+
+    /// Tells the port its worker's finished address, before any call but `hints`.
+    fn start(&mut self, own: &Address);
+
+    /// Starts to connect. [`Sink::opened`] or [`Sink::unreachable`] follows.
+    fn connect(&mut self, peer: &Address, now: Instant);
+
+    /// Gives up every unfinished connection with `peer`. Open lanes stay.
+    fn stop_connecting(&mut self, peer: WorkerId);
+
+    /// The paths to `peer` that were considered and are not lanes.
+    fn paths(&self, _peer: &Address) -> Vec<PathReport> {
+        Vec::new()
+    }
+
+    /// Room for a frame of `len` bytes, or `None` while the lane is full. Without a commit, nothing is sent.
+    fn reserve(&mut self, slot: Slot, len: usize) -> Option<&mut [u8]>;
+
+    /// Sends the frame of `len` bytes just written into reserved room. It is never `Full`.
+    fn commit(&mut self, slot: Slot, len: usize, urgency: Urgency) -> Outcome;
+
+    /// Whether a frame of `len` bytes, if it gets room and is committed `Now`, would be `Sent`.
+    fn sends_at_once(&mut self, _slot: Slot, _len: usize) -> bool {
+        true
+    }
+
+    /// Sends `head` and `body` as one frame of at most [`MAX_FRAME`] bytes, without copying the body first.
+    /// Only lanes that set [`LaneInfo::lend_from`] get this call.
+    ///
+    /// # Safety
+    /// After `Staged`, the body stays valid and unchanged until its mark is flushed, or `reclaim` or `close`.
+    unsafe fn lend(&mut self, _slot: Slot, _head: &[u8], _body: Region) -> Outcome {
+        Outcome::Full
+    }
+
+    /// Stops using lent bodies at once, by copying what is left of them.
+    fn reclaim(&mut self, _slot: Slot) {}
+
+    /// Starts to copy the start of the peer's registration `key` into `target`. Exactly one
+    /// [`Sink::fetched`] follows, even if the lane is lost or closed first.
+    ///
+    /// # Safety
+    /// The target stays valid for writes, and otherwise untouched, until that event.
+    unsafe fn fetch(&mut self, _slot: Slot, _key: &[u8], _target: Region, _token: u64) -> Fetch {
+        Fetch::Declined
+    }
+
+    /// Ends a fetch as soon as nothing writes its target any more.
+    fn stop_fetch(&mut self, _token: u64) {}
+
+    /// Does a bounded share of the peer's fetch of `source`. Returns whether to call again.
+    fn assist(&mut self, _slot: Slot, _invitation: Invitation, _source: &[u8]) -> bool {
+        false
+    }
+
+    /// Moves a batch of data each way. Returns whether anything moved. Idle, it should cost nanoseconds.
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// Does what is too slow for each poll: accepting, timers, liveness. It is called every few
+    /// milliseconds while the worker is, and after each sleep. Returns whether anything moved.
+    fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool;
+
+    /// Becomes readable when an armed port has something to do.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Prepares for the worker to sleep on the descriptor, and says for how long it may: zero if there is work.
+    fn arm(&mut self, _now: Instant) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Whether all that the lane accepted would survive closing it now.
+    fn is_settled(&mut self, slot: Slot) -> bool;
+
+    /// Closes a lane and frees its slot. No event names it afterwards.
+    fn close(&mut self, slot: Slot);
+}
+
+/// Where a port reports what happens.
+pub trait Sink {
+    /// A lane opened, from either side's call. Returns the name for its events.
+    fn opened(&mut self, slot: Slot, info: LaneInfo) -> LaneId;
+
+    /// A `connect` ended without a lane; [`Port::paths`] says why.
+    fn unreachable(&mut self, peer: WorkerId);
+
+    /// A frame begins with `bytes`, and `rest` more follow through `more` or `landed`.
+    /// Returns whether it is worth reading further on this lane in this poll.
+    fn frame(&mut self, lane: LaneId, bytes: &[u8], rest: usize) -> bool;
+
+    /// The next bytes of the lane's unfinished frame. Returns as `frame` does.
+    fn more(&mut self, lane: LaneId, bytes: &[u8]) -> bool;
+
+    /// Where the next bytes of the unfinished frame may be written directly. The region is not empty,
+    /// is no longer than the frame's rest, and is valid for writes until the next call on this sink.
+    fn landing(&mut self, lane: LaneId) -> Option<Region>;
+
+    /// The first `len` bytes of the last `landing` were written. Returns as `frame` does.
+    ///
+    /// # Safety
+    /// They were, and no other call on this sink came between.
+    unsafe fn landed(&mut self, lane: LaneId, len: usize) -> bool;
+
+    /// Every frame staged up to `mark` now counts as sent.
+    fn flushed(&mut self, lane: LaneId, mark: u64);
+
+    /// A fetch ended, and its target is free. Unless it is `whole`, the target holds nothing of use.
+    fn fetched(&mut self, token: u64, whole: bool);
+
+    /// The network has stopped delivering on this lane (with the evidence), or delivers again (`None`).
+    fn stalled(&mut self, lane: LaneId, evidence: Option<String>);
+
+    /// The lane is gone, and all that arrived on it has been delivered.
+    fn lost(&mut self, lane: LaneId, cause: Error);
+}

@@ -1,0 +1,80 @@
+//! What a worker hands back: handles, finished operations and news of peers.
+
+use weftline_core::{Error, Result};
+
+use crate::engine::OpId;
+use crate::{Buffer, PeerId, Status};
+
+/// Names an unfinished operation of the raw or the owned form. Dropping it changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request(pub(crate) OpId);
+
+/// How a raw operation began.
+#[derive(Debug)]
+#[must_use]
+pub enum Posted<T> {
+    /// It is already over, and no completion follows.
+    Done(T),
+    /// One [`Completion`] follows.
+    Pending(Request),
+}
+
+/// A finished operation. Its buffer is free.
+#[derive(Debug)]
+pub struct Completion {
+    pub(crate) context: u64,
+    pub(crate) status: Option<Status>,
+    pub(crate) error: Option<Error>,
+    pub(crate) buffer: Option<Buffer>,
+}
+
+impl Completion {
+    /// The value that was given when the operation was posted.
+    #[inline]
+    pub fn context(&self) -> u64 {
+        self.context
+    }
+
+    /// The facts of the message, or why the operation failed.
+    #[inline]
+    pub fn result(&self) -> Result<Status> {
+        match (&self.error, self.status) {
+            (None, Some(status)) => Ok(status),
+            (Some(error), _) => Err(error.clone()),
+            (None, None) => unreachable!("an operation ends with a status or an error"),
+        }
+    }
+
+    /// The facts of the message, even if the operation failed; `None` for a receive that never matched.
+    #[inline]
+    pub fn status(&self) -> Option<Status> {
+        self.status
+    }
+
+    /// The buffer of an owned operation, whether or not it failed.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+
+    /// The buffer of an owned operation, if it was a `Vec<u8>`.
+    #[inline]
+    pub fn into_vec(self) -> Option<Vec<u8>> {
+        match self.buffer {
+            Some(Buffer::Vec(bytes)) => Some(bytes),
+            _ => None,
+        }
+    }
+}
+
+/// News of a peer, from [`Worker::next_event`](crate::Worker::next_event).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum PeerEvent {
+    /// A connection opened, on either side's call.
+    Arrived(PeerId),
+    /// One side closed the endpoint or dropped its worker.
+    Closed(PeerId),
+    /// The peer died or could not be reached.
+    Failed(PeerId, Error),
+}

@@ -1,0 +1,164 @@
+//! The context: settings and open devices, shared by the workers of a process.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weftline_core::report::DeviceInfo;
+use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, SettingInfo, Settings};
+use weftline_core::transport::{Domain, Transport};
+use weftline_core::{Error, ErrorKind, Result};
+
+use crate::Worker;
+
+static TRANSPORTS: Setting<Vec<String>> = Setting {
+    name: "WEFTLINE_TRANSPORTS",
+    default: "all",
+    help: "The transports that may be used, such as shm,tcp. Each peer gets the best of them, whatever their order here.",
+    parse: |text| Ok(settings::list(text).map(str::to_lowercase).collect()),
+};
+
+static SPIN: Setting<Duration> = Setting {
+    name: "WEFTLINE_SPIN",
+    default: "500us",
+    help: "How long a blocking call polls without news before it sleeps. It offers its core to others meanwhile.",
+    parse: settings::duration,
+};
+
+/// Chooses a context's transports and settings. `weftline::builder` gives one with the built-in transports.
+#[must_use]
+pub struct Builder {
+    transports: Vec<Box<dyn Transport>>,
+    declared: Vec<&'static dyn Declaration>,
+    settings: Settings,
+}
+
+impl Builder {
+    /// No transport yet, and the settings of the environment.
+    pub fn empty() -> Self {
+        let declared: Vec<&dyn Declaration> = vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN];
+        Self { transports: Vec::new(), declared, settings: Settings::from_environment() }
+    }
+
+    /// Adds a transport. For each peer, those added earlier are tried first.
+    pub fn transport(mut self, transport: impl Transport + 'static) -> Self {
+        self.declared.extend(transport.settings());
+        self.transports.push(Box::new(transport));
+        self
+    }
+
+    /// Sets a setting by its full name, over the environment's value.
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        self.settings.set(name, value);
+        self
+    }
+
+    /// Makes known the settings that another part of the product reads.
+    #[doc(hidden)]
+    pub fn declare(mut self, settings: &[&'static dyn Declaration]) -> Self {
+        self.declared.extend(settings);
+        self
+    }
+
+    /// Checks the settings and opens the transports. One that cannot be used here is left out, and
+    /// [`Context::transports`] says why.
+    pub fn build(self) -> Result<Context> {
+        let described = self.settings.check(&self.declared)?;
+        let allowed = self.allowed()?;
+        let mut transports: Vec<Opened> = Vec::new();
+        for transport in &self.transports {
+            let (name, wire_id) = (transport.name(), transport.wire_id());
+            if let Some(twin) = transports.iter().find(|other| other.name == name || other.wire_id == wire_id) {
+                let message = format!("the transports {} and {name} have the same name or wire id", twin.name);
+                return Err(Error::new(ErrorKind::Argument, message));
+            }
+            let domain = match allowed.contains(&name).then(|| transport.open(&self.settings)) {
+                None => Err(format!("{} leaves it out", TRANSPORTS.name)),
+                Some(Err(error)) if error.kind() == ErrorKind::Setting => return Err(error),
+                Some(opened) => opened.map_err(|error| error.to_string()),
+            };
+            transports.push(Opened { name, wire_id, domain });
+        }
+        let (linger, spin) = (self.settings.get(&LINGER)?, self.settings.get(&SPIN)?);
+        Ok(Context(Arc::new(Shared { transports, described, given: self.settings, linger, spin })))
+    }
+
+    fn allowed(&self) -> Result<Vec<&'static str>> {
+        let known: Vec<_> = self.transports.iter().map(|transport| transport.name()).collect();
+        let wanted = self.settings.get(&TRANSPORTS)?;
+        let refuse = |why: String| self.settings.refuse(&TRANSPORTS, format!("{why}; there are {}", known.join(", ")));
+        if let Some(unknown) = wanted.iter().find(|name| *name != "all" && !known.contains(&name.as_str())) {
+            return Err(refuse(format!("this build has no transport named {unknown}")));
+        }
+        if wanted.is_empty() {
+            return Err(refuse("it names no transport".into()));
+        }
+        Ok(known.into_iter().filter(|name| wanted.iter().any(|wanted| wanted == name || wanted == "all")).collect())
+    }
+}
+
+pub(crate) struct Opened {
+    pub name: &'static str,
+    pub wire_id: u8,
+    pub domain: Result<Box<dyn Domain>, String>,
+}
+
+pub(crate) struct Shared {
+    pub transports: Vec<Opened>,
+    described: Vec<SettingInfo>,
+    given: Settings,
+    pub linger: Duration,
+    pub spin: Duration,
+}
+
+/// A process's open transports and devices. Clones share them, across threads too.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Shared>);
+
+/// A transport as a context or a worker found it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransportInfo {
+    /// Its name in `WEFTLINE_TRANSPORTS`.
+    pub name: &'static str,
+    /// Why it cannot be used, if it cannot.
+    pub unavailable: Option<String>,
+    /// What it can do, as (name, value) pairs.
+    pub capabilities: Vec<(&'static str, String)>,
+    /// The devices that it found.
+    pub devices: Vec<DeviceInfo>,
+}
+
+impl Context {
+    /// Makes a worker, which peers can call from now on. It fails if no transport can be used.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self)
+    }
+
+    /// Every transport of this context, best first.
+    pub fn transports(&self) -> Vec<TransportInfo> {
+        let describe = |opened: &Opened| TransportInfo {
+            name: opened.name,
+            unavailable: opened.domain.as_ref().err().cloned(),
+            capabilities: opened.domain.as_ref().map(|domain| domain.capabilities()).unwrap_or_default(),
+            devices: opened.domain.as_ref().map(|domain| domain.devices()).unwrap_or_default(),
+        };
+        self.0.transports.iter().map(describe).collect()
+    }
+
+    /// Every setting, with the value in force.
+    pub fn settings(&self) -> &[SettingInfo] {
+        &self.0.described
+    }
+
+    #[doc(hidden)]
+    pub fn given_settings(&self) -> &Settings {
+        &self.0.given
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let usable = self.0.transports.iter().filter(|opened| opened.domain.is_ok());
+        f.debug_tuple("Context").field(&usable.map(|opened| opened.name).collect::<Vec<_>>()).finish()
+    }
+}

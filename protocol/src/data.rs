@@ -1,0 +1,267 @@
+//! Descriptions of a message's bytes: contiguous, a list of pieces, or callbacks.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+
+use weftline_core::memory::Region;
+use weftline_core::{Error, ErrorKind, Result};
+
+/// What a callback returns to fail its operation.
+pub type CallbackError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Produces a message's bytes on demand. An error or a panic fails that one operation.
+pub trait Pack: Send {
+    /// The message's length. It is asked once.
+    fn packed_len(&self) -> usize;
+
+    /// Fills all of `out` with the bytes from `offset` on. Ranges come in any order, and may come again.
+    fn pack(&mut self, offset: usize, out: &mut [u8]) -> Result<(), CallbackError>;
+}
+
+/// Consumes a message's bytes as they arrive. An error or a panic fails that one operation.
+pub trait Unpack: Send {
+    /// The longest message that it takes. It is asked once.
+    fn capacity(&self) -> usize;
+
+    /// Takes the bytes from `offset` on. Ranges come in any order, and each byte once.
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), CallbackError>;
+}
+
+/// The bytes of a send. `&[u8]`, `&[u8; N]` and `&Vec<u8>` convert into one.
+pub struct Source<'a>(pub(crate) Data, PhantomData<&'a [u8]>);
+
+/// The room for a receive. `&mut [u8]`, `&mut [u8; N]` and `&mut Vec<u8>` convert into one.
+pub struct Target<'a>(pub(crate) Data, PhantomData<&'a mut [u8]>);
+
+impl<'a> Source<'a> {
+    /// The pieces, one after another. The list itself is copied.
+    pub fn gather(pieces: &[IoSlice<'a>]) -> Self {
+        let regions = pieces.iter().map(|piece| Region::host(piece.as_ptr().cast_mut(), piece.len()));
+        Self(Data::list(regions), PhantomData)
+    }
+
+    /// Whatever `packer` produces.
+    pub fn packed(packer: &'a mut dyn Pack) -> Self {
+        let len = packer.packed_len();
+        // SAFETY: only the lifetime changes, and `Source<'a>` keeps the borrow that it stood for.
+        let packer = unsafe { std::mem::transmute::<NonNull<dyn Pack + 'a>, NonNull<dyn Pack>>(packer.into()) };
+        Self(Data::indirect(len, Layout::Pack(packer)), PhantomData)
+    }
+
+    /// The `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// They are initialised, and nothing writes or frees them during `'a`. With no bytes, any pointer will do.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *const u8, len: usize) -> Self {
+        Self(Data::flat(Region::host(start.cast_mut(), len)), PhantomData)
+    }
+}
+
+impl<'a> Target<'a> {
+    /// The pieces, filled one after another.
+    pub fn scatter(pieces: &'a mut [IoSliceMut<'_>]) -> Self {
+        Self(Data::list(pieces.iter_mut().map(|piece| Region::host(piece.as_mut_ptr(), piece.len()))), PhantomData)
+    }
+
+    /// Hands the bytes to `unpacker`.
+    pub fn unpacked(unpacker: &'a mut dyn Unpack) -> Self {
+        let len = unpacker.capacity();
+        // SAFETY: only the lifetime changes, and `Target<'a>` keeps the borrow that it stood for.
+        let unpacker = unsafe { std::mem::transmute::<NonNull<dyn Unpack + 'a>, NonNull<dyn Unpack>>(unpacker.into()) };
+        Self(Data::indirect(len, Layout::Unpack(unpacker)), PhantomData)
+    }
+
+    /// The `len` bytes at `start`, which need not be initialised.
+    ///
+    /// # Safety
+    /// They are valid for writes, and nothing else uses them during `'a`. With no bytes, any pointer will do.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
+        Self(Data::flat(Region::host(start, len)), PhantomData)
+    }
+}
+
+impl<'a, B: AsRef<[u8]> + ?Sized> From<&'a B> for Source<'a> {
+    #[inline]
+    fn from(bytes: &'a B) -> Self {
+        let bytes = bytes.as_ref();
+        // SAFETY: the slice is borrowed for `'a`.
+        unsafe { Self::from_raw_parts(bytes.as_ptr(), bytes.len()) }
+    }
+}
+
+impl<'a, B: AsMut<[u8]> + ?Sized> From<&'a mut B> for Target<'a> {
+    #[inline]
+    fn from(bytes: &'a mut B) -> Self {
+        let bytes = bytes.as_mut();
+        // SAFETY: the slice is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw_parts(bytes.as_mut_ptr(), bytes.len()) }
+    }
+}
+
+enum Layout {
+    /// Pieces that are not empty, each with its offset in the message.
+    List(Vec<(usize, Region)>),
+    Pack(NonNull<dyn Pack>),
+    Unpack(NonNull<dyn Unpack>),
+}
+
+/// A `Source` or a `Target` without its lifetime.
+///
+/// Whoever takes one out of either promises that the borrow lasts until the operation has finished; the
+/// engine touches it only until then, and calls `read` only on a source and `write` only on a target.
+pub(crate) struct Data {
+    /// With a layout, only the length counts.
+    whole: Region,
+    layout: Option<Box<Layout>>,
+}
+
+// SAFETY: it stands for borrowed bytes, which are `Send`, or for a callback, whose trait demands `Send`.
+unsafe impl Send for Data {}
+
+impl Default for Data {
+    #[inline]
+    fn default() -> Self {
+        Self::flat(Region::host(std::ptr::null_mut(), 0))
+    }
+}
+
+impl Data {
+    #[inline]
+    pub fn flat(whole: Region) -> Self {
+        Self { whole, layout: None }
+    }
+
+    fn indirect(len: usize, layout: Layout) -> Self {
+        Self { whole: Region::host(std::ptr::null_mut(), len), layout: Some(Box::new(layout)) }
+    }
+
+    pub fn list(regions: impl Iterator<Item = Region>) -> Self {
+        let mut len = 0;
+        let mut place = |region: Region| {
+            len += region.len;
+            (len - region.len, region)
+        };
+        let pieces: Vec<_> = regions.filter(|region| region.len > 0).map(&mut place).collect();
+        match pieces[..] {
+            [] => Self::default(),
+            [(_, only)] => Self::flat(only),
+            _ => Self::indirect(len, Layout::List(pieces)),
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.whole.len
+    }
+
+    #[inline]
+    pub fn contiguous(&self) -> Option<Region> {
+        self.layout.is_none().then_some(self.whole)
+    }
+
+    /// The contiguous memory from `offset` on, at most `limit` bytes of it; `None` for callbacks.
+    pub fn run(&self, offset: usize, limit: usize) -> Option<Region> {
+        match self.layout.as_deref() {
+            None => Some(self.whole.part(offset, limit)),
+            Some(Layout::List(pieces)) => {
+                let (start, piece) = pieces[pieces.partition_point(|piece| piece.0 <= offset) - 1];
+                Some(piece.part(offset - start, limit))
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// Calls `visit` with each run of a list within `len` bytes from `offset`, and the bytes before it.
+    fn each_run(&self, offset: usize, len: usize, mut visit: impl FnMut(usize, Region)) {
+        let mut done = 0;
+        while let Some(run) = self.run(offset + done, len - done).filter(|run| run.len > 0) {
+            visit(done, run);
+            done += run.len;
+        }
+    }
+
+    /// Fills `out` with the bytes from `offset` on.
+    #[inline]
+    pub fn read(&mut self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if self.layout.is_some() {
+            return self.read_indirect(offset, out);
+        }
+        let run = self.whole.part(offset, out.len());
+        // SAFETY: the source is still borrowed (see the type), `part` stays within it and `out`, and `out`
+        // is the library's own memory.
+        unsafe { copy(run.start, out.as_mut_ptr(), run.len) };
+        Ok(())
+    }
+
+    fn read_indirect(&mut self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if let Some(Layout::Pack(packer)) = self.layout.as_deref_mut() {
+            // SAFETY: the packer is still borrowed exclusively (see the type).
+            return guard("pack", out.len(), || unsafe { packer.as_mut() }.pack(offset, out));
+        }
+        // SAFETY: as in `read`; `each_run` visits no more than `out.len()` bytes.
+        self.each_run(offset, out.len(), |at, run| unsafe { copy(run.start, out[at..].as_mut_ptr(), run.len) });
+        Ok(())
+    }
+
+    /// Stores `bytes` from `offset` on, leaving out what does not fit.
+    #[inline]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let run = self.whole.part(offset, bytes.len());
+        if self.layout.is_some() {
+            return self.write_indirect(offset, &bytes[..run.len]);
+        }
+        // SAFETY: the target is still borrowed exclusively (see the type), so `bytes` is elsewhere, and
+        // `part` stays within both.
+        unsafe { copy(bytes.as_ptr(), run.start, run.len) };
+        Ok(())
+    }
+
+    fn write_indirect(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if let Some(Layout::Unpack(unpacker)) = self.layout.as_deref_mut() {
+            // SAFETY: the unpacker is still borrowed exclusively (see the type).
+            return guard("unpack", bytes.len(), || unsafe { unpacker.as_mut() }.unpack(offset, bytes));
+        }
+        // SAFETY: as in `write`; `each_run` visits no more than `bytes.len()` bytes.
+        self.each_run(offset, bytes.len(), |at, run| unsafe { copy(bytes[at..].as_ptr(), run.start, run.len) });
+        Ok(())
+    }
+}
+
+/// `memcpy`, without the call for one or two words.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise; both words lie within `len` bytes.
+    unsafe {
+        if (8..=16).contains(&len) {
+            std::ptr::copy_nonoverlapping(from, to, 8);
+            std::ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else {
+            std::ptr::copy_nonoverlapping(from, to, len);
+        }
+    }
+}
+
+/// Runs a callback over `len` bytes, unless there are none, so that no panic unwinds through the engine.
+fn guard(name: &str, len: usize, callback: impl FnOnce() -> Result<(), CallbackError>) -> Result<()> {
+    if len == 0 {
+        return Ok(());
+    }
+    let cause = match catch_unwind(AssertUnwindSafe(callback)) {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) => format!("failed: {error}"),
+        Err(panic) => format!("panicked: {}", panic_text(&*panic)),
+    };
+    Err(Error::new(ErrorKind::Callback, format!("the {name} callback {cause}")))
+}
+
+pub(crate) fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("(no message)")
+}

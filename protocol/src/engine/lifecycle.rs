@@ -1,0 +1,237 @@
+//! A peer's life: idle, connecting, open, parting, ended, and perhaps connecting again.
+//!
+//! In a parting each side sends a goodbye as its last ordered frame and reads on until the other's, so that
+//! no completed send is lost. Operations that need the peer's help end as soon as the parting begins.
+
+use std::time::Instant;
+
+use weftline_core::report::{PathReport, PathState};
+use weftline_core::{Error, ErrorKind};
+
+use super::peer::Express;
+use super::{Action, Engine, Phase, Ports, State};
+use crate::loopback::Loopback;
+use crate::wire::Frame;
+use crate::{PeerEvent, PeerId};
+
+/// An error lists this many paths, those that were tried first.
+const PATHS_IN_ERROR: usize = 24;
+
+impl Engine {
+    #[inline]
+    pub(super) fn is_open(&self, id: PeerId) -> bool {
+        self.peers.get(id.index as usize).is_some_and(|peer| peer.id == id && peer.phase == Phase::Open)
+    }
+
+    /// Connects to a peer on its first use.
+    #[inline]
+    pub(super) fn use_peer(&mut self, index: u32) {
+        let peer = &mut self.peers[index as usize];
+        if peer.phase == Phase::Idle {
+            peer.phase = Phase::Connecting(0);
+            self.actions.push_back(Action::Dial { peer: index, port: 0 });
+        }
+    }
+
+    /// Connects, or connects again. During a parting, that waits for its end.
+    pub fn connect(&mut self, index: u32) {
+        let peer = &mut self.peers[index as usize];
+        peer.error = None;
+        if peer.phase == Phase::Ended {
+            peer.phase = Phase::Idle;
+        }
+        self.use_peer(index);
+    }
+
+    pub(super) fn dial(&mut self, ports: &mut Ports, index: u32, from: usize) {
+        let peer = &self.peers[index as usize];
+        if !matches!(peer.phase, Phase::Connecting(_)) {
+            return;
+        }
+        let next = if peer.address.id() == self.address.id() {
+            ports.resize_with(self.transports.len() + 1, || Box::new(Loopback::default()));
+            Some(self.transports.len())
+        } else {
+            (from..self.transports.len()).find(|&port| self.is_offered_by(index, self.transports[port]))
+        };
+        if let Some(port) = next {
+            ports[port].connect(&peer.address, Instant::now());
+            self.peers[index as usize].phase = Phase::Connecting(port);
+            return;
+        }
+        let mut paths = self.unused_paths(ports, index);
+        paths.sort_by_key(|path| path.state == PathState::Rejected);
+        let mut message = format!("cannot reach {peer}:");
+        message.extend(paths.iter().take(PATHS_IN_ERROR).map(|path| format!("\n  {path}")));
+        if paths.len() > PATHS_IN_ERROR {
+            message +=
+                &format!("\n  and {} more paths, which the endpoint's report lists", paths.len() - PATHS_IN_ERROR);
+        }
+        self.end(index, Error::new(ErrorKind::Unreachable, message));
+    }
+
+    fn is_offered_by(&self, index: u32, transport: usize) -> bool {
+        self.peers[index as usize].address.hints(self.context.0.transports[transport].wire_id).next().is_some()
+    }
+
+    /// Every path to the peer that is not a lane, with the reason.
+    pub fn unused_paths(&self, ports: &Ports, index: u32) -> Vec<PathReport> {
+        let peer = &self.peers[index as usize];
+        let mut paths = peer.lost_paths.clone();
+        for (at, transport) in self.context.0.transports.iter().enumerate() {
+            let port = self.transports.iter().position(|&opened| opened == at);
+            let found = port.map(|port| ports[port].paths(&peer.address)).unwrap_or_default();
+            let in_use = |port| peer.connection.lanes.iter().any(|&lane| self.lanes[lane].port == port);
+            let reason = match (port, &transport.domain, peer.connection.primary) {
+                (None, Err(why), _) => Some(why.clone()),
+                (None, Ok(_), _) => Some("this worker could not open it".into()),
+                _ if !self.is_offered_by(index, at) => Some("the peer's address does not offer it".into()),
+                (Some(port), _, Some(lane)) if found.is_empty() && !in_use(port) => {
+                    Some(format!("not tried, as {} connected first", self.transport_name(self.lanes[lane].port)))
+                }
+                _ => None,
+            };
+            paths.extend(reason.map(|reason| PathReport::new(transport.name, "", PathState::Rejected, reason)));
+            paths.extend(found);
+        }
+        paths
+    }
+
+    /// Closes the endpoint from this side, without waiting for unfinished operations.
+    pub fn close(&mut self, index: u32) {
+        let peer = &self.peers[index as usize];
+        let error = Error::new(ErrorKind::Closed, format!("the endpoint to {peer} was closed"));
+        match peer.phase {
+            Phase::Open => self.begin_parting(index, error, false),
+            Phase::Idle | Phase::Connecting(_) => self.end(index, error),
+            Phase::Parting { .. } if peer.error.is_none() => {
+                self.fail_operations(index, &error, |state| matches!(state, State::Queued | State::Posted));
+                self.peers[index as usize].error = Some(error);
+            }
+            Phase::Parting { .. } | Phase::Ended => {}
+        }
+    }
+
+    /// Ends the connection without a goodbye.
+    pub fn abort_peer(&mut self, index: u32, error: Error) {
+        self.peers[index as usize].error = Some(error.clone());
+        self.end(index, error);
+    }
+
+    /// Cancels the receives that have not matched, closes every endpoint and takes no more peers.
+    pub fn leave(&mut self) {
+        self.leaving = true;
+        for op in self.ops.indices() {
+            self.cancel(op);
+        }
+        for index in 0..self.peers.len() as u32 {
+            if self.peers[index as usize].phase != Phase::Idle {
+                self.close(index);
+            }
+        }
+    }
+
+    pub(super) fn on_goodbye(&mut self, index: u32) {
+        let peer = &mut self.peers[index as usize];
+        if peer.phase == Phase::Open {
+            let error = Error::new(ErrorKind::Closed, format!("{peer} closed the connection"));
+            self.begin_parting(index, error, true);
+        } else {
+            peer.phase = Phase::Parting { heard: true };
+            self.watch(index);
+        }
+    }
+
+    fn begin_parting(&mut self, index: u32, error: Error, heard: bool) {
+        // A send whose bytes are all in a lone lane may have arrived already; its flush will tell.
+        let lone = self.peers[index as usize].connection.replay.is_none();
+        for op in self.ops.indices() {
+            let send = &mut self.ops[op];
+            if lone && send.peer == index && send.state == State::Streaming && send.transfer().unsent.is_empty() {
+                let id = self.ops.id(op);
+                self.finish_with_last_chunk(index, id);
+            }
+        }
+        self.fail_operations(index, &error, |state| state != State::Staged);
+        self.tell(index, Frame::Goodbye);
+        let peer = &mut self.peers[index as usize];
+        (peer.phase, peer.error, peer.connection.express) = (Phase::Parting { heard }, Some(error), Express::default());
+        peer.connection.streams.clear();
+        let event = PeerEvent::Closed(peer.id);
+        self.announce(event);
+        self.actions.push_back(Action::StopConnecting { peer: index, except: None });
+        self.watch(index);
+    }
+
+    /// Turns a streaming send into a staged one, which waits for the flush of its last chunk alone.
+    fn finish_with_last_chunk(&mut self, index: u32, id: super::OpId) {
+        let Some(primary) = self.peers[index as usize].connection.primary else { return };
+        let waiters = &mut self.lanes[primary].waiters;
+        let last = waiters.iter().rev().find(|waiter| waiter.op == id).map(|waiter| waiter.mark);
+        waiters.retain(|waiter| waiter.op != id || Some(waiter.mark) == last);
+        self.ops[id.index].state = State::Staged;
+    }
+
+    /// Whether all that was sent to the peer would survive this process.
+    pub fn is_settled(&self, ports: &mut Ports, index: u32) -> bool {
+        let connection = &self.peers[index as usize].connection;
+        let unsent =
+            !connection.controls.is_empty() || connection.replay.as_ref().is_some_and(|r| r.next_len().is_some());
+        let primary = connection.primary.map(|lane| &self.lanes[lane]);
+        primary.is_none_or(|lane| !unsent && ports[lane.port].is_settled(lane.slot))
+    }
+
+    pub(super) fn check_ending(&mut self, ports: &mut Ports, index: u32, now: Instant) {
+        let peer = &self.peers[index as usize];
+        match (&peer.connection.doomed, peer.phase) {
+            (Some((at, error)), _) if now >= *at => self.end(index, error.clone()),
+            (None, Phase::Parting { heard: true }) if self.is_settled(ports, index) => self.part_for_good(index),
+            (Some(_), _) | (None, Phase::Parting { heard: true }) => self.watch(index),
+            _ => {}
+        }
+    }
+
+    pub(super) fn part_for_good(&mut self, index: u32) {
+        let message = format!("the connection to {} was closed", self.peers[index as usize]);
+        self.end(index, Error::new(ErrorKind::Closed, message));
+    }
+
+    /// Ends the connection, or the attempt at one, and every operation that waits on it.
+    pub(super) fn end(&mut self, index: u32, cause: Error) {
+        let peer = &self.peers[index as usize];
+        let parted = matches!(peer.phase, Phase::Parting { .. });
+        // After a `connect` during the parting, what was posted since belongs to the next connection.
+        let again = parted && peer.error.is_none() && !self.leaving;
+        let error = peer.error.clone().unwrap_or(cause);
+        self.fail_operations(index, &error, |state| !(again && matches!(state, State::Queued | State::Posted)));
+        let peer = &mut self.peers[index as usize];
+        let connection = std::mem::take(&mut peer.connection);
+        peer.connections = peer.connections.wrapping_add(1);
+        peer.phase = Phase::Ended;
+        peer.error = Some(error.clone());
+        let event = if error.kind() == ErrorKind::Closed {
+            PeerEvent::Closed(peer.id)
+        } else {
+            PeerEvent::Failed(peer.id, error)
+        };
+        self.credit_pool += connection.ledger.borrowed();
+        connection.lanes.into_iter().for_each(|lane| self.give_up_lane(lane));
+        if !parted {
+            self.announce(event);
+            self.actions.push_back(Action::StopConnecting { peer: index, except: None });
+        }
+        if again {
+            self.connect(index);
+        } else {
+            self.peers[index as usize].queue = Default::default();
+        }
+    }
+
+    fn fail_operations(&mut self, index: u32, error: &Error, chosen: impl Fn(State) -> bool) {
+        for op in self.ops.indices() {
+            if self.ops[op].peer == index && chosen(self.ops[op].state) {
+                self.give_up(op, error.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! The protocol's state machine.
+//!
+//! Ports call the engine from inside their polls, when it cannot call them back. So whatever it wants of a
+//! port is queued, as a frame for a peer or as an [`Action`], and [`Engine::pump`] carries it out before
+//! control returns to the caller. That is also what makes it sound to finish an operation in the same
+//! breath as queueing the action that takes its buffer back.
+
+mod abort;
+mod credit;
+mod inbound;
+mod lanes;
+mod lifecycle;
+mod ops;
+mod outbound;
+mod peer;
+mod pool;
+mod ranges;
+mod receive;
+mod rendezvous;
+mod replay;
+mod send;
+mod stream;
+mod stripe;
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+pub use ops::{OpId, Owner, State};
+pub use peer::Phase;
+pub use send::{Begun, TRY_SEND_LIMIT};
+use slab::Slab;
+use weftline_core::transport::{Invitation, Port};
+use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
+
+use self::ops::Ops;
+use self::peer::{Lane, Peer};
+use self::pool::{Payload, Pool};
+use self::receive::Arrival;
+use crate::matching::{Key, PostedQueue, UnexpectedQueue};
+use crate::wire::Frame;
+use crate::{Context, PeerEvent, PeerId};
+
+/// The most sends to one peer that may be unfinished. It bounds the envelopes that a receiver must keep.
+pub const MAX_UNFINISHED_SENDS: usize = 1 << 18;
+/// Events that nobody reads are dropped, oldest first, beyond this many.
+const MAX_EVENTS: usize = 1 << 16;
+
+pub type Ports = Vec<Box<dyn Port>>;
+
+/// Something to ask of a port once no port is polling.
+enum Action {
+    /// Try the next transport, from this port on.
+    Dial {
+        peer: u32,
+        port: usize,
+    },
+    StopConnecting {
+        peer: u32,
+        except: Option<usize>,
+    },
+    Close {
+        lane: usize,
+    },
+    /// Take back the bodies that are lent to any lane of this peer.
+    Reclaim {
+        peer: u32,
+    },
+    Fetch {
+        op: OpId,
+        key: Payload,
+    },
+    StopFetch {
+        op: OpId,
+    },
+    Assist {
+        op: OpId,
+        invitation: Invitation,
+    },
+}
+
+pub struct Engine {
+    pub context: Context,
+    pub address: Address,
+    /// For each port, its place among the context's transports. The loopback port, if any, comes after.
+    transports: Vec<usize>,
+    /// The port whose events are arriving.
+    pub polling: usize,
+    pub ops: Ops,
+    pub peers: Vec<Peer>,
+    by_id: HashMap<WorkerId, u32>,
+    pub lanes: Slab<Lane>,
+    posted: PostedQueue,
+    unexpected: UnexpectedQueue<Arrival>,
+    claimed: HashMap<u64, (Key, Arrival)>,
+    pool: Pool,
+    credit_pool: usize,
+    pub events: VecDeque<PeerEvent>,
+    actions: VecDeque<Action>,
+    /// Peers that may have something to send.
+    dirty: Vec<u32>,
+    /// Peers that need a look at each maintenance.
+    watched: Vec<u32>,
+    /// Set while the worker is dropped: it takes no new peers.
+    leaving: bool,
+}
+
+impl Engine {
+    pub fn new(context: Context, address: Address, transports: Vec<usize>) -> Self {
+        Self {
+            ops: Ops::new(address.id().bits() as u32),
+            context,
+            address,
+            transports,
+            polling: 0,
+            peers: Vec::new(),
+            by_id: HashMap::new(),
+            lanes: Slab::new(),
+            posted: PostedQueue::default(),
+            unexpected: UnexpectedQueue::default(),
+            claimed: HashMap::new(),
+            pool: Pool::default(),
+            credit_pool: credit::POOL,
+            events: VecDeque::new(),
+            actions: VecDeque::new(),
+            dirty: Vec::new(),
+            watched: Vec::new(),
+            leaving: false,
+        }
+    }
+
+    pub fn add_peer(&mut self, address: &Address) -> PeerId {
+        let index = *self.by_id.entry(address.id()).or_insert_with(|| {
+            let check = (self.address.id().bits() >> 32 ^ address.id().bits()) as u32;
+            let index = self.peers.len() as u32;
+            self.peers.push(Peer::new(PeerId { index, check }, address.clone()));
+            index
+        });
+        self.peers[index as usize].id
+    }
+
+    /// The index of `id`, if it is one of this worker's peers.
+    #[inline]
+    pub fn resolve(&self, id: PeerId) -> Result<u32> {
+        match self.peers.get(id.index as usize) {
+            Some(peer) if peer.id == id => Ok(id.index),
+            _ => Err(Error::new(ErrorKind::Argument, "the peer id belongs to another worker")),
+        }
+    }
+
+    pub fn transport_name(&self, port: usize) -> &'static str {
+        self.transports.get(port).map_or("self", |&at| self.context.0.transports[at].name)
+    }
+
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        !self.dirty.is_empty() || !self.actions.is_empty()
+    }
+
+    /// Carries out the queued actions and sends what the lanes have room for. Returns whether anything moved.
+    pub fn pump(&mut self, ports: &mut Ports) -> bool {
+        let mut moved = self.act(ports);
+        let mut at = 0;
+        while let Some(&peer) = self.dirty.get(at) {
+            moved |= self.pump_peer(ports, peer);
+            if self.has_output(peer) {
+                at += 1;
+            } else {
+                self.peers[peer as usize].dirty = false;
+                self.dirty.swap_remove(at);
+            }
+        }
+        moved | self.act(ports)
+    }
+
+    /// Carries out each action that is queued now. An unfinished assist queues itself again.
+    fn act(&mut self, ports: &mut Ports) -> bool {
+        let moved = !self.actions.is_empty();
+        let mut again = Vec::new();
+        while let Some(action) = self.actions.pop_front() {
+            match action {
+                Action::Dial { peer, port } => self.dial(ports, peer, port),
+                Action::StopConnecting { peer, except } => {
+                    let others = ports.iter_mut().enumerate().filter(|(at, _)| Some(*at) != except);
+                    others.for_each(|(_, port)| port.stop_connecting(self.peers[peer as usize].address.id()));
+                }
+                Action::Close { lane } => {
+                    let lane = self.lanes.remove(lane);
+                    ports[lane.port].close(lane.slot);
+                }
+                Action::Reclaim { peer } => {
+                    for &lane in &self.peers[peer as usize].connection.lanes {
+                        ports[self.lanes[lane].port].reclaim(self.lanes[lane].slot);
+                    }
+                }
+                Action::Fetch { op, key } => self.start_fetch(ports, op, key),
+                Action::StopFetch { op } => ports.iter_mut().for_each(|port| port.stop_fetch(op.to_wire())),
+                Action::Assist { op, invitation } => {
+                    if self.assist(ports, op, invitation) {
+                        again.push(action);
+                    }
+                }
+            }
+        }
+        self.actions.extend(again);
+        moved
+    }
+
+    /// Looks after timers.
+    pub fn maintain(&mut self, ports: &mut Ports, now: Instant) {
+        for peer in std::mem::take(&mut self.watched) {
+            self.peers[peer as usize].watched = false;
+            self.acknowledge_soon(peer);
+            self.check_ending(ports, peer, now);
+        }
+    }
+
+    /// Whether a timer is running, so that a sleep must be short.
+    pub fn is_watching(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
+    #[inline]
+    fn mark_dirty(&mut self, peer: u32) {
+        if !std::mem::replace(&mut self.peers[peer as usize].dirty, true) {
+            self.dirty.push(peer);
+        }
+    }
+
+    fn watch(&mut self, peer: u32) {
+        if !std::mem::replace(&mut self.peers[peer as usize].watched, true) {
+            self.watched.push(peer);
+        }
+    }
+
+    /// Queues a control frame, unless our goodbye is already ahead of it.
+    fn tell(&mut self, peer: u32, frame: Frame) {
+        if self.peers[peer as usize].phase == Phase::Open {
+            self.peers[peer as usize].connection.controls.push_back(frame);
+            self.mark_dirty(peer);
+        }
+    }
+
+    fn announce(&mut self, event: PeerEvent) {
+        if self.events.len() == MAX_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+    }
+}

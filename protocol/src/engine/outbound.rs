@@ -1,0 +1,205 @@
+//! Giving frames to lanes, in the order: acknowledgements, replay, control frames, queued sends, chunks.
+
+use std::ops::Range;
+
+use weftline_core::Result;
+use weftline_core::memory::Region;
+use weftline_core::transport::{Outcome, Urgency};
+
+use super::credit::Asking;
+use super::peer::Lane;
+use super::replay::Replay;
+use super::{Engine, Phase, Ports, State};
+use crate::data::Data;
+use crate::wire::{Frame, Stamp};
+
+/// Ordered frames are acknowledged at once from this weight on, and otherwise at the next maintenance.
+pub const ACKNOWLEDGE_AT: usize = 256 << 10;
+
+/// A frame's payload.
+pub enum Body<'a> {
+    Bytes(&'a [u8]),
+    Data(&'a mut Data, Range<usize>),
+    /// Valid until the frame is flushed, or its lane is reclaimed or closed. Never for a frame that is kept.
+    Lent(Region),
+}
+
+/// Writes one frame to a lane, and a copy to `replay`. Only a pack callback can fail it, and then nothing is sent.
+pub fn put(
+    ports: &mut Ports,
+    lane: &mut Lane,
+    head: &[u8],
+    body: Body<'_>,
+    replay: Option<&mut Replay>,
+    urgency: Urgency,
+) -> Result<Outcome> {
+    let port = &mut ports[lane.port];
+    let len = head.len()
+        + match &body {
+            Body::Bytes(bytes) => bytes.len(),
+            Body::Data(_, range) => range.len(),
+            Body::Lent(body) => {
+                // SAFETY: see `Body::Lent`.
+                let outcome = unsafe { port.lend(lane.slot, head, *body) };
+                return Ok(lane.note(head.len() + body.len, outcome));
+            }
+        };
+    let Some(room) = port.reserve(lane.slot, len) else { return Ok(Outcome::Full) };
+    let (start, payload) = room.split_at_mut(head.len());
+    start.copy_from_slice(head);
+    match body {
+        Body::Bytes(bytes) => payload.copy_from_slice(bytes),
+        Body::Data(data, range) => data.read(range.start, payload)?,
+        Body::Lent(_) => {}
+    }
+    if let Some(replay) = replay {
+        replay.record(room);
+    }
+    Ok(lane.note(len, port.commit(lane.slot, len, urgency)))
+}
+
+impl Engine {
+    /// Sends the next ordered frame on the primary lane.
+    pub(super) fn emit(
+        &mut self,
+        ports: &mut Ports,
+        index: u32,
+        frame: Frame,
+        body: Body<'_>,
+        urgency: Urgency,
+    ) -> Result<Outcome> {
+        let connection = &mut self.peers[index as usize].connection;
+        let replay = connection.replay.as_deref_mut();
+        let Some(lane) = connection.primary.filter(|_| replay.as_ref().is_none_or(|replay| replay.is_open())) else {
+            return Ok(Outcome::Full);
+        };
+        let head = frame.encode(Stamp { sequence: connection.next_out, kept: replay.is_some() });
+        let outcome = put(ports, &mut self.lanes[lane], head.bytes(), body, replay, urgency)?;
+        connection.next_out = connection.next_out.wrapping_add(u32::from(outcome != Outcome::Full));
+        Ok(outcome)
+    }
+
+    /// Whether the peer has anything that waits only for room in a lane.
+    pub(super) fn has_output(&self, index: u32) -> bool {
+        let peer = &self.peers[index as usize];
+        let connection = &peer.connection;
+        let sends = !peer.queue.is_empty() && peer.phase == Phase::Open && connection.wallet.asking != Asking::Pending;
+        let replays = connection.replay.as_ref().is_some_and(|replay| replay.next_len().is_some());
+        let owes = connection.unacknowledged >= ACKNOWLEDGE_AT
+            || connection.lanes.iter().any(|&lane| self.lanes[lane].chunks_to_acknowledge > 0);
+        let waiting = sends || replays || owes || !connection.controls.is_empty() || !connection.streams.is_empty();
+        waiting && connection.primary.is_some()
+    }
+
+    /// Sends what the peer's lanes have room for. Returns whether anything moved.
+    pub(super) fn pump_peer(&mut self, ports: &mut Ports, index: u32) -> bool {
+        let connection = &self.peers[index as usize].connection;
+        let mut moved = false;
+        if connection.peer_keeps || connection.replay.is_some() {
+            moved |= self.send_acknowledgements(ports, index) | self.send_again(ports, index);
+        }
+        moved |= self.send_controls(ports, index);
+        if self.peers[index as usize].phase == Phase::Open {
+            // A send that finds no credit leaves a control frame behind.
+            moved |= self.send_queued(ports, index) | self.send_controls(ports, index) | self.stream(ports, index);
+        }
+        moved
+    }
+
+    fn send_controls(&mut self, ports: &mut Ports, index: u32) -> bool {
+        let mut moved = false;
+        while let Some(&frame) = self.peers[index as usize].connection.controls.front() {
+            let urgency = last_is_urgent(self.peers[index as usize].connection.controls.len());
+            if matches!(self.emit(ports, index, frame, Body::Bytes(&[]), urgency), Ok(Outcome::Full)) {
+                break;
+            }
+            self.peers[index as usize].connection.controls.pop_front();
+            moved = true;
+        }
+        moved
+    }
+
+    fn send_queued(&mut self, ports: &mut Ports, index: u32) -> bool {
+        let mut moved = false;
+        while let Some(&id) = self.peers[index as usize].queue.front() {
+            let urgency = last_is_urgent(self.peers[index as usize].queue.len());
+            // A cancelled send leaves its id behind.
+            if self.ops.get_if(id, index, State::Queued).is_some() && !self.transmit(ports, index, id, urgency) {
+                break;
+            }
+            self.peers[index as usize].queue.pop_front();
+            moved = true;
+        }
+        moved
+    }
+
+    /// Makes the next pump acknowledge the ordered frames so far, however few.
+    pub(super) fn acknowledge_soon(&mut self, index: u32) {
+        let connection = &mut self.peers[index as usize].connection;
+        if connection.unacknowledged > 0 {
+            connection.unacknowledged = ACKNOWLEDGE_AT;
+            self.mark_dirty(index);
+        }
+    }
+
+    /// Chunks are acknowledged on their own lane, so that a slow lane does not make a fast one look slow.
+    fn send_acknowledgements(&mut self, ports: &mut Ports, index: u32) -> bool {
+        let connection = &mut self.peers[index as usize].connection;
+        let mut moved = false;
+        for &at in &connection.lanes {
+            let lane = &mut self.lanes[at];
+            let ordered = connection.primary == Some(at) && connection.unacknowledged >= ACKNOWLEDGE_AT;
+            if ordered || lane.chunks_to_acknowledge > 0 {
+                let stamp = Stamp { sequence: connection.next_in, kept: false };
+                let head = Frame::Ack { chunks: lane.chunks_to_acknowledge }.encode(stamp);
+                if !matches!(put(ports, lane, head.bytes(), Body::Bytes(&[]), None, Urgency::Now), Ok(Outcome::Full)) {
+                    lane.chunks_to_acknowledge = 0;
+                    connection.unacknowledged = if ordered { 0 } else { connection.unacknowledged };
+                    moved = true;
+                }
+            }
+        }
+        moved
+    }
+
+    /// Repeats the unacknowledged ordered frames on a new primary lane.
+    fn send_again(&mut self, ports: &mut Ports, index: u32) -> bool {
+        let connection = &mut self.peers[index as usize].connection;
+        let (Some(replay), Some(at)) = (connection.replay.as_deref_mut(), connection.primary) else { return false };
+        let (lane, mut moved) = (&mut self.lanes[at], false);
+        while let Some(len) = replay.next_len() {
+            let Some(room) = ports[lane.port].reserve(lane.slot, len) else { return moved };
+            replay.take_next(room);
+            let urgency = if replay.next_len().is_some() { Urgency::Batch } else { Urgency::Now };
+            lane.note(len, ports[lane.port].commit(lane.slot, len, urgency));
+            moved = true;
+        }
+        let outcome = if lane.flushed < lane.staged { Outcome::Staged(lane.staged) } else { Outcome::Sent };
+        for id in std::mem::take(&mut connection.orphans) {
+            if self.ops.get_if(id, index, State::Staged).is_some() {
+                self.finish_when_flushed(at, id, outcome);
+                moved = true;
+            }
+        }
+        moved
+    }
+
+    /// Finishes what waited for the frames up to `mark`.
+    pub(super) fn lane_flushed(&mut self, at: usize, mark: u64) {
+        self.lanes[at].flushed = mark;
+        let index = self.lanes[at].peer;
+        while let Some(waiter) = self.lanes[at].waiters.front().filter(|waiter| waiter.mark <= mark) {
+            let (id, bytes) = (waiter.op, waiter.bytes);
+            self.lanes[at].waiters.pop_front();
+            if self.ops.get_if(id, index, State::Staged).is_some() {
+                self.finish(id.index);
+            } else {
+                self.chunk_flushed(index, id, bytes);
+            }
+        }
+    }
+}
+
+fn last_is_urgent(waiting: usize) -> Urgency {
+    if waiting > 1 { Urgency::Batch } else { Urgency::Now }
+}

@@ -1,0 +1,211 @@
+//! What the engine knows of one peer, and of each lane to it.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
+use std::time::Instant;
+
+use weftline_core::report::PathReport;
+use weftline_core::transport::{LaneInfo, Outcome, Slot};
+use weftline_core::{Address, Error};
+
+use super::OpId;
+use super::credit::{Ledger, Wallet};
+use super::inbound::Partial;
+use super::replay::Replay;
+use super::stripe::Gauge;
+use crate::PeerId;
+use crate::wire::Frame;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Idle,
+    /// This port is trying; the later ones are next.
+    Connecting(usize),
+    Open,
+    /// Our goodbye is queued or sent. `heard` says whether the peer's has come.
+    Parting {
+        heard: bool,
+    },
+    Ended,
+}
+
+/// All that a small send needs to know of the primary lane.
+#[derive(Clone, Copy)]
+pub struct Express {
+    pub lane: usize,
+    pub port: usize,
+    pub slot: Slot,
+    /// Messages shorter than this take the fast path, so 0 shuts it.
+    pub below: usize,
+}
+
+impl Default for Express {
+    fn default() -> Self {
+        Self { lane: 0, port: 0, slot: Slot(0), below: 0 }
+    }
+}
+
+/// State that starts afresh with each connection.
+#[derive(Default)]
+pub struct Connection {
+    pub express: Express,
+    pub wallet: Wallet,
+    pub ledger: Ledger,
+    pub next_out: u32,
+    pub next_in: u32,
+    pub lanes: Vec<usize>,
+    /// The lane of the ordered frames.
+    pub primary: Option<usize>,
+    /// Frames that need no credit, and go ahead of queued sends.
+    pub controls: VecDeque<Frame>,
+    /// Sends that have chunks to give to lanes, and how many bytes those hold.
+    pub streams: VecDeque<OpId>,
+    pub backlog: usize,
+    /// The peer's offers that no receive has taken.
+    pub offers: usize,
+    /// Present where a second lane is possible.
+    pub replay: Option<Box<Replay>>,
+    /// Staged sends whose lane was lost, and which wait for the replay instead.
+    pub orphans: Vec<OpId>,
+    /// Whether the peer keeps what it sends until we acknowledge it.
+    pub peer_keeps: bool,
+    /// The weight of the ordered frames that we have not acknowledged.
+    pub unacknowledged: usize,
+    /// The primary lane was lost for good. The peer fails at this time, once the others have been read.
+    pub doomed: Option<(Instant, Error)>,
+}
+
+pub struct Peer {
+    pub id: PeerId,
+    pub phase: Phase,
+    pub connection: Connection,
+    /// Sends that no lane has taken yet, in order.
+    pub queue: VecDeque<OpId>,
+    /// Sends, and matched receives, that have not finished.
+    pub sending: usize,
+    pub receiving: usize,
+    /// What operations on this peer fail with. It is set from a close or a failure until the next connect.
+    pub error: Option<Error>,
+    /// How many connections have opened.
+    pub openings: u32,
+    /// How many connections, or attempts at one, have ended.
+    pub connections: u32,
+    /// Whether it is in the engine's lists of peers to pump and to watch.
+    pub dirty: bool,
+    pub watched: bool,
+    pub address: Address,
+    pub context: Option<u64>,
+    pub lost_paths: Vec<PathReport>,
+}
+
+impl Peer {
+    pub fn new(id: PeerId, address: Address) -> Self {
+        Self {
+            id,
+            phase: Phase::Idle,
+            connection: Connection::default(),
+            queue: VecDeque::new(),
+            sending: 0,
+            receiving: 0,
+            error: None,
+            openings: 0,
+            connections: 0,
+            dirty: false,
+            watched: false,
+            address,
+            context: None,
+            lost_paths: Vec::new(),
+        }
+    }
+
+    /// Whether the connection with this number can still complete a transfer.
+    pub fn is_open_as(&self, connection: u32) -> bool {
+        self.phase == Phase::Open && self.connections == connection
+    }
+}
+
+/// How errors name a peer.
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.context {
+            Some(context) => write!(f, "peer {context} (worker {})", self.address.id()),
+            None => write!(f, "worker {}", self.address.id()),
+        }
+    }
+}
+
+/// A staged frame whose flush finishes a send, or `bytes` of one.
+pub struct Waiter {
+    pub mark: u64,
+    pub op: OpId,
+    pub bytes: usize,
+}
+
+/// A chunk that has not been acknowledged.
+pub struct Flight {
+    pub op: OpId,
+    pub range: Range<usize>,
+    pub sent: Instant,
+}
+
+pub struct Lane {
+    /// `NO_PEER` from the moment that the engine gives the lane up, until the port closes it.
+    pub peer: u32,
+    pub port: usize,
+    pub slot: Slot,
+    pub info: LaneInfo,
+    pub partial: Partial,
+    pub waiters: VecDeque<Waiter>,
+    /// The newest marks that were staged and flushed.
+    pub staged: u64,
+    pub flushed: u64,
+    pub flights: VecDeque<Flight>,
+    pub gauge: Gauge,
+    /// Chunks that came on this lane and that we have not acknowledged.
+    pub chunks_to_acknowledge: u64,
+    pub stalled: Option<String>,
+    pub traffic: Traffic,
+}
+
+/// Frames and their bytes, heads included.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub frames_sent: u64,
+    pub bytes_sent: u64,
+    pub frames_received: u64,
+    pub bytes_received: u64,
+}
+
+impl Lane {
+    pub fn new(peer: u32, port: usize, slot: Slot, info: LaneInfo) -> Self {
+        Self {
+            peer,
+            port,
+            slot,
+            info,
+            partial: Partial::default(),
+            waiters: VecDeque::new(),
+            staged: 0,
+            flushed: 0,
+            flights: VecDeque::new(),
+            gauge: Gauge::default(),
+            chunks_to_acknowledge: 0,
+            stalled: None,
+            traffic: Traffic::default(),
+        }
+    }
+
+    /// Records what the port did with a frame of `len` bytes.
+    #[inline]
+    pub fn note(&mut self, len: usize, outcome: Outcome) -> Outcome {
+        if outcome != Outcome::Full {
+            self.traffic.frames_sent += 1;
+            self.traffic.bytes_sent += len as u64;
+        }
+        if let Outcome::Staged(mark) = outcome {
+            self.staged = mark;
+        }
+        outcome
+    }
+}

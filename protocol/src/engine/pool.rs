@@ -1,0 +1,93 @@
+//! Storage for the payloads of unmatched messages, which in a steady state allocates nothing.
+
+const INLINE: usize = 30;
+const SMALLEST_CLASS: usize = 64;
+/// Spare buffers beyond this are freed.
+const MAX_SPARE: usize = 8 << 20;
+
+pub enum Payload {
+    Inline(u8, [u8; INLINE]),
+    Pooled(Vec<u8>),
+}
+
+impl Payload {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Inline(len, bytes) => &bytes[..usize::from(*len)],
+            Self::Pooled(bytes) => bytes,
+        }
+    }
+}
+
+/// A payload on its way in: lent by the transport, or gathered from pieces.
+pub enum Incoming<'a> {
+    Lent(&'a [u8]),
+    Gathered(Vec<u8>),
+}
+
+impl Incoming<'_> {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Lent(bytes) => bytes,
+            Self::Gathered(bytes) => bytes,
+        }
+    }
+}
+
+/// Spare buffers, by the power of two that is their capacity.
+#[derive(Default)]
+pub struct Pool {
+    classes: [Vec<Vec<u8>>; 32],
+    spare: usize,
+}
+
+impl Pool {
+    /// An empty buffer with room for `len` bytes, which is at most a frame's.
+    pub fn take(&mut self, len: usize) -> Vec<u8> {
+        let capacity = len.max(SMALLEST_CLASS).next_power_of_two();
+        let reused = self.classes[capacity.ilog2() as usize].pop().inspect(|buffer| self.spare -= buffer.capacity());
+        reused.unwrap_or_else(|| Vec::with_capacity(capacity))
+    }
+
+    /// Takes back what `take` gave.
+    pub fn give(&mut self, mut buffer: Vec<u8>) {
+        if self.spare + buffer.capacity() <= MAX_SPARE {
+            self.spare += buffer.capacity();
+            buffer.clear();
+            self.classes[buffer.capacity().ilog2() as usize].push(buffer);
+        }
+    }
+
+    #[inline]
+    pub fn keep(&mut self, incoming: Incoming<'_>) -> Payload {
+        match incoming {
+            Incoming::Gathered(bytes) => Payload::Pooled(bytes),
+            Incoming::Lent(bytes) if bytes.len() <= INLINE => {
+                let mut inline = [0; INLINE];
+                inline[..bytes.len()].copy_from_slice(bytes);
+                Payload::Inline(bytes.len() as u8, inline)
+            }
+            Incoming::Lent(bytes) => {
+                let mut buffer = self.take(bytes.len());
+                buffer.extend_from_slice(bytes);
+                Payload::Pooled(buffer)
+            }
+        }
+    }
+
+    #[inline]
+    pub fn release(&mut self, payload: Payload) {
+        if let Payload::Pooled(buffer) = payload {
+            self.give(buffer);
+        }
+    }
+
+    #[inline]
+    pub fn discard(&mut self, incoming: Incoming<'_>) {
+        if let Incoming::Gathered(buffer) = incoming {
+            self.give(buffer);
+        }
+    }
+}

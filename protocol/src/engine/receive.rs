@@ -1,0 +1,284 @@
+//! Where receives meet messages: posting, probing, claiming, and the arrival of an envelope.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use weftline_core::{Error, ErrorKind, Result};
+
+use super::inbound::Fault;
+use super::ops::NO_PEER;
+use super::pool::{Incoming, Payload};
+use super::{Begun, Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Ports, State, credit};
+use crate::data::Data;
+use crate::matching::Key;
+use crate::message::{Label, Selection, sender_of};
+use crate::wire::Frame;
+use crate::{Claim, Pattern, Status, Tag};
+
+/// The longest memory key in an offer.
+const MAX_KEY: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// The payload is the message.
+    Eager,
+    /// The payload is the message, and the sender waits to hear that it was taken.
+    Synchronous,
+    /// The message is still with the sender. The payload is a memory key or nothing.
+    Offered,
+}
+
+/// All that is known of a message but its key and its payload.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub kind: Kind,
+    pub len: usize,
+    pub user_data: Option<u64>,
+    /// The sender's name for it, unless it is eager.
+    pub send: u64,
+    /// Which of the peer's connections brought it.
+    pub connection: u32,
+}
+
+/// A message that waits for its receive.
+pub struct Arrival {
+    envelope: Envelope,
+    payload: Payload,
+}
+
+impl Engine {
+    /// Posts a receive. `data` stays valid until it is done or its operation has finished.
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        ports: &mut Ports,
+        selection: &Selection,
+        data: Data,
+        (owner, context): (Owner, u64),
+    ) -> Result<Begun<(Status, Option<Error>)>> {
+        if let Selection::Matching(pattern) = selection
+            && self.unexpected.is_empty()
+            && pattern.source.is_none_or(|id| self.is_open(id))
+        {
+            return Ok(Begun::Pending(self.post(pattern, data, (owner, context))));
+        }
+        self.receive_slowly(ports, selection, data, (owner, context))
+    }
+
+    #[inline(always)]
+    fn post(&mut self, pattern: &Pattern, data: Data, (owner, context): (Owner, u64)) -> OpId {
+        let (id, op) = self.ops.create(owner, context);
+        (op.state, op.data, op.peer) = (State::Posted, data, pattern.source.map_or(NO_PEER, |peer| peer.index));
+        self.posted.post(id.index, pattern.filter());
+        id
+    }
+
+    fn receive_slowly(
+        &mut self,
+        ports: &mut Ports,
+        selection: &Selection,
+        mut data: Data,
+        poster: (Owner, u64),
+    ) -> Result<Begun<(Status, Option<Error>)>> {
+        let (key, Arrival { envelope, payload }) = match selection {
+            Selection::Claimed(ticket) => self
+                .claimed
+                .remove(ticket)
+                .ok_or_else(|| Error::new(ErrorKind::Argument, "the claim belongs to another worker"))?,
+            Selection::Matching(pattern) => match self.take_unexpected(pattern)? {
+                Some(found) => found,
+                None => {
+                    self.expect_from(ports, pattern)?;
+                    return Ok(Begun::Pending(self.post(pattern, data, poster)));
+                }
+            },
+        };
+        let status = self.status(key, &envelope);
+        let begun = if envelope.kind == Kind::Offered {
+            let (id, op) = self.ops.create(poster.0, poster.1);
+            (op.data, op.status) = (data, Some(status));
+            self.take_offer(id.index, status.peer.index, &envelope, payload);
+            Begun::Pending(id)
+        } else {
+            let error = data.write(0, payload.bytes()).err().or_else(|| self.truncation(&status, data.len()));
+            self.pool.release(payload);
+            self.consumed(status.peer.index, &envelope);
+            Begun::Done((status, error))
+        };
+        if self.has_chores() {
+            self.pump(ports);
+        }
+        Ok(begun)
+    }
+
+    #[inline]
+    fn take_unexpected(&mut self, pattern: &Pattern) -> Result<Option<(Key, Arrival)>> {
+        pattern.source.map(|id| self.resolve(id)).transpose()?;
+        Ok(self.unexpected.take(&pattern.filter()))
+    }
+
+    /// Connects to the source that `pattern` names, or says why nothing more can come from it.
+    fn expect_from(&mut self, ports: &mut Ports, pattern: &Pattern) -> Result<()> {
+        let Some(source) = pattern.source else { return Ok(()) };
+        self.use_peer(source.index);
+        self.act(ports);
+        self.peers[source.index as usize].error.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn probe(&mut self, ports: &mut Ports, pattern: &Pattern) -> Result<Option<Status>> {
+        pattern.source.map(|id| self.resolve(id)).transpose()?;
+        match self.unexpected.peek(&pattern.filter()).map(|(key, arrival)| (key, arrival.envelope)) {
+            Some((key, envelope)) => Ok(Some(self.status(key, &envelope))),
+            None => self.expect_from(ports, pattern).map(|()| None),
+        }
+    }
+
+    pub fn claim(&mut self, ports: &mut Ports, pattern: &Pattern) -> Result<Option<Claim>> {
+        let Some((key, arrival)) = self.take_unexpected(pattern)? else {
+            return self.expect_from(ports, pattern).map(|()| None);
+        };
+        Ok(Some(self.set_aside(key, arrival)))
+    }
+
+    fn set_aside(&mut self, key: Key, arrival: Arrival) -> Claim {
+        // Tickets are unique in the process, so no worker takes another's claim for one of its own.
+        static TICKETS: AtomicU64 = AtomicU64::new(0);
+        let claim =
+            Claim { ticket: TICKETS.fetch_add(1, Ordering::Relaxed), status: self.status(key, &arrival.envelope) };
+        self.claimed.insert(claim.ticket, (key, arrival));
+        claim
+    }
+
+    #[inline]
+    fn status(&self, key: Key, envelope: &Envelope) -> Status {
+        let peer = self.peers[sender_of(key) as usize].id;
+        Status { peer, tag: Tag(key.tag), len: envelope.len, user_data: envelope.user_data }
+    }
+
+    #[inline]
+    fn truncation(&self, status: &Status, room: usize) -> Option<Error> {
+        (status.len > room).then(|| self.truncated(status, room))
+    }
+
+    #[cold]
+    fn truncated(&self, status: &Status, room: usize) -> Error {
+        let (peer, length, tag) = (&self.peers[status.peer.index as usize], status.len, status.tag.0);
+        let message =
+            format!("the message from {peer} with tag {tag:#x} has {length} bytes, and the receive holds {room}");
+        Error::new(ErrorKind::Truncated { length }, message)
+    }
+
+    /// The common case: a whole eager message. Returns whether to read on.
+    #[inline(always)]
+    pub(super) fn on_eager(&mut self, index: u32, label: &Label, payload: Incoming<'_>) -> Result<bool, Fault> {
+        let (peer, len) = (&mut self.peers[index as usize], payload.bytes().len());
+        if !peer.connection.ledger.charge(credit::cost(len)) {
+            return Err(OVERDRAWN.into());
+        }
+        let (key, status) = (label.key(index), Status::new(peer.id, label, len));
+        let Some(receive) = self.posted.take(key) else {
+            let connection = peer.connections;
+            let envelope = Envelope { kind: Kind::Eager, len, user_data: label.user_data, send: 0, connection };
+            self.keep(key, envelope, payload);
+            return Ok(true);
+        };
+        let op = &mut self.ops[receive];
+        op.status = Some(status);
+        op.store(0, payload.bytes());
+        self.finish_receive(receive);
+        self.pool.discard(payload);
+        self.free_credit(index, len);
+        // With no receive left, the caller is likely to post the one that the next message is for.
+        Ok(!self.posted.is_empty())
+    }
+
+    #[inline(never)]
+    fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>) {
+        self.unexpected.push(key, Arrival { envelope, payload: self.pool.keep(payload) });
+    }
+
+    /// Matches an eager message of `len` bytes that is arriving in pieces, if a receive waits for it.
+    pub(super) fn match_early(&mut self, index: u32, label: &Label, len: usize) -> Option<OpId> {
+        let receive = self.posted.take(label.key(index))?;
+        let (peer, op) = (&mut self.peers[index as usize], &mut self.ops[receive]);
+        (op.state, op.peer, op.status) = (State::Landing, index, Some(Status::new(peer.id, label, len)));
+        peer.receiving += 1;
+        Some(self.ops.id(receive))
+    }
+
+    pub(super) fn on_offer(
+        &mut self,
+        index: u32,
+        (label, send, len, inline): (Label, u64, u64, bool),
+        payload: Incoming<'_>,
+    ) -> Result<(), Fault> {
+        let (peer, carried) = (&mut self.peers[index as usize], payload.bytes().len());
+        let len = isize::try_from(len).map_err(|_| "an offer of more bytes than memory can hold")?.unsigned_abs();
+        if if inline { carried != len } else { carried > MAX_KEY } {
+            return Err("an offer whose payload has the wrong length".into());
+        }
+        if inline && !peer.connection.ledger.charge(credit::cost(len)) {
+            return Err(OVERDRAWN.into());
+        }
+        if peer.connection.offers == MAX_UNFINISHED_SENDS {
+            return Err(format!("more than {MAX_UNFINISHED_SENDS} unmatched envelopes").into());
+        }
+        peer.connection.offers += 1;
+        let kind = if inline { Kind::Synchronous } else { Kind::Offered };
+        let envelope = Envelope { kind, len, user_data: label.user_data, send, connection: peer.connections };
+        let key = label.key(index);
+        let Some(receive) = self.posted.take(key) else {
+            self.keep(key, envelope, payload);
+            return Ok(());
+        };
+        self.ops[receive].status = Some(self.status(key, &envelope));
+        if inline {
+            self.ops[receive].store(0, payload.bytes());
+            self.finish_receive(receive);
+            self.pool.discard(payload);
+            self.consumed(index, &envelope);
+        } else {
+            let memory_key = self.pool.keep(payload);
+            self.take_offer(receive, index, &envelope, memory_key);
+        }
+        Ok(())
+    }
+
+    /// Settles the account for a message whose payload was here and has been received.
+    #[inline]
+    fn consumed(&mut self, index: u32, envelope: &Envelope) {
+        let peer = &mut self.peers[index as usize];
+        if peer.connections == envelope.connection {
+            if envelope.kind == Kind::Synchronous {
+                peer.connection.offers -= 1;
+                self.tell(index, Frame::Done { send: envelope.send });
+            }
+            self.free_credit(index, envelope.len);
+        }
+    }
+
+    #[inline]
+    pub(super) fn free_credit(&mut self, index: u32, len: usize) {
+        if let Some(bytes) = self.peers[index as usize].connection.ledger.free(credit::cost(len)) {
+            self.tell(index, Frame::Credit { bytes: bytes as u64, answer: false });
+        }
+    }
+
+    /// Finishes a receive that has all the bytes that it has room for, or whose callback failed.
+    #[inline(always)]
+    pub(super) fn finish_receive(&mut self, receive: u32) {
+        let op = &mut self.ops[receive];
+        if let (None, Some(status)) = (&op.error, op.status) {
+            if let Some(buffer) = &mut op.buffer {
+                // SAFETY: every byte that fits has been stored.
+                unsafe { buffer.set_received(status.len) };
+            }
+            let room = op.data.len();
+            if status.len > room {
+                self.ops[receive].error = Some(self.truncated(&status, room));
+            }
+        }
+        self.finish(receive);
+    }
+}
+
+pub(super) const OVERDRAWN: &str = "a message beyond its credit";

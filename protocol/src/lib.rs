@@ -1,0 +1,24 @@
+//! The protocols of weftline, written once above every transport. Programs use the `weftline` crate.
+//!
+//! [`Worker`] is the public face. It owns its ports and an `engine`, which holds all protocol state and
+//! owns no socket.
+
+mod buffer;
+mod completion;
+mod context;
+mod data;
+mod engine;
+mod loopback;
+#[doc(hidden)]
+pub mod matching;
+mod message;
+mod wire;
+mod worker;
+
+pub use buffer::Buffer;
+pub use completion::{Completion, PeerEvent, Posted, Request};
+pub use context::{Builder, Context, TransportInfo};
+pub use data::{CallbackError, Pack, Source, Target, Unpack};
+pub use engine::MAX_UNFINISHED_SENDS;
+pub use message::{Claim, Pattern, PeerId, Selector, SendOptions, Status, Tag};
+pub use worker::{Endpoint, EndpointReport, EndpointState, LaneReport, Pending, Scope, Waker, Worker};

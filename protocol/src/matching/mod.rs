@@ -1,0 +1,55 @@
+//! The two queues of MPI matching: receives that wait for a message, and messages that wait for a receive.
+//!
+//! In both, the oldest entry that fits wins. Each is a plain list until a search has to walk far, and from
+//! then until it empties a hash table for each mask in use. So a deep queue that is matched in order stays
+//! a list, and one that is not costs a few lookups however deep it is.
+
+mod index;
+pub(crate) mod links;
+mod posted;
+mod unexpected;
+
+pub use posted::PostedQueue;
+pub use unexpected::UnexpectedQueue;
+
+/// A search that passes this many entries switches to tables.
+const LONG_WALK: usize = 16;
+
+/// What a message is matched by; also a mask over that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Key {
+    /// The caller's tag.
+    pub tag: u64,
+    /// The sender and the matching space.
+    pub origin: u32,
+}
+
+impl Key {
+    #[inline]
+    fn under(self, mask: Key) -> Key {
+        Key { tag: self.tag & mask.tag, origin: self.origin & mask.origin }
+    }
+}
+
+/// The keys that a receive takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Filter {
+    key: Key,
+    mask: Key,
+}
+
+impl Filter {
+    /// Takes each key that equals `key` in the bits of `mask`.
+    #[inline]
+    pub fn new(key: Key, mask: Key) -> Self {
+        Self { key: key.under(mask), mask }
+    }
+
+    #[inline]
+    fn fits(&self, key: Key) -> bool {
+        key.under(self.mask) == self.key
+    }
+}
+
+#[cfg(test)]
+mod tests;

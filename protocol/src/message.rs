@@ -1,0 +1,212 @@
+//! How a message is addressed, and how a receive chooses one.
+
+use crate::matching::{Filter, Key};
+
+/// The bit of a key's origin that marks the plain matching space. The others are the peer's index.
+const PLAIN: u32 = 1 << 31;
+
+/// A peer of one worker. It is stable: the same address always gives the same id, before, during and
+/// after any connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId {
+    pub(crate) index: u32,
+    /// Tells this id from another worker's with the same index.
+    pub(crate) check: u32,
+}
+
+/// The 64 bits that a message is matched by. The source travels apart from them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u64);
+
+/// What travels with a message besides its payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub tag: u64,
+    pub user_data: Option<u64>,
+    pub space: Space,
+}
+
+/// Messages of one space never match receives of another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Space {
+    #[default]
+    Tagged,
+    Plain,
+}
+
+impl Space {
+    #[inline]
+    fn origin(self, peer: u32) -> u32 {
+        if self == Space::Plain { peer | PLAIN } else { peer }
+    }
+}
+
+impl Label {
+    #[inline]
+    pub fn key(&self, peer: u32) -> Key {
+        Key { tag: self.tag, origin: self.space.origin(peer) }
+    }
+}
+
+pub(crate) fn sender_of(key: Key) -> u32 {
+    key.origin & !PLAIN
+}
+
+/// How to send a message. A bare [`Tag`] converts into one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct SendOptions {
+    pub(crate) label: Label,
+    pub(crate) synchronous: bool,
+}
+
+impl SendOptions {
+    /// A message in the tagged space.
+    #[inline]
+    pub fn tagged(tag: Tag) -> Self {
+        Self { label: Label { tag: tag.0, ..Label::default() }, synchronous: false }
+    }
+
+    /// A message in the plain space, which only [`Pattern::plain`] receives.
+    #[inline]
+    pub fn plain() -> Self {
+        Self { label: Label { space: Space::Plain, ..Label::default() }, synchronous: false }
+    }
+
+    /// Adds 64 bits that the receiver finds in [`Status::user_data`].
+    #[inline]
+    pub fn user_data(mut self, user_data: u64) -> Self {
+        self.label.user_data = Some(user_data);
+        self
+    }
+
+    /// Completes the send only once a receive has taken the message.
+    #[inline]
+    pub fn synchronous(mut self) -> Self {
+        self.synchronous = true;
+        self
+    }
+}
+
+impl From<Tag> for SendOptions {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        Self::tagged(tag)
+    }
+}
+
+/// The messages that a receive or a probe takes. A bare [`Tag`] converts into one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Pattern {
+    tag: u64,
+    mask: u64,
+    space: Space,
+    pub(crate) source: Option<PeerId>,
+}
+
+impl Pattern {
+    /// Messages with exactly this tag, from any peer.
+    #[inline]
+    pub fn tagged(tag: Tag) -> Self {
+        Self { tag: tag.0, mask: u64::MAX, space: Space::Tagged, source: None }
+    }
+
+    /// Messages with any tag, from any peer.
+    #[inline]
+    pub fn any_tag() -> Self {
+        Self::tagged(Tag(0)).mask(0)
+    }
+
+    /// Messages of the plain space, from any peer.
+    #[inline]
+    pub fn plain() -> Self {
+        Self { space: Space::Plain, ..Self::tagged(Tag(0)) }
+    }
+
+    /// Compares only the bits of the tag that are set in `mask`.
+    #[inline]
+    pub fn mask(mut self, mask: u64) -> Self {
+        self.mask = mask;
+        self
+    }
+
+    /// Takes messages from this peer alone. Such a receive connects, and fails if the peer does.
+    #[inline]
+    pub fn source(mut self, peer: PeerId) -> Self {
+        self.source = Some(peer);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn filter(&self) -> Filter {
+        let (peer, origin_mask) = self.source.map_or((0, PLAIN), |peer| (peer.index, u32::MAX));
+        Filter::new(Key { tag: self.tag, origin: self.space.origin(peer) }, Key { tag: self.mask, origin: origin_mask })
+    }
+}
+
+impl From<Tag> for Pattern {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        Self::tagged(tag)
+    }
+}
+
+/// The facts of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The source of a received message, or the destination of a sent one.
+    pub peer: PeerId,
+    /// Its whole tag.
+    pub tag: Tag,
+    /// Its true length in bytes, even where the receive was shorter.
+    pub len: usize,
+    /// What the sender gave to [`SendOptions::user_data`].
+    pub user_data: Option<u64>,
+}
+
+impl Status {
+    #[inline]
+    pub(crate) fn new(peer: PeerId, label: &Label, len: usize) -> Self {
+        Self { peer, tag: Tag(label.tag), len, user_data: label.user_data }
+    }
+}
+
+/// A message that [`Worker::claim`](crate::Worker::claim) took out of matching. Pass it to any receive.
+#[derive(Debug)]
+#[must_use = "the worker keeps a claimed message until it is received or discarded"]
+pub struct Claim {
+    pub(crate) ticket: u64,
+    pub(crate) status: Status,
+}
+
+impl Claim {
+    /// The facts of the message.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+}
+
+/// What a receive takes: made from a [`Tag`], a [`Pattern`] or a [`Claim`].
+#[derive(Debug)]
+pub struct Selector(pub(crate) Selection);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Selection {
+    Matching(Pattern),
+    Claimed(u64),
+}
+
+impl<P: Into<Pattern>> From<P> for Selector {
+    #[inline]
+    fn from(pattern: P) -> Self {
+        Self(Selection::Matching(pattern.into()))
+    }
+}
+
+impl From<Claim> for Selector {
+    fn from(claim: Claim) -> Self {
+        Self(Selection::Claimed(claim.ticket))
+    }
+}

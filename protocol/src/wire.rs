@@ -1,0 +1,259 @@
+//! The frames that two workers exchange, wire version 1.
+//!
+//! A frame is a head of little-endian 64-bit words, then a payload. The first word holds the kind (byte 0),
+//! flags (byte 1) and the sequence number (bytes 4 to 7). `docs/wire.md` lists the rest.
+
+use weftline_core::transport::Invitation;
+
+use crate::message::{Label, Space};
+
+/// No head is longer than this.
+pub const MAX_HEAD: usize = 8 * 6;
+
+const EAGER: u8 = 1;
+const OFFER: u8 = 2;
+const ACCEPT: u8 = 3;
+const ASSIST: u8 = 4;
+const DONE: u8 = 5;
+const WITHDRAWN: u8 = 6;
+const ASK: u8 = 7;
+const CREDIT: u8 = 8;
+const LANE_LOST: u8 = 9;
+const GOODBYE: u8 = 10;
+const CHUNK: u8 = 11;
+const ACK: u8 = 12;
+
+/// The sender keeps this frame until it is acknowledged, and may send it again.
+const KEPT: u8 = 1;
+const USER_DATA: u8 = 2;
+const PLAIN: u8 = 4;
+/// On an offer: the payload is the message. On credit: this answers an ask.
+const VARIANT: u8 = 8;
+const KNOWN_FLAGS: u8 = KEPT | USER_DATA | PLAIN | VARIANT;
+
+/// `send` and `receive` name an operation at the side that posted it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// A whole message, paid for with credit.
+    Eager(Label),
+    /// A message's envelope. The payload is the message if `inline`, and otherwise a memory key or nothing.
+    Offer { label: Label, send: u64, len: u64, inline: bool },
+    /// Asks for the first `len` bytes of an offer, in chunks.
+    Accept { send: u64, receive: u64, len: u64 },
+    /// The receiver is fetching an offer, and the sender may help.
+    Assist { send: u64, invitation: Invitation },
+    /// The receiver needs nothing more of an offer.
+    Done { send: u64 },
+    /// The sender gave up an accepted offer.
+    Withdrawn { receive: u64 },
+    /// The sender lacks the credit for a message that costs `wanted`.
+    Ask { wanted: u64 },
+    /// More credit.
+    Credit { bytes: u64, answer: bool },
+    /// The sender closed the lane with this token.
+    LaneLost { token: u64 },
+    /// The last ordered frame of a connection.
+    Goodbye,
+    /// Part of an accepted offer. Unordered, on any lane.
+    Chunk { receive: u64, offset: u64 },
+    /// Ordered frames before the header's sequence number have arrived, and `chunks` more on this lane. Unordered.
+    Ack { chunks: u64 },
+}
+
+/// What the first word says of any frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub sequence: u32,
+    pub kept: bool,
+}
+
+/// An encoded head.
+pub struct Head {
+    bytes: [u8; MAX_HEAD],
+    len: usize,
+}
+
+impl Head {
+    #[inline]
+    fn new(kind: u8, flags: u8, stamp: Stamp, words: &[u64]) -> Self {
+        let mut head = Self { bytes: [0; MAX_HEAD], len: 0 };
+        head.push(first_word(kind, flags, stamp));
+        words.iter().for_each(|&word| head.push(word));
+        head
+    }
+
+    #[inline]
+    fn push(&mut self, word: u64) {
+        self.bytes[self.len..self.len + 8].copy_from_slice(&word.to_le_bytes());
+        self.len += 8;
+    }
+
+    fn with_label(mut self, label: &Label) -> Self {
+        self.bytes[1] |= label_flags(label);
+        self.push(label.tag);
+        label.user_data.into_iter().for_each(|word| self.push(word));
+        self
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+#[inline]
+fn first_word(kind: u8, flags: u8, stamp: Stamp) -> u64 {
+    u64::from(kind) | u64::from(flags | flag(stamp.kept, KEPT)) << 8 | u64::from(stamp.sequence) << 32
+}
+
+#[inline]
+fn flag(set: bool, bit: u8) -> u8 {
+    if set { bit } else { 0 }
+}
+
+#[inline]
+fn label_flags(label: &Label) -> u8 {
+    flag(label.user_data.is_some(), USER_DATA) | flag(label.space == Space::Plain, PLAIN)
+}
+
+/// The length of an eager frame's head.
+#[inline]
+pub fn eager_head_len(label: &Label) -> usize {
+    if label.user_data.is_some() { 24 } else { 16 }
+}
+
+/// Writes the head of an eager frame that is not kept, as `encode` would but in place, and returns the rest of `out`.
+#[inline]
+pub fn write_eager<'a>(out: &'a mut [u8], label: &Label, sequence: u32) -> &'a mut [u8] {
+    let (head, payload) = out.split_at_mut(eager_head_len(label));
+    head[..8].copy_from_slice(&first_word(EAGER, label_flags(label), Stamp { sequence, kept: false }).to_le_bytes());
+    head[8..16].copy_from_slice(&label.tag.to_le_bytes());
+    if let Some(word) = label.user_data {
+        head[16..].copy_from_slice(&word.to_le_bytes());
+    }
+    payload
+}
+
+/// Reads `bytes` if it is the common case: an eager frame that is not kept, with this sequence number.
+#[inline]
+pub fn read_eager(mut bytes: &[u8], sequence: u32) -> Option<(Label, &[u8])> {
+    let first = word(&mut bytes)?;
+    if first & !(u64::from(USER_DATA | PLAIN) << 8) != first_word(EAGER, 0, Stamp { sequence, kept: false }) {
+        return None;
+    }
+    Some((label(&mut bytes, (first >> 8) as u8)?, bytes))
+}
+
+#[inline]
+fn word(bytes: &mut &[u8]) -> Option<u64> {
+    let (word, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(u64::from_le_bytes(*word))
+}
+
+#[inline]
+fn label(bytes: &mut &[u8], flags: u8) -> Option<Label> {
+    let tag = word(bytes)?;
+    let user_data = if flags & USER_DATA != 0 { Some(word(bytes)?) } else { None };
+    Some(Label { tag, user_data, space: if flags & PLAIN != 0 { Space::Plain } else { Space::Tagged } })
+}
+
+impl Frame {
+    pub fn encode(&self, stamp: Stamp) -> Head {
+        let head = |kind, words: &[u64]| Head::new(kind, 0, stamp, words);
+        match *self {
+            Self::Eager(label) => head(EAGER, &[]).with_label(&label),
+            Self::Offer { label, send, len, inline } => {
+                Head::new(OFFER, flag(inline, VARIANT), stamp, &[send, len]).with_label(&label)
+            }
+            Self::Accept { send, receive, len } => head(ACCEPT, &[send, receive, len]),
+            Self::Assist { send, invitation: [a, b, c] } => head(ASSIST, &[send, a, b, c]),
+            Self::Done { send } => head(DONE, &[send]),
+            Self::Withdrawn { receive } => head(WITHDRAWN, &[receive]),
+            Self::Ask { wanted } => head(ASK, &[wanted]),
+            Self::Credit { bytes, answer } => Head::new(CREDIT, flag(answer, VARIANT), stamp, &[bytes]),
+            Self::LaneLost { token } => head(LANE_LOST, &[token]),
+            Self::Goodbye => head(GOODBYE, &[]),
+            Self::Chunk { receive, offset } => head(CHUNK, &[receive, offset]),
+            Self::Ack { chunks } => head(ACK, &[chunks]),
+        }
+    }
+
+    /// Splits `bytes` into a frame and the start of its payload, or says what is wrong.
+    pub fn decode(bytes: &[u8]) -> Result<(Stamp, Self, &[u8]), String> {
+        let mut rest = bytes;
+        let short = || format!("a frame of {} bytes, which is shorter than its head", bytes.len());
+        let first = word(&mut rest).ok_or_else(short)?;
+        let (kind, flags) = (first as u8, (first >> 8) as u8);
+        if first as u32 >> 8 & !u32::from(KNOWN_FLAGS) != 0 {
+            return Err(format!("a frame with unknown flags {:#x}", first as u32 >> 8));
+        }
+        let variant = flags & VARIANT != 0;
+        let mut next = || word(&mut rest).ok_or_else(short);
+        let frame = match kind {
+            EAGER => Self::Eager(label(&mut rest, flags).ok_or_else(short)?),
+            OFFER => {
+                let (send, len) = (next()?, next()?);
+                Self::Offer { send, len, inline: variant, label: label(&mut rest, flags).ok_or_else(short)? }
+            }
+            ACCEPT => Self::Accept { send: next()?, receive: next()?, len: next()? },
+            ASSIST => Self::Assist { send: next()?, invitation: [next()?, next()?, next()?] },
+            DONE => Self::Done { send: next()? },
+            WITHDRAWN => Self::Withdrawn { receive: next()? },
+            ASK => Self::Ask { wanted: next()? },
+            CREDIT => Self::Credit { bytes: next()?, answer: variant },
+            LANE_LOST => Self::LaneLost { token: next()? },
+            GOODBYE => Self::Goodbye,
+            CHUNK => Self::Chunk { receive: next()?, offset: next()? },
+            ACK => Self::Ack { chunks: next()? },
+            _ => return Err(format!("a frame of unknown kind {kind}")),
+        };
+        Ok((Stamp { sequence: (first >> 32) as u32, kept: flags & KEPT != 0 }, frame, rest))
+    }
+
+    /// Whether bytes may follow its head.
+    pub fn has_payload(&self) -> bool {
+        matches!(self, Self::Eager(_) | Self::Offer { .. } | Self::Chunk { .. })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn version_one_of_an_eager_head_is_fixed() {
+        let label = Label { tag: 0x0102, user_data: Some(9), space: Space::Plain };
+        let head = Frame::Eager(label).encode(Stamp { sequence: 5, kept: true });
+        assert_eq!(head.bytes(), [1, 7, 0, 0, 5, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0]);
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_decodes_encodes_to_the_same_frame(
+            kind in 0..24u8,
+            flags in 0..40u8,
+            tail in prop::collection::vec(any::<u8>(), 0..70),
+        ) {
+            let bytes = [vec![kind, flags, 0, 0], tail].concat();
+            if let Ok((stamp, frame, payload)) = Frame::decode(&bytes) {
+                let again = [frame.encode(stamp).bytes(), payload].concat();
+                prop_assert_eq!(Frame::decode(&again), Ok((stamp, frame, payload)));
+                prop_assert_eq!(&again[2..], &bytes[2..]);
+            }
+        }
+
+        #[test]
+        fn the_fast_eager_path_agrees_with_the_general_one(tag: u64, user_data: Option<u64>, plain: bool, sequence: u32) {
+            let label = Label { tag, user_data, space: if plain { Space::Plain } else { Space::Tagged } };
+            let mut bytes = vec![0; eager_head_len(&label) + 1];
+            write_eager(&mut bytes, &label, sequence)[0] = 42;
+            let stamp = Stamp { sequence, kept: false };
+            prop_assert_eq!(Frame::decode(&bytes), Ok((stamp, Frame::Eager(label), &[42][..])));
+            prop_assert_eq!(read_eager(&bytes, sequence), Some((label, &[42][..])));
+            prop_assert_eq!(read_eager(&bytes, sequence.wrapping_add(1)), None);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The immediate form: the buffer is borrowed for the length of the call.
+
+use weftline_core::Result;
+use weftline_core::transport::Urgency;
+
+use super::Worker;
+use crate::engine::{Begun, Owner};
+use crate::{PeerId, Selector, SendOptions, Source, Status, Target};
+
+/// These never return or unwind before their operation has finished: callbacks' panics are caught.
+impl Worker {
+    /// Sends a message, and blocks until its buffer is free.
+    ///
+    /// That says nothing of the receiver, unless the send is [synchronous](SendOptions::synchronous). As in
+    /// MPI, it may block until the message is received: a large one does, and so does any once the receiver
+    /// holds its fill of unmatched messages. The first send to a peer waits for that peer to make progress.
+    #[inline]
+    pub fn send<'a>(&mut self, to: PeerId, options: impl Into<SendOptions>, data: impl Into<Source<'a>>) -> Result<()> {
+        match self.engine.send(&mut self.ports, to, &options.into(), data.into().0, (Owner::Caller, 0), Urgency::Now)? {
+            Begun::Done(()) => Ok(()),
+            Begun::Pending(id) => self.finish(id).result().map(drop),
+        }
+    }
+
+    /// Sends a message of at most [`TRY_SEND_LIMIT`](Self::TRY_SEND_LIMIT) bytes if that can be done at once.
+    ///
+    /// `true` means that it will arrive without another call. `false` means that nothing was sent, because
+    /// the peer is not connected yet, earlier sends wait, or there is no room or credit: make progress and retry.
+    pub fn try_send<'a>(
+        &mut self,
+        to: PeerId,
+        options: impl Into<SendOptions>,
+        data: impl Into<Source<'a>>,
+    ) -> Result<bool> {
+        self.engine.try_send(&mut self.ports, to, &options.into(), data.into().0)
+    }
+
+    /// Blocks until a message has been received.
+    ///
+    /// A longer message fills the buffer and fails with [`Truncated`](weftline_core::ErrorKind::Truncated).
+    /// A receive that names its source fails if that peer does; one that names none goes on waiting.
+    #[inline]
+    pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
+        match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Caller, 0))? {
+            Begun::Done((status, error)) => error.map_or(Ok(status), Err),
+            Begun::Pending(id) => self.finish(id).result(),
+        }
+    }
+}

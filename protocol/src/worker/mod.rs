@@ -1,0 +1,214 @@
+//! The worker: its making, its progress, and its end. Each form of operation has a file beside this one.
+
+mod endpoint;
+mod immediate;
+mod owned;
+mod raw;
+mod scope;
+mod wait;
+
+use std::time::Instant;
+
+pub use endpoint::{Endpoint, EndpointReport, EndpointState, LaneReport};
+use rustix::time::{ClockId, Timespec, clock_gettime};
+pub use scope::{Pending, Scope};
+pub use wait::Waker;
+use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};
+
+use crate::engine::{Engine, Ports, State};
+use crate::{Claim, Context, Pattern, PeerEvent, PeerId, Status, TransportInfo};
+
+/// Idle polls after which maintenance runs even though the clock has not ticked.
+const IDLE_POLLS: u32 = 2048;
+
+/// Sends and receives messages. It owns all that the fast path touches, takes no lock and runs no thread:
+/// nothing moves unless [`progress`](Self::progress) or a blocking call runs.
+///
+/// Each operation comes in four forms:
+///
+/// | form | calls | the buffer |
+/// |---|---|---|
+/// | immediate | [`send`](Self::send), [`recv`](Self::recv), [`try_send`](Self::try_send) | is borrowed for the call |
+/// | owned | [`send_owned`](Self::send_owned), [`recv_owned`](Self::recv_owned) | comes back in the completion |
+/// | scoped | [`scope`](Self::scope) | is borrowed until the scope ends |
+/// | raw | [`post_send`](Self::post_send), [`post_recv`](Self::post_recv) | is the caller's to keep alive |
+///
+/// Messages from one worker to another match in the order in which they were posted, whatever their sizes
+/// and forms, and the oldest receive that fits takes each. Completions may come in any order.
+///
+/// Dropping a worker aborts its unfinished operations, and waits up to `WEFTLINE_LINGER` for its finished
+/// sends to arrive.
+pub struct Worker {
+    /// Dropped before the engine, whose buffers they may be lent.
+    ports: Ports,
+    engine: Engine,
+    /// Why each of the context's transports gave this worker no port, where it did not.
+    refusals: Vec<Option<String>>,
+    /// The coarse clock at the last maintenance.
+    tick: Timespec,
+    idle_polls: u32,
+    waker: Waker,
+    process: u32,
+}
+
+impl Worker {
+    /// The longest message that [`try_send`](Self::try_send) takes.
+    pub const TRY_SEND_LIMIT: usize = crate::engine::TRY_SEND_LIMIT;
+
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        let secret = Secret::generate()?;
+        let (mut ports, mut opened, mut refusals, mut hints) = (Ports::new(), Vec::new(), Vec::new(), Vec::new());
+        for (at, transport) in context.0.transports.iter().enumerate() {
+            let domain = transport.domain.as_ref().map_err(String::clone);
+            match domain.and_then(|domain| domain.port(secret.id()).map_err(|error| error.to_string())) {
+                Ok(port) => {
+                    hints.extend(port.hints().into_iter().map(|bytes| Hint { transport: transport.wire_id, bytes }));
+                    ports.push(port);
+                    opened.push(at);
+                    refusals.push(None);
+                }
+                Err(why) => refusals.push(Some(why)),
+            }
+        }
+        if ports.is_empty() {
+            let reasons = context.0.transports.iter().zip(refusals.iter().flatten());
+            let reasons: String = reasons.map(|(transport, why)| format!("\n  {}: {why}", transport.name)).collect();
+            return Err(Error::new(ErrorKind::Unavailable, format!("no transport can be used{reasons}")));
+        }
+        let address = Address::new(secret, &hints);
+        ports.iter_mut().for_each(|port| port.start(&address));
+        Ok(Self {
+            ports,
+            engine: Engine::new(context.clone(), address, opened),
+            refusals,
+            tick: Timespec::default(),
+            idle_polls: 0,
+            waker: Waker::new()?,
+            process: std::process::id(),
+        })
+    }
+
+    /// What a peer needs in order to reach this worker.
+    pub fn address(&self) -> &Address {
+        &self.engine.address
+    }
+
+    /// The context that made this worker.
+    pub fn context(&self) -> &Context {
+        &self.engine.context
+    }
+
+    /// The context's transports, with the reason for each that this worker could not open.
+    pub fn transports(&self) -> Vec<TransportInfo> {
+        let mut transports = self.engine.context.transports();
+        transports.iter_mut().zip(&self.refusals).for_each(|(info, why)| info.unavailable.clone_from(why));
+        transports
+    }
+
+    /// The id of the worker at `address`, which may be this one. Nothing connects until it is first used.
+    pub fn add_peer(&mut self, address: &Address) -> PeerId {
+        self.engine.add_peer(address)
+    }
+
+    /// The connection with `peer`, to open, close or inspect.
+    pub fn endpoint(&mut self, peer: PeerId) -> Result<Endpoint<'_>> {
+        Ok(Endpoint { index: self.engine.resolve(peer)?, worker: self })
+    }
+
+    /// Moves a batch of data on every transport, without blocking. Returns whether anything moved.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        // The coarse clock costs a few nanoseconds, and serves callers that poll rarely as well as those that spin.
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        let mut moved = false;
+        if tick != self.tick || self.idle_polls == IDLE_POLLS {
+            self.tick = tick;
+            moved = self.maintain();
+        }
+        moved | self.poll()
+    }
+
+    #[inline]
+    fn poll(&mut self) -> bool {
+        let mut moved = false;
+        for (at, port) in self.ports.iter_mut().enumerate() {
+            self.engine.polling = at;
+            moved |= port.poll(&mut self.engine);
+        }
+        if self.engine.has_chores() {
+            moved |= self.engine.pump(&mut self.ports);
+        }
+        self.idle_polls = if moved { 0 } else { self.idle_polls + 1 };
+        moved
+    }
+
+    /// Must be followed by a `poll`, which carries out what it queued.
+    #[cold]
+    fn maintain(&mut self) -> bool {
+        let (now, mut moved) = (Instant::now(), false);
+        self.idle_polls = 0;
+        for (at, port) in self.ports.iter_mut().enumerate() {
+            self.engine.polling = at;
+            moved |= port.maintain(now, &mut self.engine);
+        }
+        self.engine.maintain(&mut self.ports, now);
+        moved
+    }
+
+    fn pump(&mut self) {
+        self.engine.pump(&mut self.ports);
+    }
+
+    /// The oldest piece of news about a peer. Of those that are never read, the newest 65,536 are kept.
+    pub fn next_event(&mut self) -> Option<PeerEvent> {
+        self.engine.events.pop_front()
+    }
+
+    /// Makes progress, and describes the message that a receive with `pattern` would take now.
+    /// It fails if there is none and the source that the pattern names has failed or closed.
+    pub fn probe(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
+        self.progress();
+        self.engine.probe(&mut self.ports, &pattern.into())
+    }
+
+    /// As [`probe`](Self::probe), and sets the message aside for a receive that is given the claim.
+    pub fn claim(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
+        self.progress();
+        self.engine.claim(&mut self.ports, &pattern.into())
+    }
+
+    /// Throws a claimed message away. Its sender sees it as received.
+    pub fn discard(&mut self, claim: Claim) {
+        // A receive into no room waits for nothing, and its only errors say that the message is gone.
+        let _ = self.recv(claim, &mut []);
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            // A forked child shares its parent's sockets and rings, and must not say goodbye on them.
+            return std::mem::forget(std::mem::take(&mut self.ports));
+        }
+        let peers = 0..self.engine.peers.len() as u32;
+        self.engine.leave();
+        self.pump();
+        let fetching = |engine: &Engine, op| engine.ops[op].state == State::Fetching;
+        self.wait_for_kernel(self.engine.context.0.linger, |worker| {
+            peers.clone().all(|peer| worker.engine.is_settled(&mut worker.ports, peer))
+                && !worker.engine.ops.indices().any(|op| fetching(&worker.engine, op))
+        });
+        for op in self.engine.ops.indices() {
+            if fetching(&self.engine, op) {
+                // A peer that stopped in the middle of a copy may yet write here.
+                std::mem::forget(self.engine.ops[op].buffer.take());
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Worker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Worker({})", self.address().id())
+    }
+}

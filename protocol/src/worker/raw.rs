@@ -1,0 +1,96 @@
+//! The raw form, in which the caller keeps the buffer alive, and the queue of completions.
+
+use std::time::Duration;
+
+use weftline_core::transport::Urgency;
+use weftline_core::{Error, ErrorKind, Result};
+
+use super::Worker;
+use crate::engine::{Begun, Owner, State};
+use crate::{Completion, PeerId, Posted, Request, Selector, SendOptions, Source, Target};
+
+impl Worker {
+    /// Starts a send, behind all earlier ones to this peer. After an error nothing was sent.
+    ///
+    /// # Safety
+    /// What `data` describes stays valid and unchanged until the send is done, its completion is ready, or
+    /// the worker has been dropped.
+    #[inline]
+    pub unsafe fn post_send<'a>(
+        &mut self,
+        to: PeerId,
+        options: impl Into<SendOptions>,
+        data: impl Into<Source<'a>>,
+        context: u64,
+    ) -> Result<Posted<()>> {
+        let poster = (Owner::Queue, context);
+        Ok(match self.engine.send(&mut self.ports, to, &options.into(), data.into().0, poster, Urgency::Batch)? {
+            Begun::Done(()) => Posted::Done(()),
+            Begun::Pending(id) => Posted::Pending(Request(id)),
+        })
+    }
+
+    /// Starts a receive. After an error no message was taken.
+    ///
+    /// # Safety
+    /// What `data` describes stays valid and otherwise untouched until the receive is done, its completion
+    /// is ready, or the worker has been dropped. If a peer on this host may be stopped in the middle of a
+    /// copy for longer than `WEFTLINE_LINGER`, dropping the worker is not enough.
+    #[inline]
+    pub unsafe fn post_recv<'a>(
+        &mut self,
+        selector: impl Into<Selector>,
+        data: impl Into<Target<'a>>,
+        context: u64,
+    ) -> Result<Posted<Completion>> {
+        Ok(match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Queue, context))? {
+            Begun::Done((status, error)) => {
+                Posted::Done(Completion { context, status: Some(status), error, buffer: None })
+            }
+            Begun::Pending(id) => Posted::Pending(Request(id)),
+        })
+    }
+
+    /// Takes the oldest completion that is ready. It makes no progress.
+    #[inline]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        self.engine.ops.oldest_finished().map(|op| self.engine.ops.take(op))
+    }
+
+    /// Makes progress until a completion is ready, and takes the oldest; `None` once `timeout` has passed.
+    #[inline]
+    pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+        self.wait_until(timeout, Duration::MAX, |worker, _| worker.engine.ops.oldest_finished().is_some());
+        self.next_completion()
+    }
+
+    /// Makes progress until `request` has finished, and takes its completion, whatever that says.
+    /// It fails only if the completion was taken before.
+    pub fn wait(&mut self, request: Request) -> Result<Completion> {
+        self.check(request)?;
+        Ok(self.finish(request.0))
+    }
+
+    /// As [`wait`](Self::wait), but gives `None` once `timeout` has passed; the operation then goes on.
+    /// With a timeout of zero it polls once.
+    pub fn wait_timeout(&mut self, request: Request, timeout: Duration) -> Result<Option<Completion>> {
+        self.check(request)?;
+        let op = request.0.index;
+        let finished =
+            self.wait_until(Some(timeout), Duration::MAX, |worker, _| worker.engine.ops[op].state == State::Finished);
+        Ok(finished.then(|| self.engine.ops.take(op)))
+    }
+
+    /// Cancels a receive that has not matched, or a send of which nothing has left. Returns whether it did:
+    /// the completion then says `Cancelled`, and otherwise the operation runs to its end.
+    pub fn cancel(&mut self, request: Request) -> bool {
+        self.check(request).is_ok() && self.engine.cancel(request.0.index)
+    }
+
+    fn check(&mut self, request: Request) -> Result<()> {
+        match self.engine.ops.get(request.0) {
+            Some(op) if op.owner == Owner::Queue => Ok(()),
+            _ => Err(Error::new(ErrorKind::Argument, "the request's completion was taken, or it is another worker's")),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The scoped form: buffers are borrowed until the scope ends, and the scope does not end before its operations.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use weftline_core::transport::Urgency;
+use weftline_core::{Error, ErrorKind, Result};
+
+use super::Worker;
+use crate::engine::{Begun, OpId, Owner, State};
+use crate::{Claim, Pattern, PeerId, Selector, SendOptions, Source, Status, Target};
+
+const POSTER: (Owner, u64) = (Owner::Scope, 0);
+
+/// Posts operations on buffers that outlive `'env`. See [`Worker::scope`].
+pub struct Scope<'scope, 'env> {
+    worker: &'scope mut Worker,
+    /// Both are invariant: no shorter borrow passes for `'env`, and no scope or handle for another's.
+    _lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
+}
+
+/// An operation of a scope. Dropping it leaves the operation to the end of the scope.
+#[derive(Debug)]
+pub struct Pending<'scope>(OpId, PhantomData<&'scope mut &'scope ()>);
+
+/// Aborts what is left of the scope, on every way out of it.
+struct Guard<'a>(&'a mut Worker);
+
+impl Worker {
+    /// Runs `body`, which may post operations on borrowed buffers, and then waits for all of them.
+    ///
+    /// The result is the body's, or else the first error of an operation that the body did not wait for.
+    /// If the body fails or panics, its unfinished operations are aborted instead. A receive that matches
+    /// an aborted send fails with `Cancelled`.
+    pub fn scope<'env, T, E: From<Error>>(
+        &mut self,
+        body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let guard = Guard(self);
+        let value = body(&mut Scope { worker: guard.0, _lifetimes: PhantomData })?;
+        guard.0.drain_scope()?;
+        Ok(value)
+    }
+
+    fn drain_scope(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while let Some(op) = { self.engine.ops.scoped().next() } {
+            outcome = outcome.and(self.finish(self.engine.ops.id(op)).result().map(drop));
+        }
+        outcome
+    }
+}
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        let left: Vec<u32> = self.0.engine.ops.scoped().collect();
+        if !left.is_empty() {
+            let error = Error::new(ErrorKind::Cancelled, "the operation's scope failed");
+            left.into_iter().for_each(|op| self.0.engine.abort(op, error.clone()));
+            self.0.pump();
+            // The errors are the ones just made.
+            let _ = self.0.drain_scope();
+        }
+    }
+}
+
+impl<'scope, 'env> Scope<'scope, 'env> {
+    /// Starts a send. After an error nothing was sent.
+    #[inline]
+    pub fn send(
+        &mut self,
+        to: PeerId,
+        options: impl Into<SendOptions>,
+        data: impl Into<Source<'env>>,
+    ) -> Result<Pending<'scope>> {
+        let (options, data, worker) = (options.into(), data.into().0, &mut *self.worker);
+        let status = Status::new(to, &options.label, data.len());
+        let id = match worker.engine.send(&mut worker.ports, to, &options, data, POSTER, Urgency::Batch)? {
+            Begun::Done(()) => worker.finished(POSTER, Some(status), None, None),
+            Begun::Pending(id) => id,
+        };
+        Ok(Pending(id, PhantomData))
+    }
+
+    /// Starts a receive. After an error no message was taken.
+    #[inline]
+    pub fn recv(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
+        let worker = &mut *self.worker;
+        let id = match worker.engine.receive(&mut worker.ports, &selector.into().0, data.into().0, POSTER)? {
+            Begun::Done((status, error)) => worker.finished(POSTER, Some(status), error, None),
+            Begun::Pending(id) => id,
+        };
+        Ok(Pending(id, PhantomData))
+    }
+
+    /// Makes progress until the operation has finished, and gives its result.
+    #[inline]
+    pub fn wait(&mut self, pending: Pending<'scope>) -> Result<Status> {
+        self.worker.finish(pending.0).result()
+    }
+
+    /// Makes progress for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&mut self, pending: &Pending<'scope>, timeout: Duration) -> bool {
+        let op = pending.0.index;
+        self.worker.wait_until(Some(timeout), Duration::MAX, |worker, _| worker.engine.ops[op].state == State::Finished)
+    }
+
+    /// As [`Worker::cancel`]. Wait for a cancelled operation, or its error becomes the scope's.
+    pub fn cancel(&mut self, pending: &Pending<'scope>) -> bool {
+        self.worker.engine.cancel(pending.0.index)
+    }
+
+    /// As [`Worker::progress`].
+    pub fn progress(&mut self) -> bool {
+        self.worker.progress()
+    }
+
+    /// As [`Worker::probe`].
+    pub fn probe(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
+        self.worker.probe(pattern)
+    }
+
+    /// As [`Worker::claim`].
+    pub fn claim(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
+        self.worker.claim(pattern)
+    }
+}

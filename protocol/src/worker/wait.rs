@@ -1,0 +1,147 @@
+//! Blocking: poll, then poll while offering the core to others, then sleep until a port or a waker calls.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use weftline_core::{Error, Result};
+
+use super::Worker;
+use crate::Completion;
+use crate::engine::{OpId, State};
+
+/// Idle polls between looks at the clock.
+const POLLS_A_LOOK: u32 = 16;
+/// How long to keep the core before offering it to others. A reply from another core comes sooner.
+const SELFISH: Duration = Duration::from_micros(2);
+/// The sleep while something is awaited that no descriptor reports.
+const NAP: Duration = Duration::from_millis(1);
+
+/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity) from another thread.
+#[derive(Clone, Debug)]
+pub struct Waker(Arc<Alarm>);
+
+#[derive(Debug)]
+struct Alarm {
+    rung: AtomicBool,
+    event: OwnedFd,
+}
+
+impl Waker {
+    pub(super) fn new() -> Result<Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|cause| Error::system("create an event descriptor", cause))?;
+        Ok(Self(Arc::new(Alarm { rung: AtomicBool::new(false), event })))
+    }
+
+    /// Ends the current wait, or else the next one. Several wakes may end one wait.
+    pub fn wake(&self) {
+        // Pairs with the swap in `take`, so that the woken thread sees what was done before this call.
+        if !self.0.rung.swap(true, Ordering::AcqRel) {
+            // It fails only when the counter is full, and the descriptor is then readable anyway.
+            let _ = rustix::io::write(&self.0.event, &1u64.to_ne_bytes());
+        }
+    }
+
+    fn take(&self) -> bool {
+        self.0.rung.load(Ordering::Relaxed) && self.0.rung.swap(false, Ordering::AcqRel)
+    }
+
+    /// Makes the descriptor quiet. The flag keeps the wake, so check that afterwards.
+    fn silence(&self) {
+        // It fails only when the descriptor is quiet already.
+        let _ = rustix::io::read(&self.0.event, &mut [0; 8]);
+    }
+}
+
+impl Worker {
+    /// A handle with which other threads end this worker's waits.
+    pub fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
+    /// Makes progress until a completion is ready, anything arrives, a [`Waker`] calls or `timeout` passes.
+    /// It spins for `WEFTLINE_SPIN` and then sleeps. Returns false for the timeout alone.
+    pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> bool {
+        self.wait_until(timeout, Duration::MAX, |worker, moved| {
+            moved || worker.engine.ops.oldest_finished().is_some() || worker.waker.take()
+        })
+    }
+
+    /// Waits for an operation that has not been taken, and takes it.
+    #[inline]
+    pub(super) fn finish(&mut self, id: OpId) -> Completion {
+        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.ops[id.index].state == State::Finished);
+        self.engine.ops.take(id.index)
+    }
+
+    /// Waits for something that only asking the kernel reveals.
+    pub(super) fn wait_for_kernel(&mut self, timeout: Duration, mut done: impl FnMut(&mut Self) -> bool) -> bool {
+        self.wait_until(Some(timeout), NAP, |worker, _| done(worker))
+    }
+
+    /// Makes progress until `done`, which is told whether the last poll moved anything, or until the timeout.
+    #[inline]
+    pub(super) fn wait_until(
+        &mut self,
+        timeout: Option<Duration>,
+        longest_sleep: Duration,
+        mut done: impl FnMut(&mut Self, bool) -> bool,
+    ) -> bool {
+        if done(self, false) {
+            return true;
+        }
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let (mut polls, mut idle_since) = (0, None);
+        loop {
+            // The clock is left alone between looks, which keeps it out of the way of a quick reply.
+            let mut moved = if polls % POLLS_A_LOOK == 0 { self.progress() } else { self.poll() };
+            polls = polls.wrapping_add(1);
+            if done(self, moved) {
+                return true;
+            }
+            if moved {
+                idle_since = None;
+            }
+            if polls % POLLS_A_LOOK == 0 || timeout == Some(Duration::ZERO) {
+                let now = Instant::now();
+                let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+                if left.is_zero() {
+                    return false;
+                }
+                let idle = now - *idle_since.get_or_insert(now);
+                if idle >= self.engine.context.0.spin {
+                    moved = self.sleep(now, left.min(longest_sleep));
+                    if done(self, moved) {
+                        return true;
+                    }
+                    idle_since = idle_since.filter(|_| !moved);
+                } else if idle >= SELFISH {
+                    std::thread::yield_now();
+                }
+            }
+        }
+    }
+
+    /// Sleeps for at most `limit`, and then makes progress. Returns whether that moved anything.
+    #[cold]
+    fn sleep(&mut self, now: Instant, limit: Duration) -> bool {
+        let limit = if self.engine.is_watching() { limit.min(NAP) } else { limit };
+        let limit = self.ports.iter_mut().map(|port| port.arm(now)).fold(limit, Duration::min);
+        if limit.is_zero() {
+            std::thread::yield_now();
+        } else {
+            let descriptors =
+                self.ports.iter().filter_map(|port| port.descriptor()).chain([self.waker.0.event.as_fd()]);
+            let mut set: Vec<_> = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            // An interrupted sleep is only a short one.
+            let _ = rustix::event::poll(&mut set, Timespec::try_from(limit).ok().as_ref());
+            if set.last().is_some_and(|alarm| !alarm.revents().is_empty()) {
+                self.waker.silence();
+            }
+        }
+        self.maintain() | self.poll()
+    }
+}

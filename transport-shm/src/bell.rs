@@ -1,0 +1,47 @@
+//! A worker's bell: one shared word through which quiet senders say that their ring holds something.
+//!
+//! A sender sets the bit that the worker gave it; several lanes may share a bit. The top bit says that the
+//! worker sleeps, and that the sender must also write to its socket. As each change is one atomic step, a
+//! sender that dies at any point holds nothing.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use weftline_core::Result;
+
+use crate::segment::Segment;
+
+/// How many bits there are for lanes.
+pub const BITS: usize = 63;
+const ASLEEP: u64 = 1 << BITS;
+const LEN: usize = 64;
+
+pub struct Bell(Segment);
+
+impl Bell {
+    pub fn create() -> Result<(Self, OwnedFd)> {
+        Segment::create(LEN).map(|(segment, fd)| (Self(segment), fd))
+    }
+
+    pub fn map(fd: BorrowedFd<'_>) -> Result<Self> {
+        Segment::map(fd, LEN).map(Self)
+    }
+
+    /// Sender: sets `bit`. Returns whether the worker must be woken. Pairs with `take`.
+    pub fn ring(&self, bit: usize) -> bool {
+        let before = self.0.word(0).fetch_or(1 << bit, Ordering::SeqCst);
+        before & (ASLEEP | 1 << bit) == ASLEEP
+    }
+
+    /// Worker: the bits that were set since the last call. It also says that the worker is awake.
+    #[inline]
+    pub fn take(&self) -> u64 {
+        let word = self.0.word(0);
+        if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::SeqCst) & !ASLEEP }
+    }
+
+    /// Worker: says that it goes to sleep. Returns false if a bit is set already.
+    pub fn fall_asleep(&self) -> bool {
+        self.0.word(0).fetch_or(ASLEEP, Ordering::SeqCst) & !ASLEEP == 0
+    }
+}

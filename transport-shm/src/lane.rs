@@ -1,0 +1,352 @@
+//! One lane: frames over a segment each way.
+//!
+//! A segment holds a narrow ring, which is all that a quiet pair ever touches, and a wide one that a bounded
+//! number of a worker's lanes may use at a time. The producer moves between them with a `Switch` record.
+//!
+//! | offset | written by | holds |
+//! |---|---|---|
+//! | 0, 128 | consumer | the heads of the narrow and the wide ring |
+//! | 256 | consumer | `POLLED`: not 0 while it polls this lane, so that the producer need not ring its bell |
+//! | 384 | both | `WANTS_ROOM`: not 0 while the producer sleeps for room |
+//! | 512 | producer | the narrow ring |
+//! | `BOARDS` | both | the words through which the two sides share out direct copies |
+//! | 64 KiB | producer | the wide ring |
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, compiler_fence, fence};
+use std::time::Instant;
+
+use rustix::net::SendFlags;
+use weftline_core::Activity;
+use weftline_core::memory::Region;
+use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
+
+use crate::bell::Bell;
+use crate::copy::{BOARD_COUNT, Neighbour};
+use crate::ring::{Consumer, Damaged, HEADER, Kind, LINE, Memory, Producer, Shape};
+use crate::segment::Segment;
+
+const POLLED: usize = 256;
+const WANTS_ROOM: usize = 384;
+const NARROW: Shape = Shape { start: 512, size: 8 << 10, head: 0 };
+pub const BOARDS: usize = NARROW.start + NARROW.size;
+const WIDE: Shape = Shape { start: 64 << 10, size: 256 << 10, head: 128 };
+pub const SEGMENT_LEN: usize = WIDE.start + WIDE.size;
+const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);
+
+pub const MAX_RESERVE: usize = (4 << 10) + LINE;
+pub const LEND_FROM: usize = 2 << 10;
+pub const EAGER_LIMIT: usize = 32 << 10;
+/// A longer frame asks for the wide ring even while the narrow one has room.
+const NARROW_FRAME: usize = 1 << 10;
+/// Records that one poll takes from one lane.
+const BATCH: usize = 32;
+
+impl Memory for Segment {
+    #[inline]
+    fn load(&self, offset: usize, order: Ordering) -> u64 {
+        self.word(offset).load(order)
+    }
+
+    #[inline]
+    fn store(&self, offset: usize, value: u64, order: Ordering) {
+        self.word(offset).store(value, order);
+    }
+}
+
+/// Calls a peer's attention to one lane.
+pub struct Doorbell {
+    pub bell: Bell,
+    pub bit: usize,
+    pub socket: OwnedFd,
+}
+
+impl Doorbell {
+    #[cold]
+    fn ring(&self) {
+        if self.bell.ring(self.bit) {
+            // A full socket will wake the peer already, and a closed one is noticed elsewhere.
+            let _ = rustix::net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+/// The rest of a frame that did not fit.
+struct Backlog {
+    left: Region,
+    /// Holds `left` once it is no longer lent.
+    copy: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Width {
+    Narrow,
+    Wide,
+    /// Back on the narrow ring; the wide one's pages go once the peer has left it too.
+    Narrowing,
+}
+
+/// What a read of a lane found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Read {
+    Nothing,
+    All,
+    /// It stopped while there may be more.
+    Some,
+}
+
+pub struct Lane {
+    pub id: LaneId,
+    outbox: Segment,
+    /// The ring in use comes first, here and in `consumers`.
+    producers: [Producer; 2],
+    pub width: Width,
+    backlog: Option<Backlog>,
+    marks: u64,
+    /// The length of the record that last found no room, until one does.
+    blocked: Option<usize>,
+    pub inbox: Arc<Segment>,
+    consumers: [Consumer; 2],
+    pub doorbell: Doorbell,
+    pub neighbour: Result<Neighbour, String>,
+    /// Whether the peer's process can be made to fence, so that it need not ring while we poll.
+    pub may_skip_bell: bool,
+    /// Reads through the bell since the lane was last polled or the worker slept.
+    pub visits: u32,
+    pub sent: Activity,
+    pub received: Activity,
+    pub lost: bool,
+}
+
+impl Lane {
+    pub fn new(inbox: Segment, outbox: Segment, doorbell: Doorbell, neighbour: Result<Neighbour, String>) -> Self {
+        let now = Instant::now();
+        Self {
+            id: LaneId(0),
+            outbox,
+            producers: [NARROW, WIDE].map(Producer::new),
+            width: Width::Narrow,
+            backlog: None,
+            marks: 0,
+            blocked: None,
+            inbox: Arc::new(inbox),
+            consumers: [NARROW, WIDE].map(Consumer::new),
+            doorbell,
+            neighbour,
+            may_skip_bell: false,
+            visits: 0,
+            sent: Activity::new(now),
+            received: Activity::new(now),
+            lost: false,
+        }
+    }
+
+    /// Room for a frame. `spare_wide` counts the wide rings that the worker may still start to use.
+    #[inline]
+    pub fn reserve(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
+        if self.backlog.is_some() { None } else { self.room(len, spare_wide) }
+    }
+
+    #[inline]
+    fn room(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
+        let quick = len <= NARROW_FRAME || self.width == Width::Wide;
+        let offset = match quick.then(|| self.producers[0].reserve(&self.outbox, len)).flatten() {
+            Some(offset) => offset,
+            None => self.find_room(len, spare_wide)?,
+        };
+        // SAFETY: the consumer leaves reserved room alone until it is published, which needs `self` back.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.outbox.at(offset, len).as_ptr(), len) })
+    }
+
+    #[cold]
+    fn find_room(&mut self, len: usize, spare_wide: &mut usize) -> Option<usize> {
+        let affordable = self.width == Width::Narrowing || (self.width == Width::Narrow && *spare_wide > 0);
+        if affordable && self.switch() {
+            *spare_wide -= usize::from(self.width == Width::Narrow);
+            self.width = Width::Wide;
+        }
+        let offset = self.producers[0].reserve(&self.outbox, len);
+        self.blocked = offset.is_none().then_some(len);
+        if offset.is_none() {
+            // A pad or a switch may be all that the consumer has to read.
+            self.notify();
+        }
+        offset
+    }
+
+    fn switch(&mut self) -> bool {
+        let possible = self.producers[0].has_free(&self.outbox, LINE);
+        if possible {
+            self.producers[0].publish(&self.outbox, Kind::Switch, 0);
+            self.producers.swap(0, 1);
+        }
+        possible
+    }
+
+    /// Takes a step towards giving up the wide ring. Returns true once it is given up.
+    pub fn narrow(&mut self) -> bool {
+        if self.width == Width::Wide && self.backlog.is_none() && self.switch() {
+            self.width = Width::Narrowing;
+            self.notify();
+        }
+        let done = self.width == Width::Narrowing && self.producers[1].is_drained(&self.outbox);
+        if done {
+            self.outbox.release(WIDE.start, WIDE.size);
+            self.width = Width::Narrow;
+        }
+        done
+    }
+
+    #[inline]
+    pub fn commit(&mut self, len: usize) {
+        self.publish(Kind::Whole, len);
+    }
+
+    #[inline]
+    fn publish(&mut self, kind: Kind, len: usize) {
+        self.producers[0].publish(&self.outbox, kind, len);
+        self.sent.touch();
+        self.blocked = None;
+        self.notify();
+    }
+
+    #[inline]
+    fn notify(&self) {
+        // A consumer that clears `POLLED` then calls `membarrier`, which makes this a full fence just when it
+        // matters: either it sees our record, or we see the cleared word.
+        compiler_fence(Ordering::SeqCst);
+        if self.outbox.load(POLLED, Ordering::Relaxed) == 0 {
+            self.doorbell.ring();
+        }
+    }
+
+    /// Pieces let the consumer copy one while we copy the next.
+    fn piece(&self, frame: usize) -> usize {
+        let most = if self.width == Width::Wide { 16 << 10 } else { 2 << 10 };
+        (frame / 4).next_multiple_of(LINE).clamp(2 << 10, most) - HEADER
+    }
+
+    /// # Safety
+    /// As for `Port::lend`.
+    pub unsafe fn lend(&mut self, head: &[u8], body: Region, spare_wide: &mut usize) -> Outcome {
+        let first = body.part(0, self.piece(body.len) - 8 - head.len());
+        let (rest, len) = (body.part(first.len, usize::MAX), 8 + head.len() + first.len);
+        let Some(room) = self.reserve(len, spare_wide) else { return Outcome::Full };
+        room[..8].copy_from_slice(&(rest.len as u64).to_le_bytes());
+        room[8..8 + head.len()].copy_from_slice(head);
+        // SAFETY: the caller lends the body.
+        room[8 + head.len()..].copy_from_slice(unsafe { first.bytes() });
+        self.publish(Kind::First, len);
+        self.backlog = Some(Backlog { left: rest, copy: None });
+        self.push(spare_wide);
+        self.marks += 1;
+        if self.backlog.is_none() { Outcome::Sent } else { Outcome::Staged(self.marks) }
+    }
+
+    /// Writes what fits of the backlog. Returns whether anything did.
+    pub fn push(&mut self, spare_wide: &mut usize) -> bool {
+        let Some(Backlog { left: whole, copy }) = self.backlog.take() else { return false };
+        let (mut left, piece) = (whole, self.piece(whole.len));
+        while left.len > 0 {
+            // A short remainder rides with the piece before it.
+            let next = left.part(0, if left.len < piece + piece / 4 { left.len } else { piece });
+            let Some(room) = self.room(next.len, spare_wide) else { break };
+            // SAFETY: a backlog is lent until it is flushed, or else lies in `copy`.
+            room.copy_from_slice(unsafe { next.bytes() });
+            self.publish(Kind::More, next.len);
+            left = left.part(next.len, usize::MAX);
+        }
+        self.backlog = (left.len > 0).then_some(Backlog { left, copy });
+        left.len < whole.len
+    }
+
+    /// The newest mark, if every frame is in the ring.
+    pub fn flushed(&self) -> Option<u64> {
+        self.backlog.is_none().then_some(self.marks)
+    }
+
+    pub fn reclaim(&mut self) {
+        if let Some(backlog) = self.backlog.as_mut().filter(|backlog| backlog.copy.is_none()) {
+            // SAFETY: it is lent until this call returns.
+            let copy = backlog.copy.insert(unsafe { backlog.left.bytes() }.to_vec());
+            backlog.left = Region::host(copy.as_mut_ptr(), copy.len());
+        }
+    }
+
+    /// Asks for the bell when room appears, if the lane waits for some. Returns false if there is room already.
+    pub fn sleep_for_room(&mut self) -> bool {
+        let Some(len) = self.blocked else { return true };
+        self.outbox.store(WANTS_ROOM, 1, Ordering::Relaxed);
+        // Pairs with the fence in `hand_back`: either it sees our wish, or we see its head.
+        fence(Ordering::SeqCst);
+        let full = self.producers[0].reserve(&self.outbox, len).is_none();
+        self.blocked = full.then_some(len);
+        self.notify();
+        full
+    }
+
+    /// Tells the peer whether it may skip the bell.
+    pub fn set_polled(&self, polled: bool) {
+        self.inbox.store(POLLED, u64::from(polled && self.may_skip_bell), Ordering::SeqCst);
+    }
+
+    /// Delivers a batch of records.
+    #[inline]
+    pub fn read(&mut self, sink: &mut dyn Sink) -> Result<Read, Damaged> {
+        for taken in 0..BATCH {
+            let Some(record) = self.consumers[0].peek(&*self.inbox) else {
+                return Ok(if taken == 0 { Read::Nothing } else { Read::All });
+            };
+            let record = record?;
+            self.received.touch();
+            // SAFETY: the payload lies in the ring, and the producer leaves it alone until it is handed back.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(self.inbox.at(record.offset, record.len).as_ptr(), record.len) };
+            let go_on = match record.kind {
+                Kind::Whole => sink.frame(self.id, bytes, 0),
+                Kind::First => {
+                    let (rest, bytes) = bytes.split_first_chunk().ok_or(Damaged(record.len as u64))?;
+                    sink.frame(self.id, bytes, usize::try_from(u64::from_le_bytes(*rest)).unwrap_or(usize::MAX))
+                }
+                Kind::More => sink.more(self.id, bytes),
+                Kind::Switch | Kind::Pad => true,
+            };
+            if self.consumers[0].consume(&record) {
+                self.hand_back(record.kind);
+            }
+            if !go_on {
+                break;
+            }
+        }
+        Ok(Read::Some)
+    }
+
+    #[cold]
+    fn hand_back(&mut self, kind: Kind) {
+        self.consumers[0].publish(&*self.inbox);
+        if kind == Kind::Switch {
+            self.consumers.swap(0, 1);
+        }
+        fence(Ordering::SeqCst);
+        if self.inbox.load(WANTS_ROOM, Ordering::Relaxed) != 0
+            && self.inbox.word(WANTS_ROOM).swap(0, Ordering::SeqCst) != 0
+        {
+            self.doorbell.ring();
+        }
+    }
+
+    pub fn has_input(&self) -> bool {
+        self.consumers[0].peek(&*self.inbox).is_some()
+    }
+
+    pub fn assist(&mut self, invitation: Invitation, source: &[u8]) -> bool {
+        let socket = self.doorbell.socket.as_fd();
+        self.neighbour.as_mut().is_ok_and(|neighbour| neighbour.assist(&self.outbox, socket, invitation, source))
+    }
+
+    /// What becomes readable when the peer wakes us or goes away.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [self.doorbell.socket.as_fd()].into_iter().chain(self.neighbour.iter().map(Neighbour::process))
+    }
+}

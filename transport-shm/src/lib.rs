@@ -1,0 +1,89 @@
+//! The shared-memory transport of weftline. Programs use the `weftline` crate.
+//!
+//! Two workers share memory when a handshake over an abstract Unix socket proves that they can. Each passes
+//! the other a sealed memfd, so nothing has a name to leave behind, and the socket's closing reports a death.
+
+mod bell;
+mod copy;
+mod lane;
+mod link;
+mod port;
+mod ring;
+mod segment;
+
+use std::sync::Arc;
+
+use rustix::thread::{MembarrierCommand, membarrier};
+use weftline_core::memory::MemoryDomain;
+use weftline_core::settings::{self, Declaration, Setting, Settings};
+use weftline_core::transport::{Domain, Port, Transport};
+use weftline_core::{Result, WorkerId};
+
+const NAME: &str = "shm";
+
+static DIRECT_COPY: Setting<bool> = Setting {
+    name: "WEFTLINE_SHM_DIRECT_COPY",
+    default: "yes",
+    help: "Whether to try process_vm_readv and process_vm_writev for large messages. Where they are refused the \
+           ring is used anyway; say no where a sandbox kills the process for them.",
+    parse: settings::switch,
+};
+
+/// Shared memory between the workers of one host.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shm;
+
+impl Transport for Shm {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn wire_id(&self) -> u8 {
+        1
+    }
+
+    fn settings(&self) -> Vec<&'static dyn Declaration> {
+        vec![&DIRECT_COPY]
+    }
+
+    fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
+        let exposer = settings.get(&DIRECT_COPY)?.then(copy::Exposer::new).transpose()?;
+        let barriers = membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
+        Ok(Box::new(ShmDomain(Arc::new(Host { exposer, barriers }))))
+    }
+}
+
+/// What this process can do, shared by its ports.
+struct Host {
+    /// Absent when direct copies are switched off.
+    exposer: Option<copy::Exposer>,
+    /// Whether `membarrier` works, and reaches this process when others call it.
+    barriers: bool,
+}
+
+struct ShmDomain(Arc<Host>);
+
+impl Domain for ShmDomain {
+    fn capabilities(&self) -> Vec<(&'static str, String)> {
+        let large = match self.0.exposer.as_ref().map(copy::Exposer::probe_self) {
+            Some(Ok(())) => "copied directly by both sides, where the peer allows".into(),
+            Some(Err(why)) => format!("through the ring: {why}"),
+            None => format!("through the ring: {} is off", DIRECT_COPY.name),
+        };
+        let sends = if self.0.barriers { "need no fence" } else { "are fenced, as membarrier is refused" };
+        vec![
+            ("reaches", "workers in this network namespace".into()),
+            ("eager limit", format!("{} bytes", lane::EAGER_LIMIT)),
+            ("large messages", large),
+            ("busy senders", sends.into()),
+        ]
+    }
+
+    fn memory(&self) -> Option<&dyn MemoryDomain> {
+        self.0.exposer.as_ref().map(|exposer| exposer as &dyn MemoryDomain)
+    }
+
+    fn port(&self, worker: WorkerId) -> Result<Box<dyn Port>> {
+        Ok(Box::new(port::ShmPort::new(self.0.clone(), worker)?))
+    }
+}

@@ -1,0 +1,399 @@
+//! A worker's lanes, and which of them each poll looks at.
+//!
+//! A poll reads the bell and a bounded number of *hot* lanes, so its cost does not grow with the peers.
+//! A lane that keeps ringing becomes hot, and one that falls quiet, or whose worker sleeps, rings again.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use rustix::thread::{MembarrierCommand, membarrier};
+use slab::Slab;
+use weftline_core::memory::Region;
+use weftline_core::poller::Poller;
+use weftline_core::report::{PathReport, PathState};
+use weftline_core::transport::{Fetch, Invitation, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::{Activity, Address, Error, ErrorKind, Result, WorkerId};
+
+use crate::bell::{BITS, Bell};
+use crate::copy::{self, Job, Step};
+use crate::lane::{self, Lane, Read, Width};
+use crate::link::{KEYS, Linked, Linker};
+use crate::{Host, NAME};
+
+const MAX_HOT: usize = 16;
+const MAX_WIDE: usize = 16;
+/// Reads through the bell that make a lane hot.
+const VISITS: u32 = 8;
+/// How long a lane keeps its place among the hot or the wide without using it; less when there is none left.
+const QUIET: Duration = Duration::from_millis(250);
+const QUIET_IN_A_CROWD: Duration = Duration::from_millis(2);
+/// Polls between looks at the sockets while a set-up is under way.
+const SETUP_POLLS: u32 = 32;
+
+struct Fetching {
+    token: u64,
+    /// `None` once the lane is closed.
+    slot: Option<usize>,
+    job: Job,
+}
+
+pub struct ShmPort {
+    lanes: Slab<Lane>,
+    hot: Vec<usize>,
+    bell: Bell,
+    /// Bits whose lanes were left before they were empty.
+    due: u64,
+    /// Lanes that have a backlog.
+    pushing: Vec<usize>,
+    fetches: VecDeque<Fetching>,
+    /// Counts down to the next look at the sockets; 0 while no set-up is under way.
+    setup_countdown: u32,
+    spare_wide: usize,
+    wide: Vec<usize>,
+    /// The lanes that share each bit of the bell.
+    by_bit: Vec<Vec<usize>>,
+    peers: HashMap<usize, WorkerId>,
+    poller: Poller,
+    linker: Linker,
+    host: Arc<Host>,
+}
+
+impl ShmPort {
+    pub fn new(host: Arc<Host>, worker: WorkerId) -> Result<Self> {
+        let (poller, (bell, bell_fd)) = (Poller::new()?, Bell::create()?);
+        Ok(Self {
+            lanes: Slab::new(),
+            hot: Vec::with_capacity(MAX_HOT),
+            bell,
+            due: 0,
+            pushing: Vec::new(),
+            fetches: VecDeque::new(),
+            setup_countdown: 0,
+            spare_wide: MAX_WIDE,
+            wide: Vec::new(),
+            by_bit: vec![Vec::new(); BITS],
+            peers: HashMap::new(),
+            linker: Linker::new(worker, bell_fd, &poller)?,
+            poller,
+            host,
+        })
+    }
+
+    #[inline]
+    fn read(&mut self, slot: usize, sink: &mut dyn Sink) -> Read {
+        self.lanes[slot].read(sink).unwrap_or_else(|damaged| {
+            let message = format!("its ring holds a damaged record ({:#x})", damaged.0);
+            self.lose(slot, Error::new(ErrorKind::Protocol, message), sink);
+            Read::Nothing
+        })
+    }
+
+    #[inline(never)]
+    fn answer_bell(&mut self, mut bits: u64, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        self.due = 0;
+        while bits != 0 {
+            let bit = bits.trailing_zeros() as usize;
+            bits &= bits - 1;
+            for at in 0..self.by_bit[bit].len() {
+                let slot = self.by_bit[bit][at];
+                let read = if self.lanes[slot].lost || self.hot.contains(&slot) {
+                    Read::Nothing
+                } else {
+                    self.read(slot, sink)
+                };
+                if read != Read::Nothing {
+                    moved = true;
+                    self.due |= u64::from(read == Read::Some) << bit;
+                    let lane = &mut self.lanes[slot];
+                    lane.visits = lane.visits.saturating_add(1);
+                    if lane.visits >= VISITS && self.hot.len() < MAX_HOT {
+                        lane.set_polled(true);
+                        self.hot.push(slot);
+                    }
+                }
+            }
+        }
+        moved
+    }
+
+    /// Makes the hot lanes that `chosen` picks ring the bell again. Returns false if that cannot be made sure of.
+    fn cool(&mut self, chosen: impl Fn(&Lane) -> bool) -> bool {
+        let cooled: Vec<usize> = self.hot.extract_if(.., |slot| chosen(&self.lanes[*slot])).collect();
+        cooled.iter().for_each(|&slot| self.lanes[slot].set_polled(false));
+        let skipped = cooled.iter().any(|&slot| self.lanes[slot].may_skip_bell);
+        if skipped && membarrier(MembarrierCommand::GlobalExpedited).is_err() {
+            self.hot.extend(cooled);
+            return false;
+        }
+        for slot in cooled {
+            self.lanes[slot].visits = 0;
+            if self.lanes[slot].has_input() {
+                self.due |= self.by_bit.iter().position(|slots| slots.contains(&slot)).map_or(0, |bit| 1 << bit);
+            }
+        }
+        true
+    }
+
+    /// Takes the hot and the wide places back from lanes that do not use them.
+    fn reclaim_places(&mut self, now: Instant) {
+        let quiet =
+            |activity: &mut Activity, crowded| activity.idle(now) > if crowded { QUIET_IN_A_CROWD } else { QUIET };
+        let (mut cold, crowded) = (Vec::new(), self.hot.len() == MAX_HOT);
+        for &slot in &self.hot {
+            let lane = &mut self.lanes[slot];
+            cold.extend(quiet(&mut lane.received, crowded).then_some(lane.id));
+        }
+        if !cold.is_empty() {
+            self.cool(|lane| cold.contains(&lane.id));
+        }
+        if self.wide.len() + self.spare_wide != MAX_WIDE {
+            self.wide =
+                self.lanes.iter().filter(|(_, lane)| lane.width != Width::Narrow).map(|(slot, _)| slot).collect();
+        }
+        let crowded = self.spare_wide == 0;
+        self.wide.retain(|&slot| {
+            let lane = &mut self.lanes[slot];
+            !(quiet(&mut lane.sent, crowded) && lane.narrow())
+        });
+        self.spare_wide = MAX_WIDE - self.wide.len();
+    }
+
+    #[inline(never)]
+    fn push_backlogs(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        self.pushing.retain(|&slot| {
+            let lane = &mut self.lanes[slot];
+            moved |= lane.push(&mut self.spare_wide);
+            lane.flushed().inspect(|&mark| sink.flushed(lane.id, mark)).is_none()
+        });
+        moved
+    }
+
+    /// Copies one chunk at most, so that invitations and replies keep flowing between chunks.
+    #[inline(never)]
+    fn advance_fetches(&mut self, sink: &mut dyn Sink) -> bool {
+        let (mut at, mut moved) = (0, false);
+        while let Some(fetch) = self.fetches.get_mut(at) {
+            match fetch.job.step() {
+                Step::Copied => return true,
+                Step::Waiting => at += 1,
+                Step::Ended { whole } => {
+                    if let Some(Ok(neighbour)) = fetch.slot.map(|slot| &mut self.lanes[slot].neighbour) {
+                        neighbour.end(&fetch.job);
+                    }
+                    sink.fetched(fetch.token, whole);
+                    self.fetches.remove(at);
+                    moved = true;
+                    break;
+                }
+            }
+        }
+        moved
+    }
+
+    /// Looks at the sockets. Returns whether anything happened.
+    #[cold]
+    fn check_sockets(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        let ready: Vec<u64> = self.poller.ready().collect();
+        ready.iter().filter(|&&key| key < KEYS).for_each(|&slot| self.check_lane(slot as usize, sink));
+        let has_lane = |peer| self.peers.iter().any(|(&slot, &id)| id == peer && !self.lanes[slot].lost);
+        let (linked, unreachable) = self.linker.advance(&ready, (&self.host, &self.poller, now), has_lane);
+        let moved = !ready.is_empty() || !linked.is_empty() || !unreachable.is_empty();
+        linked.into_iter().for_each(|link| self.open(link, sink));
+        unreachable.into_iter().for_each(|peer| sink.unreachable(peer));
+        self.setup_countdown = if self.linker.is_busy() { SETUP_POLLS } else { 0 };
+        moved
+    }
+
+    fn open(&mut self, Linked { lane, peer, token, bit }: Linked, sink: &mut dyn Sink) {
+        let slot = self.lanes.insert(lane);
+        let lane = &mut self.lanes[slot];
+        let path = match &lane.neighbour {
+            Ok(_) => "rings, and direct copies for large messages".into(),
+            Err(why) => format!("rings alone ({why})"),
+        };
+        self.peers.insert(slot, peer.id());
+        self.by_bit[bit].push(slot);
+        // The peer may have rung before the lane was ours to read.
+        self.due |= 1 << bit;
+        let mut info = LaneInfo::new(peer, token, path, lane::MAX_RESERVE);
+        (info.lend_from, info.eager_limit, info.fetchable) = (lane::LEND_FROM, lane::EAGER_LIMIT, true);
+        lane.id = sink.opened(Slot(slot), info);
+        // The process is watched as well as the socket, which a forked child would keep open.
+        let watched = lane.descriptors().try_for_each(|fd| self.poller.add(fd, slot as u64, false));
+        if let Err(error) = watched {
+            self.lose(slot, error, sink);
+        }
+    }
+
+    /// Takes the wake-up bytes from a lane's socket, and notices if its peer has gone.
+    fn check_lane(&mut self, slot: usize, sink: &mut dyn Sink) {
+        let Some(lane) = self.lanes.get(slot).filter(|lane| !lane.lost) else { return };
+        let gone = match rustix::net::recv(&lane.doorbell.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
+            Ok((read, _)) => read == 0,
+            Err(Errno::AGAIN | Errno::INTR) => {
+                lane.neighbour.as_ref().is_ok_and(|neighbour| copy::any_gone([(neighbour.process(), PollFlags::IN)]))
+            }
+            Err(_) => true,
+        };
+        if gone {
+            // Both rings together hold fewer records than this, even if a rogue keeps writing.
+            for _ in 0..lane::SEGMENT_LEN / crate::ring::LINE {
+                if self.read(slot, sink) == Read::Nothing {
+                    break;
+                }
+            }
+            self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)).for_each(|fetch| fetch.job.abandon());
+            self.lose(slot, Error::new(ErrorKind::PeerFailed, "its process exited or dropped the connection"), sink);
+        }
+    }
+
+    #[cold]
+    fn lose(&mut self, slot: usize, cause: Error, sink: &mut dyn Sink) {
+        let lane = &mut self.lanes[slot];
+        if !std::mem::replace(&mut lane.lost, true) {
+            sink.lost(lane.id, cause);
+        }
+    }
+}
+
+impl Port for ShmPort {
+    fn hints(&self) -> Vec<Vec<u8>> {
+        // The socket's name derives from the secret, so it is enough to say that there is one.
+        vec![Vec::new()]
+    }
+
+    fn start(&mut self, own: &Address) {
+        self.linker.own = Some(own.clone());
+    }
+
+    fn connect(&mut self, peer: &Address, now: Instant) {
+        self.linker.connect(peer, &self.poller, now);
+        self.setup_countdown = 1;
+    }
+
+    fn stop_connecting(&mut self, peer: WorkerId) {
+        self.linker.stop_connecting(peer, &self.poller);
+    }
+
+    fn paths(&self, peer: &Address) -> Vec<PathReport> {
+        let peer = peer.id();
+        let waiting =
+            self.linker.is_calling(peer).then_some((PathState::Trying, "waiting for the peer to make progress"));
+        let failed = self.linker.failures.get(&peer).map(|why| (PathState::Failed, why.as_str()));
+        waiting.or(failed).map(|(state, reason)| PathReport::new(NAME, "", state, reason)).into_iter().collect()
+    }
+
+    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
+        self.lanes[slot].reserve(len, &mut self.spare_wide)
+    }
+
+    fn commit(&mut self, Slot(slot): Slot, len: usize, _urgency: Urgency) -> Outcome {
+        self.lanes[slot].commit(len);
+        Outcome::Sent
+    }
+
+    unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
+        // SAFETY: the caller's promise is the same.
+        let outcome = unsafe { self.lanes[slot].lend(head, body, &mut self.spare_wide) };
+        if matches!(outcome, Outcome::Staged(_)) {
+            self.pushing.push(slot);
+        }
+        outcome
+    }
+
+    fn reclaim(&mut self, Slot(slot): Slot) {
+        self.lanes[slot].reclaim();
+    }
+
+    unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
+        let lane = &mut self.lanes[slot];
+        let begun = lane.neighbour.as_mut().ok().and_then(|neighbour| neighbour.begin(&lane.inbox, key, target));
+        let Some((job, invitation)) = begun else { return Fetch::Declined };
+        self.fetches.push_back(Fetching { token, slot: Some(slot), job });
+        Fetch::Started(invitation)
+    }
+
+    fn stop_fetch(&mut self, token: u64) {
+        self.fetches.iter_mut().filter(|fetch| fetch.token == token).for_each(|fetch| fetch.job.stop());
+    }
+
+    fn assist(&mut self, Slot(slot): Slot, invitation: Invitation, source: &[u8]) -> bool {
+        self.lanes[slot].assist(invitation, source)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        for at in 0..self.hot.len() {
+            moved |= self.read(self.hot[at], sink) != Read::Nothing;
+        }
+        let bits = self.bell.take() | self.due;
+        if bits != 0 {
+            moved |= self.answer_bell(bits, sink);
+        }
+        if !self.pushing.is_empty() {
+            moved |= self.push_backlogs(sink);
+        }
+        if !self.fetches.is_empty() {
+            moved |= self.advance_fetches(sink);
+        }
+        if self.setup_countdown != 0 {
+            self.setup_countdown -= 1;
+            moved |= self.setup_countdown == 0 && self.check_sockets(Instant::now(), sink);
+        }
+        moved
+    }
+
+    fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        self.reclaim_places(now);
+        let orphans = self.fetches.iter_mut().filter(|fetch| fetch.slot.is_none() && fetch.job.has_sender_exited());
+        orphans.for_each(|fetch| fetch.job.abandon());
+        self.check_sockets(now, sink)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn arm(&mut self, _now: Instant) -> Duration {
+        let cooled = self.cool(|_| true);
+        let quiet = self.bell.fall_asleep() && self.due == 0;
+        let mut still_full = true;
+        for (_, lane) in &mut self.lanes {
+            lane.visits = 0;
+            still_full &= lane.sleep_for_room();
+        }
+        match (quiet && still_full, cooled && self.fetches.is_empty()) {
+            (false, _) => Duration::ZERO,
+            // Nothing announces the end of a peer's chunk, or a record on a lane that could not be cooled.
+            (true, false) => Duration::from_micros(100),
+            (true, true) => self.linker.patience(),
+        }
+    }
+
+    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
+        self.lanes[slot].flushed().is_some()
+    }
+
+    fn close(&mut self, Slot(slot): Slot) {
+        let lane = self.lanes.remove(slot);
+        lane.descriptors().for_each(|fd| self.poller.remove(fd));
+        // A forked child's copy of the socket must not hide the closing from the peer.
+        let _ = rustix::net::shutdown(&lane.doorbell.socket, rustix::net::Shutdown::Both);
+        self.spare_wide += usize::from(lane.width != Width::Narrow);
+        self.peers.remove(&slot);
+        for list in [&mut self.hot, &mut self.pushing, &mut self.wide].into_iter().chain(&mut self.by_bit) {
+            list.retain(|&other| other != slot);
+        }
+        for fetch in self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)) {
+            fetch.slot = None;
+            fetch.job.stop();
+        }
+    }
+}

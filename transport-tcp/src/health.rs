@@ -1,0 +1,133 @@
+//! The kernel's evidence about a connection: what has been acknowledged, the peer's window, and stalls.
+//!
+//! A peer that does not read closes its window and still answers probes, which is neither a stall nor a death.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use socket2::{Socket, TcpKeepalive};
+
+/// Timeouts in a row, without a byte acknowledged, that make a stall: 1.4 seconds on a local network.
+const STALL_TIMEOUTS: u8 = 3;
+const ESTABLISHED: u8 = 1;
+const CLOSE_WAIT: u8 = 8;
+
+/// The fields of `struct tcp_info` that matter here. The libc crate's copy ends before the newer ones.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Info {
+    state: u8,
+    _ca_state: u8,
+    retransmits: u8,
+    probes: u8,
+    _to_last_ack_recv: [u32; 13],
+    last_ack_recv_ms: u32,
+    _to_bytes_acked: [u32; 15],
+    pub bytes_acked: u64,
+    _to_snd_wnd: [u32; 25],
+    /// It keeps its starting value on kernels before 5.4, which do not report it.
+    pub snd_wnd: u32,
+}
+
+const _: () = assert!(std::mem::offset_of!(Info, bytes_acked) == 120 && std::mem::offset_of!(Info, snd_wnd) == 228);
+
+pub fn info(socket: RawFd) -> Info {
+    // SAFETY: it holds only integers.
+    let mut info = Info { snd_wnd: u32::MAX, ..unsafe { std::mem::zeroed() } };
+    let mut len = size_of::<Info>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes to `info`, and nothing if it fails.
+    unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+    info
+}
+
+/// The bytes that were written and that the peer's kernel has not acknowledged.
+pub fn unacknowledged(socket: RawFd) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int, and nothing if it fails.
+    unsafe { libc::ioctl(socket, libc::TIOCOUTQ as _, &raw mut bytes) };
+    bytes.unsigned_abs().into()
+}
+
+/// What `bytes_acked` will be once all that has been written so far is acknowledged.
+pub fn written(socket: &Socket) -> u64 {
+    loop {
+        let (before, queued) = (info(socket.as_raw_fd()).bytes_acked, unacknowledged(socket.as_raw_fd()));
+        if info(socket.as_raw_fd()).bytes_acked == before {
+            return before + queued;
+        }
+    }
+}
+
+impl Info {
+    /// Whether written bytes can still be delivered.
+    pub fn can_send(&self) -> bool {
+        matches!(self.state, ESTABLISHED | CLOSE_WAIT)
+    }
+}
+
+/// Makes the kernel fail an idle connection whose other host has been silent for `silence`.
+pub fn keep_alive(socket: &Socket, silence: Duration) -> std::io::Result<()> {
+    let seconds = |seconds: u64| Duration::from_secs(seconds.clamp(1, 32767));
+    let (idle, interval) = (seconds(silence.as_secs() / 3), seconds(silence.as_secs() / 8));
+    let probes = ((silence - idle).as_secs() / interval.as_secs()).clamp(2, 127) as u32;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes))
+}
+
+/// What a look at a connection with unacknowledged bytes found.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Delivering,
+    Stalled(String),
+    Dead(String),
+}
+
+/// Follows one connection while it has unacknowledged bytes, when keepalive does not.
+#[derive(Default)]
+pub struct Watch {
+    /// Since when it has been retrying, and how much was acknowledged then.
+    stuck: Option<(Instant, u64)>,
+}
+
+impl Watch {
+    pub fn judge(&mut self, info: &Info, silence: Duration, now: Instant) -> Verdict {
+        let unanswered = Duration::from_millis(info.last_ack_recv_ms.into());
+        let retransmitting = info.retransmits > 0 && info.snd_wnd > 0;
+        let stuck = self.stuck.filter(|&(_, acked)| acked == info.bytes_acked).unwrap_or((now, info.bytes_acked));
+        self.stuck = retransmitting.then_some(stuck);
+        // With a closed window the kernel probes ever more rarely, so only probes that went unanswered count.
+        let tries = if retransmitting { info.retransmits } else { info.probes };
+        let time = if retransmitting { unanswered.max(now - stuck.0) } else { unanswered };
+        if tries < STALL_TIMEOUTS {
+            return Verdict::Delivering;
+        }
+        let evidence = format!("nothing was acknowledged in {tries} tries");
+        if time >= silence {
+            Verdict::Dead(format!("{evidence} and {} s", time.as_secs()))
+        } else {
+            Verdict::Stalled(evidence)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_window_is_no_stall_and_lost_packets_are() {
+        let (start, silence) = (Instant::now(), Duration::from_secs(30));
+        let state = |retransmits, probes, snd_wnd, last_ack_recv_ms| Info {
+            retransmits,
+            probes,
+            snd_wnd,
+            last_ack_recv_ms,
+            ..info(-1)
+        };
+        let mut watch = Watch::default();
+        assert_eq!(watch.judge(&state(0, 1, 0, 120_000), silence, start), Verdict::Delivering);
+        assert!(matches!(watch.judge(&state(0, 3, 0, 120_000), silence, start), Verdict::Dead(_)));
+        // Small packets still come back while large ones vanish.
+        assert!(matches!(watch.judge(&state(3, 0, 9000, 5), silence, start), Verdict::Stalled(_)));
+        assert!(matches!(watch.judge(&state(7, 0, 9000, 5), silence, start + silence), Verdict::Dead(_)));
+    }
+}

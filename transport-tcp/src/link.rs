@@ -1,0 +1,507 @@
+//! Setting up lanes: racing a plan's candidates, answering calls, and settling which connections become lanes.
+//!
+//! Only the side that [leads](handshake::leads) judges rivals, so the two sides cannot disagree.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use socket2::Socket;
+use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Note, Stage};
+use weftline_core::poller::Poller;
+use weftline_core::report::{PathReport, PathState};
+use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
+
+use crate::advert::{self, Advert};
+use crate::network::is_link_local;
+use crate::plan::{self, Candidate, Plan, Rail};
+use crate::{Host, NAME, WIRE_ID, health, listener};
+
+/// Poller keys from here on are listeners', and from `ATTEMPTS` on, attempts'.
+pub const KEYS: u64 = 1 << 32;
+const ATTEMPTS: u64 = 2 << 32;
+/// How often a candidate is dialled when the other end keeps hanging up, as it does on the oldest of too many.
+const DIALS: u32 = 3;
+/// A candidate gets this long however late it starts, and no longer once another is a lane.
+const FAIR_TRY: Duration = Duration::from_millis(3500);
+/// When the peer's host refuses every call, the peer is most likely gone. It gets this long to call us.
+const REFUSED_GRACE: Duration = Duration::from_millis(700);
+
+/// A socket on its way to being a lane.
+struct Attempt {
+    socket: Socket,
+    handshake: Handshake,
+    started: Instant,
+    /// What we dialled, and for which time; `None` for a call that we answered.
+    dialled: Option<(Candidate, u32)>,
+    connected: bool,
+    /// Known for a dialled one from the start, and for an answered one once it is proven.
+    rail: Option<Rail>,
+}
+
+impl Attempt {
+    fn peer(&self) -> Option<WorkerId> {
+        self.handshake.peer().map(Address::id)
+    }
+}
+
+/// A connection that was asked for.
+struct Call {
+    address: Address,
+    started: Instant,
+    /// The candidates that have not started, with their times.
+    waiting: Vec<(Instant, Candidate, u32)>,
+    several_rails: bool,
+    /// Whether each candidate that has failed so far was turned away by a live host; `None` before the first.
+    all_refused: Option<bool>,
+    /// Whether the peer can only be on this host.
+    local: bool,
+}
+
+/// A finished set-up.
+pub struct Linked {
+    pub socket: Socket,
+    pub peer: Address,
+    pub token: u64,
+    pub path: String,
+    pub rail: Rail,
+    pub speed: u32,
+    pub several_rails: bool,
+}
+
+/// What is known of one peer's paths.
+#[derive(Default)]
+struct Record {
+    lanes: Vec<(Rail, String)>,
+    /// Each path that failed, with the reason.
+    failures: Vec<(String, String)>,
+}
+
+pub struct Linker {
+    host: Arc<Host>,
+    listeners: Vec<Socket>,
+    pub advert: Advert,
+    pub own: Option<Address>,
+    attempts: Slab<Attempt>,
+    calls: HashMap<WorkerId, Call>,
+    records: HashMap<WorkerId, Record>,
+    /// Set while the listeners are not watched, because accepting failed.
+    deaf: bool,
+}
+
+/// What a side says of its end in the handshake.
+struct End {
+    rail: u8,
+    several_rails: bool,
+    speed: u32,
+}
+
+impl End {
+    fn to_note(&self) -> Note {
+        u64::from(self.rail) | u64::from(self.several_rails) << 8 | u64::from(self.speed) << 32
+    }
+
+    fn from_note(note: Note) -> Self {
+        Self { rail: note as u8, several_rails: note & 1 << 8 != 0, speed: (note >> 32) as u32 }
+    }
+}
+
+fn ip_of(address: io::Result<socket2::SockAddr>) -> Result<(IpAddr, u32)> {
+    match address.map_err(|cause| Error::system("read a socket's address", cause))?.as_socket() {
+        Some(SocketAddr::V6(address)) => Ok((address.ip().to_canonical(), address.scope_id())),
+        Some(address) => Ok((address.ip(), 0)),
+        None => Err(Error::new(ErrorKind::System, "a TCP socket has no IP address")),
+    }
+}
+
+impl Linker {
+    pub fn new(host: Arc<Host>, poller: &Poller) -> Result<Self> {
+        let (listeners, port) = listener::listen(&host)?;
+        (KEYS..).zip(&listeners).try_for_each(|(key, socket)| poller.add(socket, key, false))?;
+        let (advert, attempts) = (Advert::of(&host.network, port), Slab::new());
+        Ok(Self {
+            host,
+            listeners,
+            advert,
+            own: None,
+            attempts,
+            calls: HashMap::new(),
+            records: HashMap::new(),
+            deaf: false,
+        })
+    }
+
+    fn plan(&self, peer: &Address) -> Plan {
+        match Advert::parse(peer.hints(WIRE_ID)) {
+            Some(advert) => Plan::new(&self.host.network, &advert),
+            None => Plan {
+                rejected: vec![(String::new(), "the peer's address has a malformed TCP hint".into())],
+                ..Plan::default()
+            },
+        }
+    }
+
+    pub fn connect(&mut self, peer: &Address, poller: &Poller, now: Instant) {
+        let plan = self.plan(peer);
+        let call = Call {
+            address: peer.clone(),
+            started: now,
+            several_rails: plan.has_several_rails(),
+            all_refused: None,
+            local: matches!(&plan.candidates[..], [only] if only.rail == Rail::LOCAL),
+            waiting: plan.candidates.into_iter().map(|candidate| (now + candidate.start, candidate, 1)).collect(),
+        };
+        self.records.entry(peer.id()).or_default().failures.clear();
+        self.calls.insert(peer.id(), call);
+        self.dial_due(peer.id(), poller, now);
+    }
+
+    pub fn stop_connecting(&mut self, peer: WorkerId, poller: &Poller) {
+        self.calls.remove(&peer);
+        for key in self.keys(|attempt| attempt.peer() == Some(peer)) {
+            self.remove(key, poller);
+        }
+    }
+
+    pub fn lane_closed(&mut self, peer: WorkerId, rail: Rail) {
+        if let Some(record) = self.records.get_mut(&peer) {
+            record.lanes.retain(|lane| lane.0 != rail);
+        }
+    }
+
+    fn keys(&self, chosen: impl Fn(&Attempt) -> bool) -> Vec<usize> {
+        self.attempts.iter().filter(|(_, attempt)| chosen(attempt)).map(|(key, _)| key).collect()
+    }
+
+    fn remove(&mut self, key: usize, poller: &Poller) -> Attempt {
+        let attempt = self.attempts.remove(key);
+        poller.remove(&attempt.socket);
+        attempt
+    }
+
+    fn lanes(&self, peer: WorkerId) -> &[(Rail, String)] {
+        self.records.get(&peer).map_or(&[], |record| &record.lanes)
+    }
+
+    /// Whether someone waits for a set-up that is under way.
+    pub fn is_busy(&self) -> bool {
+        self.calls.keys().any(|peer| self.lanes(*peer).is_empty())
+            || self
+                .attempts
+                .iter()
+                .any(|(_, attempt)| attempt.connected && attempt.handshake.stage() != Stage::AwaitingHello)
+    }
+
+    /// How long until something may be due that no descriptor reports.
+    pub fn patience(&self, now: Instant) -> Duration {
+        let starts =
+            self.calls.values().flat_map(|call| &call.waiting).map(|waiting| waiting.0.saturating_duration_since(now));
+        let timers = (self.deaf || !self.calls.is_empty()).then_some(Duration::from_millis(50));
+        starts.chain(timers).min().unwrap_or(Duration::MAX)
+    }
+
+    fn dial_due(&mut self, peer: WorkerId, poller: &Poller, now: Instant) {
+        let Some(call) = self.calls.get_mut(&peer) else { return };
+        let address = call.address.clone();
+        for (_, candidate, dials) in call.waiting.extract_if(.., |waiting| waiting.0 <= now).collect::<Vec<_>>() {
+            let dialled = dial(&candidate).map_err(failure_to_connect).and_then(|socket| {
+                let (rail, dialled) = (Some(candidate.rail), Some((candidate.clone(), dials)));
+                self.watch(
+                    Attempt {
+                        socket,
+                        handshake: Handshake::call(&address)?,
+                        started: now,
+                        dialled,
+                        connected: false,
+                        rail,
+                    },
+                    poller,
+                )
+            });
+            if let Err(error) = dialled {
+                self.note_failure(peer, &candidate, &error);
+            }
+        }
+    }
+
+    fn watch(&mut self, attempt: Attempt, poller: &Poller) -> Result<usize> {
+        let (socket, silence) = (&attempt.socket, self.host.silence);
+        // The handshake is too short to close a window, so here a user timeout can mean only a dead path.
+        let options = socket
+            .set_tcp_nodelay(true)
+            .and(health::keep_alive(socket, silence))
+            .and(socket.set_tcp_user_timeout(Some(silence.max(self.host.connect_timeout))));
+        options.map_err(|cause| Error::system("set a socket's options", cause))?;
+        poller.add(socket, ATTEMPTS + self.attempts.vacant_key() as u64, !attempt.connected)?;
+        Ok(self.attempts.insert(attempt))
+    }
+
+    fn note_failure(&mut self, peer: WorkerId, candidate: &Candidate, error: &Error) {
+        self.records.entry(peer).or_default().failures.push((candidate.to_string(), error.to_string()));
+        if let Some(call) = self.calls.get_mut(&peer).filter(|_| !candidate.last_resort) {
+            let refused = matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerFailed);
+            call.all_refused = Some(call.all_refused.unwrap_or(true) && refused);
+        }
+    }
+
+    /// Takes each set-up as far as it goes, given the poller's `ready` keys.
+    /// Returns the new lanes, and the peers that cannot be reached.
+    pub fn advance(&mut self, ready: &[u64], poller: &Poller, now: Instant) -> (Vec<Linked>, Vec<WorkerId>) {
+        let mut due: Vec<usize> =
+            ready.iter().filter_map(|key| key.checked_sub(ATTEMPTS)).map(|key| key as usize).collect();
+        if self.deaf || ready.iter().any(|key| (KEYS..ATTEMPTS).contains(key)) {
+            self.accept(poller, now, &mut due);
+        }
+        // When a busy peer answers several candidates at once, the best should win.
+        due.sort_by_key(|&key| self.attempts.get(key).map(|attempt| attempt.started));
+        // These wait for a rival rather than for their socket, so they go last.
+        due.extend(self.keys(|attempt| {
+            attempt.connected && (attempt.handshake.stage() == Stage::Proven || attempt.handshake.has_output())
+        }));
+        let linked = due.into_iter().filter_map(|key| self.try_step(key, poller, now)).collect();
+        let mut unreachable: Vec<_> = self.calls.keys().copied().collect();
+        unreachable.retain(|&peer| self.tend(peer, poller, now));
+        (linked, unreachable)
+    }
+
+    fn try_step(&mut self, key: usize, poller: &Poller, now: Instant) -> Option<Linked> {
+        let error = match self.attempts.contains(key).then(|| self.step(key, poller))? {
+            Ok(linked) => return linked,
+            Err(error) => error,
+        };
+        let attempt = self.remove(key, poller);
+        let (peer, (candidate, dials)) = (attempt.peer()?, attempt.dialled?);
+        match self.calls.get_mut(&peer) {
+            Some(call) if error.kind() == ErrorKind::Closed && dials < DIALS => {
+                call.waiting.push((now + Duration::from_millis(20) * dials, candidate, dials + 1));
+            }
+            _ => self.note_failure(peer, &candidate, &error),
+        }
+        None
+    }
+
+    /// Starts, drops and times out a call's candidates, and ends the call. Returns whether it has failed.
+    fn tend(&mut self, peer: WorkerId, poller: &Poller, now: Instant) -> bool {
+        let lanes: Vec<Rail> = self.lanes(peer).iter().map(|lane| lane.0).collect();
+        let Some(call) = self.calls.get_mut(&peer) else { return false };
+        let needless =
+            |candidate: &Candidate| lanes.iter().any(|lane| candidate.last_resort || lane.conflicts(candidate.rail));
+        call.waiting.retain(|waiting| !needless(&waiting.1));
+        let (started, timeout) = (call.started, self.host.connect_timeout);
+        let deadline = if lanes.is_empty() { started + timeout } else { started };
+        self.dial_due(peer, poller, now);
+        let (mut essential, mut any) = (false, false);
+        for key in self.keys(|attempt| attempt.peer() == Some(peer)) {
+            let attempt = &self.attempts[key];
+            let Some((candidate, _)) = attempt.dialled.clone() else {
+                (essential, any) = (true, true);
+                continue;
+            };
+            // After its introduction, the peer may already count a connection as a lane.
+            if needless(&candidate) && attempt.handshake.stage() != Stage::AwaitingVerdict {
+                self.remove(key, poller);
+            } else if !attempt.connected
+                && now >= deadline.max(attempt.started + FAIR_TRY.min(timeout / 2))
+                && !has_connected(attempt)
+            {
+                let waited = (now - self.remove(key, poller).started).as_secs_f64();
+                let error = Error::new(
+                    ErrorKind::TimedOut,
+                    format!("no answer in {waited:.1} s; a firewall may drop the packets"),
+                );
+                self.note_failure(peer, &candidate, &error);
+            } else {
+                (essential, any) = (essential || attempt.connected || !candidate.last_resort, true);
+            }
+        }
+        let call = &self.calls[&peer];
+        essential |= call.waiting.iter().any(|waiting| !waiting.1.last_resort);
+        any |= !call.waiting.is_empty();
+        let gone = !essential && (call.local || call.all_refused == Some(true) && now >= started + REFUSED_GRACE);
+        // With nothing left to dial, the peer may still call us.
+        let failed = lanes.is_empty() && (gone || !any && now >= deadline);
+        if failed || !lanes.is_empty() && !any {
+            self.stop_connecting(peer, poller);
+        }
+        failed
+    }
+
+    fn accept(&mut self, poller: &Poller, now: Instant, due: &mut Vec<usize>) {
+        let Some(own) = self.own.clone() else { return };
+        let (mut accepted, mut failed) = (Vec::new(), false);
+        for listener in &self.listeners {
+            while accepted.len() < MAX_UNPROVEN / 4 {
+                match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+                    Ok((socket, _)) => accepted.push(socket),
+                    Err(cause) => {
+                        failed |= matches!(
+                            cause.raw_os_error(),
+                            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+                        );
+                        break;
+                    }
+                }
+            }
+        }
+        for socket in accepted {
+            let attempt = Attempt {
+                socket,
+                handshake: Handshake::answer(&own),
+                started: now,
+                dialled: None,
+                connected: true,
+                rail: None,
+            };
+            due.extend(self.watch(attempt, poller));
+        }
+        // Out of descriptors, a listener would stay readable and keep the worker from sleeping.
+        if failed != self.deaf {
+            self.listeners.iter().for_each(|listener| poller.remove(listener));
+            self.deaf = failed
+                || (KEYS..).zip(&self.listeners).any(|(key, listener)| poller.add(listener, key, false).is_err());
+        }
+        let silent = self.attempts.iter().filter(|(_, attempt)| attempt.handshake.stage() == Stage::AwaitingHello);
+        for key in handshake::excess(silent.map(|(key, attempt)| (attempt.started, key)), failed, now) {
+            self.remove(key, poller);
+        }
+    }
+
+    fn step(&mut self, key: usize, poller: &Poller) -> Result<Option<Linked>> {
+        let attempt = &mut self.attempts[key];
+        if !attempt.connected {
+            if let Some(cause) = attempt.socket.take_error().unwrap_or_else(Some) {
+                return Err(failure_to_connect(cause));
+            }
+            if !has_connected(attempt) {
+                return Ok(None);
+            }
+            attempt.connected = true;
+            poller.change(&attempt.socket, ATTEMPTS + key as u64, false);
+        }
+        let mut stage = attempt.handshake.advance(attempt.socket.as_fd())?;
+        let (Some(own), Some(peer)) = (self.own.clone(), attempt.handshake.peer().cloned()) else { return Ok(None) };
+        if !matches!(stage, Stage::Proven | Stage::Accepted | Stage::Declined) {
+            return Ok(None);
+        }
+        let (path, rail, speed) = self.describe(&self.attempts[key])?;
+        self.attempts[key].rail = Some(rail);
+        let several_rails = match self.calls.get(&peer.id()) {
+            Some(call) => call.several_rails,
+            None => self.plan(&peer).has_several_rails(),
+        };
+        if stage == Stage::Proven {
+            if handshake::leads(own.id(), peer.id()) {
+                if self.lanes(peer.id()).iter().any(|lane| lane.0.conflicts(rail)) {
+                    let attempt = self.remove(key, poller);
+                    attempt.handshake.decline(attempt.socket.as_fd());
+                    return Ok(None);
+                }
+                let rival = |other: &Attempt| {
+                    other.handshake.stage() == Stage::AwaitingVerdict
+                        && other.rail.is_some_and(|other| other.conflicts(rail))
+                };
+                if self.attempts.iter().any(|(_, other)| other.peer() == Some(peer.id()) && rival(other)) {
+                    return Ok(None);
+                }
+            }
+            let attempt = &mut self.attempts[key];
+            attempt.handshake.proceed(&own, End { rail: rail.local, several_rails, speed }.to_note());
+            stage = attempt.handshake.advance(attempt.socket.as_fd())?;
+        }
+        if stage == Stage::Declined {
+            // The lane that the peer means is about to open here too, and then no second dial follows.
+            return Err(Error::new(ErrorKind::Closed, "the peer uses another connection on one of these devices"));
+        }
+        if stage != Stage::Accepted {
+            return Ok(None);
+        }
+        let _ = self.attempts[key].socket.set_tcp_user_timeout(None);
+        let Attempt { socket, handshake, .. } = self.remove(key, poller);
+        self.records.entry(peer.id()).or_default().lanes.push((rail, path.clone()));
+        let far = End::from_note(handshake.note());
+        let (speed, several_rails) = (plan::slower(speed, far.speed), several_rails || far.several_rails);
+        Ok(Some(Linked { socket, peer, token: handshake.token(), path, rail, speed, several_rails }))
+    }
+
+    /// The path, the rail and the speed of a proven attempt. Its source address serves only for the report.
+    fn describe(&self, attempt: &Attempt) -> Result<(String, Rail, u32)> {
+        if let Some((candidate, _)) = &attempt.dialled {
+            return Ok((candidate.to_string(), candidate.rail, candidate.speed));
+        }
+        let ((local, scope), (remote, _)) = (ip_of(attempt.socket.local_addr())?, ip_of(attempt.socket.peer_addr())?);
+        let (network, far) = (&self.host.network, End::from_note(attempt.handshake.note()));
+        let found = network
+            .usable()
+            .find(|(device, address)| address.ip() == local && (!is_link_local(local) || device.scope == scope));
+        let (name, speed) = found.map_or(("?", 0), |(device, _)| (&device.name, device.speed));
+        let own_rail =
+            advert::offered(network).iter().find(|offered| offered.device.name == name).map(|offered| offered.rail);
+        let rail = own_rail
+            .filter(|_| far.rail != Rail::LOCAL.remote)
+            .map_or(Rail::LOCAL, |local| Rail { local, remote: far.rail });
+        Ok((plan::describe(name, local, remote), rail, speed))
+    }
+
+    /// Says of each pair that is not a lane why it is not.
+    pub fn paths(&self, peer: &Address) -> Vec<PathReport> {
+        let Some(record) = self.records.get(&peer.id()) else { return Vec::new() };
+        let (plan, call) = (self.plan(peer), self.calls.get(&peer.id()));
+        let explain = |candidate: &Candidate| {
+            let path = candidate.to_string();
+            let is_this = |attempt: &&Attempt| attempt.dialled.as_ref().is_some_and(|dialled| dialled.0 == *candidate);
+            let attempt = self.attempts.iter().map(|(_, attempt)| attempt).find(is_this);
+            let rival = record.lanes.iter().find(|lane| lane.0.conflicts(candidate.rail));
+            let (state, reason) = match (attempt, record.failures.iter().find(|failure| failure.0 == path), rival) {
+                (_, _, Some(lane)) if lane.1 == path => return None,
+                (_, _, Some(lane)) => {
+                    (PathState::Rejected, format!("one device is one rail, and {} is in use", lane.1))
+                }
+                (Some(attempt), ..) if attempt.connected => {
+                    (PathState::Trying, "connected, and waiting for the peer to make progress".into())
+                }
+                (Some(_), ..) => (PathState::Trying, "dialled, with no answer so far".into()),
+                (_, Some(failure), _) => (PathState::Failed, failure.1.clone()),
+                _ if call.is_some_and(|call| call.waiting.iter().any(|waiting| waiting.1 == *candidate)) => {
+                    (PathState::Trying, "waiting for its turn".into())
+                }
+                _ if candidate.last_resort => (PathState::Rejected, "only a last resort".into()),
+                _ => (PathState::Rejected, "not tried from this side, or no longer in use".into()),
+            };
+            Some(PathReport::new(NAME, path, state, reason))
+        };
+        let rejected = plan.rejected.iter().map(|(path, why)| PathReport::new(NAME, path, PathState::Rejected, why));
+        plan.candidates.iter().filter_map(explain).chain(rejected).collect()
+    }
+}
+
+fn has_connected(attempt: &Attempt) -> bool {
+    attempt.socket.peer_addr().is_ok()
+}
+
+/// Starts to connect from the local half of the pair, and from nowhere else.
+fn dial(candidate: &Candidate) -> io::Result<Socket> {
+    let socket = listener::new_socket(candidate.remote)?;
+    let on: libc::c_int = 1;
+    // SAFETY: the option is one int. It lets one port serve many peers; without it `bind` only takes a port early.
+    unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, (&raw const on).cast(), 4)
+    };
+    socket.bind(&candidate.local.into())?;
+    match socket.connect(&candidate.remote.into()) {
+        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
+        _ => Ok(socket),
+    }
+}
+
+fn failure_to_connect(cause: io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => {
+            Error::new(ErrorKind::PeerFailed, "connection refused: the peer is gone, or a firewall rejects the call")
+        }
+        _ => Error::system("connect", cause),
+    }
+}

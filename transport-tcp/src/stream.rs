@@ -1,0 +1,361 @@
+//! Frames over one connected socket, each behind its length as a little-endian `u32`.
+//!
+//! A frame counts as sent only when the kernel has it *and* it lies within the peer's receive window. From
+//! then on its delivery needs nothing of either process, however long the receiver computes. The window's
+//! edge is asked for only when a frame passes the last known one.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::Instant;
+
+use socket2::Socket;
+use weftline_core::memory::Region;
+use weftline_core::transport::{LaneId, MAX_FRAME, Outcome, Sink, Urgency, WHOLE_FRAME};
+use weftline_core::{Activity, Error, ErrorKind};
+
+use crate::exit::Listed;
+use crate::health::{self, Watch};
+
+const PREFIX: usize = 4;
+pub const MAX_RESERVE: usize = (32 << 10) + 64;
+pub const LEND_FROM: usize = 16 << 10;
+pub const EAGER_LIMIT: usize = 1 << 20;
+/// Staged frames are written once they come to this much, and no more are taken while they cannot be.
+const STAGE_LIMIT: usize = 64 << 10;
+/// The size of a port's buffer for reading.
+pub const SCRATCH: usize = 128 << 10;
+/// From this many bytes on, the rest of a frame is read straight to where it belongs.
+const DIRECT_FROM: usize = 8 << 10;
+const READS_A_POLL: usize = 16;
+
+/// What a read of a socket found.
+pub enum Read {
+    Nothing,
+    Something,
+    Ended(Error),
+}
+
+pub struct Stream {
+    pub id: LaneId,
+    _listed: Listed,
+    pub socket: Socket,
+    /// `stage[unwritten..filled]` goes first, and then `lent`.
+    stage: Vec<u8>,
+    unwritten: usize,
+    filled: usize,
+    lent: Option<Region>,
+    /// Positions in the stream, counted as the kernel counts acknowledged bytes.
+    accepted: u64,
+    written: u64,
+    edge: u64,
+    acknowledged: u64,
+    /// The newest mark that was handed out as staged, and the newest that was reported.
+    staged: u64,
+    reported: u64,
+    /// The poll during which it last wrote.
+    wrote_in: u64,
+    /// The last write found the socket full.
+    pub blocked: bool,
+    /// The last question whether a frame would go at once was answered with no.
+    refused: bool,
+    /// Why writing failed. Reading goes on, as what arrived before is still due.
+    broken: Option<io::Error>,
+    /// The start of a frame that is too short to hand up.
+    carry: Vec<u8>,
+    /// What is still to come of the frame that was handed up.
+    left: usize,
+    last_was_large: bool,
+    pub watch: Watch,
+    pub stalled: bool,
+    pub lost: bool,
+    /// Whether the port's lists and its poller have it.
+    pub flushing: bool,
+    pub watched_for_room: bool,
+    pub activity: Activity,
+}
+
+impl Stream {
+    pub fn new(socket: Socket, linger: std::time::Duration, now: Instant) -> Self {
+        let start = health::written(&socket);
+        Self {
+            id: LaneId(0),
+            _listed: Listed::new(socket.as_raw_fd(), linger),
+            socket,
+            stage: Vec::new(),
+            unwritten: 0,
+            filled: 0,
+            lent: None,
+            accepted: start,
+            written: start,
+            edge: 0,
+            acknowledged: start,
+            staged: 0,
+            reported: 0,
+            wrote_in: 0,
+            blocked: false,
+            refused: false,
+            broken: None,
+            carry: Vec::new(),
+            left: 0,
+            last_was_large: false,
+            watch: Watch::default(),
+            stalled: false,
+            lost: false,
+            flushing: false,
+            watched_for_room: false,
+            activity: Activity::new(now),
+        }
+    }
+
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        if self.lent.is_some() || self.filled >= STAGE_LIMIT || self.broken.is_some() {
+            return None;
+        }
+        let end = self.filled + PREFIX + len;
+        if end > self.stage.len() {
+            self.stage.resize(end.next_power_of_two(), 0);
+        }
+        Some(&mut self.stage[self.filled + PREFIX..end])
+    }
+
+    /// The first frame since the last poll goes at once, for latency. Those that follow wait for company.
+    #[inline]
+    pub fn commit(&mut self, len: usize, urgency: Urgency, poll: u64) -> Outcome {
+        self.accept(len, 0);
+        if !self.blocked && (urgency == Urgency::Now || self.wrote_in != poll || self.filled >= STAGE_LIMIT) {
+            self.wrote_in = poll;
+            self.write();
+        }
+        self.outcome()
+    }
+
+    /// Takes the `len` bytes that were reserved as the start of a frame with `body` more.
+    #[inline]
+    fn accept(&mut self, len: usize, body: usize) {
+        self.stage[self.filled..][..PREFIX].copy_from_slice(&((len + body) as u32).to_le_bytes());
+        self.filled += PREFIX + len;
+        self.accepted += (PREFIX + len + body) as u64;
+    }
+
+    /// # Safety
+    /// As for `Port::lend`.
+    pub unsafe fn lend(&mut self, head: &[u8], body: Region) -> Outcome {
+        let Some(room) = (if self.blocked { None } else { self.reserve(head.len()) }) else { return Outcome::Full };
+        room.copy_from_slice(head);
+        self.accept(head.len(), body.len);
+        self.lent = Some(body);
+        self.write();
+        self.outcome()
+    }
+
+    pub fn reclaim(&mut self) {
+        if let Some(body) = self.lent.take() {
+            self.stage.truncate(self.filled);
+            // SAFETY: it is lent until this call returns.
+            self.stage.extend_from_slice(unsafe { body.bytes() });
+            self.filled += body.len;
+        }
+    }
+
+    #[inline]
+    fn outcome(&mut self) -> Outcome {
+        if self.written == self.accepted && self.safe() == self.accepted {
+            return Outcome::Sent;
+        }
+        self.staged = self.accepted;
+        Outcome::Staged(self.staged)
+    }
+
+    /// The position up to which delivery is sure.
+    fn safe(&mut self) -> u64 {
+        if self.written > self.edge {
+            self.look();
+        }
+        self.written.min(self.edge)
+    }
+
+    pub fn look(&mut self) -> health::Info {
+        let info = health::info(self.socket.as_raw_fd());
+        self.edge = self.edge.max(info.bytes_acked + u64::from(info.snd_wnd));
+        self.acknowledged = info.bytes_acked;
+        info
+    }
+
+    pub fn has_unacknowledged(&self) -> bool {
+        self.acknowledged < self.written
+    }
+
+    pub fn sends_at_once(&mut self, len: usize) -> bool {
+        if self.written < self.accepted {
+            self.write();
+        }
+        let end = self.accepted + (PREFIX + len) as u64;
+        if end > self.edge {
+            self.look();
+        }
+        // A socket that polls as writable has a third of its buffer free, so a short write is whole.
+        let mut set = [rustix::event::PollFd::new(&self.socket, rustix::event::PollFlags::OUT)];
+        let mut writable = || rustix::event::poll(&mut set, Some(&Default::default())) == Ok(1);
+        self.refused = !(self.written == self.accepted && end <= self.edge && writable());
+        !self.refused
+    }
+
+    /// Makes one write of all that waits.
+    fn write(&mut self) {
+        if self.broken.is_some() {
+            return;
+        }
+        let staged = &self.stage[self.unwritten..self.filled];
+        let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
+        let result = match self.lent {
+            None => self.socket.send_with_flags(staged, flags),
+            Some(body) => {
+                // SAFETY: the body is lent until it has been written.
+                let parts = [staged, unsafe { body.bytes() }].map(io::IoSlice::new);
+                self.socket.send_vectored_with_flags(&parts, flags)
+            }
+        };
+        let len = match result {
+            Ok(len) => len,
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
+            Err(cause) => return self.broken = Some(cause),
+        };
+        let from_stage = len.min(staged.len());
+        self.lent = self.lent.map(|body| body.part(len - from_stage, usize::MAX)).filter(|body| body.len > 0);
+        self.unwritten += from_stage;
+        if self.unwritten == self.filled {
+            (self.unwritten, self.filled) = (0, 0);
+        }
+        self.written += len as u64;
+        self.blocked = self.written < self.accepted;
+        if len > 0 {
+            self.activity.touch();
+        }
+    }
+
+    /// Writes what waits, and reports what has become safe. Returns whether anything moved.
+    pub fn flush(&mut self, sink: &mut dyn Sink) -> bool {
+        let before = self.written;
+        if self.written < self.accepted {
+            self.write();
+        }
+        let safe = self.safe();
+        let news = safe > self.reported && self.reported < self.staged;
+        if news {
+            self.reported = safe;
+            sink.flushed(self.id, safe);
+        }
+        news || self.written > before
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.reported >= self.staged
+    }
+
+    /// Whether it waits for the peer's window to open, which no descriptor reports.
+    pub fn waits_for_window(&self) -> bool {
+        self.refused || (!self.is_flushed() && self.written > self.edge)
+    }
+
+    pub fn is_settled(&mut self) -> bool {
+        self.lost || (self.written == self.accepted && health::unacknowledged(self.socket.as_raw_fd()) == 0)
+    }
+
+    /// Frees the staging buffer of a stream that has gone quiet.
+    pub fn rest(&mut self) {
+        if self.filled == 0 {
+            self.stage = Vec::new();
+        }
+    }
+
+    /// Reads until the socket is empty, the sink has had enough, or others deserve a turn.
+    pub fn read(&mut self, scratch: &mut [u8], sink: &mut dyn Sink) -> Read {
+        let mut found = Read::Nothing;
+        for _ in 0..READS_A_POLL {
+            let direct = if self.left >= DIRECT_FROM { sink.landing(self.id) } else { None };
+            let kept = self.carry.len();
+            // Around large frames, only the next one's start goes through the buffer.
+            let room = match direct {
+                Some(region) if region.len < self.left => 0,
+                Some(_) => PREFIX + WHOLE_FRAME,
+                None if self.last_was_large && self.left < DIRECT_FROM => self.left + PREFIX + WHOLE_FRAME,
+                None => scratch.len() - kept,
+            };
+            let len = match self.receive(direct, &mut scratch[kept..kept + room]) {
+                Ok(0) => return Read::Ended(self.ending(None)),
+                Ok(len) => len,
+                Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                    return if self.broken.is_some() { Read::Ended(self.ending(None)) } else { found };
+                }
+                Err(cause) => return Read::Ended(self.ending(Some(cause))),
+            };
+            found = Read::Something;
+            self.activity.touch();
+            let offered = direct.map_or(0, |region| region.len);
+            let landed = len.min(offered);
+            self.left -= landed;
+            // SAFETY: the kernel has just written that much of the landing.
+            let mut go_on = landed == 0 || unsafe { sink.landed(self.id, landed) };
+            scratch[..kept].copy_from_slice(&self.carry);
+            match self.deliver(&scratch[..kept + len - landed], sink) {
+                Ok(more) => go_on &= more,
+                Err(error) => return Read::Ended(error),
+            }
+            if len < offered + room || !go_on {
+                break;
+            }
+        }
+        found
+    }
+
+    fn receive(&self, direct: Option<Region>, scratch: &mut [u8]) -> io::Result<usize> {
+        let Some(direct) = direct else {
+            return Ok(rustix::net::recv(&self.socket, scratch, rustix::net::RecvFlags::DONTWAIT)?.0);
+        };
+        let vector = |start: *mut u8, len| libc::iovec { iov_base: start.cast(), iov_len: len };
+        let parts = [vector(direct.start, direct.len), vector(scratch.as_mut_ptr(), scratch.len())];
+        // SAFETY: the sink vouches for its landing, and the scratch is borrowed.
+        usize::try_from(unsafe { libc::readv(self.socket.as_raw_fd(), parts.as_ptr(), 2) })
+            .map_err(|_| io::Error::last_os_error())
+    }
+
+    /// Hands up every frame and piece in `bytes`, and carries over the rest. Returns whether to read on.
+    fn deliver(&mut self, mut bytes: &[u8], sink: &mut dyn Sink) -> Result<bool, Error> {
+        let mut go_on = true;
+        if self.left > 0 && !bytes.is_empty() {
+            let (piece, rest) = bytes.split_at(self.left.min(bytes.len()));
+            (self.left, bytes) = (self.left - piece.len(), rest);
+            go_on = sink.more(self.id, piece);
+        }
+        while let Some((prefix, rest)) = bytes.split_first_chunk() {
+            let len = u32::from_le_bytes(*prefix) as usize;
+            if len > MAX_FRAME {
+                return Err(Error::new(
+                    ErrorKind::Protocol,
+                    format!("it announced a frame of {len} bytes, and the limit is {MAX_FRAME}"),
+                ));
+            }
+            if rest.len() < len.min(WHOLE_FRAME) {
+                break;
+            }
+            let (frame, rest) = rest.split_at(len.min(rest.len()));
+            (self.left, self.last_was_large, bytes) = (len - frame.len(), len >= LEND_FROM, rest);
+            go_on &= sink.frame(self.id, frame, self.left);
+        }
+        self.carry.clear();
+        self.carry.extend_from_slice(bytes);
+        Ok(go_on)
+    }
+
+    #[cold]
+    fn ending(&mut self, cause: Option<io::Error>) -> Error {
+        let message = match cause.or(self.broken.take()) {
+            Some(cause) if !matches!(cause.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe) => {
+                cause.to_string()
+            }
+            _ => "its process exited or dropped the connection".into(),
+        };
+        Error::new(ErrorKind::PeerFailed, message)
+    }
+}
