@@ -148,8 +148,9 @@ fn exchange(worker: &mut Worker, job: &Job, bytes: usize, arrivals: &mut [Arriva
                 arrivals[from].time += start.elapsed();
                 Ok(status.len)
             });
-            let checked =
-                received.map_err(anyhow::Error::from).and_then(|got| pattern::verify(&incoming[..got], len, seed(from, own)));
+            let checked = received
+                .map_err(anyhow::Error::from)
+                .and_then(|got| pattern::verify(&incoming[..got], len, seed(from, own)));
             checked.with_context(|| format!("sending to rank {to} and receiving from rank {from}"))?;
             arrivals[from].verified += len;
         }

@@ -77,6 +77,29 @@ impl Region {
     }
 }
 
+/// `memcpy`, without the call for up to 32 bytes.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise. Each arm picks a width of at most `len`, so both moves stay within it.
+    let both_ends = |width: usize| unsafe {
+        std::ptr::copy_nonoverlapping(from, to, width);
+        std::ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
+    };
+    match len {
+        8..=16 => both_ends(8),
+        17..=32 => both_ends(16),
+        4..8 => both_ends(4),
+        2..4 => both_ends(2),
+        1 => both_ends(1),
+        0 => {}
+        // SAFETY: the caller's promise.
+        _ => unsafe { std::ptr::copy_nonoverlapping(from, to, len) },
+    }
+}
+
 /// A transport's way to register memory. One serves all the workers of a context.
 pub trait MemoryDomain: Send + Sync {
     /// Lets peers that get the registration's key reach `region`.

@@ -196,6 +196,15 @@ pub trait Port: Send {
         false
     }
 
+    /// A short cut for a receive that names its source: the lane's next frame, if it is whole and can be had
+    /// in nanoseconds. With `linger`, an empty lane is watched for about a microsecond.
+    fn peek(&mut self, _slot: Slot, _linger: bool) -> Option<&[u8]> {
+        None
+    }
+
+    /// Moves past the frame of `len` bytes that `peek` has just given, which a poll then does not deliver.
+    fn skip(&mut self, _slot: Slot, _len: usize) {}
+
     /// Moves a batch of data each way. Returns whether anything moved. Idle, it should cost nanoseconds.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
 

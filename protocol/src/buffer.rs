@@ -26,7 +26,7 @@ pub enum Buffer {
 
 /// Every variant keeps its bytes on the heap, so what these return stays valid while the buffer is only moved.
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn as_source(&mut self) -> Result<Data> {
         match self {
             Self::Vec(bytes) => Ok(Data::flat(Region::host(bytes.as_mut_ptr(), bytes.len()))),
@@ -34,6 +34,7 @@ impl Buffer {
         }
     }
 
+    #[inline(never)]
     fn as_rare_source(&mut self) -> Result<Data> {
         match self {
             Self::Shared(bytes) => Ok(Source::from(&**bytes).0),
@@ -43,7 +44,7 @@ impl Buffer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn as_target(&mut self) -> Result<Data> {
         match self {
             Self::Vec(bytes) => Ok(Data::flat(Region::host(bytes.as_mut_ptr(), bytes.capacity()))),
@@ -51,6 +52,7 @@ impl Buffer {
         }
     }
 
+    #[inline(never)]
     fn as_rare_target(&mut self) -> Result<Data> {
         match self {
             Self::List(pieces) => Ok(list(pieces)),

@@ -23,7 +23,7 @@ pub enum Posted<T> {
 #[derive(Debug)]
 pub struct Completion {
     pub(crate) context: u64,
-    pub(crate) status: Option<Status>,
+    pub(crate) status: Status,
     pub(crate) error: Option<Error>,
     pub(crate) buffer: Option<Buffer>,
 }
@@ -36,19 +36,15 @@ impl Completion {
     }
 
     /// The facts of the message, or why the operation failed.
-    #[inline]
+    #[inline(always)]
     pub fn result(&self) -> Result<Status> {
-        match (&self.error, self.status) {
-            (None, Some(status)) => Ok(status),
-            (Some(error), _) => Err(error.clone()),
-            (None, None) => unreachable!("an operation ends with a status or an error"),
-        }
+        self.error.clone().map_or(Ok(self.status), Err)
     }
 
     /// The facts of the message, even if the operation failed; `None` for a receive that never matched.
     #[inline]
     pub fn status(&self) -> Option<Status> {
-        self.status
+        Some(self.status).filter(|status| *status != Status::UNMATCHED)
     }
 
     /// The buffer of an owned operation, whether or not it failed.
@@ -58,7 +54,7 @@ impl Completion {
     }
 
     /// The buffer of an owned operation, if it was a `Vec<u8>`.
-    #[inline]
+    #[inline(always)]
     pub fn into_vec(self) -> Option<Vec<u8>> {
         match self.buffer {
             Some(Buffer::Vec(bytes)) => Some(bytes),

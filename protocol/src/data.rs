@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
-use weftline_core::memory::Region;
+use weftline_core::memory::{Region, copy};
 use weftline_core::{Error, ErrorKind, Result};
 
 /// What a callback returns to fail its operation.
@@ -208,7 +208,7 @@ impl Data {
     }
 
     /// Stores `bytes` from `offset` on, leaving out what does not fit.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let run = self.whole.part(offset, bytes.len());
         if self.layout.is_some() {
@@ -228,23 +228,6 @@ impl Data {
         // SAFETY: as in `write`; `each_run` visits no more than `bytes.len()` bytes.
         self.each_run(offset, bytes.len(), |at, run| unsafe { copy(bytes[at..].as_ptr(), run.start, run.len) });
         Ok(())
-    }
-}
-
-/// `memcpy`, without the call for one or two words.
-///
-/// # Safety
-/// As for `ptr::copy_nonoverlapping`.
-#[inline]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise; both words lie within `len` bytes.
-    unsafe {
-        if (8..=16).contains(&len) {
-            std::ptr::copy_nonoverlapping(from, to, 8);
-            std::ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
-        } else {
-            std::ptr::copy_nonoverlapping(from, to, len);
-        }
     }
 }
 

@@ -138,6 +138,12 @@ impl Pattern {
         self
     }
 
+    /// Whether it takes a message with this label from the right source.
+    #[inline]
+    pub(crate) fn takes(&self, label: &Label) -> bool {
+        (label.tag ^ self.tag) & self.mask == 0 && label.space == self.space
+    }
+
     #[inline]
     pub(crate) fn filter(&self) -> Filter {
         let (peer, origin_mask) = self.source.map_or((0, PLAIN), |peer| (peer.index, u32::MAX));
@@ -167,6 +173,9 @@ pub struct Status {
 }
 
 impl Status {
+    pub(crate) const UNMATCHED: Self =
+        Self { peer: PeerId { index: u32::MAX, check: 0 }, tag: Tag(0), len: 0, user_data: None };
+
     #[inline]
     pub(crate) fn new(peer: PeerId, label: &Label, len: usize) -> Self {
         Self { peer, tag: Tag(label.tag), len, user_data: label.user_data }

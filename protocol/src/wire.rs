@@ -117,13 +117,13 @@ fn label_flags(label: &Label) -> u8 {
 }
 
 /// The length of an eager frame's head.
-#[inline]
+#[inline(always)]
 pub fn eager_head_len(label: &Label) -> usize {
     if label.user_data.is_some() { 24 } else { 16 }
 }
 
 /// Writes the head of an eager frame that is not kept, as `encode` would but in place, and returns the rest of `out`.
-#[inline]
+#[inline(always)]
 pub fn write_eager<'a>(out: &'a mut [u8], label: &Label, sequence: u32) -> &'a mut [u8] {
     let (head, payload) = out.split_at_mut(eager_head_len(label));
     head[..8].copy_from_slice(&first_word(EAGER, label_flags(label), Stamp { sequence, kept: false }).to_le_bytes());
@@ -135,7 +135,7 @@ pub fn write_eager<'a>(out: &'a mut [u8], label: &Label, sequence: u32) -> &'a m
 }
 
 /// Reads `bytes` if it is the common case: an eager frame that is not kept, with this sequence number.
-#[inline]
+#[inline(always)]
 pub fn read_eager(mut bytes: &[u8], sequence: u32) -> Option<(Label, &[u8])> {
     let first = word(&mut bytes)?;
     if first & !(u64::from(USER_DATA | PLAIN) << 8) != first_word(EAGER, 0, Stamp { sequence, kept: false }) {
@@ -151,7 +151,7 @@ fn word(bytes: &mut &[u8]) -> Option<u64> {
     Some(u64::from_le_bytes(*word))
 }
 
-#[inline]
+#[inline(always)]
 fn label(bytes: &mut &[u8], flags: u8) -> Option<Label> {
     let tag = word(bytes)?;
     let user_data = if flags & USER_DATA != 0 { Some(word(bytes)?) } else { None };

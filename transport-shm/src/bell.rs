@@ -14,17 +14,16 @@ use crate::segment::Segment;
 /// How many bits there are for lanes.
 pub const BITS: usize = 63;
 const ASLEEP: u64 = 1 << BITS;
-const LEN: usize = 64;
 
-pub struct Bell(Segment);
+pub struct Bell(Segment<64>);
 
 impl Bell {
     pub fn create() -> Result<(Self, OwnedFd)> {
-        Segment::create(LEN).map(|(segment, fd)| (Self(segment), fd))
+        Segment::create().map(|(segment, fd)| (Self(segment), fd))
     }
 
     pub fn map(fd: BorrowedFd<'_>) -> Result<Self> {
-        Segment::map(fd, LEN).map(Self)
+        Segment::map(fd).map(Self)
     }
 
     /// Sender: sets `bit`. Returns whether the worker must be woken. Pairs with `take`.

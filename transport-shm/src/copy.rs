@@ -18,9 +18,8 @@ use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::transport::Invitation;
 use weftline_core::{Error, ErrorKind, Result, random};
 
-use crate::lane::BOARDS;
+use crate::lane::{BOARDS, Segment};
 use crate::ring::LINE;
-use crate::segment::Segment;
 
 pub const BOARD_COUNT: usize = 64;
 const MAX_CHUNK: usize = 512 << 10;

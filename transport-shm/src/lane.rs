@@ -24,24 +24,26 @@ use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
 
 use crate::bell::Bell;
 use crate::copy::{BOARD_COUNT, Neighbour};
-use crate::ring::{Consumer, Damaged, HEADER, Kind, LINE, Memory, Producer, Shape};
-use crate::segment::Segment;
+use crate::ring::{Consumer, Damaged, HEADER, Kind, LINE, Memory, Producer, Record, Shape};
 
 const POLLED: usize = 256;
 const WANTS_ROOM: usize = 384;
 const NARROW: Shape = Shape { start: 512, size: 8 << 10, head: 0 };
-pub const BOARDS: usize = NARROW.start + NARROW.size;
+pub const BOARDS: usize = NARROW.start + NARROW.size + LINE;
 const WIDE: Shape = Shape { start: 64 << 10, size: 256 << 10, head: 128 };
-pub const SEGMENT_LEN: usize = WIDE.start + WIDE.size;
+pub const SEGMENT_LEN: usize = (WIDE.start + WIDE.size + LINE).next_power_of_two();
+pub type Segment = crate::segment::Segment<SEGMENT_LEN>;
 const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);
 
 pub const MAX_RESERVE: usize = (4 << 10) + LINE;
-pub const LEND_FROM: usize = 2 << 10;
-pub const EAGER_LIMIT: usize = 32 << 10;
+pub const LEND_FROM: usize = MAX_RESERVE - 48;
+pub const EAGER_LIMIT: usize = 64 << 10;
 /// A longer frame asks for the wide ring even while the narrow one has room.
 const NARROW_FRAME: usize = 1 << 10;
 /// Records that one poll takes from one lane.
-const BATCH: usize = 32;
+const BATCH: usize = 64;
+/// Looks, with a pause each, that take about a microsecond.
+const LINGER_LOOKS: u32 = 40;
 
 impl Memory for Segment {
     #[inline]
@@ -52,6 +54,22 @@ impl Memory for Segment {
     #[inline]
     fn store(&self, offset: usize, value: u64, order: Ordering) {
         self.word(offset).store(value, order);
+    }
+
+    #[inline]
+    fn prefetch(&self, offset: usize) {
+        let line = self.word(offset).as_ptr();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
     }
 }
 
@@ -64,6 +82,7 @@ pub struct Doorbell {
 
 impl Doorbell {
     #[cold]
+    #[inline(never)]
     fn ring(&self) {
         if self.bell.ring(self.bit) {
             // A full socket will wake the peer already, and a closed one is noticed elsewhere.
@@ -104,6 +123,7 @@ pub struct Lane {
     pub width: Width,
     backlog: Option<Backlog>,
     marks: u64,
+    replied_at: usize,
     /// The length of the record that last found no room, until one does.
     blocked: Option<usize>,
     pub inbox: Arc<Segment>,
@@ -112,6 +132,7 @@ pub struct Lane {
     pub neighbour: Result<Neighbour, String>,
     /// Whether the peer's process can be made to fence, so that it need not ring while we poll.
     pub may_skip_bell: bool,
+    pub polled: bool,
     /// Reads through the bell since the lane was last polled or the worker slept.
     pub visits: u32,
     pub sent: Activity,
@@ -129,12 +150,14 @@ impl Lane {
             width: Width::Narrow,
             backlog: None,
             marks: 0,
+            replied_at: 0,
             blocked: None,
             inbox: Arc::new(inbox),
             consumers: [NARROW, WIDE].map(Consumer::new),
             doorbell,
             neighbour,
             may_skip_bell: false,
+            polled: false,
             visits: 0,
             sent: Activity::new(now),
             received: Activity::new(now),
@@ -143,36 +166,42 @@ impl Lane {
     }
 
     /// Room for a frame. `spare_wide` counts the wide rings that the worker may still start to use.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
-        if self.backlog.is_some() { None } else { self.room(len, spare_wide) }
+        let quick = self.backlog.is_none() && (len <= NARROW_FRAME || self.width == Width::Wide);
+        match self.producers[0].reserve_known(len).filter(|_| quick) {
+            Some(offset) => Some(self.reserved(offset, len)),
+            None => self.find_room(len, spare_wide),
+        }
     }
 
-    #[inline]
-    fn room(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
-        let quick = len <= NARROW_FRAME || self.width == Width::Wide;
-        let offset = match quick.then(|| self.producers[0].reserve(&self.outbox, len)).flatten() {
-            Some(offset) => offset,
-            None => self.find_room(len, spare_wide)?,
-        };
+    #[inline(always)]
+    fn reserved(&mut self, offset: usize, len: usize) -> &mut [u8] {
         // SAFETY: the consumer leaves reserved room alone until it is published, which needs `self` back.
-        Some(unsafe { std::slice::from_raw_parts_mut(self.outbox.at(offset, len).as_ptr(), len) })
+        unsafe { std::slice::from_raw_parts_mut(self.outbox.at(offset, len).as_ptr(), len) }
     }
 
     #[cold]
-    fn find_room(&mut self, len: usize, spare_wide: &mut usize) -> Option<usize> {
-        let affordable = self.width == Width::Narrowing || (self.width == Width::Narrow && *spare_wide > 0);
-        if affordable && self.switch() {
-            *spare_wide -= usize::from(self.width == Width::Narrow);
-            self.width = Width::Wide;
+    #[inline(never)]
+    fn find_room(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
+        if self.backlog.is_some() {
+            return None;
         }
-        let offset = self.producers[0].reserve(&self.outbox, len);
+        let suited = len <= NARROW_FRAME || self.width == Width::Wide;
+        let offset = suited.then(|| self.producers[0].reserve(&self.outbox, len)).flatten().or_else(|| {
+            let affordable = self.width == Width::Narrowing || (self.width == Width::Narrow && *spare_wide > 0);
+            if affordable && self.switch() {
+                *spare_wide -= usize::from(self.width == Width::Narrow);
+                self.width = Width::Wide;
+            }
+            self.producers[0].reserve(&self.outbox, len)
+        });
         self.blocked = offset.is_none().then_some(len);
         if offset.is_none() {
             // A pad or a switch may be all that the consumer has to read.
             self.notify();
         }
-        offset
+        Some(self.reserved(offset?, len))
     }
 
     fn switch(&mut self) -> bool {
@@ -198,20 +227,19 @@ impl Lane {
         done
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn commit(&mut self, len: usize) {
         self.publish(Kind::Whole, len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, kind: Kind, len: usize) {
         self.producers[0].publish(&self.outbox, kind, len);
         self.sent.touch();
-        self.blocked = None;
         self.notify();
     }
 
-    #[inline]
+    #[inline(always)]
     fn notify(&self) {
         // A consumer that clears `POLLED` then calls `membarrier`, which makes this a full fence just when it
         // matters: either it sees our record, or we see the cleared word.
@@ -224,7 +252,7 @@ impl Lane {
     /// Pieces let the consumer copy one while we copy the next.
     fn piece(&self, frame: usize) -> usize {
         let most = if self.width == Width::Wide { 16 << 10 } else { 2 << 10 };
-        (frame / 4).next_multiple_of(LINE).clamp(2 << 10, most) - HEADER
+        (frame / 4).next_multiple_of(LINE).clamp(most.min(4 << 10), most) - HEADER
     }
 
     /// # Safety
@@ -251,7 +279,7 @@ impl Lane {
         while left.len > 0 {
             // A short remainder rides with the piece before it.
             let next = left.part(0, if left.len < piece + piece / 4 { left.len } else { piece });
-            let Some(room) = self.room(next.len, spare_wide) else { break };
+            let Some(room) = self.reserve(next.len, spare_wide) else { break };
             // SAFETY: a backlog is lent until it is flushed, or else lies in `copy`.
             room.copy_from_slice(unsafe { next.bytes() });
             self.publish(Kind::More, next.len);
@@ -287,34 +315,64 @@ impl Lane {
     }
 
     /// Tells the peer whether it may skip the bell.
-    pub fn set_polled(&self, polled: bool) {
+    pub fn set_polled(&mut self, polled: bool) {
+        self.polled = polled;
         self.inbox.store(POLLED, u64::from(polled && self.may_skip_bell), Ordering::SeqCst);
     }
 
-    /// Delivers a batch of records.
-    #[inline]
-    pub fn read(&mut self, sink: &mut dyn Sink) -> Result<Read, Damaged> {
-        for taken in 0..BATCH {
-            let Some(record) = self.consumers[0].peek(&*self.inbox) else {
-                return Ok(if taken == 0 { Read::Nothing } else { Read::All });
-            };
-            let record = record?;
-            self.received.touch();
-            // SAFETY: the payload lies in the ring, and the producer leaves it alone until it is handed back.
-            let bytes =
-                unsafe { std::slice::from_raw_parts(self.inbox.at(record.offset, record.len).as_ptr(), record.len) };
-            let go_on = match record.kind {
-                Kind::Whole => sink.frame(self.id, bytes, 0),
-                Kind::First => {
-                    let (rest, bytes) = bytes.split_first_chunk().ok_or(Damaged(record.len as u64))?;
-                    sink.frame(self.id, bytes, usize::try_from(u64::from_le_bytes(*rest)).unwrap_or(usize::MAX))
+    /// The next record, if it is a whole frame. A quiet lane is left to the bell, which counts its visits.
+    #[inline(always)]
+    pub fn peek(&mut self, linger: bool) -> Option<&[u8]> {
+        if !self.polled {
+            return None;
+        }
+        if linger {
+            // Without the pause, many loads are in flight when the line changes, and undoing them takes longer.
+            (0..LINGER_LOOKS).find(|_| {
+                self.has_input() || {
+                    std::hint::spin_loop();
+                    false
                 }
-                Kind::More => sink.more(self.id, bytes),
-                Kind::Switch | Kind::Pad => true,
+            })?;
+        }
+        let record = self.consumers[0].peek_whole(&*self.inbox)?;
+        if linger {
+            self.expect_reply(&record);
+        }
+        Some(self.payload(&record))
+    }
+
+    /// If we have sent since the last arrival, this is a conversation. Fetching the line for our next record
+    /// now lets that transfer overlap with the handling of this one, provided that this one is short.
+    #[inline(always)]
+    fn expect_reply(&mut self, record: &Record) {
+        let next = self.producers[0].next_offset();
+        if std::mem::replace(&mut self.replied_at, next) != next && record.len <= 4 * LINE {
+            self.outbox.prefetch(next);
+        }
+    }
+
+    #[inline(always)]
+    pub fn skip(&mut self, len: usize) {
+        self.received.touch();
+        self.consume(&Record { kind: Kind::Whole, offset: 0, len });
+    }
+
+    /// Delivers a batch of records, of which there is at least one.
+    #[inline(always)]
+    pub fn read(&mut self, sink: &mut dyn Sink) -> Result<Read, Damaged> {
+        self.received.touch();
+        for _ in 0..BATCH {
+            let go_on = match self.consumers[0].peek_whole(&*self.inbox) {
+                Some(record) => {
+                    self.expect_reply(&record);
+                    let go_on = sink.frame(self.id, self.payload(&record), 0);
+                    self.consume(&record);
+                    go_on
+                }
+                None if self.has_input() => self.read_other(sink)?,
+                None => return Ok(Read::All),
             };
-            if self.consumers[0].consume(&record) {
-                self.hand_back(record.kind);
-            }
             if !go_on {
                 break;
             }
@@ -322,7 +380,38 @@ impl Lane {
         Ok(Read::Some)
     }
 
+    #[inline(never)]
+    fn read_other(&mut self, sink: &mut dyn Sink) -> Result<bool, Damaged> {
+        let Some(record) = self.consumers[0].peek(&*self.inbox).transpose()? else { return Ok(false) };
+        let bytes = self.payload(&record);
+        let go_on = match record.kind {
+            Kind::Whole => sink.frame(self.id, bytes, 0),
+            Kind::First => {
+                let (rest, bytes) = bytes.split_first_chunk().ok_or(Damaged(record.len as u64))?;
+                sink.frame(self.id, bytes, usize::try_from(u64::from_le_bytes(*rest)).unwrap_or(usize::MAX))
+            }
+            Kind::More => sink.more(self.id, bytes),
+            Kind::Switch | Kind::Pad => true,
+        };
+        self.consume(&record);
+        Ok(go_on)
+    }
+
+    #[inline(always)]
+    fn payload(&self, record: &Record) -> &[u8] {
+        // SAFETY: the producer leaves it alone until it is handed back, which needs `self` mutably.
+        unsafe { std::slice::from_raw_parts(self.inbox.at(record.offset, record.len).as_ptr(), record.len) }
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, record: &Record) {
+        if self.consumers[0].consume(record) {
+            self.hand_back(record.kind);
+        }
+    }
+
     #[cold]
+    #[inline(never)]
     fn hand_back(&mut self, kind: Kind) {
         self.consumers[0].publish(&*self.inbox);
         if kind == Kind::Switch {
@@ -336,8 +425,9 @@ impl Lane {
         }
     }
 
+    #[inline(always)]
     pub fn has_input(&self) -> bool {
-        self.consumers[0].peek(&*self.inbox).is_some()
+        self.consumers[0].is_ready(&*self.inbox)
     }
 
     pub fn assist(&mut self, invitation: Invitation, source: &[u8]) -> bool {

@@ -17,8 +17,7 @@ use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 use crate::Host;
 use crate::bell::{BITS, Bell};
 use crate::copy::{Neighbour, Witness};
-use crate::lane::{Doorbell, Lane, SEGMENT_LEN};
-use crate::segment::Segment;
+use crate::lane::{Doorbell, Lane, Segment};
 
 /// Poller keys from here on are the linker's; the first is the listener's.
 pub const KEYS: u64 = 1 << 32;
@@ -278,7 +277,7 @@ impl Linker {
     fn exchange(&mut self, key: usize, peer: Address, host: &Host, poller: &Poller) -> Result<Option<Linked>> {
         let attempt = &mut self.attempts[key];
         if attempt.offered.is_none() {
-            let (inbox, fd) = Segment::create(SEGMENT_LEN)?;
+            let (inbox, fd) = Segment::create()?;
             let witness = host.exposer.as_ref().map_or(Witness { address: 0, value: 0 }, |exposer| exposer.witness());
             let words = [self.next_bit as u64, witness.address, witness.value];
             send_terms(attempt.socket.as_fd(), words, [fd.as_fd(), self.bell.as_fd()])?;
@@ -288,7 +287,7 @@ impl Linker {
         let Some(([bit, address, value], [outbox, bell])) = receive_terms(attempt.socket.as_fd())? else {
             return Ok(None);
         };
-        let (outbox, bell) = (Segment::map(outbox.as_fd(), SEGMENT_LEN)?, Bell::map(bell.as_fd())?);
+        let (outbox, bell) = (Segment::map(outbox.as_fd())?, Bell::map(bell.as_fd())?);
         let neighbour = match (&host.exposer, address) {
             (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
             (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),

@@ -84,8 +84,11 @@ impl ShmPort {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, slot: usize, sink: &mut dyn Sink) -> Read {
+        if !self.lanes[slot].has_input() {
+            return Read::Nothing;
+        }
         self.lanes[slot].read(sink).unwrap_or_else(|damaged| {
             let message = format!("its ring holds a damaged record ({:#x})", damaged.0);
             self.lose(slot, Error::new(ErrorKind::Protocol, message), sink);
@@ -102,7 +105,7 @@ impl ShmPort {
             bits &= bits - 1;
             for at in 0..self.by_bit[bit].len() {
                 let slot = self.by_bit[bit][at];
-                let read = if self.lanes[slot].lost || self.hot.contains(&slot) {
+                let read = if self.lanes[slot].lost || self.lanes[slot].polled {
                     Read::Nothing
                 } else {
                     self.read(slot, sink)
@@ -326,6 +329,14 @@ impl Port for ShmPort {
 
     fn assist(&mut self, Slot(slot): Slot, invitation: Invitation, source: &[u8]) -> bool {
         self.lanes[slot].assist(invitation, source)
+    }
+
+    fn peek(&mut self, Slot(slot): Slot, linger: bool) -> Option<&[u8]> {
+        self.lanes[slot].peek(linger)
+    }
+
+    fn skip(&mut self, Slot(slot): Slot, len: usize) {
+        self.lanes[slot].skip(len);
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {

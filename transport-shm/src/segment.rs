@@ -8,58 +8,59 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use weftline_core::{Error, ErrorKind, Result};
 
-pub struct Segment {
+/// `LEN` is a power of two.
+pub struct Segment<const LEN: usize> {
     start: NonNull<u8>,
-    len: usize,
 }
 
 // SAFETY: the mapping is owned, and shared references reach it only through atomics and raw pointers.
-unsafe impl Send for Segment {}
+unsafe impl<const LEN: usize> Send for Segment<LEN> {}
 // SAFETY: as above.
-unsafe impl Sync for Segment {}
+unsafe impl<const LEN: usize> Sync for Segment<LEN> {}
 
-impl Segment {
+impl<const LEN: usize> Segment<LEN> {
     /// A new segment of zeros, which takes memory only as it is touched, and the descriptor to pass on.
-    pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
+    pub fn create() -> Result<(Self, OwnedFd)> {
         let make = || {
             let fd = rustix::fs::memfd_create("weftline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            rustix::fs::ftruncate(&fd, len as u64)?;
+            rustix::fs::ftruncate(&fd, LEN as u64)?;
             rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
             rustix::io::Result::Ok(fd)
         };
         let fd = make().map_err(|cause| Error::system("create shared memory", cause))?;
-        Ok((Self::map(fd.as_fd(), len)?, fd))
+        Ok((Self::map(fd.as_fd())?, fd))
     }
 
     /// Maps a segment that `create` made, here or in a peer.
-    pub fn map(fd: BorrowedFd<'_>, len: usize) -> Result<Self> {
+    pub fn map(fd: BorrowedFd<'_>) -> Result<Self> {
         let sealed = rustix::fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || !rustix::fs::fstat(fd).is_ok_and(|stat| usize::try_from(stat.st_size) == Ok(len)) {
+        if !sealed || !rustix::fs::fstat(fd).is_ok_and(|stat| usize::try_from(stat.st_size) == Ok(LEN)) {
             return Err(Error::new(
                 ErrorKind::Protocol,
-                format!("the peer's shared memory is not sealed at {len} bytes"),
+                format!("the peer's shared memory is not sealed at {LEN} bytes"),
             ));
         }
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, rights, MapFlags::SHARED, fd, 0) }
+        let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), LEN, rights, MapFlags::SHARED, fd, 0) }
             .map_err(|cause| Error::system("map shared memory", cause))?;
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never chooses address 0"), len })
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never chooses address 0") })
     }
 
     /// The start of the `len` bytes at `offset`.
     #[inline]
     pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
-        assert!(offset <= self.len && len <= self.len - offset);
+        assert!(offset <= LEN && len <= LEN - offset);
         // SAFETY: just checked to lie within the mapping.
         unsafe { self.start.add(offset) }
     }
 
+    /// The word at `offset`, which is masked rather than checked.
     #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset.is_multiple_of(8));
+        const { assert!(LEN.is_power_of_two() && LEN >= 8) };
         // SAFETY: aligned, within the mapping, which outlives the reference, and valid with any contents.
-        unsafe { self.at(offset, 8).cast().as_ref() }
+        unsafe { self.start.add(offset & (LEN - 8)).cast().as_ref() }
     }
 
     /// Gives the pages of a part that nobody is using back to the kernel. They read as zeros afterwards.
@@ -69,9 +70,9 @@ impl Segment {
     }
 }
 
-impl Drop for Segment {
+impl<const LEN: usize> Drop for Segment<LEN> {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and nothing borrows it any more.
-        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), LEN) };
     }
 }

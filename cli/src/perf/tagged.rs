@@ -1,7 +1,7 @@
 //! The timed loops of the tagged tests, on the library's safe API.
 
-use anyhow::{Context, Result};
-use weftline::{Completion, Tag};
+use anyhow::Result;
+use weftline::Tag;
 
 use super::trial::Side;
 use crate::pattern;
@@ -32,48 +32,29 @@ pub fn ping_pong(side: &mut Side, count: u64) -> Result<()> {
     })
 }
 
-/// The context and the buffer of the next operation to finish.
-#[inline]
-pub fn next_buffer(side: &mut Side) -> Result<(u64, Vec<u8>)> {
-    let completion: Completion = side.worker.wait_any(None).context("no operation is left")?;
-    completion.result()?;
-    Ok((completion.context(), completion.into_vec().context("a buffer did not come back")?))
-}
-
-/// Posts `count` operations through `post`, each on a buffer of the window, and waits for them all.
-#[inline]
-pub fn windowed(
-    side: &mut Side,
-    count: u64,
-    mut post: impl FnMut(&mut Side, u64, Vec<u8>),
-    mut finished: impl FnMut(u64, &[u8]) -> Result<()>,
-) -> Result<()> {
-    let (first, window) = (side.first, count.min(side.buffers.len() as u64));
-    for (number, buffer) in (first..).zip(side.buffers.split_off(side.buffers.len() - window as usize)) {
-        post(side, number, buffer);
-    }
-    for next in first + window..first + window + count {
-        let (number, buffer) = next_buffer(side)?;
-        finished(number, &buffer)?;
-        if next < first + count { post(side, next, buffer) } else { side.buffers.push(buffer) }
-    }
-    Ok(())
-}
-
+/// A window's worth of messages is posted at a time, in one scope.
 pub fn send_stream(side: &mut Side, count: u64) -> Result<()> {
-    let post = |side: &mut Side, number, mut buffer: Vec<u8>| {
+    let peer = side.peer;
+    for (first, len) in side.batches(count) {
+        let buffers = &mut side.buffers[..len];
         if side.trial.verify {
-            pattern::fill(&mut buffer, number);
+            (first..).zip(&mut *buffers).for_each(|(number, buffer)| pattern::fill(buffer, number));
         }
-        side.worker.send_owned(side.peer, DATA, buffer, number);
-    };
-    windowed(side, count, post, |_, _| Ok(()))?;
+        side.worker.scope(|scope| buffers.iter().try_for_each(|buffer| scope.send(peer, DATA, buffer).map(drop)))?;
+    }
     Ok(side.worker.recv(side.pattern(ALL_ARRIVED), &mut []).map(drop)?)
 }
 
 pub fn receive_stream(side: &mut Side, count: u64) -> Result<()> {
-    let (verify, size, from_peer) = (side.trial.verify, side.trial.size, side.pattern(DATA));
-    let post = |side: &mut Side, number, buffer| _ = side.worker.recv_owned(from_peer, buffer, number);
-    windowed(side, count, post, |number, bytes| if verify { pattern::verify(bytes, size, number) } else { Ok(()) })?;
+    let from_peer = side.pattern(DATA);
+    for (first, len) in side.batches(count) {
+        let buffers = &mut side.buffers[..len];
+        side.worker.scope(|scope| buffers.iter_mut().try_for_each(|buffer| scope.recv(from_peer, buffer).map(drop)))?;
+        if side.trial.verify {
+            (first..)
+                .zip(&*buffers)
+                .try_for_each(|(number, buffer)| pattern::verify(buffer, side.trial.size, number))?;
+        }
+    }
     Ok(side.worker.send(side.peer, ALL_ARRIVED, &[])?)
 }

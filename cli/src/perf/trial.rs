@@ -19,7 +19,7 @@ const ROUND_TIME: Duration = Duration::from_millis(200);
 const SAMPLE_EVERY: u64 = 61;
 /// A stream keeps at most this many messages in flight, and beyond two, at most this many bytes.
 const WINDOW: usize = 64;
-const WINDOW_BYTES: usize = 512 << 10;
+const WINDOW_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -100,6 +100,12 @@ impl Side {
 
     pub fn pattern(&self, tag: Tag) -> Pattern {
         Pattern::tagged(tag).source(self.peer)
+    }
+
+    /// The round cut into windows: the number of each one's first iteration, and its length.
+    pub fn batches(&self, count: u64) -> impl Iterator<Item = (u64, usize)> + use<> {
+        let (window, end) = (self.trial.window(), self.first + count);
+        (self.first..end).step_by(window).map(move |first| (first, (end - first).min(window as u64) as usize))
     }
 
     /// Runs `iteration` for each number of the round, and times a few of the runs.

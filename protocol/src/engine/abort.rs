@@ -2,15 +2,16 @@
 
 use weftline_core::{Error, ErrorKind};
 
-use super::{Action, Engine, State};
+use super::{Action, Engine, Owner, State};
+use crate::Status;
 use crate::data::Data;
 use crate::wire::Frame;
 
 impl Engine {
     /// Ends an operation that is in no queue but by its id, and whose buffer is free once the pump has run.
-    #[inline(always)]
     pub(super) fn finish(&mut self, index: u32) {
-        let op = &self.ops[index];
+        let op = &mut self.ops[index];
+        op.transfer = None;
         if op.state.is_sending() {
             self.peers[op.peer as usize].sending -= 1;
         } else if op.state.is_receiving() {
@@ -41,8 +42,8 @@ impl Engine {
         let peer = op.peer;
         match op.state {
             State::Offered => {
-                (op.state, op.data, op.transfer) = (State::Withdrawn, Data::default(), None);
-                return self.ops.disown(index);
+                (op.state, op.owner, op.data, op.transfer) = (State::Withdrawn, Owner::Nobody, Data::default(), None);
+                return;
             }
             State::Streaming => {
                 let receive = op.transfer().remote;
@@ -67,7 +68,10 @@ impl Engine {
                 op.error.get_or_insert(error);
                 return self.actions.push_back(Action::StopFetch { op: id });
             }
-            State::Posted => self.posted.remove(index),
+            State::Posted => {
+                op.status = Status::UNMATCHED;
+                self.posted.remove(index);
+            }
             State::Staged => self.actions.push_back(Action::Reclaim { peer }),
             State::Streaming => self.stop_streaming(peer, id),
             State::Queued | State::Offered | State::Withdrawn | State::Landing | State::Collecting => {}

@@ -72,6 +72,17 @@ impl Ledger {
         self.unspent.checked_sub(cost).map(|left| self.unspent = left).is_some()
     }
 
+    /// Charges and frees a message that is received on arrival, unless that fails or makes credit due.
+    #[inline(always)]
+    pub fn pass_through(&mut self, cost: usize) -> bool {
+        let quiet = cost <= self.unspent && self.freed + cost < self.threshold;
+        if quiet {
+            self.unspent -= cost;
+            self.freed += cost;
+        }
+        quiet
+    }
+
     pub fn covers(&self, cost: usize) -> bool {
         cost <= self.unspent
     }

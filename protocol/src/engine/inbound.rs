@@ -13,7 +13,7 @@ use super::outbound::ACKNOWLEDGE_AT;
 use super::pool::Incoming;
 use super::receive::OVERDRAWN;
 use super::{Action, Engine, OpId, Phase, State, credit};
-use crate::wire::{self, Frame, Stamp};
+use crate::wire::{Frame, Stamp};
 
 /// What a peer sent that it must not.
 pub type Fault = Cow<'static, str>;
@@ -63,18 +63,9 @@ impl Sink for Engine {
     fn frame(&mut self, LaneId(at): LaneId, bytes: &[u8], rest: usize) -> bool {
         let lane = &mut self.lanes[at];
         let index = lane.peer;
-        let Some(peer) = self.peers.get_mut(index as usize) else { return false };
-        lane.traffic.frames_received += 1;
-        lane.traffic.bytes_received += bytes.len() as u64;
-        let connection = &mut peer.connection;
-        let handled = match wire::read_eager(bytes, connection.next_in) {
-            Some((label, payload)) if rest == 0 && lane.partial.left == 0 => {
-                connection.next_in = connection.next_in.wrapping_add(1);
-                self.on_eager(index, &label, Incoming::Lent(payload))
-            }
-            _ => self.begin_frame(at, index, bytes, rest),
-        };
-        handled.unwrap_or_else(|fault| self.refuse(index, fault))
+        lane.traffic.received(bytes.len());
+        let whole = rest | lane.partial.left == 0;
+        whole.then(|| self.receive_express(index, bytes)).flatten().unwrap_or_else(|| self.on_frame(at, bytes, rest))
     }
 
     fn more(&mut self, LaneId(at): LaneId, bytes: &[u8]) -> bool {
@@ -128,6 +119,11 @@ impl Engine {
     }
 
     #[inline(never)]
+    fn on_frame(&mut self, at: usize, bytes: &[u8], rest: usize) -> bool {
+        let index = self.lanes[at].peer;
+        index != NO_PEER && self.begin_frame(at, index, bytes, rest).unwrap_or_else(|fault| self.refuse(index, fault))
+    }
+
     fn begin_frame(&mut self, at: usize, index: u32, bytes: &[u8], rest: usize) -> Result<bool, Fault> {
         if self.lanes[at].partial.left != 0 {
             return Err("a frame in the middle of another".into());

@@ -3,6 +3,7 @@
 //! An id carries its slot's generation, so a stale one, whether from a queue, the caller or the wire,
 //! finds nothing.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use weftline_core::Error;
@@ -10,12 +11,12 @@ use weftline_core::memory::Registration;
 
 use super::ranges::Ranges;
 use crate::data::Data;
-use crate::matching::links::{Links, NONE};
 use crate::message::{Label, Space};
 use crate::{Buffer, Completion, Status};
 
 /// An operation's `peer` while it has none.
 pub const NO_PEER: u32 = u32::MAX;
+const NO_SLOT: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OpId {
@@ -103,6 +104,7 @@ pub struct Transfer {
 
 pub struct Op {
     generation: u32,
+    next_free: u32,
     pub state: State,
     pub owner: Owner,
     pub space: Space,
@@ -110,7 +112,8 @@ pub struct Op {
     /// The peer's index. For a posted receive, the source that it names.
     pub peer: u32,
     pub context: u64,
-    pub status: Option<Status>,
+    /// `Status::UNMATCHED` for a receive that has failed without a message.
+    pub status: Status,
     pub data: Data,
     /// May be set before it finishes, when it must first wait for its buffer or for the rest of a message.
     pub error: Option<Error>,
@@ -121,8 +124,7 @@ pub struct Op {
 impl Op {
     /// The label of a send.
     pub fn label(&self) -> Label {
-        let (tag, user_data) = self.status.map_or((0, None), |status| (status.tag.0, status.user_data));
-        Label { tag, user_data, space: self.space }
+        Label { tag: self.status.tag.0, user_data: self.status.user_data, space: self.space }
     }
 
     pub fn transfer(&mut self) -> &mut Transfer {
@@ -130,7 +132,7 @@ impl Op {
     }
 
     /// Stores part of a received message. A failed callback is remembered and not called again.
-    #[inline]
+    #[inline(always)]
     pub fn store(&mut self, offset: usize, bytes: &[u8]) {
         if self.error.is_none()
             && let Err(error) = self.data.write(offset, bytes)
@@ -142,51 +144,62 @@ impl Op {
 
 pub struct Ops {
     slots: Vec<Op>,
-    free: Vec<u32>,
+    /// The first of a chain of free slots.
+    free: u32,
     /// Each slot starts here, so that another worker's ids do not fit.
     first_generation: u32,
-    links: Links,
-    /// Finished operations that belong to the queue.
-    finished: u32,
-    /// Operations of the open scope, finished or not.
-    scoped: u32,
+    /// Finished operations that belong to the queue, oldest first. Some may have been taken.
+    finished: VecDeque<OpId>,
+    /// Operations of the open scope, in the order posted. Some may have been taken or disowned.
+    scoped: Vec<OpId>,
 }
 
 impl Ops {
     pub fn new(first_generation: u32) -> Self {
-        let links = Links::default();
-        Self { slots: Vec::new(), free: Vec::new(), first_generation, links, finished: NONE, scoped: NONE }
+        Self { slots: Vec::new(), free: NO_SLOT, first_generation, finished: VecDeque::new(), scoped: Vec::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn create(&mut self, owner: Owner, context: u64) -> (OpId, &mut Op) {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        if owner == Owner::Scope {
-            self.links.push(&mut self.scoped, index);
+        if self.free as usize >= self.slots.len() {
+            self.grow();
         }
-        let op = &mut self.slots[index as usize];
+        if owner == Owner::Scope && self.scoped.len() == self.scoped.capacity() {
+            self.sweep_scoped();
+        }
+        let op = &mut self.slots[self.free as usize];
+        let id = OpId { index: std::mem::replace(&mut self.free, op.next_free), generation: op.generation };
         (op.state, op.owner, op.context, op.peer) = (State::New, owner, context, NO_PEER);
-        (OpId { index, generation: op.generation }, op)
+        if owner == Owner::Scope {
+            self.scoped.push(id);
+        }
+        (id, op)
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
+    fn sweep_scoped(&mut self) {
+        self.scoped.retain(|id| self.slots[id.index as usize].generation == id.generation);
+        self.scoped.reserve(self.scoped.len().max(64));
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.slots.len() as u32;
         self.slots.push(Op {
             generation: self.first_generation,
+            next_free: NO_SLOT,
             state: State::Free,
             owner: Owner::Nobody,
             space: Space::Tagged,
             synchronous: false,
             peer: NO_PEER,
             context: 0,
-            status: None,
+            status: Status::UNMATCHED,
             data: Data::default(),
             error: None,
             buffer: None,
             transfer: None,
         });
-        self.free.reserve(self.slots.len());
-        self.slots.len() as u32 - 1
     }
 
     #[inline]
@@ -209,48 +222,93 @@ impl Ops {
         0..self.slots.len() as u32
     }
 
-    /// Hands an operation whose buffer is free to its owner.
-    #[inline]
+    /// Hands an operation whose buffer is free, and which has no transfer, to its owner.
+    #[inline(always)]
     pub fn finish(&mut self, index: u32) {
         let op = &mut self.slots[index as usize];
         op.state = State::Finished;
-        op.transfer = None;
         match op.owner {
-            Owner::Queue => self.links.push(&mut self.finished, index),
+            Owner::Queue => self.finished.push_back(OpId { index, generation: op.generation }),
             Owner::Caller | Owner::Scope => {}
-            Owner::Nobody => drop(self.take(index)),
+            Owner::Nobody => self.forget(index),
         }
+    }
+
+    #[inline(never)]
+    fn forget(&mut self, index: u32) {
+        self.take(index);
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: u32) -> &mut Op {
+        let op = &mut self.slots[index as usize];
+        (op.state, op.generation) = (State::Free, op.generation.wrapping_add(1));
+        op.next_free = std::mem::replace(&mut self.free, index);
+        op
+    }
+
+    /// Frees a finished operation that holds no buffer and is not the queue's, and gives its result.
+    #[inline(always)]
+    pub fn take_result(&mut self, index: u32) -> Result<Status, Error> {
+        let op = self.release(index);
+        op.error.take().map_or(Ok(op.status), Err)
     }
 
     /// Frees a finished operation.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, index: u32) -> Completion {
-        let op = &mut self.slots[index as usize];
-        match op.owner {
-            Owner::Queue => self.links.remove(&mut self.finished, index),
-            Owner::Scope => self.links.remove(&mut self.scoped, index),
-            Owner::Caller | Owner::Nobody => {}
-        }
-        op.state = State::Free;
-        op.generation = op.generation.wrapping_add(1);
-        self.free.push(index);
-        Completion { context: op.context, status: op.status.take(), error: op.error.take(), buffer: op.buffer.take() }
+        let op = self.release(index);
+        Completion { context: op.context, status: op.status, error: op.error.take(), buffer: op.buffer.take() }
     }
 
-    /// Lets an unfinished operation that no longer touches its buffer outlive its scope.
-    pub fn disown(&mut self, index: u32) {
-        if std::mem::replace(&mut self.slots[index as usize].owner, Owner::Nobody) == Owner::Scope {
-            self.links.remove(&mut self.scoped, index);
+    /// Takes the oldest finished operation of the queue.
+    #[inline(always)]
+    pub fn take_oldest(&mut self) -> Option<Completion> {
+        loop {
+            let id = self.finished.pop_front()?;
+            if self.slots[id.index as usize].generation == id.generation {
+                return Some(self.take(id.index));
+            }
         }
     }
 
+    /// Takes a finished operation of the queue out of its turn.
+    pub fn take_early(&mut self, index: u32) -> Completion {
+        let completion = self.take(index);
+        let waits = |id: &OpId| self.slots[id.index as usize].generation == id.generation;
+        if self.finished.len() > 2 * self.slots.len() {
+            self.finished.retain(waits);
+        }
+        completion
+    }
+
+    #[inline(always)]
+    pub fn has_finished(&mut self) -> bool {
+        while let Some(id) = self.finished.front() {
+            if self.slots[id.index as usize].generation == id.generation {
+                return true;
+            }
+            self.finished.pop_front();
+        }
+        false
+    }
+
+    /// How many places the open scope has.
     #[inline]
-    pub fn oldest_finished(&self) -> Option<u32> {
-        (self.finished != NONE).then_some(self.finished)
+    pub fn scope_len(&self) -> usize {
+        self.scoped.len()
     }
 
-    pub fn scoped(&self) -> impl Iterator<Item = u32> {
-        self.links.iter(self.scoped)
+    /// The operation in this place of the open scope, if the scope still has it.
+    #[inline(always)]
+    pub fn scoped(&self, place: usize) -> Option<u32> {
+        let id = self.scoped[place];
+        let op = &self.slots[id.index as usize];
+        (op.generation == id.generation && op.owner == Owner::Scope).then_some(id.index)
+    }
+
+    pub fn close_scope(&mut self) {
+        self.scoped.clear();
     }
 }
 

@@ -50,6 +50,8 @@ impl Default for Express {
 #[derive(Default)]
 pub struct Connection {
     pub express: Express,
+    /// What passed through the express lane without a look at its record.
+    pub express_traffic: Traffic,
     pub wallet: Wallet,
     pub ledger: Ledger,
     pub next_out: u32,
@@ -177,6 +179,20 @@ pub struct Traffic {
     pub bytes_received: u64,
 }
 
+impl Traffic {
+    #[inline(always)]
+    pub fn sent(&mut self, len: usize) {
+        self.frames_sent += 1;
+        self.bytes_sent += len as u64;
+    }
+
+    #[inline(always)]
+    pub fn received(&mut self, len: usize) {
+        self.frames_received += 1;
+        self.bytes_received += len as u64;
+    }
+}
+
 impl Lane {
     pub fn new(peer: u32, port: usize, slot: Slot, info: LaneInfo) -> Self {
         Self {
@@ -200,8 +216,7 @@ impl Lane {
     #[inline]
     pub fn note(&mut self, len: usize, outcome: Outcome) -> Outcome {
         if outcome != Outcome::Full {
-            self.traffic.frames_sent += 1;
-            self.traffic.bytes_sent += len as u64;
+            self.traffic.sent(len);
         }
         if let Outcome::Staged(mark) = outcome {
             self.staged = mark;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use weftline_core::memory::copy;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::inbound::Fault;
@@ -11,7 +12,7 @@ use super::{Begun, Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Ports, State, cred
 use crate::data::Data;
 use crate::matching::Key;
 use crate::message::{Label, Selection, sender_of};
-use crate::wire::Frame;
+use crate::wire::{self, Frame};
 use crate::{Claim, Pattern, Status, Tag};
 
 /// The longest memory key in an offer.
@@ -59,9 +60,35 @@ impl Engine {
             && self.unexpected.is_empty()
             && pattern.source.is_none_or(|id| self.is_open(id))
         {
-            return Ok(Begun::Pending(self.post(pattern, data, (owner, context))));
+            return Ok(match self.pull(ports, pattern, &data, owner == Owner::Caller) {
+                Some(status) => Begun::Done((status, None)),
+                None => Begun::Pending(self.post(pattern, data, (owner, context))),
+            });
         }
-        self.receive_slowly(ports, selection, data, (owner, context))
+        self.receive_slowly(ports, *selection, data, (owner, context))
+    }
+
+    /// With both queues empty, the next frame of the named source is the only candidate. If it is a whole eager
+    /// message that fits, this takes it straight from its lane, with no operation and no poll.
+    #[inline(always)]
+    fn pull(&mut self, ports: &mut Ports, pattern: &Pattern, data: &Data, blocking: bool) -> Option<Status> {
+        let (source, target) = pattern.source.zip(data.contiguous()).filter(|_| self.posted.is_empty())?;
+        let linger = blocking && !self.has_chores();
+        let connection = &mut self.peers[source.index as usize].connection;
+        let express = Some(connection.express).filter(|express| express.below != 0)?;
+        let port = &mut *ports[express.port];
+        let frame = port.peek(express.slot, linger)?;
+        let (label, payload) = wire::read_eager(frame, connection.next_in)?;
+        let (len, whole) = (payload.len(), frame.len());
+        if !pattern.takes(&label) || len > target.len || !connection.ledger.pass_through(credit::cost(len)) {
+            return None;
+        }
+        // SAFETY: the caller lends the target, which holds the payload.
+        unsafe { copy(payload.as_ptr(), target.start, len) };
+        port.skip(express.slot, whole);
+        connection.next_in = connection.next_in.wrapping_add(1);
+        connection.express_traffic.received(whole);
+        Some(Status::new(source, &label, len))
     }
 
     #[inline(always)]
@@ -72,14 +99,15 @@ impl Engine {
         id
     }
 
+    #[inline(never)]
     fn receive_slowly(
         &mut self,
         ports: &mut Ports,
-        selection: &Selection,
+        selection: Selection,
         mut data: Data,
         poster: (Owner, u64),
     ) -> Result<Begun<(Status, Option<Error>)>> {
-        let (key, Arrival { envelope, payload }) = match selection {
+        let (key, Arrival { envelope, payload }) = match &selection {
             Selection::Claimed(ticket) => self
                 .claimed
                 .remove(ticket)
@@ -95,7 +123,7 @@ impl Engine {
         let status = self.status(key, &envelope);
         let begun = if envelope.kind == Kind::Offered {
             let (id, op) = self.ops.create(poster.0, poster.1);
-            (op.data, op.status) = (data, Some(status));
+            (op.data, op.status) = (data, status);
             self.take_offer(id.index, status.peer.index, &envelope, payload);
             Begun::Pending(id)
         } else {
@@ -167,8 +195,33 @@ impl Engine {
         Error::new(ErrorKind::Truncated { length }, message)
     }
 
-    /// The common case: a whole eager message. Returns whether to read on.
+    /// The common case: the next frame is a whole eager message for the oldest receive, which is contiguous
+    /// and long enough. Returns whether to read on, or `None` having changed nothing.
     #[inline(always)]
+    pub(super) fn receive_express(&mut self, index: u32, bytes: &[u8]) -> Option<bool> {
+        let peer = self.peers.get_mut(index as usize)?;
+        let connection = &mut peer.connection;
+        let (label, payload) = wire::read_eager(bytes, connection.next_in)?;
+        let receive = self.posted.first_if_it_takes(label.key(index))?;
+        let op = &mut self.ops[receive];
+        let target = op.data.contiguous().filter(|target| target.len >= payload.len())?;
+        if !connection.ledger.pass_through(credit::cost(payload.len())) {
+            return None;
+        }
+        connection.next_in = connection.next_in.wrapping_add(1);
+        op.status = Status::new(peer.id, &label, payload.len());
+        // SAFETY: a posted receive's target is borrowed exclusively and holds the payload, which then is what
+        // its buffer has received.
+        unsafe {
+            op.buffer.iter_mut().for_each(|buffer| buffer.set_received(payload.len()));
+            self.posted.drop_first();
+            self.ops.finish(receive);
+            copy(payload.as_ptr(), target.start, payload.len());
+        }
+        Some(!self.posted.is_empty())
+    }
+
+    /// Takes a whole eager message. Returns whether to read on.
     pub(super) fn on_eager(&mut self, index: u32, label: &Label, payload: Incoming<'_>) -> Result<bool, Fault> {
         let (peer, len) = (&mut self.peers[index as usize], payload.bytes().len());
         if !peer.connection.ledger.charge(credit::cost(len)) {
@@ -182,7 +235,7 @@ impl Engine {
             return Ok(true);
         };
         let op = &mut self.ops[receive];
-        op.status = Some(status);
+        op.status = status;
         op.store(0, payload.bytes());
         self.finish_receive(receive);
         self.pool.discard(payload);
@@ -191,7 +244,7 @@ impl Engine {
         Ok(!self.posted.is_empty())
     }
 
-    #[inline(never)]
+    #[inline]
     fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>) {
         self.unexpected.push(key, Arrival { envelope, payload: self.pool.keep(payload) });
     }
@@ -200,7 +253,7 @@ impl Engine {
     pub(super) fn match_early(&mut self, index: u32, label: &Label, len: usize) -> Option<OpId> {
         let receive = self.posted.take(label.key(index))?;
         let (peer, op) = (&mut self.peers[index as usize], &mut self.ops[receive]);
-        (op.state, op.peer, op.status) = (State::Landing, index, Some(Status::new(peer.id, label, len)));
+        (op.state, op.peer, op.status) = (State::Landing, index, Status::new(peer.id, label, len));
         peer.receiving += 1;
         Some(self.ops.id(receive))
     }
@@ -230,7 +283,7 @@ impl Engine {
             self.keep(key, envelope, payload);
             return Ok(());
         };
-        self.ops[receive].status = Some(self.status(key, &envelope));
+        self.ops[receive].status = self.status(key, &envelope);
         if inline {
             self.ops[receive].store(0, payload.bytes());
             self.finish_receive(receive);
@@ -256,7 +309,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_credit(&mut self, index: u32, len: usize) {
         if let Some(bytes) = self.peers[index as usize].connection.ledger.free(credit::cost(len)) {
             self.tell(index, Frame::Credit { bytes: bytes as u64, answer: false });
@@ -264,18 +317,15 @@ impl Engine {
     }
 
     /// Finishes a receive that has all the bytes that it has room for, or whose callback failed.
-    #[inline(always)]
     pub(super) fn finish_receive(&mut self, receive: u32) {
         let op = &mut self.ops[receive];
-        if let (None, Some(status)) = (&op.error, op.status) {
+        if op.error.is_none() {
+            let (status, room) = (op.status, op.data.len());
             if let Some(buffer) = &mut op.buffer {
                 // SAFETY: every byte that fits has been stored.
                 unsafe { buffer.set_received(status.len) };
             }
-            let room = op.data.len();
-            if status.len > room {
-                self.ops[receive].error = Some(self.truncated(&status, room));
-            }
+            self.ops[receive].error = self.truncation(&status, room);
         }
         self.finish(receive);
     }

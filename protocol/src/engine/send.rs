@@ -1,6 +1,6 @@
 //! Posting a send, and choosing its protocol when it reaches the head of its peer's queue.
 
-use weftline_core::memory::{Access, Region};
+use weftline_core::memory::{Access, Region, copy};
 use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
 use weftline_core::{Error, ErrorKind, Result};
 
@@ -32,7 +32,7 @@ impl Engine {
         ports: &mut Ports,
         to: PeerId,
         options: &SendOptions,
-        mut data: Data,
+        data: Data,
         (owner, context): (Owner, u64),
         urgency: Urgency,
     ) -> Result<Begun<()>> {
@@ -43,7 +43,7 @@ impl Engine {
         if outcome == Outcome::Sent {
             return Ok(Begun::Done(()));
         }
-        self.send_later(ports, to, options, &mut data, (owner, context), outcome).map(Begun::Pending)
+        self.send_later(ports, to, *options, data, (owner, context), outcome).map(Begun::Pending)
     }
 
     /// The common case: a small message, with credit, nothing ahead of it and room in its lane.
@@ -65,33 +65,35 @@ impl Engine {
         if data.len >= express.below || !clear || connection.wallet.balance < credit::cost(data.len) {
             return Outcome::Full;
         }
-        let (port, len) = (&mut ports[express.port], wire::eager_head_len(label) + data.len);
+        let (port, len) = (&mut *ports[express.port], wire::eager_head_len(label) + data.len);
         let Some(room) = port.reserve(express.slot, len) else { return Outcome::Full };
-        let payload = &mut wire::write_eager(room, label, connection.next_out)[..data.len];
+        let payload = wire::write_eager(&mut room[..len], label, connection.next_out);
         // SAFETY: the caller lends `data`, and the reserved room is the port's own memory.
-        unsafe { crate::data::copy(data.start, payload.as_mut_ptr(), data.len) };
+        unsafe { copy(data.start, payload.as_mut_ptr(), data.len) };
         let outcome = port.commit(express.slot, len, urgency);
         connection.next_out = connection.next_out.wrapping_add(1);
         connection.wallet.balance -= credit::cost(data.len);
-        self.lanes[express.lane].note(len, outcome)
+        connection.express_traffic.sent(len);
+        outcome
     }
 
     /// Makes an operation of a send that the express path staged or, with `Full`, did not take.
+    #[inline(never)]
     fn send_later(
         &mut self,
         ports: &mut Ports,
         to: PeerId,
-        options: &SendOptions,
-        data: &mut Data,
+        options: SendOptions,
+        data: Data,
         (owner, context): (Owner, u64),
         outcome: Outcome,
     ) -> Result<OpId> {
         let index = self.admit(to)?;
         let peer = &mut self.peers[index as usize];
         let (id, op) = self.ops.create(owner, context);
-        op.status = Some(Status::new(to, &options.label, data.len()));
+        op.status = Status::new(to, &options.label, data.len());
         (op.peer, op.space, op.synchronous) = (index, options.label.space, options.synchronous);
-        op.data = std::mem::take(data);
+        op.data = data;
         peer.sending += 1;
         if let Outcome::Staged(mark) = outcome {
             op.state = State::Staged;

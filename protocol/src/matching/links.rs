@@ -14,7 +14,7 @@ pub struct Links(Vec<Link>);
 
 impl Links {
     /// Appends `node` to the list that starts at `head`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, head: &mut u32, node: u32) {
         if node as usize >= self.0.len() {
             self.grow(node);
@@ -35,7 +35,7 @@ impl Links {
     }
 
     /// Takes `node` out of the list that starts at `head`.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, head: &mut u32, node: u32) {
         let Link { next, previous } = self.0[node as usize];
         if next == node {

@@ -5,7 +5,7 @@
 //! a list, and one that is not costs a few lookups however deep it is.
 
 mod index;
-pub(crate) mod links;
+mod links;
 mod posted;
 mod unexpected;
 

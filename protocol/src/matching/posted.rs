@@ -1,7 +1,9 @@
-//! Receives that wait for a message. Each is either in the one list or in the table of its mask.
+//! Receives that wait for a message. They are either all in the list, or each in the table of its mask.
+
+use std::collections::VecDeque;
 
 use super::index::Index;
-use super::links::{Links, NONE};
+use super::links::Links;
 use super::{Filter, Key, LONG_WALK};
 
 #[derive(Clone, Copy, Default)]
@@ -11,94 +13,101 @@ struct Node {
 }
 
 /// Receives, named by small numbers of the caller's.
+#[derive(Default)]
 pub struct PostedQueue {
-    nodes: Vec<Node>,
-    links: Links,
-    list: u32,
+    list: VecDeque<(Filter, u32)>,
     /// None is empty, and while there is any, the list is.
     tables: Vec<Index>,
+    /// What the tables know of each receive, by its number.
+    nodes: Vec<Node>,
+    links: Links,
     posted: u64,
-}
-
-impl Default for PostedQueue {
-    fn default() -> Self {
-        Self { nodes: Vec::new(), links: Links::default(), list: NONE, tables: Vec::new(), posted: 0 }
-    }
 }
 
 impl PostedQueue {
     /// Whether no receive waits.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.list == NONE && self.tables.is_empty()
+        self.list.is_empty() && self.tables.is_empty()
     }
 
     /// Adds a receive, whose number is not in the queue.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, receive: u32, filter: Filter) {
+        if self.tables.is_empty() && self.list.len() < self.list.capacity() {
+            self.list.push_back((filter, receive));
+        } else {
+            self.post_slowly(receive, (filter.key.tag, filter.key.origin), (filter.mask.tag, filter.mask.origin));
+        }
+    }
+
+    /// It takes pairs, which travel in registers. A filter would be put together on the stack for the fast
+    /// path too, and copying it from there stalls on the stores just made.
+    #[inline(never)]
+    fn post_slowly(&mut self, receive: u32, key: (u64, u32), mask: (u64, u32)) {
+        let filter = Filter { key: Key { tag: key.0, origin: key.1 }, mask: Key { tag: mask.0, origin: mask.1 } };
+        if self.tables.is_empty() { self.list.push_back((filter, receive)) } else { self.add_to_table(receive, filter) }
+    }
+
+    /// A short cut for messages that come in the order expected: the first of the list, if it takes `key`.
+    #[inline(always)]
+    pub fn first_if_it_takes(&self, key: Key) -> Option<u32> {
+        self.list.front().filter(|(filter, _)| filter.fits(key)).map(|&(_, receive)| receive)
+    }
+
+    /// Removes the receive that `first_if_it_takes` gave.
+    #[inline(always)]
+    pub fn drop_first(&mut self) {
+        self.list.pop_front();
+    }
+
+    /// Removes the oldest receive that takes `key`.
+    pub fn take(&mut self, key: Key) -> Option<u32> {
+        if let Some(receive) = self.take_from_list(|&(filter, _)| filter.fits(key)) {
+            return Some(receive);
+        }
+        let key_of = |node: u32| self.nodes[node as usize].filter.key;
+        let candidates = self.tables.iter().filter_map(|table| table.oldest(key, key_of));
+        candidates.min_by_key(|&node| self.nodes[node as usize].order).inspect(|&found| self.remove_from_table(found))
+    }
+
+    /// Removes a receive that is in the queue.
+    pub fn remove(&mut self, receive: u32) {
+        if self.take_from_list(|entry| entry.1 == receive).is_none() {
+            self.remove_from_table(receive);
+        }
+    }
+
+    /// Removes the first entry that is `wanted`. If that would be a long walk, it moves all to tables instead.
+    fn take_from_list(&mut self, wanted: impl Fn(&(Filter, u32)) -> bool) -> Option<u32> {
+        let found = self.list.iter().take(LONG_WALK).position(wanted);
+        if found.is_none() && self.list.len() > LONG_WALK {
+            while let Some((filter, receive)) = self.list.pop_front() {
+                self.add_to_table(receive, filter);
+            }
+        }
+        self.list.remove(found?).map(|(_, receive)| receive)
+    }
+
+    fn add_to_table(&mut self, receive: u32, filter: Filter) {
         if receive as usize >= self.nodes.len() {
             self.nodes.resize(receive as usize + 1, Node::default());
         }
         self.posted += 1;
         self.nodes[receive as usize] = Node { filter, order: self.posted };
-        if self.tables.is_empty() { self.links.push(&mut self.list, receive) } else { self.add_to_table(receive) }
+        let at = self.tables.iter().position(|table| table.mask == filter.mask).unwrap_or_else(|| {
+            self.tables.push(Index::new(filter.mask));
+            self.tables.len() - 1
+        });
+        self.tables[at].push(&mut self.links, receive, |node| self.nodes[node as usize].filter.key);
     }
 
-    /// Removes the oldest receive that takes `key`.
-    #[inline]
-    pub fn take(&mut self, key: Key) -> Option<u32> {
-        let first = self.list;
-        if self.nodes.get(first as usize).is_some_and(|node| node.filter.fits(key)) {
-            self.links.remove(&mut self.list, first);
-            return Some(first);
-        }
-        let found = self.search(key)?;
-        self.remove(found);
-        Some(found)
-    }
-
-    /// Removes a receive that is in the queue.
-    pub fn remove(&mut self, receive: u32) {
+    fn remove_from_table(&mut self, receive: u32) {
         let mask = self.nodes[receive as usize].filter.mask;
-        let Some(at) = self.tables.iter().position(|table| table.mask == mask) else {
-            return self.links.remove(&mut self.list, receive);
-        };
+        let at = self.tables.iter().position(|table| table.mask == mask).expect("a queued receive has a table");
         self.tables[at].remove(&mut self.links, receive, |node| self.nodes[node as usize].filter.key);
         if self.tables[at].is_empty() {
             self.tables.swap_remove(at);
         }
-    }
-
-    fn search(&mut self, key: Key) -> Option<u32> {
-        if self.tables.is_empty() {
-            let fits = |node: u32| self.nodes[node as usize].filter.fits(key);
-            let stop = self.links.iter(self.list).enumerate().find(|&(walked, node)| fits(node) || walked == LONG_WALK);
-            let (_, node) = stop?;
-            if fits(node) {
-                return Some(node);
-            }
-            self.move_list_to_tables();
-        }
-        let key_of = |node: u32| self.nodes[node as usize].filter.key;
-        let candidates = self.tables.iter().filter_map(|table| table.oldest(key, key_of));
-        candidates.min_by_key(|&node| self.nodes[node as usize].order)
-    }
-
-    #[cold]
-    fn move_list_to_tables(&mut self) {
-        while self.list != NONE {
-            let oldest = self.list;
-            self.links.remove(&mut self.list, oldest);
-            self.add_to_table(oldest);
-        }
-    }
-
-    fn add_to_table(&mut self, receive: u32) {
-        let mask = self.nodes[receive as usize].filter.mask;
-        let at = self.tables.iter().position(|table| table.mask == mask).unwrap_or_else(|| {
-            self.tables.push(Index::new(mask));
-            self.tables.len() - 1
-        });
-        self.tables[at].push(&mut self.links, receive, |node| self.nodes[node as usize].filter.key);
     }
 }

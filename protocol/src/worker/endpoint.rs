@@ -156,16 +156,18 @@ impl Endpoint<'_> {
         let connection = &engine.peers[self.index as usize].connection;
         let describe = |&at: &usize| {
             let lane = &engine.lanes[at];
+            let express =
+                Some(connection.express_traffic).filter(|_| connection.primary == Some(at)).unwrap_or_default();
             LaneReport {
                 transport: engine.transport_name(lane.port),
                 path: lane.info.path.clone(),
                 primary: connection.primary == Some(at),
                 link_bandwidth: Some(lane.info.bandwidth).filter(|&speed| speed > 0),
                 measured_bandwidth: lane.gauge.rate().map(|rate| rate as u64),
-                frames_sent: lane.traffic.frames_sent,
-                bytes_sent: lane.traffic.bytes_sent,
-                frames_received: lane.traffic.frames_received,
-                bytes_received: lane.traffic.bytes_received,
+                frames_sent: lane.traffic.frames_sent + express.frames_sent,
+                bytes_sent: lane.traffic.bytes_sent + express.bytes_sent,
+                frames_received: lane.traffic.frames_received + express.frames_received,
+                bytes_received: lane.traffic.bytes_received + express.bytes_received,
             }
         };
         let unused = engine.unused_paths(&self.worker.ports, self.index);

@@ -14,11 +14,11 @@ impl Worker {
     /// That says nothing of the receiver, unless the send is [synchronous](SendOptions::synchronous). As in
     /// MPI, it may block until the message is received: a large one does, and so does any once the receiver
     /// holds its fill of unmatched messages. The first send to a peer waits for that peer to make progress.
-    #[inline]
+    #[inline(always)]
     pub fn send<'a>(&mut self, to: PeerId, options: impl Into<SendOptions>, data: impl Into<Source<'a>>) -> Result<()> {
         match self.engine.send(&mut self.ports, to, &options.into(), data.into().0, (Owner::Caller, 0), Urgency::Now)? {
             Begun::Done(()) => Ok(()),
-            Begun::Pending(id) => self.finish(id).result().map(drop),
+            Begun::Pending(id) => self.finish(id.index).map(drop),
         }
     }
 
@@ -39,11 +39,11 @@ impl Worker {
     ///
     /// A longer message fills the buffer and fails with [`Truncated`](weftline_core::ErrorKind::Truncated).
     /// A receive that names its source fails if that peer does; one that names none goes on waiting.
-    #[inline]
+    #[inline(always)]
     pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
         match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Caller, 0))? {
             Begun::Done((status, error)) => error.map_or(Ok(status), Err),
-            Begun::Pending(id) => self.finish(id).result(),
+            Begun::Pending(id) => self.finish(id.index),
         }
     }
 }

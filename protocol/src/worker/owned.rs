@@ -9,7 +9,7 @@ use crate::{Buffer, PeerId, Request, Selector, SendOptions, Status};
 
 impl Worker {
     /// Starts a send. Exactly one completion follows, with the buffer and with any error.
-    #[inline]
+    #[inline(always)]
     pub fn send_owned(
         &mut self,
         to: PeerId,
@@ -20,9 +20,9 @@ impl Worker {
         let (options, mut buffer, poster) = (options.into(), buffer.into(), (Owner::Queue, context));
         let data = match buffer.as_source() {
             Ok(data) => data,
-            Err(error) => return Request(self.finished(poster, None, Some(error), Some(buffer))),
+            Err(error) => return Request(self.finished(poster, Status::UNMATCHED, Some(error), Some(buffer))),
         };
-        let status = Some(Status::new(to, &options.label, data.len()));
+        let status = Status::new(to, &options.label, data.len());
         Request(match self.engine.send(&mut self.ports, to, &options, data, poster, Urgency::Batch) {
             Ok(Begun::Done(())) => self.finished(poster, status, None, Some(buffer)),
             Ok(Begun::Pending(id)) => self.hold(id, buffer),
@@ -33,7 +33,7 @@ impl Worker {
     /// Starts a receive. Exactly one completion follows, with the buffer and with any error.
     ///
     /// A `Vec` is filled up to its capacity, and comes back with the length that was received.
-    #[inline]
+    #[inline(always)]
     pub fn recv_owned(&mut self, selector: impl Into<Selector>, buffer: impl Into<Buffer>, context: u64) -> Request {
         let (mut buffer, poster) = (buffer.into(), (Owner::Queue, context));
         // SAFETY: no bytes are claimed.
@@ -43,7 +43,7 @@ impl Worker {
         Request(self.own_receive(begun, poster, buffer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn own_receive(
         &mut self,
         begun: Result<Begun<(Status, Option<Error>)>>,
@@ -54,26 +54,26 @@ impl Worker {
             Ok(Begun::Done((status, error))) => {
                 // SAFETY: a vector cannot fail to take bytes, so it has all that fit.
                 unsafe { buffer.set_received(status.len) };
-                self.finished(poster, Some(status), error, Some(buffer))
+                self.finished(poster, status, error, Some(buffer))
             }
             // Posting polls nothing, so if this has finished already, it did so without a byte.
             Ok(Begun::Pending(id)) => self.hold(id, buffer),
-            Err(error) => self.finished(poster, None, Some(error), Some(buffer)),
+            Err(error) => self.finished(poster, Status::UNMATCHED, Some(error), Some(buffer)),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(&mut self, id: OpId, buffer: Buffer) -> OpId {
         self.engine.ops[id.index].buffer = Some(buffer);
         id
     }
 
     /// Makes an operation that is over already.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finished(
         &mut self,
         (owner, context): (Owner, u64),
-        status: Option<Status>,
+        status: Status,
         error: Option<Error>,
         buffer: Option<Buffer>,
     ) -> OpId {

@@ -6,7 +6,7 @@ use weftline_core::transport::Urgency;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::engine::{Begun, Owner, State};
+use crate::engine::{Begun, Owner};
 use crate::{Completion, PeerId, Posted, Request, Selector, SendOptions, Source, Target};
 
 impl Worker {
@@ -15,7 +15,7 @@ impl Worker {
     /// # Safety
     /// What `data` describes stays valid and unchanged until the send is done, its completion is ready, or
     /// the worker has been dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send<'a>(
         &mut self,
         to: PeerId,
@@ -36,7 +36,7 @@ impl Worker {
     /// What `data` describes stays valid and otherwise untouched until the receive is done, its completion
     /// is ready, or the worker has been dropped. If a peer on this host may be stopped in the middle of a
     /// copy for longer than `WEFTLINE_LINGER`, dropping the worker is not enough.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_recv<'a>(
         &mut self,
         selector: impl Into<Selector>,
@@ -44,23 +44,21 @@ impl Worker {
         context: u64,
     ) -> Result<Posted<Completion>> {
         Ok(match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Queue, context))? {
-            Begun::Done((status, error)) => {
-                Posted::Done(Completion { context, status: Some(status), error, buffer: None })
-            }
+            Begun::Done((status, error)) => Posted::Done(Completion { context, status, error, buffer: None }),
             Begun::Pending(id) => Posted::Pending(Request(id)),
         })
     }
 
     /// Takes the oldest completion that is ready. It makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        self.engine.ops.oldest_finished().map(|op| self.engine.ops.take(op))
+        self.engine.ops.take_oldest()
     }
 
     /// Makes progress until a completion is ready, and takes the oldest; `None` once `timeout` has passed.
-    #[inline]
+    #[inline(always)]
     pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        self.wait_until(timeout, Duration::MAX, |worker, _| worker.engine.ops.oldest_finished().is_some());
+        self.wait_until(timeout, Duration::MAX, |worker, _| worker.engine.ops.has_finished());
         self.next_completion()
     }
 
@@ -68,17 +66,15 @@ impl Worker {
     /// It fails only if the completion was taken before.
     pub fn wait(&mut self, request: Request) -> Result<Completion> {
         self.check(request)?;
-        Ok(self.finish(request.0))
+        self.wait_for(request.0.index, None);
+        Ok(self.engine.ops.take_early(request.0.index))
     }
 
     /// As [`wait`](Self::wait), but gives `None` once `timeout` has passed; the operation then goes on.
     /// With a timeout of zero it polls once.
     pub fn wait_timeout(&mut self, request: Request, timeout: Duration) -> Result<Option<Completion>> {
         self.check(request)?;
-        let op = request.0.index;
-        let finished =
-            self.wait_until(Some(timeout), Duration::MAX, |worker, _| worker.engine.ops[op].state == State::Finished);
-        Ok(finished.then(|| self.engine.ops.take(op)))
+        Ok(self.wait_for(request.0.index, Some(timeout)).then(|| self.engine.ops.take_early(request.0.index)))
     }
 
     /// Cancels a receive that has not matched, or a send of which nothing has left. Returns whether it did:

@@ -7,7 +7,7 @@ use weftline_core::transport::Urgency;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::engine::{Begun, OpId, Owner, State};
+use crate::engine::{Begun, Owner};
 use crate::{Claim, Pattern, PeerId, Selector, SendOptions, Source, Status, Target};
 
 const POSTER: (Owner, u64) = (Owner::Scope, 0);
@@ -21,7 +21,13 @@ pub struct Scope<'scope, 'env> {
 
 /// An operation of a scope. Dropping it leaves the operation to the end of the scope.
 #[derive(Debug)]
-pub struct Pending<'scope>(OpId, PhantomData<&'scope mut &'scope ()>);
+pub struct Pending<'scope>(Progress, PhantomData<&'scope mut &'scope ()>);
+
+#[derive(Clone, Copy, Debug)]
+enum Progress {
+    Done(Status),
+    Running(u32),
+}
 
 /// Aborts what is left of the scope, on every way out of it.
 struct Guard<'a>(&'a mut Worker);
@@ -44,29 +50,39 @@ impl Worker {
 
     fn drain_scope(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        while let Some(op) = { self.engine.ops.scoped().next() } {
-            outcome = outcome.and(self.finish(self.engine.ops.id(op)).result().map(drop));
+        for place in 0..self.engine.ops.scope_len() {
+            if let Some(Err(error)) = self.engine.ops.scoped(place).map(|op| self.finish(op)) {
+                outcome = outcome.and(Err(error));
+            }
         }
+        self.engine.ops.close_scope();
         outcome
+    }
+
+    #[cold]
+    fn abort_scope(&mut self) {
+        let error = Error::new(ErrorKind::Cancelled, "the operation's scope failed");
+        for place in 0..self.engine.ops.scope_len() {
+            self.engine.ops.scoped(place).into_iter().for_each(|op| self.engine.abort(op, error.clone()));
+        }
+        self.pump();
+        // The errors are the ones just made.
+        let _ = self.drain_scope();
     }
 }
 
 impl Drop for Guard<'_> {
+    #[inline]
     fn drop(&mut self) {
-        let left: Vec<u32> = self.0.engine.ops.scoped().collect();
-        if !left.is_empty() {
-            let error = Error::new(ErrorKind::Cancelled, "the operation's scope failed");
-            left.into_iter().for_each(|op| self.0.engine.abort(op, error.clone()));
-            self.0.pump();
-            // The errors are the ones just made.
-            let _ = self.0.drain_scope();
+        if self.0.engine.ops.scope_len() > 0 {
+            self.0.abort_scope();
         }
     }
 }
 
 impl<'scope, 'env> Scope<'scope, 'env> {
     /// Starts a send. After an error nothing was sent.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         to: PeerId,
@@ -75,39 +91,45 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     ) -> Result<Pending<'scope>> {
         let (options, data, worker) = (options.into(), data.into().0, &mut *self.worker);
         let status = Status::new(to, &options.label, data.len());
-        let id = match worker.engine.send(&mut worker.ports, to, &options, data, POSTER, Urgency::Batch)? {
-            Begun::Done(()) => worker.finished(POSTER, Some(status), None, None),
-            Begun::Pending(id) => id,
+        let progress = match worker.engine.send(&mut worker.ports, to, &options, data, POSTER, Urgency::Batch)? {
+            Begun::Done(()) => Progress::Done(status),
+            Begun::Pending(id) => Progress::Running(id.index),
         };
-        Ok(Pending(id, PhantomData))
+        Ok(Pending(progress, PhantomData))
     }
 
     /// Starts a receive. After an error no message was taken.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
         let worker = &mut *self.worker;
-        let id = match worker.engine.receive(&mut worker.ports, &selector.into().0, data.into().0, POSTER)? {
-            Begun::Done((status, error)) => worker.finished(POSTER, Some(status), error, None),
-            Begun::Pending(id) => id,
+        let progress = match worker.engine.receive(&mut worker.ports, &selector.into().0, data.into().0, POSTER)? {
+            Begun::Done((status, None)) => Progress::Done(status),
+            Begun::Done((status, error)) => Progress::Running(worker.finished(POSTER, status, error, None).index),
+            Begun::Pending(id) => Progress::Running(id.index),
         };
-        Ok(Pending(id, PhantomData))
+        Ok(Pending(progress, PhantomData))
     }
 
     /// Makes progress until the operation has finished, and gives its result.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, pending: Pending<'scope>) -> Result<Status> {
-        self.worker.finish(pending.0).result()
+        match pending.0 {
+            Progress::Done(status) => Ok(status),
+            Progress::Running(op) => self.worker.finish(op),
+        }
     }
 
     /// Makes progress for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&mut self, pending: &Pending<'scope>, timeout: Duration) -> bool {
-        let op = pending.0.index;
-        self.worker.wait_until(Some(timeout), Duration::MAX, |worker, _| worker.engine.ops[op].state == State::Finished)
+        match pending.0 {
+            Progress::Done(_) => true,
+            Progress::Running(op) => self.worker.wait_for(op, Some(timeout)),
+        }
     }
 
     /// As [`Worker::cancel`]. Wait for a cancelled operation, or its error becomes the scope's.
     pub fn cancel(&mut self, pending: &Pending<'scope>) -> bool {
-        self.worker.engine.cancel(pending.0.index)
+        matches!(pending.0, Progress::Running(op) if self.worker.engine.cancel(op))
     }
 
     /// As [`Worker::progress`].

@@ -9,11 +9,11 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use weftline_core::{Error, Result};
 
 use super::Worker;
-use crate::Completion;
-use crate::engine::{OpId, State};
+use crate::Status;
+use crate::engine::State;
 
 /// Idle polls between looks at the clock.
-const POLLS_A_LOOK: u32 = 16;
+const POLLS_A_LOOK: u32 = 32;
 /// How long to keep the core before offering it to others. A reply from another core comes sooner.
 const SELFISH: Duration = Duration::from_micros(2);
 /// The sleep while something is awaited that no descriptor reports.
@@ -66,15 +66,21 @@ impl Worker {
     /// It spins for `WEFTLINE_SPIN` and then sleeps. Returns false for the timeout alone.
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> bool {
         self.wait_until(timeout, Duration::MAX, |worker, moved| {
-            moved || worker.engine.ops.oldest_finished().is_some() || worker.waker.take()
+            moved || worker.engine.ops.has_finished() || worker.waker.take()
         })
     }
 
-    /// Waits for an operation that has not been taken, and takes it.
-    #[inline]
-    pub(super) fn finish(&mut self, id: OpId) -> Completion {
-        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.ops[id.index].state == State::Finished);
-        self.engine.ops.take(id.index)
+    /// Waits for an operation that has not been taken. Returns whether it finished in time.
+    #[inline(always)]
+    pub(super) fn wait_for(&mut self, op: u32, timeout: Option<Duration>) -> bool {
+        self.wait_until(timeout, Duration::MAX, move |worker, _| worker.engine.ops[op].state == State::Finished)
+    }
+
+    /// Waits for an operation of a blocking call or a scope, and takes its result.
+    #[inline(always)]
+    pub(super) fn finish(&mut self, op: u32) -> Result<Status> {
+        self.wait_for(op, None);
+        self.engine.ops.take_result(op)
     }
 
     /// Waits for something that only asking the kernel reveals.
@@ -83,16 +89,23 @@ impl Worker {
     }
 
     /// Makes progress until `done`, which is told whether the last poll moved anything, or until the timeout.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait_until(
         &mut self,
         timeout: Option<Duration>,
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        if done(self, false) {
-            return true;
-        }
+        done(self, false) || self.keep_waiting(timeout, longest_sleep, done)
+    }
+
+    #[inline(never)]
+    fn keep_waiting(
+        &mut self,
+        timeout: Option<Duration>,
+        longest_sleep: Duration,
+        mut done: impl FnMut(&mut Self, bool) -> bool,
+    ) -> bool {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (mut polls, mut idle_since) = (0, None);
         loop {
@@ -104,6 +117,8 @@ impl Worker {
             }
             if moved {
                 idle_since = None;
+            } else {
+                std::hint::spin_loop();
             }
             if polls % POLLS_A_LOOK == 0 || timeout == Some(Duration::ZERO) {
                 let now = Instant::now();

@@ -17,6 +17,7 @@ use std::sync::atomic::Ordering;
 pub const LINE: usize = 64;
 pub const HEADER: usize = 8;
 
+const AHEAD: usize = 16 * LINE;
 const LEN_BITS: u32 = 16;
 const STAMP_SHIFT: u32 = LEN_BITS + 3;
 
@@ -24,13 +25,15 @@ const STAMP_SHIFT: u32 = LEN_BITS + 3;
 pub trait Memory {
     fn load(&self, offset: usize, order: Ordering) -> u64;
     fn store(&self, offset: usize, value: u64, order: Ordering);
+    /// A hint that this line is about to be written.
+    fn prefetch(&self, _offset: usize) {}
 }
 
 /// Where a ring lies in its memory.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub start: usize,
-    /// A power of two, of at least four lines.
+    /// A power of two, of at least four lines. One spare line follows it.
     pub size: usize,
     /// The offset of the consumer's word.
     pub head: usize,
@@ -64,13 +67,18 @@ pub enum Kind {
 
 #[inline]
 fn footprint(len: usize) -> usize {
-    (HEADER + len).next_multiple_of(LINE)
+    (HEADER + len + LINE - 1) & !(LINE - 1)
 }
 
-/// The upper bits of the header at `position`. They are never zero, which fresh memory is.
-#[inline]
-fn stamp(position: u64) -> u64 {
-    (position / LINE as u64 * 2 + 1) & (u64::MAX >> STAMP_SHIFT)
+/// The header of a record at `position`. A bit of its stamp is always set, as fresh memory is zero.
+#[inline(always)]
+fn header(position: u64, kind: Kind, len: usize) -> u64 {
+    position << (STAMP_SHIFT + 1 - LINE.ilog2()) | 1 << STAMP_SHIFT | (kind as u64) << LEN_BITS | len as u64
+}
+
+#[inline(always)]
+fn is_header_of(word: u64, position: u64) -> bool {
+    word ^ header(position, Kind::Whole, 0) < 1 << STAMP_SHIFT
 }
 
 pub struct Producer {
@@ -78,32 +86,36 @@ pub struct Producer {
     tail: u64,
     /// The position up to which the ring is known to be free.
     limit: u64,
+    /// The tail's offset, and how much may be written there. Both follow from the above, and keep sends short.
+    at: usize,
+    room: usize,
 }
 
 impl Producer {
     pub fn new(shape: Shape) -> Self {
-        Self { shape, tail: 0, limit: shape.size as u64 }
+        Self { shape, tail: 0, limit: shape.size as u64, at: shape.start, room: 0 }
     }
 
     /// The offset at which to write a payload of `len` bytes, or `None` while there is no room.
     /// The record, with one more line, fits in seven eighths of the ring.
-    #[inline]
     pub fn reserve(&mut self, memory: &impl Memory, len: usize) -> Option<usize> {
-        let size = footprint(len);
-        let fits = size <= self.shape.room_before_end(self.tail) && self.tail + (size + LINE) as u64 <= self.limit;
-        (fits || self.make_room(memory, size)).then(|| self.shape.offset(self.tail) + HEADER)
-    }
-
-    #[cold]
-    fn make_room(&mut self, memory: &impl Memory, size: usize) -> bool {
-        let to_end = self.shape.room_before_end(self.tail);
-        if size > to_end {
-            if !self.has_free(memory, to_end + LINE) {
-                return false;
-            }
+        let (size, to_end) = (footprint(len), self.shape.room_before_end(self.tail));
+        if size > to_end && self.has_free(memory, to_end + LINE) {
             self.advance(memory, Kind::Pad, 0, to_end);
         }
-        self.has_free(memory, size + LINE)
+        self.has_free(memory, size + LINE);
+        self.reserve_known(len)
+    }
+
+    /// As `reserve`, where that needs neither a wrap nor a look at the head.
+    #[inline(always)]
+    pub fn reserve_known(&self, len: usize) -> Option<usize> {
+        (footprint(len) <= self.room).then_some(self.at + HEADER)
+    }
+
+    #[inline(always)]
+    pub fn next_offset(&self) -> usize {
+        self.at
     }
 
     /// Whether `size` bytes are free, after a fresh look at the head if need be.
@@ -112,7 +124,10 @@ impl Producer {
             // Pairs with the store in `Consumer::publish`: the consumer has finished reading up to there.
             self.limit = memory.load(self.shape.head, Ordering::Acquire).min(self.tail) + self.shape.size as u64;
         }
-        self.tail + size as u64 <= self.limit
+        let free = self.limit.saturating_sub(self.tail) as usize;
+        (self.at, self.room) =
+            (self.shape.offset(self.tail), free.saturating_sub(LINE).min(self.shape.room_before_end(self.tail)));
+        size <= free
     }
 
     /// Whether the consumer has said that it is done with everything.
@@ -121,22 +136,27 @@ impl Producer {
     }
 
     /// Publishes the record that was reserved, or a `Switch` after `has_free(LINE)`.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, memory: &impl Memory, kind: Kind, len: usize) {
         self.advance(memory, kind, len, footprint(len));
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, memory: &impl Memory, kind: Kind, len: usize, size: usize) {
-        let next = self.tail + size as u64;
-        // That word is free, or else it is a header of the last lap and so is left alone.
-        if memory.load(self.shape.offset(next), Ordering::Relaxed) >> STAMP_SHIFT == stamp(next) {
-            memory.store(self.shape.offset(next), 0, Ordering::Relaxed);
+        let (at, tail) = (self.at, self.tail);
+        (self.at, self.tail, self.room) = (at + size, tail + size as u64, self.room.saturating_sub(size));
+        // That word is free, or a header of the last lap and so left alone, or in the spare line past the end.
+        if is_header_of(memory.load(self.at, Ordering::Relaxed), self.tail) {
+            memory.store(self.at, 0, Ordering::Relaxed);
         }
-        let header = stamp(self.tail) << STAMP_SHIFT | (kind as u64) << LEN_BITS | len as u64;
-        // Pairs with the load in `Consumer::peek`, for the payload and for the word just spoiled.
-        memory.store(self.shape.offset(self.tail), header, Ordering::Release);
-        self.tail = next;
+        // Pairs with the consumer's loads, for the payload and for the word just spoiled.
+        memory.store(at, header(tail, kind, len), Ordering::Release);
+        // Taking free lines from the consumer's cache early keeps later stores from waiting for them.
+        let (mut ahead, end) = if size > AHEAD { (LINE, size.min(5 * AHEAD)) } else { (AHEAD, AHEAD + size) };
+        while ahead < end.min(self.room) {
+            memory.prefetch(self.at + ahead);
+            ahead += LINE;
+        }
     }
 }
 
@@ -164,26 +184,36 @@ impl Consumer {
         Self { shape, head: 0, published: 0 }
     }
 
-    #[inline]
+    /// The next record, if it is a whole frame: the common case, in a few instructions.
+    #[inline(always)]
+    pub fn peek_whole(&self, memory: &impl Memory) -> Option<Record> {
+        let at = self.shape.offset(self.head);
+        let len = memory.load(at, Ordering::Acquire) ^ header(self.head, Kind::Whole, 0);
+        let fits = len < self.shape.room_before_end(self.head).min(1 << LEN_BITS) as u64 - (HEADER as u64 - 1);
+        fits.then_some(Record { kind: Kind::Whole, offset: at + HEADER, len: len as usize })
+    }
+
+    /// Whether there is a next record.
+    #[inline(always)]
+    pub fn is_ready(&self, memory: &impl Memory) -> bool {
+        is_header_of(memory.load(self.shape.offset(self.head), Ordering::Acquire), self.head)
+    }
+
     pub fn peek(&self, memory: &impl Memory) -> Option<Result<Record, Damaged>> {
         let at = self.shape.offset(self.head);
-        let header = memory.load(at, Ordering::Acquire);
-        if header >> STAMP_SHIFT != stamp(self.head) {
-            return None;
-        }
-        let len = usize::from(header as u16);
-        let kind =
-            [Kind::Whole, Kind::First, Kind::More, Kind::Switch, Kind::Pad].get((header >> LEN_BITS & 7) as usize);
+        let word = Some(memory.load(at, Ordering::Acquire)).filter(|&word| is_header_of(word, self.head))?;
+        let len = usize::from(word as u16);
+        let kind = [Kind::Whole, Kind::First, Kind::More, Kind::Switch, Kind::Pad].get((word >> LEN_BITS & 7) as usize);
         Some(match kind {
             Some(&kind) if HEADER + len <= self.shape.room_before_end(self.head) => {
                 Ok(Record { kind, offset: at + HEADER, len })
             }
-            _ => Err(Damaged(header)),
+            _ => Err(Damaged(word)),
         })
     }
 
     /// Moves past `record`. Returns whether it is time to `publish`.
-    #[inline]
+    #[inline(always)]
     pub fn consume(&mut self, record: &Record) -> bool {
         let size = if record.kind == Kind::Pad { self.shape.room_before_end(self.head) } else { footprint(record.len) };
         self.head += size as u64;

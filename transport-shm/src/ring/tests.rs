@@ -30,12 +30,12 @@ impl Memory for Vec<AtomicU64> {
 }
 
 fn shape(lines: usize) -> Shape {
-    Shape { start: 0, size: lines * LINE, head: lines * LINE }
+    Shape { start: 0, size: lines * LINE, head: lines * LINE + 8 }
 }
 
 /// The worst payload: a word that will look like the header of its line on the next lap.
 fn forged(shape: Shape, position: u64, number: u64) -> u64 {
-    stamp(position + shape.size as u64) << STAMP_SHIFT | (number * 8)
+    header(position / 64 * 64 + shape.size as u64, Kind::Whole, number as usize * 8)
 }
 
 /// Sends a record of `words` words, of which every `step`th is written, and returns their values.
@@ -52,7 +52,7 @@ fn send(producer: &mut Producer, memory: &impl Memory, words: usize, step: usize
 }
 
 fn receive(consumer: &mut Consumer, memory: &impl Memory, step: usize) -> Option<Vec<u64>> {
-    let record = consumer.peek(memory)?.unwrap();
+    let record = consumer.peek_whole(memory).map(Ok).or_else(|| consumer.peek(memory))?.unwrap();
     let values = (0..record.len / 8).step_by(step).map(|word| memory.load(record.offset + word * 8, Ordering::Relaxed));
     let values = values.collect();
     if consumer.consume(&record) {
@@ -64,7 +64,7 @@ fn receive(consumer: &mut Consumer, memory: &impl Memory, step: usize) -> Option
 proptest! {
     #[test]
     fn the_ring_is_a_queue_whatever_the_payload(steps in prop::collection::vec(prop::option::of(0..100usize), 0..400)) {
-        let memory = vec![Cell::new(0); 16 * 8 + 1];
+        let memory = vec![Cell::new(0); 16 * 8 + 2];
         let (mut producer, mut consumer, mut model) = (Producer::new(shape(16)), Consumer::new(shape(16)), VecDeque::new());
         for (number, step) in steps.into_iter().enumerate() {
             let Some(words) = step else {
@@ -87,10 +87,12 @@ proptest! {
 
     #[test]
     fn no_header_leads_outside_the_ring(low in 0..1u64 << STAMP_SHIFT, line in 0..16u64) {
-        let memory = vec![Cell::new(0); 16 * 8 + 1];
+        let memory = vec![Cell::new(0); 16 * 8 + 2];
         let consumer = Consumer { head: line * 64, ..Consumer::new(shape(16)) };
-        memory.store(line as usize * 64, stamp(line * 64) << STAMP_SHIFT | low, Ordering::Relaxed);
-        if let Ok(record) = consumer.peek(&memory).unwrap() {
+        memory.store(line as usize * 64, header(line * 64, Kind::Whole, 0) | low, Ordering::Relaxed);
+        let record = consumer.peek(&memory).unwrap().ok();
+        prop_assert_eq!(consumer.peek_whole(&memory), record.filter(|record| record.kind == Kind::Whole));
+        if let Some(record) = record {
             prop_assert!(record.offset + record.len <= 16 * LINE);
         }
     }
@@ -101,7 +103,7 @@ fn explore(sizes: &'static [usize]) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(move || {
-        let memory = Arc::new((0..=4 * 8).map(|_| AtomicU64::new(0)).collect::<Vec<_>>());
+        let memory = Arc::new((0..4 * 8 + 2).map(|_| AtomicU64::new(0)).collect::<Vec<_>>());
         let shared = memory.clone();
         let sender = loom::thread::spawn(move || {
             let mut producer = Producer::new(shape(4));
