@@ -4,6 +4,7 @@
 
 mod activity;
 mod address;
+mod copy;
 mod error;
 pub mod handshake;
 mod identity;

@@ -1,6 +1,7 @@
 //! Memory registration: making a region reachable by a peer's transport.
 
 use crate::Result;
+pub use crate::copy::copy;
 
 /// Where a region's bytes live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,29 +75,6 @@ impl Region {
     pub unsafe fn bytes<'a>(self) -> &'a [u8] {
         // SAFETY: the caller's promise. An empty region may have any pointer, so it is not followed.
         if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start, self.len) } }
-    }
-}
-
-/// `memcpy`, without the call for up to 32 bytes.
-///
-/// # Safety
-/// As for `ptr::copy_nonoverlapping`.
-#[inline(always)]
-pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise. Each arm picks a width of at most `len`, so both moves stay within it.
-    let both_ends = |width: usize| unsafe {
-        std::ptr::copy_nonoverlapping(from, to, width);
-        std::ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
-    };
-    match len {
-        8..=16 => both_ends(8),
-        17..=32 => both_ends(16),
-        4..8 => both_ends(4),
-        2..4 => both_ends(2),
-        1 => both_ends(1),
-        0 => {}
-        // SAFETY: the caller's promise.
-        _ => unsafe { std::ptr::copy_nonoverlapping(from, to, len) },
     }
 }
 

@@ -152,15 +152,22 @@ impl Neighbour {
         self.process.as_fd()
     }
 
-    /// Starts a fetch, with a board if one is free.
-    pub fn begin(&mut self, inbox: &Arc<Segment>, key: &[u8], target: Region) -> Option<(Job, Option<Invitation>)> {
+    /// Starts a fetch, with a board if one is free. In a stream, the two sides share out whole messages rather
+    /// than halves, which saves a system call on each.
+    pub fn begin(
+        &mut self,
+        inbox: &Arc<Segment>,
+        key: &[u8],
+        target: Region,
+        in_stream: bool,
+    ) -> Option<(Job, Option<Invitation>)> {
         let (&[source, len, address, value], []) = key.as_chunks::<8>() else { return None };
         let [source, len, address, value] = [source, len, address, value].map(u64::from_le_bytes);
         if len < target.len as u64 {
             return None;
         }
-        let (chunks, free) = (Chunks::of(target.len), self.boards.trailing_ones() as usize);
-        let board = (free < BOARD_COUNT && chunks.count > 1).then(|| {
+        let (chunks, free) = (Chunks::of(target.len, in_stream), self.boards.trailing_ones() as usize);
+        let board = (free < BOARD_COUNT).then(|| {
             self.boards |= 1 << free;
             self.generation = self.generation.wrapping_add(1);
             let board = Board { index: free, generation: self.generation };
@@ -168,7 +175,8 @@ impl Neighbour {
             board.claims(inbox).store(board.word(0, chunks.count), Ordering::Release);
             board
         });
-        let invitation = board.map(|board| [board.word(0, board.index), target.start as u64, target.len as u64]);
+        let invitation =
+            board.map(|board| [board.word(in_stream.into(), board.index), target.start as u64, target.len as u64]);
         let (inbox, process, witness) = (inbox.clone(), self.process.clone(), Witness { address, value });
         let job = Job {
             pid: self.pid,
@@ -194,10 +202,10 @@ impl Neighbour {
     /// Writes chunks of `source` for the peer's fetch. Returns whether some may be left.
     pub fn assist(&mut self, outbox: &Segment, socket: BorrowedFd<'_>, invitation: Invitation, source: &[u8]) -> bool {
         let [name, target, len] = invitation;
-        let board = Board { index: name as u32 as usize, generation: (name >> 32) as u32 };
+        let board = Board { index: usize::from(name as u16), generation: (name >> 32) as u32 };
         let source = usize::try_from(len).ok().and_then(|len| source.get(..len));
         let Some(source) = source.filter(|_| board.index < BOARD_COUNT && self.may_write) else { return false };
-        let chunks = Chunks::of(source.len());
+        let chunks = Chunks::of(source.len(), name >> 16 & 1 == 1);
         for _ in 0..ASSIST_CHUNKS {
             let claim = |word: u64| {
                 let (front, back) = board.ends(word)?;
@@ -249,9 +257,12 @@ struct Chunks {
 }
 
 impl Chunks {
-    fn of(total: usize) -> Self {
-        let len =
-            total.div_ceil(2).clamp(1, MAX_CHUNK).max(total.div_ceil(usize::from(u16::MAX))).next_multiple_of(4096);
+    fn of(total: usize, in_stream: bool) -> Self {
+        let len = total
+            .div_ceil(if in_stream { 1 } else { 2 })
+            .clamp(1, MAX_CHUNK)
+            .max(total.div_ceil(usize::from(u16::MAX)))
+            .next_multiple_of(4096);
         Self { len, count: total.div_ceil(len) }
     }
 }

@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use rustix::net::SendFlags;
 use weftline_core::Activity;
-use weftline_core::memory::Region;
+use weftline_core::memory::{Region, copy};
 use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
 
 use crate::bell::Bell;
@@ -37,7 +37,7 @@ const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);
 
 pub const MAX_RESERVE: usize = (4 << 10) + LINE;
 pub const LEND_FROM: usize = MAX_RESERVE - 48;
-pub const EAGER_LIMIT: usize = 64 << 10;
+pub const EAGER_LIMIT: usize = 32 << 10;
 /// A longer frame asks for the wide ring even while the narrow one has room.
 const NARROW_FRAME: usize = 1 << 10;
 /// Records that one poll takes from one lane.
@@ -264,7 +264,7 @@ impl Lane {
         room[..8].copy_from_slice(&(rest.len as u64).to_le_bytes());
         room[8..8 + head.len()].copy_from_slice(head);
         // SAFETY: the caller lends the body.
-        room[8 + head.len()..].copy_from_slice(unsafe { first.bytes() });
+        unsafe { copy(first.start, room[8 + head.len()..].as_mut_ptr(), first.len) };
         self.publish(Kind::First, len);
         self.backlog = Some(Backlog { left: rest, copy: None });
         self.push(spare_wide);
@@ -274,18 +274,18 @@ impl Lane {
 
     /// Writes what fits of the backlog. Returns whether anything did.
     pub fn push(&mut self, spare_wide: &mut usize) -> bool {
-        let Some(Backlog { left: whole, copy }) = self.backlog.take() else { return false };
+        let Some(Backlog { left: whole, copy: kept }) = self.backlog.take() else { return false };
         let (mut left, piece) = (whole, self.piece(whole.len));
         while left.len > 0 {
             // A short remainder rides with the piece before it.
             let next = left.part(0, if left.len < piece + piece / 4 { left.len } else { piece });
             let Some(room) = self.reserve(next.len, spare_wide) else { break };
-            // SAFETY: a backlog is lent until it is flushed, or else lies in `copy`.
-            room.copy_from_slice(unsafe { next.bytes() });
+            // SAFETY: a backlog is lent until it is flushed, or else lies in `kept`.
+            unsafe { copy(next.start, room.as_mut_ptr(), next.len) };
             self.publish(Kind::More, next.len);
             left = left.part(next.len, usize::MAX);
         }
-        self.backlog = (left.len > 0).then_some(Backlog { left, copy });
+        self.backlog = (left.len > 0).then_some(Backlog { left, copy: kept });
         left.len < whole.len
     }
 

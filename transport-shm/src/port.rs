@@ -317,7 +317,11 @@ impl Port for ShmPort {
 
     unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
         let lane = &mut self.lanes[slot];
-        let begun = lane.neighbour.as_mut().ok().and_then(|neighbour| neighbour.begin(&lane.inbox, key, target));
+        let begun = lane
+            .neighbour
+            .as_mut()
+            .ok()
+            .and_then(|neighbour| neighbour.begin(&lane.inbox, key, target, !self.fetches.is_empty()));
         let Some((job, invitation)) = begun else { return Fetch::Declined };
         self.fetches.push_back(Fetching { token, slot: Some(slot), job });
         Fetch::Started(invitation)

@@ -1,4 +1,5 @@
-//! Frames over one connected socket, each behind its length as a little-endian `u32`.
+//! Frames over one connected socket, each behind a prefix: its length (3 bytes, little-endian) and the
+//! number of padding bytes that come before it (1).
 //!
 //! A frame counts as sent only when the kernel has it *and* it lies within the peer's receive window. From
 //! then on its delivery needs nothing of either process, however long the receiver computes. The window's
@@ -17,6 +18,9 @@ use crate::exit::Listed;
 use crate::health::{self, Watch};
 
 const PREFIX: usize = 4;
+/// A lent body starts this far into its write. The kernel copies it to the same offset of a page, and on some
+/// processors that is twenty times slower when it lands 1 to 31 bytes after the source's place in its own page.
+const BODY_OFFSET: usize = 64;
 pub const MAX_RESERVE: usize = (32 << 10) + 64;
 pub const LEND_FROM: usize = 16 << 10;
 pub const EAGER_LIMIT: usize = 1 << 20;
@@ -122,7 +126,7 @@ impl Stream {
     /// The first frame since the last poll goes at once, for latency. Those that follow wait for company.
     #[inline]
     pub fn commit(&mut self, len: usize, urgency: Urgency, poll: u64) -> Outcome {
-        self.accept(len, 0);
+        self.accept(0, len, 0);
         if !self.blocked && (urgency == Urgency::Now || self.wrote_in != poll || self.filled >= STAGE_LIMIT) {
             self.wrote_in = poll;
             self.write();
@@ -130,20 +134,24 @@ impl Stream {
         self.outcome()
     }
 
-    /// Takes the `len` bytes that were reserved as the start of a frame with `body` more.
+    /// Takes reserved bytes as padding and the first `len` of a frame that has `body` more.
     #[inline]
-    fn accept(&mut self, len: usize, body: usize) {
-        self.stage[self.filled..][..PREFIX].copy_from_slice(&((len + body) as u32).to_le_bytes());
-        self.filled += PREFIX + len;
-        self.accepted += (PREFIX + len + body) as u64;
+    fn accept(&mut self, padding: usize, len: usize, body: usize) {
+        self.stage[self.filled..][..PREFIX].copy_from_slice(&(((len + body) | padding << 24) as u32).to_le_bytes());
+        self.filled += PREFIX + padding + len;
+        self.accepted += (PREFIX + padding + len + body) as u64;
     }
 
     /// # Safety
     /// As for `Port::lend`.
     pub unsafe fn lend(&mut self, head: &[u8], body: Region) -> Outcome {
-        let Some(room) = (if self.blocked { None } else { self.reserve(head.len()) }) else { return Outcome::Full };
-        room.copy_from_slice(head);
-        self.accept(head.len(), body.len);
+        let padding = BODY_OFFSET.saturating_sub(PREFIX + head.len());
+        let Some(room) = (if self.blocked { None } else { self.reserve(padding + head.len()) }) else {
+            return Outcome::Full;
+        };
+        room[..padding].fill(0);
+        room[padding..].copy_from_slice(head);
+        self.accept(padding, head.len(), body.len);
         self.lent = Some(body);
         self.write();
         self.outcome()
@@ -278,8 +286,8 @@ impl Stream {
             // Around large frames, only the next one's start goes through the buffer.
             let room = match direct {
                 Some(region) if region.len < self.left => 0,
-                Some(_) => PREFIX + WHOLE_FRAME,
-                None if self.last_was_large && self.left < DIRECT_FROM => self.left + PREFIX + WHOLE_FRAME,
+                Some(_) => BODY_OFFSET + WHOLE_FRAME,
+                None if self.last_was_large && self.left < DIRECT_FROM => self.left + BODY_OFFSET + WHOLE_FRAME,
                 None => scratch.len() - kept,
             };
             let len = match self.receive(direct, &mut scratch[kept..kept + room]) {
@@ -328,17 +336,17 @@ impl Stream {
             (self.left, bytes) = (self.left - piece.len(), rest);
             go_on = sink.more(self.id, piece);
         }
-        while let Some((prefix, rest)) = bytes.split_first_chunk() {
-            let len = u32::from_le_bytes(*prefix) as usize;
+        while let Some((&[low, middle, high, padding], rest)) = bytes.split_first_chunk() {
+            let len = u32::from_le_bytes([low, middle, high, 0]) as usize;
             if len > MAX_FRAME {
                 return Err(Error::new(
                     ErrorKind::Protocol,
                     format!("it announced a frame of {len} bytes, and the limit is {MAX_FRAME}"),
                 ));
             }
-            if rest.len() < len.min(WHOLE_FRAME) {
+            let Some(rest) = rest.get(padding.into()..).filter(|rest| rest.len() >= len.min(WHOLE_FRAME)) else {
                 break;
-            }
+            };
             let (frame, rest) = rest.split_at(len.min(rest.len()));
             (self.left, self.last_was_large, bytes) = (len - frame.len(), len >= LEND_FROM, rest);
             go_on &= sink.frame(self.id, frame, self.left);

@@ -73,6 +73,7 @@ impl Sink for Engine {
     }
 
     fn landing(&mut self, LaneId(at): LaneId) -> Option<Region> {
+        self.redirect(at);
         let lane = &mut self.lanes[at];
         let left = lane.partial.left;
         let (op, offset, state) = match &mut lane.partial.destination {
@@ -145,24 +146,33 @@ impl Engine {
                 Destination::Chunk { op, offset: self.check_chunk(index, op, offset, len)?, kept: stamp.kept }
             }
             _ if rest == 0 => return self.on_ordered(index, stamp, frame, Incoming::Lent(payload)),
-            Frame::Eager(label) if !stamp.kept && stamp.sequence == connection.next_in => {
-                if !connection.ledger.covers(credit::cost(len)) {
-                    return Err(OVERDRAWN.into());
-                }
-                match self.match_early(index, &label, len) {
-                    Some(op) => {
-                        let connection = &mut self.peers[index as usize].connection;
-                        connection.next_in = connection.next_in.wrapping_add(1);
-                        let _covered = connection.ledger.charge(credit::cost(len));
-                        Destination::Message { op, offset: 0, len }
-                    }
-                    None => Destination::Buffer(stamp, frame, self.pool.take(len)),
-                }
+            Frame::Eager(_) if !stamp.kept && !connection.ledger.covers(credit::cost(len)) => {
+                return Err(OVERDRAWN.into());
             }
             _ => Destination::Buffer(stamp, frame, self.pool.take(len)),
         };
         self.lanes[at].partial = Partial { left: len, destination };
         self.continue_frame(at, index, payload.len(), Some(payload))
+    }
+
+    /// Sends the rest of an eager message that is being gathered straight to its receive, once there is one.
+    fn redirect(&mut self, at: usize) {
+        let lane = &self.lanes[at];
+        let Destination::Buffer(stamp, Frame::Eager(label), gathered) = &lane.partial.destination else { return };
+        let (index, label, offset, len) = (lane.peer, *label, gathered.len(), gathered.len() + lane.partial.left);
+        let connection = &self.peers[index as usize].connection;
+        let in_order =
+            !stamp.kept && stamp.sequence == connection.next_in && connection.ledger.covers(credit::cost(len));
+        let Some(op) = in_order.then(|| self.match_early(index, &label, len)).flatten() else { return };
+        let connection = &mut self.peers[index as usize].connection;
+        connection.next_in = connection.next_in.wrapping_add(1);
+        let _covered = connection.ledger.charge(credit::cost(len));
+        let before =
+            std::mem::replace(&mut self.lanes[at].partial.destination, Destination::Message { op, offset, len });
+        if let Destination::Buffer(_, _, gathered) = before {
+            self.ops[op.index].store(0, &gathered);
+            self.pool.give(gathered);
+        }
     }
 
     fn on_piece(&mut self, at: usize, len: usize, bytes: Option<&[u8]>) -> bool {
@@ -174,6 +184,9 @@ impl Engine {
 
     /// Takes the next `len` bytes of the lane's frame: `bytes`, or with `None` those written to its landing.
     fn continue_frame(&mut self, at: usize, index: u32, len: usize, bytes: Option<&[u8]>) -> Result<bool, Fault> {
+        if bytes.is_some() {
+            self.redirect(at);
+        }
         let partial = &mut self.lanes[at].partial;
         partial.left = partial.left.checked_sub(len).ok_or("more bytes than its frame announced")?;
         match (&mut partial.destination, bytes) {

@@ -152,7 +152,8 @@ impl Producer {
         // Pairs with the consumer's loads, for the payload and for the word just spoiled.
         memory.store(at, header(tail, kind, len), Ordering::Release);
         // Taking free lines from the consumer's cache early keeps later stores from waiting for them.
-        let (mut ahead, end) = if size > AHEAD { (LINE, size.min(5 * AHEAD)) } else { (AHEAD, AHEAD + size) };
+        // Long records are copied by means that do better without.
+        let (mut ahead, end) = (AHEAD, if size <= AHEAD { AHEAD + size } else { 0 });
         while ahead < end.min(self.room) {
             memory.prefetch(self.at + ahead);
             ahead += LINE;

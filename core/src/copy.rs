@@ -1,0 +1,81 @@
+//! Copying to and from a transport's buffers.
+
+/// `memcpy`, without the call for up to 32 bytes.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise. Each arm picks a width of at most `len`, so both moves stay within it.
+    let both_ends = |width: usize| unsafe {
+        std::ptr::copy_nonoverlapping(from, to, width);
+        std::ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
+    };
+    match len {
+        8..=16 => both_ends(8),
+        17..=32 => both_ends(16),
+        4..8 => both_ends(4),
+        2..4 => both_ends(2),
+        1 => both_ends(1),
+        0 => {}
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the caller's promise.
+        2048.. => unsafe { x86::copy_long(from, to, len) },
+        // SAFETY: the caller's promise.
+        _ => unsafe { std::ptr::copy_nonoverlapping(from, to, len) },
+    }
+}
+
+/// From 2 KiB on, the C library copies with `rep movsb`. On AMD's processors a vector loop is a tenth faster
+/// on lines that another core holds, and twenty times faster when the target lies 1 to 31 bytes after the
+/// source, modulo a page.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_storeu_si256};
+    use std::sync::LazyLock;
+
+    /// Only AMD has SSE4a.
+    static PREFERS_VECTORS: LazyLock<bool> =
+        LazyLock::new(|| is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx"));
+
+    /// # Safety
+    /// As for `ptr::copy_nonoverlapping`, with at least 32 bytes.
+    #[inline(never)]
+    pub unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise, and AVX was detected.
+        unsafe {
+            if *PREFERS_VECTORS { by_vectors(from, to, len) } else { std::ptr::copy_nonoverlapping(from, to, len) }
+        }
+    }
+
+    #[target_feature(enable = "avx")]
+    unsafe fn by_vectors(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: each vector lies within `len` bytes. The stores of the loop are aligned, and volatile so that
+        // the compiler does not turn it back into a call.
+        unsafe {
+            let load = |at: usize| _mm256_loadu_si256(from.add(at).cast());
+            _mm256_storeu_si256(to.cast(), load(0));
+            let mut at = 32 - to.addr() % 32;
+            while at + 32 <= len {
+                to.add(at).cast::<__m256i>().write_volatile(load(at));
+                at += 32;
+            }
+            _mm256_storeu_si256(to.add(len - 32).cast(), load(len - 32));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_length_and_alignment_copies_just_its_bytes() {
+        let source: Vec<u8> = (0..2200u32).map(|at| (at % 251) as u8 + 1).collect();
+        for (len, shift) in (0..70).chain(2040..2120).flat_map(|len| (0..33).map(move |shift| (len, shift))) {
+            let (mut target, mut expected) = (vec![0; 2200], vec![0; 2200]);
+            expected[shift..][..len].copy_from_slice(&source[1..][..len]);
+            // SAFETY: both vectors are long enough.
+            unsafe { super::copy(source[1..].as_ptr(), target[shift..].as_mut_ptr(), len) };
+            assert_eq!(target, expected, "{len} bytes at {shift}");
+        }
+    }
+}
