@@ -91,12 +91,6 @@ impl From<Arc<[u8]>> for Buffer {
     }
 }
 
-impl From<Vec<Vec<u8>>> for Buffer {
-    fn from(pieces: Vec<Vec<u8>>) -> Self {
-        Self::List(pieces)
-    }
-}
-
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -52,7 +52,7 @@ pub enum Frame {
     Credit { bytes: u64, answer: bool },
     /// The sender closed the lane with this token.
     LaneLost { token: u64 },
-    /// The last ordered frame of a connection.
+    /// The first ends a side's messages. The second says that the other side's first has arrived.
     Goodbye,
     /// Part of an accepted offer. Unordered, on any lane.
     Chunk { receive: u64, offset: u64 },

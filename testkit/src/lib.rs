@@ -1,1 +1,12 @@
-//! x
+//! Tools for testing weftline and its transports.
+//!
+//! [`conformance`] runs one suite of promises over any transport. [`sim`] is a transport within one process
+//! that is as awkward as the traits allow.
+
+mod harness;
+mod rank;
+mod scenarios;
+pub mod sim;
+
+pub use harness::{Fixture, conformance, skip};
+pub use rank::bytes;

@@ -457,6 +457,7 @@ impl Linker {
             let rival = record.lanes.iter().find(|lane| lane.0.conflicts(candidate.rail));
             let (state, reason) = match (attempt, record.failures.iter().find(|failure| failure.0 == path), rival) {
                 (_, _, Some(lane)) if lane.1 == path => return None,
+                (None, Some(failure), _) => (PathState::Failed, failure.1.clone()),
                 (_, _, Some(lane)) => {
                     (PathState::Rejected, format!("one device is one rail, and {} is in use", lane.1))
                 }
@@ -464,7 +465,6 @@ impl Linker {
                     (PathState::Trying, "connected, and waiting for the peer to make progress".into())
                 }
                 (Some(_), ..) => (PathState::Trying, "dialled, with no answer so far".into()),
-                (_, Some(failure), _) => (PathState::Failed, failure.1.clone()),
                 _ if call.is_some_and(|call| call.waiting.iter().any(|waiting| waiting.1 == *candidate)) => {
                     (PathState::Trying, "waiting for its turn".into())
                 }

@@ -21,7 +21,7 @@ const MAX_LOST_PATHS: usize = 16;
 impl Engine {
     pub(super) fn lane_opened(&mut self, slot: Slot, info: LaneInfo) -> usize {
         let (index, port, siblings) = (self.add_peer(&info.peer).index, self.polling, info.has_siblings);
-        if self.peers[index as usize].phase == (Phase::Parting { heard: true }) {
+        if matches!(self.peers[index as usize].phase, Phase::Parting { heard: 1.. }) {
             // The peer has finished the old connection and begun the next.
             self.part_for_good(index);
         }
@@ -72,13 +72,12 @@ impl Engine {
         self.mark_dirty(index);
     }
 
-    /// Moves the ordered frames to the lane `at` if striping has shown it to be far faster.
-    pub(super) fn prefer_if_faster(&mut self, at: usize) {
-        let index = self.lanes[at].peer;
-        if let Some(primary) = self.peers[index as usize].connection.primary
-            && self.lanes[primary].gauge.is_far_slower_than(&self.lanes[at].gauge)
-            && self.can_take_over(at, primary)
-        {
+    /// Moves the ordered frames to another lane if striping has shown it to be far faster.
+    pub(super) fn prefer_the_fastest(&mut self, index: u32) {
+        let connection = &self.peers[index as usize].connection;
+        let Some(primary) = connection.primary else { return };
+        let better = |&at: &usize| self.lanes[primary].gauge.is_far_slower_than(&self.lanes[at].gauge) && self.can_take_over(at, primary);
+        if let Some(at) = connection.lanes.iter().copied().find(better) {
             self.make_primary(index, at);
         }
     }

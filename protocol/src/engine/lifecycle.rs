@@ -1,7 +1,9 @@
 //! A peer's life: idle, connecting, open, parting, ended, and perhaps connecting again.
 //!
-//! In a parting each side sends a goodbye as its last ordered frame and reads on until the other's, so that
-//! no completed send is lost. Operations that need the peer's help end as soon as the parting begins.
+//! In a parting each side says goodbye and reads on until the other's, so that no completed send is lost.
+//! Operations that need the peer's help end as soon as the parting begins. A second goodbye says that the
+//! other's has been heard, and only after that one may a side close its lanes and call again: the peer then
+//! knows a new lane to be the start of the next connection.
 
 use std::time::Instant;
 
@@ -92,7 +94,8 @@ impl Engine {
                 _ => None,
             };
             paths.extend(reason.map(|reason| PathReport::new(transport.name, "", PathState::Rejected, reason)));
-            paths.extend(found);
+            let was_lane = |path: &PathReport| peer.lost_paths.iter().any(|lost| (lost.transport, &lost.path) == (path.transport, &path.path));
+            paths.extend(found.into_iter().filter(|path| !was_lane(path)));
         }
         paths
     }
@@ -102,7 +105,7 @@ impl Engine {
         let peer = &self.peers[index as usize];
         let error = Error::new(ErrorKind::Closed, format!("the endpoint to {peer} was closed"));
         match peer.phase {
-            Phase::Open => self.begin_parting(index, error, false),
+            Phase::Open => self.begin_parting(index, error),
             Phase::Idle | Phase::Connecting(_) => self.end(index, error),
             Phase::Parting { .. } if peer.error.is_none() => {
                 self.fail_operations(index, &error, |state| matches!(state, State::Queued | State::Posted));
@@ -132,17 +135,20 @@ impl Engine {
     }
 
     pub(super) fn on_goodbye(&mut self, index: u32) {
-        let peer = &mut self.peers[index as usize];
+        let peer = &self.peers[index as usize];
         if peer.phase == Phase::Open {
-            let error = Error::new(ErrorKind::Closed, format!("{peer} closed the connection"));
-            self.begin_parting(index, error, true);
-        } else {
-            peer.phase = Phase::Parting { heard: true };
+            self.begin_parting(index, Error::new(ErrorKind::Closed, format!("{peer} closed the connection")));
+        }
+        let peer = &mut self.peers[index as usize];
+        if let Phase::Parting { heard: heard @ ..2 } = &mut peer.phase {
+            *heard += 1;
+            peer.connection.controls.extend((*heard == 1).then_some(Frame::Goodbye));
+            self.mark_dirty(index);
             self.watch(index);
         }
     }
 
-    fn begin_parting(&mut self, index: u32, error: Error, heard: bool) {
+    fn begin_parting(&mut self, index: u32, error: Error) {
         // A send whose bytes are all in a lone lane may have arrived already; its flush will tell.
         let lone = self.peers[index as usize].connection.replay.is_none();
         for op in self.ops.indices() {
@@ -155,7 +161,7 @@ impl Engine {
         self.fail_operations(index, &error, |state| state != State::Staged);
         self.tell(index, Frame::Goodbye);
         let peer = &mut self.peers[index as usize];
-        (peer.phase, peer.error, peer.connection.express) = (Phase::Parting { heard }, Some(error), Express::default());
+        (peer.phase, peer.error, peer.connection.express) = (Phase::Parting { heard: 0 }, Some(error), Express::default());
         peer.connection.streams.clear();
         let event = PeerEvent::Closed(peer.id);
         self.announce(event);
@@ -185,8 +191,8 @@ impl Engine {
         let peer = &self.peers[index as usize];
         match (&peer.connection.doomed, peer.phase) {
             (Some((at, error)), _) if now >= *at => self.end(index, error.clone()),
-            (None, Phase::Parting { heard: true }) if self.is_settled(ports, index) => self.part_for_good(index),
-            (Some(_), _) | (None, Phase::Parting { heard: true }) => self.watch(index),
+            (None, Phase::Parting { heard: 2 }) if self.is_settled(ports, index) => self.part_for_good(index),
+            (Some(_), _) | (None, Phase::Parting { heard: 2 }) => self.watch(index),
             _ => {}
         }
     }

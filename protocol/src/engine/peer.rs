@@ -23,9 +23,9 @@ pub enum Phase {
     /// This port is trying; the later ones are next.
     Connecting(usize),
     Open,
-    /// Our goodbye is queued or sent. `heard` says whether the peer's has come.
+    /// Our goodbye is queued or sent, and `heard` of the peer's two have come.
     Parting {
-        heard: bool,
+        heard: u8,
     },
     Ended,
 }

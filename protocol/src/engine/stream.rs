@@ -175,7 +175,7 @@ impl Engine {
             for flight in lane.flights.drain(..chunks as usize) {
                 lane.gauge.acknowledged(flight.range.len(), flight.sent, now);
             }
-            self.prefer_if_faster(at);
+            self.prefer_the_fastest(index);
         }
         self.mark_dirty(index);
         Ok(())

@@ -1,0 +1,132 @@
+//! Runs each scenario on each fixture, with its ranks as processes or as threads.
+
+use std::io::{Read, Seek};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use weftline::Builder;
+
+use crate::rank::{Died, Rank};
+use crate::scenarios::{self, Scenario};
+use crate::sim;
+
+/// Tells a process which rank of which test it is.
+const ROLE: &str = "CONFORMANCE_ROLE";
+/// After this long, a scenario has hung.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// A transport under test.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Fixture {
+    /// Each rank is a process, whose context comes from this builder.
+    Processes(&'static str, fn() -> Builder),
+    /// Each rank is a thread on a simulated network with this many rails. All but one are cut along the way.
+    Simulated(&'static str, usize),
+}
+
+impl Fixture {
+    fn test_name(&self, scenario: &Scenario) -> String {
+        let (Self::Processes(name, _) | Self::Simulated(name, _)) = self;
+        format!("{name}::{}", scenario.name)
+    }
+}
+
+/// Says that a test cannot run here. In CI that is a failure.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "a test may not be skipped in CI: {why}");
+    eprintln!("SKIPPED: {why}");
+}
+
+/// The `main` of a test with `harness = false`. It takes the usual arguments of `cargo test`.
+pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
+    let mut tests = Vec::new();
+    for &fixture in fixtures {
+        let fits = |scenario: &Scenario| !scenario.needs_processes || matches!(fixture, Fixture::Processes(..));
+        tests.extend(scenarios::all().filter(fits).map(|scenario| (fixture, scenario)));
+    }
+    if let Ok(role) = std::env::var(ROLE) {
+        let [name, rank, folder] = role.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{ROLE} is damaged") };
+        let found = tests.iter().find(|(fixture, scenario)| fixture.test_name(scenario) == name);
+        let Some((Fixture::Processes(_, builder), scenario)) = found else { panic!("there is no test {name}") };
+        (scenario.run)(&mut Rank::join(
+            builder(),
+            rank.parse().expect("a rank"),
+            scenario.ranks,
+            Path::new(folder),
+            None,
+        ));
+        return ExitCode::SUCCESS;
+    }
+    let trial = |(fixture, scenario): (Fixture, Scenario)| {
+        Trial::test(fixture.test_name(&scenario), move || {
+            let folder = tempfile::tempdir()?;
+            match fixture {
+                Fixture::Processes(..) => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path()),
+                Fixture::Simulated(_, rails) => in_threads(scenario, rails, folder.path()),
+            }
+        })
+    };
+    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).collect()).exit_code()
+}
+
+fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
+    let (mut log, mut running) = (tempfile::tempfile()?, Vec::new());
+    for rank in 0..ranks {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.env(ROLE, format!("{name} {rank} {}", folder.display())).stderr(log.try_clone()?);
+        running.push((rank, command.spawn()?));
+    }
+    let (start, mut fault) = (Instant::now(), None);
+    while !running.is_empty() && fault.is_none() {
+        std::thread::sleep(Duration::from_millis(5));
+        running.retain_mut(|(rank, child)| {
+            let Ok(Some(status)) = child.try_wait() else { return true };
+            if !status.success() && !Rank::has_died(folder, *rank) {
+                fault.get_or_insert(format!("rank {rank}: {status}"));
+            }
+            false
+        });
+        if start.elapsed() > PATIENCE {
+            fault = Some(format!("ranks {:?} hang", running.iter().map(|(rank, _)| rank).collect::<Vec<_>>()));
+        }
+    }
+    for (_, mut child) in running {
+        child.kill()?;
+        child.wait()?;
+    }
+    let mut said = String::new();
+    log.rewind()?;
+    log.read_to_string(&mut said)?;
+    eprint!(
+        "{}",
+        said.lines()
+            .filter(|line| line.starts_with("SKIPPED"))
+            .map(|line| format!("{name}: {line}\n"))
+            .collect::<String>()
+    );
+    fault.map_or(Ok(()), |fault| Err(format!("{fault}\n{said}").into()))
+}
+
+fn in_threads(scenario: Scenario, rails: usize, folder: &Path) -> Result<(), Failed> {
+    let (network, (report, reports)) = (sim::Network::new(rails, fastrand::u64(..)), mpsc::channel());
+    network.cut_spare_rails_at_random();
+    for rank in 0..scenario.ranks {
+        let (host, folder, report) = (network.host(), folder.to_owned(), report.clone());
+        std::thread::spawn(move || {
+            let run = || (scenario.run)(&mut Rank::join(host.builder(), rank, scenario.ranks, &folder, Some(host)));
+            let failed = catch_unwind(AssertUnwindSafe(run)).is_err_and(|panic| !panic.is::<Died>());
+            // After a failure nobody listens.
+            let _ = report.send((rank, failed));
+        });
+    }
+    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(PATIENCE) {
+        Ok((_, false)) => Ok(()),
+        Ok((rank, true)) => Err(format!("rank {rank} panicked").into()),
+        Err(_) => Err("a rank hangs".into()),
+    })
+}

@@ -1,0 +1,116 @@
+//! Connecting, leaving and closing in good order.
+
+use std::time::Duration;
+
+use weftline::{EndpointState, ErrorKind, PeerEvent, Tag};
+
+use super::{LARGE, scenarios};
+use crate::rank::{Rank, bytes};
+
+scenarios! {
+    6: calls_that_cross_make_one_connection,
+    2: nothing_is_lost_when_the_sender_leaves_at_once,
+    2: nothing_is_lost_when_the_sender_exits_without_dropping in processes,
+    2: a_receiver_may_make_its_first_call_late,
+    2: closing_flushes_and_either_side_may_connect_again,
+    2: aborting_fails_both_sides_operations,
+}
+
+fn calls_that_cross_make_one_connection(rank: &mut Rank) {
+    let others: Vec<_> = rank.peers.iter().copied().filter(|&peer| peer != rank.peers[rank.me]).collect();
+    for &peer in &others {
+        let mut endpoint = rank.worker.endpoint(peer).unwrap();
+        assert!(matches!(endpoint.state(), EndpointState::Idle));
+        endpoint.start_connect();
+        let address = endpoint.address().to_string().parse().unwrap();
+        assert_eq!(rank.worker.add_peer(&address), peer);
+    }
+    rank.signal(&rank.me.to_string());
+    (0..rank.peers.len()).for_each(|other| rank.compute_until(&other.to_string()));
+    others.iter().for_each(|&peer| rank.meet(peer));
+    rank.progress_for(Duration::from_millis(100));
+    let mut arrived: Vec<_> =
+        std::iter::from_fn(|| rank.worker.next_event()).map(|event| format!("{event:?}")).collect();
+    arrived.sort();
+    assert_eq!(arrived, others.iter().map(|&peer| format!("{:?}", PeerEvent::Arrived(peer))).collect::<Vec<_>>());
+    for &peer in &others {
+        let lanes = rank.worker.endpoint(peer).unwrap().report().lanes;
+        assert!(lanes.len() == 1 || !rank.is_process(), "{lanes:?}");
+    }
+    rank.signal(&format!("looked-{}", rank.me));
+    (0..rank.peers.len()).for_each(|other| rank.progress_until(&format!("looked-{other}")));
+}
+
+/// The receiver computes while the last sends are made, and the sender has input that it never reads.
+fn send_and_leave(rank: &mut Rank) {
+    const COUNT: u64 = 3000;
+    rank.meet(rank.peer);
+    if rank.me == 0 {
+        (0..COUNT).for_each(|seed| rank.worker.send(rank.peer, Tag(1), &bytes(seed, 900)).unwrap());
+        rank.signal("nearly-done");
+        rank.compute_until("unread");
+        return (COUNT..COUNT + 100).for_each(|seed| rank.worker.send(rank.peer, Tag(1), &bytes(seed, 900)).unwrap());
+    }
+    rank.progress_until("nearly-done");
+    rank.worker.send(rank.peer, Tag(2), &[0]).unwrap();
+    rank.signal("unread");
+    std::thread::sleep(Duration::from_millis(300));
+    (0..COUNT + 100).for_each(|seed| _ = rank.expect(rank.pattern(1), seed, 900));
+}
+
+fn nothing_is_lost_when_the_sender_leaves_at_once(rank: &mut Rank) {
+    send_and_leave(rank);
+    if rank.me == 1 {
+        assert_eq!(rank.worker.recv(rank.pattern(1), &mut []).unwrap_err().kind(), ErrorKind::Closed);
+        let events = [(); 3].map(|()| rank.worker.next_event());
+        assert!(matches!(events, [Some(PeerEvent::Arrived(_)), Some(PeerEvent::Closed(_)), None]), "{events:?}");
+    }
+}
+
+fn nothing_is_lost_when_the_sender_exits_without_dropping(rank: &mut Rank) {
+    send_and_leave(rank);
+    std::process::exit(0);
+}
+
+/// Later than the time allowed for finding a path.
+fn a_receiver_may_make_its_first_call_late(rank: &mut Rank) {
+    if rank.me == 1 {
+        rank.compute_until("sending");
+        std::thread::sleep(2 * crate::rank::CONNECT_TIMEOUT);
+        rank.expect(Tag(1), 1, 10);
+    } else {
+        rank.signal("sending");
+        rank.worker.send(rank.peer, Tag(1), &bytes(1, 10)).unwrap();
+    }
+}
+
+fn closing_flushes_and_either_side_may_connect_again(rank: &mut Rank) {
+    for round in 0..6 {
+        rank.worker.endpoint(rank.peer).unwrap().connect().unwrap();
+        let unmatched = rank.worker.recv_owned(rank.pattern(9), vec![0], 0);
+        rank.meet(rank.peer);
+        if round as usize % 2 == rank.me {
+            let requests = [10, LARGE].map(|len| rank.worker.send_owned(rank.peer, Tag(1), bytes(round, len), 0));
+            rank.worker.endpoint(rank.peer).unwrap().close().unwrap();
+            requests.into_iter().for_each(|request| _ = rank.worker.wait(request).unwrap().result().unwrap());
+        } else {
+            [10, LARGE].into_iter().for_each(|len| _ = rank.expect(Tag(1), round, len));
+        }
+        assert_eq!(rank.worker.wait(unmatched).unwrap().result().unwrap_err().kind(), ErrorKind::Closed);
+        assert_eq!(rank.worker.send(rank.peer, Tag(1), &[]).unwrap_err().kind(), ErrorKind::Closed);
+        rank.signal(&format!("closed-{round}-{}", rank.me));
+        rank.compute_until(&format!("closed-{round}-{}", 1 - rank.me));
+    }
+}
+
+fn aborting_fails_both_sides_operations(rank: &mut Rank) {
+    let request = rank.worker.send_owned(rank.peer, Tag(1), bytes(1, LARGE), 0);
+    rank.meet(rank.peer);
+    rank.signal(&format!("met-{}", rank.me));
+    if rank.me == 0 {
+        rank.progress_until("met-1");
+        rank.worker.endpoint(rank.peer).unwrap().abort();
+    }
+    let error = rank.worker.wait(request).unwrap().result().unwrap_err();
+    assert_eq!(error.kind(), [ErrorKind::Closed, ErrorKind::PeerFailed][rank.me]);
+}
