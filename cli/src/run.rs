@@ -28,6 +28,8 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
+    // A wrong setting is reported once, as wrong usage, rather than by every rank.
+    weftline::context()?;
     launch(arguments.ranks.get(), &arguments.command[0], &arguments.command[1..])
 }
 

@@ -173,6 +173,12 @@ impl Side {
 }
 
 fn open(trial: &Trial) -> Result<Worker> {
+    let allowed = weftline::context()?.transports();
+    if let Some(why) =
+        allowed.into_iter().find(|known| known.name == trial.transport).and_then(|known| known.unavailable)
+    {
+        return Err(anyhow!("{} cannot be used: {why}", trial.transport));
+    }
     Ok(weftline::builder().set("WEFTLINE_TRANSPORTS", &trial.transport).build()?.worker()?)
 }
 

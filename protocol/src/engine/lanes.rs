@@ -76,7 +76,9 @@ impl Engine {
     pub(super) fn prefer_the_fastest(&mut self, index: u32) {
         let connection = &self.peers[index as usize].connection;
         let Some(primary) = connection.primary else { return };
-        let better = |&at: &usize| self.lanes[primary].gauge.is_far_slower_than(&self.lanes[at].gauge) && self.can_take_over(at, primary);
+        let better = |&at: &usize| {
+            self.lanes[primary].gauge.is_far_slower_than(&self.lanes[at].gauge) && self.can_take_over(at, primary)
+        };
         if let Some(at) = connection.lanes.iter().copied().find(better) {
             self.make_primary(index, at);
         }

@@ -94,7 +94,9 @@ impl Engine {
                 _ => None,
             };
             paths.extend(reason.map(|reason| PathReport::new(transport.name, "", PathState::Rejected, reason)));
-            let was_lane = |path: &PathReport| peer.lost_paths.iter().any(|lost| (lost.transport, &lost.path) == (path.transport, &path.path));
+            let was_lane = |path: &PathReport| {
+                peer.lost_paths.iter().any(|lost| (lost.transport, &lost.path) == (path.transport, &path.path))
+            };
             paths.extend(found.into_iter().filter(|path| !was_lane(path)));
         }
         paths
@@ -161,7 +163,8 @@ impl Engine {
         self.fail_operations(index, &error, |state| state != State::Staged);
         self.tell(index, Frame::Goodbye);
         let peer = &mut self.peers[index as usize];
-        (peer.phase, peer.error, peer.connection.express) = (Phase::Parting { heard: 0 }, Some(error), Express::default());
+        (peer.phase, peer.error, peer.connection.express) =
+            (Phase::Parting { heard: 0 }, Some(error), Express::default());
         peer.connection.streams.clear();
         let event = PeerEvent::Closed(peer.id);
         self.announce(event);

@@ -1,0 +1,132 @@
+//! The command as a user runs it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+/// Leading `NAME=value` words are settings.
+fn weftline(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_weftline"));
+    let (settings, arguments): (Vec<_>, Vec<_>) = line.split(' ').partition(|word| word.starts_with("WEFTLINE_"));
+    command
+        .env("WEFTLINE_TCP_IF_INCLUDE", "lo")
+        .envs(settings.iter().map(|word| word.split_once('=').unwrap()))
+        .args(arguments);
+    command
+}
+
+fn objects(line: &str) -> Vec<Value> {
+    let output = weftline(line).output().unwrap();
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
+}
+
+#[test]
+fn perf_verifies_and_reports_each_transport_test_and_size() {
+    let rows = objects("perf --size 0,13,4k,1MiB --iterations 70 --verify --json");
+    assert_eq!(rows.len(), 2 * 2 * 4);
+    for (at, row) in rows.iter().enumerate() {
+        let (stream, size) = (at / 4 % 2 == 1, [0, 13, 4096, 1 << 20][at % 4]);
+        assert!(
+            row["format"] == 1
+                && row["transport"] == ["shm", "tcp"][at / 8]
+                && row["size"] == size
+                && row["iterations"] == 70
+        );
+        assert!(
+            row["test"] == if stream { "tag-stream" } else { "tag-latency" } && row["mean_us"].as_f64() > Some(0.0)
+        );
+        assert_eq!(
+            (row["window"].is_u64(), row["megabytes_per_s"].is_f64(), row["p99_us"].is_f64()),
+            (stream, stream, !stream)
+        );
+    }
+}
+
+#[test]
+fn perf_runs_between_a_listener_and_a_caller() {
+    let mut server =
+        weftline("WEFTLINE_TRANSPORTS=tcp perf --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();
+    let said = BufReader::new(server.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let rows = objects(&format!("perf --connect {} --size 8 --iterations 10 --json", said.rsplit(' ').next().unwrap()));
+    assert_eq!(rows.iter().map(|row| row["transport"].as_str().unwrap()).collect::<Vec<_>>(), ["tcp", "tcp"]);
+    assert!(server.wait().unwrap().success());
+}
+
+#[test]
+fn info_gives_reasons_and_the_settings_in_force() {
+    let info = &objects("WEFTLINE_TRANSPORTS=tcp WEFTLINE_LINGER=3s info --json")[0];
+    let named =
+        |list: &Value, name: &str| list.as_array().unwrap().iter().find(|item| item["name"] == name).unwrap().clone();
+    assert_eq!(named(&info["transports"], "shm")["reason"], "WEFTLINE_TRANSPORTS leaves it out");
+    assert_eq!(named(&named(&info["transports"], "tcp")["devices"], "lo")["usable"], true);
+    let linger = named(&info["settings"], "WEFTLINE_LINGER");
+    assert!(linger["value"] == "3s" && linger["default"] == "10s");
+}
+
+#[test]
+fn the_manual_has_every_setting_with_its_default() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md")).unwrap();
+    let settings = objects("info --json")[0]["settings"].as_array().unwrap().clone();
+    for setting in &settings {
+        let text = |field: &str| setting[field].as_str().unwrap();
+        let row = format!("| `{}` | {} | {} |", text("name"), text("default"), text("help").replace('*', "\\*"));
+        assert!(manual.contains(&row), "docs/settings.md lacks the row\n{row}");
+    }
+    assert_eq!(manual.matches("\n| `WEFTLINE_").count(), settings.len());
+}
+
+#[test]
+fn check_accounts_for_every_pair_on_each_transport() {
+    for transport in ["shm", "tcp"] {
+        let rows = objects(&format!("WEFTLINE_TRANSPORTS={transport} check -n 4 --bytes 3000001 --json"));
+        let pairs: std::collections::HashSet<_> =
+            rows.iter().map(|row| (row["rank"].as_u64(), row["peer"].as_u64())).collect();
+        assert_eq!((rows.len(), pairs.len()), (12, 12));
+        assert!(rows.iter().all(|row| row["ok"] == true
+            && row["bytes_verified"] == 3_000_001
+            && row["paths"][0]["transport"] == transport));
+    }
+}
+
+#[test]
+fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    let alone =
+        format!("WEFTLINE_RENDEZVOUS_TIMEOUT=0.1 check --rank 0 --ranks 3 --rendezvous {}", folder.path().display());
+    for (line, code, words) in [
+        ("WEFTLINE_TRANSPORT=shm info", 2, "the nearest is WEFTLINE_TRANSPORTS"),
+        ("WEFTLINE_TRANSPORTS=smh perf", 2, "no transport named smh; there are shm, tcp"),
+        ("WEFTLINE_TCP_PORT_RANGE=9-1 check", 2, "WEFTLINE_TCP_PORT_RANGE=\"9-1\""),
+        ("WEFTLINE_TCP_IF_EXCLUDE=10.0.0.0/40 run -n 1 -- true", 2, "10.0.0.0/40"),
+        ("perf --size 4x", 2, "4x"),
+        ("perf --iterations 0", 2, "--iterations"),
+        ("perf --cpus 0", 2, "two numbers"),
+        ("perf --cpus 0,99999", 2, "CPU 99999"),
+        ("perf --transport ib", 2, "there is no ib"),
+        ("perf --connect nowhere", 2, "HOST:PORT"),
+        ("check --rank 2 --ranks 2 --rendezvous .", 2, "the job has 2"),
+        ("check --rank 0 --ranks 2", 2, "WEFTLINE_RENDEZVOUS"),
+        ("WEFTLINE_TRANSPORTS=tcp perf --transport shm", 1, "shm cannot be used"),
+        ("run -n 2 -- /no/such/program", 1, "cannot start /no/such/program"),
+        (&alone, 1, "ranks 1, 2 of 3 did not turn up"),
+    ] {
+        let output = weftline(line).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(code) && said.contains(words), "{line}: {}, {said}", output.status);
+    }
+}
+
+/// The output closes only when every rank and every child of one has ended.
+#[test]
+fn run_gives_each_rank_its_place_and_ends_all_when_one_fails() {
+    let script = r#"echo "$WEFTLINE_RANK/$WEFTLINE_RANKS"; touch "$WEFTLINE_RENDEZVOUS/$WEFTLINE_RANK"
+        while [ "$(ls "$WEFTLINE_RENDEZVOUS" | wc -l)" != 3 ]; do sleep 0.01; done
+        [ "$WEFTLINE_RANK" = 1 ] && exit 7; trap '' TERM; sleep 600; echo survived"#;
+    let output = weftline("run -n 3 -- sh -c").arg(script).output().unwrap();
+    let mut lines: Vec<_> = output.stdout.lines().map(Result::unwrap).collect();
+    lines.sort();
+    assert_eq!((lines.join(" ").as_str(), output.status.code()), ("0/3 1/3 2/3", Some(1)));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("rank 1 exited with status 7"));
+}
