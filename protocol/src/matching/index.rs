@@ -19,7 +19,6 @@ fn hash(key: Key) -> u64 {
     foldhash::fast::FixedState::default().hash_one((key.tag, key.origin))
 }
 
-/// In each call, `key_of` gives a node's key before masking.
 impl Index {
     pub fn new(mask: Key) -> Self {
         Self { mask, heads: HashTable::new() }
@@ -29,26 +28,32 @@ impl Index {
         self.heads.is_empty()
     }
 
-    #[inline]
-    pub fn oldest(&self, key: Key, key_of: impl Fn(u32) -> Key) -> Option<u32> {
+    #[inline(always)]
+    pub fn oldest(&self, nodes: &impl Links, key: Key) -> Option<u32> {
         let key = key.under(self.mask);
-        self.heads.find(hash(key), |&head| key_of(head).under(self.mask) == key).copied()
+        self.heads.find(hash(key), |&head| nodes.key(head).under(self.mask) == key).copied()
     }
 
-    #[inline]
-    pub fn push(&mut self, links: &mut Links, node: u32, key_of: impl Fn(u32) -> Key) {
-        let masked = |node| key_of(node).under(self.mask);
+    /// Starts to load what a change for `key` will need, so that several tables wait for memory together.
+    #[inline(always)]
+    pub fn warm(&self, key: Key) {
+        std::hint::black_box(self.heads.iter_hash(hash(key.under(self.mask))).next().copied());
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, nodes: &mut impl Links, node: u32) {
+        let masked = |node| nodes.key(node).under(self.mask);
         let key = masked(node);
         let entry = self.heads.entry(hash(key), |&head| masked(head) == key, |&head| hash(masked(head)));
-        links.push(entry.or_insert(NONE).get_mut(), node);
+        nodes.append(entry.or_insert(NONE).get_mut(), node);
     }
 
-    #[inline]
-    pub fn remove(&mut self, links: &mut Links, node: u32, key_of: impl Fn(u32) -> Key) {
-        let key = key_of(node).under(self.mask);
-        let found = self.heads.find_entry(hash(key), |&head| head == node || key_of(head).under(self.mask) == key);
+    #[inline(always)]
+    pub fn remove(&mut self, nodes: &mut impl Links, node: u32) {
+        let key = nodes.key(node).under(self.mask);
+        let found = self.heads.find_entry(hash(key), |&head| head == node || nodes.key(head).under(self.mask) == key);
         let mut entry = found.expect("each queued node is in its tables");
-        links.remove(entry.get_mut(), node);
+        nodes.unlink(entry.get_mut(), node);
         if *entry.get() == NONE {
             entry.remove();
         }

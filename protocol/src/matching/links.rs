@@ -1,63 +1,46 @@
-//! Circular doubly linked lists over small integers. A node is in at most one list of a `Links`.
+//! Circular doubly linked lists whose links lie inside the nodes, beside their keys.
+
+use super::Key;
 
 /// The head of an empty list.
 pub const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Default)]
-struct Link {
-    next: u32,
+pub struct Link {
+    pub next: u32,
     previous: u32,
 }
 
-#[derive(Default)]
-pub struct Links(Vec<Link>);
+/// Numbered nodes, seen through one of their links.
+pub trait Links {
+    fn key(&self, node: u32) -> Key;
+    fn link(&mut self, node: u32) -> &mut Link;
 
-impl Links {
     /// Appends `node` to the list that starts at `head`.
     #[inline(always)]
-    pub fn push(&mut self, head: &mut u32, node: u32) {
-        if node as usize >= self.0.len() {
-            self.grow(node);
-        }
+    fn append(&mut self, head: &mut u32, node: u32) {
         if *head == NONE {
             *head = node;
-            self.0[node as usize] = Link { next: node, previous: node };
+            *self.link(node) = Link { next: node, previous: node };
         } else {
-            let last = std::mem::replace(&mut self.0[*head as usize].previous, node);
-            self.0[last as usize].next = node;
-            self.0[node as usize] = Link { next: *head, previous: last };
+            let last = std::mem::replace(&mut self.link(*head).previous, node);
+            self.link(last).next = node;
+            *self.link(node) = Link { next: *head, previous: last };
         }
-    }
-
-    #[cold]
-    fn grow(&mut self, node: u32) {
-        self.0.resize(node as usize + 1, Link::default());
     }
 
     /// Takes `node` out of the list that starts at `head`.
     #[inline(always)]
-    pub fn remove(&mut self, head: &mut u32, node: u32) {
-        let Link { next, previous } = self.0[node as usize];
+    fn unlink(&mut self, head: &mut u32, node: u32) {
+        let Link { next, previous } = *self.link(node);
         if next == node {
             *head = NONE;
             return;
         }
-        self.0[previous as usize].next = next;
-        self.0[next as usize].previous = previous;
+        self.link(previous).next = next;
+        self.link(next).previous = previous;
         if *head == node {
             *head = next;
         }
-    }
-
-    /// The list that starts at `head`, oldest first.
-    #[inline]
-    pub fn iter(&self, head: u32) -> impl Iterator<Item = u32> {
-        let mut upcoming = head;
-        std::iter::from_fn(move || {
-            let node = upcoming;
-            let next = self.0.get(node as usize)?.next;
-            upcoming = if next == head { NONE } else { next };
-            Some(node)
-        })
     }
 }

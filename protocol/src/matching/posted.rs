@@ -3,13 +3,24 @@
 use std::collections::VecDeque;
 
 use super::index::Index;
-use super::links::Links;
+use super::links::{Link, Links};
 use super::{Filter, Key, LONG_WALK};
 
 #[derive(Clone, Copy, Default)]
 struct Node {
     filter: Filter,
     order: u64,
+    link: Link,
+}
+
+impl Links for Vec<Node> {
+    fn key(&self, node: u32) -> Key {
+        self[node as usize].filter.key
+    }
+
+    fn link(&mut self, node: u32) -> &mut Link {
+        &mut self[node as usize].link
+    }
 }
 
 /// Receives, named by small numbers of the caller's.
@@ -20,7 +31,6 @@ pub struct PostedQueue {
     tables: Vec<Index>,
     /// What the tables know of each receive, by its number.
     nodes: Vec<Node>,
-    links: Links,
     posted: u64,
 }
 
@@ -66,8 +76,7 @@ impl PostedQueue {
         if let Some(receive) = self.take_from_list(|&(filter, _)| filter.fits(key)) {
             return Some(receive);
         }
-        let key_of = |node: u32| self.nodes[node as usize].filter.key;
-        let candidates = self.tables.iter().filter_map(|table| table.oldest(key, key_of));
+        let candidates = self.tables.iter().filter_map(|table| table.oldest(&self.nodes, key));
         candidates.min_by_key(|&node| self.nodes[node as usize].order).inspect(|&found| self.remove_from_table(found))
     }
 
@@ -94,18 +103,18 @@ impl PostedQueue {
             self.nodes.resize(receive as usize + 1, Node::default());
         }
         self.posted += 1;
-        self.nodes[receive as usize] = Node { filter, order: self.posted };
+        self.nodes[receive as usize] = Node { filter, order: self.posted, link: Link::default() };
         let at = self.tables.iter().position(|table| table.mask == filter.mask).unwrap_or_else(|| {
             self.tables.push(Index::new(filter.mask));
             self.tables.len() - 1
         });
-        self.tables[at].push(&mut self.links, receive, |node| self.nodes[node as usize].filter.key);
+        self.tables[at].push(&mut self.nodes, receive);
     }
 
     fn remove_from_table(&mut self, receive: u32) {
         let mask = self.nodes[receive as usize].filter.mask;
         let at = self.tables.iter().position(|table| table.mask == mask).expect("a queued receive has a table");
-        self.tables[at].remove(&mut self.links, receive, |node| self.nodes[node as usize].filter.key);
+        self.tables[at].remove(&mut self.nodes, receive);
         if self.tables[at].is_empty() {
             self.tables.swap_remove(at);
         }

@@ -1,42 +1,57 @@
-//! Messages that wait for a receive. Each is in the list, and in every table.
+//! Messages that wait for a receive. They are either all in the list, or each in every table.
 
 use slab::Slab;
 
 use super::index::Index;
-use super::links::{Links, NONE};
+use super::links::{Link, Links, NONE};
 use super::{Filter, Key, LONG_WALK};
 
-/// MPI uses four masks in each of two spaces, which share them. Each table costs time on every arrival.
-const MAX_TABLES: usize = 6;
+/// MPI uses four masks. Each table costs time on every arrival.
+const MAX_TABLES: usize = 5;
+/// Table `n` uses link `n`, and the list, while there is no table, this one.
+const LIST: usize = 0;
 /// An emptied queue keeps room for this many.
 const KEPT_ROOM: usize = 1 << 14;
 
+/// In a deep queue each page that a match touches costs a miss, so a message lies with its key and links.
+struct Node<T> {
+    key: Key,
+    order: i64,
+    links: [Link; MAX_TABLES],
+    message: T,
+}
+
+struct Through<'a, T>(&'a mut Slab<Node<T>>, usize);
+
+impl<T> Links for Through<'_, T> {
+    #[inline(always)]
+    fn key(&self, node: u32) -> Key {
+        self.0[node as usize].key
+    }
+
+    #[inline(always)]
+    fn link(&mut self, node: u32) -> &mut Link {
+        &mut self.0[node as usize].links[self.1]
+    }
+}
+
 struct Table {
     index: Index,
-    links: Links,
     last_used: u64,
 }
 
 /// Messages of type `T`, in order of arrival.
 pub struct UnexpectedQueue<T> {
-    messages: Slab<T>,
-    keys: Vec<Key>,
-    links: Links,
+    nodes: Slab<Node<T>>,
     list: u32,
     tables: Vec<Table>,
     searches: u64,
+    arrivals: i64,
 }
 
 impl<T> Default for UnexpectedQueue<T> {
     fn default() -> Self {
-        Self {
-            messages: Slab::new(),
-            keys: Vec::new(),
-            links: Links::default(),
-            list: NONE,
-            tables: Vec::new(),
-            searches: 0,
-        }
+        Self { nodes: Slab::new(), list: NONE, tables: Vec::new(), searches: 0, arrivals: 0 }
     }
 }
 
@@ -44,78 +59,103 @@ impl<T> UnexpectedQueue<T> {
     /// Whether no message waits.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.list == NONE
+        self.nodes.is_empty()
     }
 
-    /// Adds a message.
+    /// Adds a message as the newest.
     #[inline]
     pub fn push(&mut self, key: Key, message: T) {
-        let node = self.messages.insert(message);
-        match self.keys.get_mut(node) {
-            Some(slot) => *slot = key,
-            None => self.keys.push(key),
+        self.arrivals += 1;
+        let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message });
+if self.tables.is_empty() {
+Through(&mut self.nodes, LIST).append(&mut self.list, node as u32);
+}
+        for (link, table) in self.tables.iter_mut().enumerate() {
+            table.index.push(&mut Through(&mut self.nodes, link), node as u32);
         }
-        self.links.push(&mut self.list, node as u32);
-        for table in &mut self.tables {
-            table.index.push(&mut table.links, node as u32, |node| self.keys[node as usize]);
+    }
+
+    /// Puts back a message that was taken. It goes ahead of all that never were, and among those that were
+    /// put back, to its `place`, which counts up from 0.
+    pub fn put_back(&mut self, key: Key, message: T, place: u64) {
+        self.nodes.insert(Node { key, order: i64::MIN.saturating_add_unsigned(place), links: Default::default(), message });
+        self.tables.clear();
+        self.list = NONE;
+        for node in self.in_order() {
+            Through(&mut self.nodes, LIST).append(&mut self.list, node);
         }
+    }
+
+    fn in_order(&self) -> Vec<u32> {
+        let mut nodes: Vec<(i64, u32)> = self.nodes.iter().map(|(at, node)| (node.order, at as u32)).collect();
+        nodes.sort_unstable();
+        nodes.into_iter().map(|(_, node)| node).collect()
     }
 
     /// The oldest message that `filter` takes.
     pub fn peek(&mut self, filter: &Filter) -> Option<(Key, &T)> {
         let node = self.search(filter)? as usize;
-        Some((self.keys[node], &self.messages[node]))
+        Some((self.nodes[node].key, &self.nodes[node].message))
     }
 
     /// Removes the oldest message that `filter` takes.
     #[inline]
     pub fn take(&mut self, filter: &Filter) -> Option<(Key, T)> {
         let node = self.search(filter)?;
-        let found = (self.keys[node as usize], self.messages.remove(node as usize));
-        self.links.remove(&mut self.list, node);
-        for table in &mut self.tables {
-            table.index.remove(&mut table.links, node, |node| self.keys[node as usize]);
+        let key = self.nodes[node as usize].key;
+if self.tables.is_empty() {
+Through(&mut self.nodes, LIST).unlink(&mut self.list, node);
+}
+        self.tables.iter().for_each(|table| table.index.warm(key));
+        for (link, table) in self.tables.iter_mut().enumerate() {
+            table.index.remove(&mut Through(&mut self.nodes, link), node);
         }
+        let message = self.nodes.remove(node as usize).message;
         if self.is_empty() {
             self.tables.clear();
-            if self.keys.len() > KEPT_ROOM {
+            if self.nodes.capacity() > KEPT_ROOM {
                 *self = Self::default();
             }
         }
-        Some(found)
+        Some((key, message))
+    }
+
+    /// The node after `node` in the list, or `NONE` at its end.
+    fn after(&self, node: u32) -> u32 {
+        Some(self.nodes[node as usize].links[LIST].next).filter(|&next| next != self.list).unwrap_or(NONE)
     }
 
     #[inline]
     fn search(&mut self, filter: &Filter) -> Option<u32> {
         let at = match self.tables.iter().position(|table| table.index.mask == filter.mask) {
             Some(at) => at,
+            None if !self.tables.is_empty() => self.build_table(filter.mask),
             None => {
-                let fits = |node: u32| filter.fits(self.keys[node as usize]);
-                let mut walk = self.links.iter(self.list).enumerate();
-                let (_, node) = walk.find(|&(walked, node)| fits(node) || walked == LONG_WALK)?;
-                drop(walk);
-                if fits(node) {
-                    return Some(node);
+                let mut node = self.list;
+                for _ in 0..LONG_WALK {
+                    if filter.fits(self.nodes.get(node as usize)?.key) {
+                        return Some(node);
+                    }
+                    node = self.after(node);
                 }
+                self.nodes.get(node as usize)?;
                 self.build_table(filter.mask)
             }
         };
         self.searches += 1;
         self.tables[at].last_used = self.searches;
-        self.tables[at].index.oldest(filter.key, |node| self.keys[node as usize])
+        self.tables[at].index.oldest(&Through(&mut self.nodes, at), filter.key)
     }
 
+    /// Makes a table for `mask`, in place of the one that has gone unused for longest if need be.
     #[cold]
     fn build_table(&mut self, mask: Key) -> usize {
-        if self.tables.len() == MAX_TABLES {
-            self.tables.sort_by_key(|table| std::cmp::Reverse(table.last_used));
-            self.tables.pop();
-        }
-        let mut table = Table { index: Index::new(mask), links: Links::default(), last_used: 0 };
-        for node in self.links.iter(self.list) {
-            table.index.push(&mut table.links, node, |node| self.keys[node as usize]);
-        }
-        self.tables.push(table);
-        self.tables.len() - 1
+        let stalest = (0..self.tables.len()).min_by_key(|&at| self.tables[at].last_used);
+        let at = stalest.filter(|_| self.tables.len() == MAX_TABLES).unwrap_or(self.tables.len());
+        let mut table = Table { index: Index::new(mask), last_used: 0 };
+        self.in_order().into_iter().for_each(|node| table.index.push(&mut Through(&mut self.nodes, at), node));
+        self.list = NONE;
+        self.tables.splice(at..self.tables.len().min(at + 1), [table]);
+        at
     }
 }
