@@ -3,6 +3,7 @@
 mod job;
 
 pub use job::Job;
+pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
 pub use weftline_core::settings::SettingInfo;
 pub use weftline_core::{Address, Error, ErrorKind, Result};

@@ -45,6 +45,21 @@ fn perf_verifies_and_reports_each_transport_test_and_size() {
 }
 
 #[test]
+fn perf_verifies_every_test_in_every_thread_mode() {
+    let tests =
+        "tag-latency,tag-stream,am-latency,am-stream,put-latency,put-stream,get-latency,get-stream,fetch-add-latency";
+    for (threads, mode) in [(1, "worker-each"), (3, "shared-worker"), (2, "worker-each"), (2, "context-each")] {
+        let rows = objects(&format!(
+            "perf --test {tests} --size 8,1100k --iterations 12 --threads {threads} --thread-mode {mode} --verify --json"
+        ));
+        assert_eq!(rows.len(), 2 * (2 * 8 + 1));
+        assert!(
+            rows.iter().all(|row| row["threads"] == threads && row["thread_mode"] == mode && row["verified"] == true)
+        );
+    }
+}
+
+#[test]
 fn perf_runs_between_a_listener_and_a_caller() {
     let mut server =
         weftline("WEFTLINE_TRANSPORTS=tcp perf --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();

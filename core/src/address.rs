@@ -112,7 +112,8 @@ fn next_hint<'a>(rest: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {
     Some((transport, bytes))
 }
 
-fn checksum(body: &[u8]) -> [u8; CHECKSUM] {
+/// The four bytes that end each stored format.
+pub fn checksum(body: &[u8]) -> [u8; CHECKSUM] {
     let hash = blake3::hash(body);
     std::array::from_fn(|i| hash.as_bytes()[i])
 }

@@ -1,5 +1,21 @@
 //! Copying to and from a transport's buffers.
 
+/// Starts to fetch the cache line of `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch_for_write(address: *const u8) {
+    let _address = address.addr();
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// `memcpy`, without the call for up to 32 bytes.
 ///
 /// # Safety

@@ -29,6 +29,16 @@ pub enum ErrorKind {
     Cancelled,
     /// A pack or unpack callback returned an error or panicked.
     Callback,
+    /// A packed remote key is damaged or of another version.
+    Key,
+    /// The memory's key was revoked.
+    Revoked,
+    /// The access does not lie within the memory.
+    OutOfBounds,
+    /// The memory was not registered with the right that the access needs.
+    NotPermitted,
+    /// The word of an atomic operation is not aligned to its size.
+    Misaligned,
     /// A stated limit was reached. What was accepted before goes on.
     Limit,
     /// No transport could connect to the peer.

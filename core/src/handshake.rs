@@ -39,6 +39,11 @@ pub fn leads(own: WorkerId, peer: WorkerId) -> bool {
 /// How many accepted connections may be waiting to prove themselves.
 pub const MAX_UNPROVEN: usize = 256;
 
+/// Whether `accept` failed for want of descriptors or memory, and so would fail again at once.
+pub fn is_scarcity(cause: &std::io::Error) -> bool {
+    matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+}
+
 /// Which of the `silent` connections, given with the time of their accepting, to hang up on: the oldest
 /// beyond the limit and, when descriptors are `scarce`, all that have had a moment to speak. A real caller
 /// that was only slow calls again.

@@ -27,6 +27,12 @@ impl Secret {
         random().map(Self)
     }
 
+    /// The secret that a client and a server derive from their shared key.
+    pub fn from_key(key: &[u8]) -> Self {
+        let hash = blake3::derive_key("weftline 1 shared key", key);
+        Self(std::array::from_fn(|i| hash[i]))
+    }
+
     /// The public name of the worker that has this secret.
     pub fn id(&self) -> WorkerId {
         let hash = blake3::derive_key("weftline 1 worker id", &self.0);

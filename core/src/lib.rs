@@ -15,6 +15,6 @@ pub mod settings;
 pub mod transport;
 
 pub use activity::Activity;
-pub use address::{Address, Hint};
+pub use address::{Address, Hint, checksum};
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Secret, WorkerId, random};

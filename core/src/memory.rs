@@ -1,7 +1,9 @@
 //! Memory registration: making a region reachable by a peer's transport.
 
-use crate::Result;
-pub use crate::copy::copy;
+use std::sync::atomic::AtomicU64;
+
+pub use crate::copy::{copy, prefetch_for_write};
+use crate::{Error, ErrorKind, Result};
 
 /// Where a region's bytes live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,7 +26,21 @@ impl Access {
     /// Peers may apply atomic operations to it.
     pub const ATOMIC: Self = Self(4);
 
+    /// All three.
+    pub const ALL: Self = Self(7);
+
+    #[doc(hidden)]
+    pub fn bits(self) -> u8 {
+        self.0
+    }
+
+    #[doc(hidden)]
+    pub fn from_bits(bits: u8) -> Option<Self> {
+        Self::ALL.allows(Self(bits)).then_some(Self(bits))
+    }
+
     /// Whether these rights include all of `other`.
+    #[inline]
     pub fn allows(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }
@@ -67,6 +83,16 @@ impl Region {
         Self { start: self.start.wrapping_add(offset), len: limit.min(self.len - offset), kind: self.kind }
     }
 
+    /// The region as a slice to write.
+    ///
+    /// # Safety
+    /// It is initialised host memory, valid for writes, and no other reference to it is used during `'a`.
+    #[inline]
+    pub unsafe fn bytes_mut<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise. An empty region may have any pointer, so it is not followed.
+        if self.len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(self.start, self.len) } }
+    }
+
     /// Reads the region as a slice.
     ///
     /// # Safety
@@ -85,6 +111,31 @@ pub trait MemoryDomain: Send + Sync {
     /// # Safety
     /// The region stays valid for `access` until the registration is dropped.
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>>;
+
+    /// Allocates zeros that peers can [`attach`](Self::attach); `None` if this transport has no such memory.
+    fn allocate(&self, _len: usize, _access: Access) -> Result<Option<Box<dyn Mapping>>> {
+        Ok(None)
+    }
+
+    /// Maps what another process allocated with this length and these rights.
+    fn attach(&self, _key: &[u8], _len: usize, _access: Access) -> Result<Box<dyn Mapping>> {
+        Err(Error::new(ErrorKind::Unavailable, "this transport maps no memory"))
+    }
+}
+
+/// Memory that several processes have mapped.
+///
+/// # Safety
+/// The region and the word stay where they are, and valid for the rights that were asked for, until it is dropped.
+pub unsafe trait Mapping: Send + Sync {
+    /// The bytes, which start on a cache line.
+    fn region(&self) -> Region;
+
+    /// A shared word beside them. The owner sets it, and clears it to revoke the memory.
+    fn generation(&self) -> &AtomicU64;
+
+    /// At the owner, what a peer passes to [`MemoryDomain::attach`]; at most 256 bytes.
+    fn key(&self) -> &[u8];
 }
 
 /// A registered region. Dropping it revokes the key: an access that had not finished by then fails.

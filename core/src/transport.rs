@@ -66,7 +66,9 @@ pub struct LaneId(pub usize);
 /// How soon a frame must leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// It may wait for the next poll, to travel with others.
+    /// Others are likely to follow, so it should wait for the next poll and travel with them.
+    Later,
+    /// It may do so if one has left since the last poll.
     Batch,
     /// Start it now.
     Now,

@@ -47,9 +47,16 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn as_target(&mut self) -> Result<Data> {
         match self {
-            Self::Vec(bytes) => Ok(Data::flat(Region::host(bytes.as_mut_ptr(), bytes.capacity()))),
+            Self::Vec(bytes) => {
+                bytes.clear();
+                Ok(Data::flat(Region::host(bytes.as_mut_ptr(), bytes.capacity())))
+            }
             _ => self.as_rare_target(),
         }
+    }
+
+    pub(crate) fn as_target_of_its_length(&mut self) -> Result<Data> {
+        if matches!(self, Self::Vec(_)) { self.as_source() } else { self.as_rare_target() }
     }
 
     #[inline(never)]

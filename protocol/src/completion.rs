@@ -2,8 +2,8 @@
 
 use weftline_core::{Error, Result};
 
-use crate::engine::OpId;
-use crate::{Buffer, PeerId, Status};
+use crate::engine::{Begun, OpId};
+use crate::{Buffer, HandlerId, PeerId, Status};
 
 /// Names an unfinished operation of the raw or the owned form. Dropping it changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +17,16 @@ pub enum Posted<T> {
     Done(T),
     /// One [`Completion`] follows.
     Pending(Request),
+}
+
+impl Posted<()> {
+    #[inline(always)]
+    pub(crate) fn without_value<T>(begun: Begun<T>) -> Self {
+        match begun {
+            Begun::Done(_) => Self::Done(()),
+            Begun::Pending(id) => Self::Pending(Request(id)),
+        }
+    }
 }
 
 /// A finished operation. Its buffer is free.
@@ -73,4 +83,10 @@ pub enum PeerEvent {
     Closed(PeerId),
     /// The peer died or could not be reached.
     Failed(PeerId, Error),
+    /// The peer sent an active message for a handler that this worker lacks. It was dropped.
+    NoHandlerHere(PeerId, HandlerId),
+    /// The peer dropped an active message of ours, as it lacks this handler.
+    NoHandlerThere(PeerId, HandlerId),
+    /// A handler panicked, with this text, on a message of the peer's. It stays in place.
+    HandlerPanicked(PeerId, HandlerId, String),
 }

@@ -9,6 +9,8 @@ use weftline_core::transport::{Domain, Transport};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::Worker;
+use crate::memory::Registry;
+use weftline_core::memory::MemoryDomain;
 
 static TRANSPORTS: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_TRANSPORTS",
@@ -79,7 +81,15 @@ impl Builder {
             transports.push(Opened { name, wire_id, domain });
         }
         let (linger, spin) = (self.settings.get(&LINGER)?, self.settings.get(&SPIN)?);
-        Ok(Context(Arc::new(Shared { transports, described, given: self.settings, linger, spin })))
+        Ok(Context(Arc::new(Shared {
+            transports,
+            described,
+            given: self.settings,
+            registry: Registry::default(),
+            process: std::process::id(),
+            linger,
+            spin,
+        })))
     }
 
     fn allowed(&self) -> Result<Vec<&'static str>> {
@@ -106,6 +116,9 @@ pub(crate) struct Shared {
     pub transports: Vec<Opened>,
     described: Vec<SettingInfo>,
     given: Settings,
+    pub registry: Registry,
+    /// The process that made it.
+    pub process: u32,
     pub linger: Duration,
     pub spin: Duration,
 }
@@ -143,6 +156,11 @@ impl Context {
             devices: opened.domain.as_ref().map(|domain| domain.devices()).unwrap_or_default(),
         };
         self.0.transports.iter().map(describe).collect()
+    }
+
+    /// The open transports that can register memory, best first, each with its wire id.
+    pub(crate) fn memory_domains(&self) -> impl Iterator<Item = (u8, &dyn MemoryDomain)> {
+        self.0.transports.iter().filter_map(|opened| Some((opened.wire_id, opened.domain.as_ref().ok()?.memory()?)))
     }
 
     /// Every setting, with the value in force.

@@ -185,7 +185,7 @@ impl Data {
     }
 
     /// Fills `out` with the bytes from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, offset: usize, out: &mut [u8]) -> Result<()> {
         if self.layout.is_some() {
             return self.read_indirect(offset, out);

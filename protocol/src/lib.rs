@@ -11,7 +11,9 @@ mod engine;
 mod loopback;
 #[doc(hidden)]
 pub mod matching;
+mod memory;
 mod message;
+mod reception;
 mod wire;
 mod worker;
 
@@ -19,6 +21,10 @@ pub use buffer::Buffer;
 pub use completion::{Completion, PeerEvent, Posted, Request};
 pub use context::{Builder, Context, TransportInfo};
 pub use data::{CallbackError, Pack, Source, Target, Unpack};
-pub use engine::MAX_UNFINISHED_SENDS;
-pub use message::{Claim, Pattern, PeerId, Selector, SendOptions, Status, Tag};
-pub use worker::{Endpoint, EndpointReport, EndpointState, LaneReport, Pending, Scope, Waker, Worker};
+pub use engine::{ActiveMessage, MAX_UNFINISHED_SENDS};
+pub use memory::{Atomic, Memory, Remote, RemoteKey, Word};
+pub use message::{Claim, HandlerId, Pattern, PeerId, Selector, SendOptions, Status, Tag};
+pub use worker::{
+    Counters, Endpoint, EndpointReport, EndpointState, LaneReport, Operation, Pending, Scope, SharedWorker, Waker,
+    Worker,
+};

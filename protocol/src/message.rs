@@ -32,6 +32,8 @@ pub(crate) enum Space {
     #[default]
     Tagged,
     Plain,
+    /// Nothing matches these. The tag holds the handler's id, and the header's length from bit 32 on.
+    Active,
 }
 
 impl Space {
@@ -41,7 +43,21 @@ impl Space {
     }
 }
 
+/// Names a handler of active messages. See [`Worker::set_handler`](crate::Worker::set_handler).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HandlerId(pub u16);
+
 impl Label {
+    #[inline]
+    pub fn handler(&self) -> HandlerId {
+        HandlerId(self.tag as u16)
+    }
+
+    #[inline]
+    pub fn header_len(&self) -> usize {
+        if self.space == Space::Active { (self.tag >> 32) as usize } else { 0 }
+    }
+
     #[inline]
     pub fn key(&self, peer: u32) -> Key {
         Key { tag: self.tag, origin: self.space.origin(peer) }
@@ -55,22 +71,35 @@ pub(crate) fn sender_of(key: Key) -> u32 {
 /// How to send a message. A bare [`Tag`] converts into one.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct SendOptions {
+pub struct SendOptions<'h> {
+    pub(crate) header: &'h [u8],
     pub(crate) label: Label,
     pub(crate) synchronous: bool,
 }
 
-impl SendOptions {
+impl<'h> SendOptions<'h> {
+    /// The longest header of an active message.
+    pub const MAX_HEADER: usize = 256;
+
+    /// An active message, for the peer's `handler`. The header is copied at once. Handlers run in the order in
+    /// which one sender posted its messages, and a synchronous one finishes once its payload is taken or dropped.
+    #[inline]
+    pub fn active(handler: HandlerId, header: &'h [u8]) -> Self {
+        let label =
+            Label { tag: u64::from(handler.0) | (header.len() as u64) << 32, user_data: None, space: Space::Active };
+        Self { header, label, synchronous: false }
+    }
+
     /// A message in the tagged space.
     #[inline]
     pub fn tagged(tag: Tag) -> Self {
-        Self { label: Label { tag: tag.0, ..Label::default() }, synchronous: false }
+        Self { header: &[], label: Label { tag: tag.0, ..Label::default() }, synchronous: false }
     }
 
     /// A message in the plain space, which only [`Pattern::plain`] receives.
     #[inline]
     pub fn plain() -> Self {
-        Self { label: Label { space: Space::Plain, ..Label::default() }, synchronous: false }
+        Self { header: &[], label: Label { space: Space::Plain, ..Label::default() }, synchronous: false }
     }
 
     /// Adds 64 bits that the receiver finds in [`Status::user_data`].
@@ -88,7 +117,7 @@ impl SendOptions {
     }
 }
 
-impl From<Tag> for SendOptions {
+impl From<Tag> for SendOptions<'_> {
     #[inline]
     fn from(tag: Tag) -> Self {
         Self::tagged(tag)
@@ -101,7 +130,7 @@ impl From<Tag> for SendOptions {
 pub struct Pattern {
     tag: u64,
     mask: u64,
-    space: Space,
+    pub(crate) space: Space,
     pub(crate) source: Option<PeerId>,
 }
 
@@ -164,11 +193,11 @@ impl From<Tag> for Pattern {
 pub struct Status {
     /// The source of a received message, or the destination of a sent one.
     pub peer: PeerId,
-    /// Its whole tag.
+    /// Its whole tag; for an active message, its handler's id.
     pub tag: Tag,
     /// Its true length in bytes, even where the receive was shorter.
     pub len: usize,
-    /// What the sender gave to [`SendOptions::user_data`].
+    /// What the sender gave to [`SendOptions::user_data`]; for an atomic operation, the word's old value.
     pub user_data: Option<u64>,
 }
 
@@ -178,7 +207,8 @@ impl Status {
 
     #[inline]
     pub(crate) fn new(peer: PeerId, label: &Label, len: usize) -> Self {
-        Self { peer, tag: Tag(label.tag), len, user_data: label.user_data }
+        let tag = if label.space == Space::Active { label.handler().0.into() } else { label.tag };
+        Self { peer, tag: Tag(tag), len, user_data: label.user_data }
     }
 }
 

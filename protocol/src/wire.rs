@@ -5,10 +5,12 @@
 
 use weftline_core::transport::Invitation;
 
+use crate::HandlerId;
+use crate::memory::{AtomicCode, RawAtomic, Refusal};
 use crate::message::{Label, Space};
 
 /// No head is longer than this.
-pub const MAX_HEAD: usize = 8 * 6;
+pub const MAX_HEAD: usize = 8 * 8;
 
 const EAGER: u8 = 1;
 const OFFER: u8 = 2;
@@ -22,14 +24,30 @@ const LANE_LOST: u8 = 9;
 const GOODBYE: u8 = 10;
 const CHUNK: u8 = 11;
 const ACK: u8 = 12;
+const PUT: u8 = 13;
+const GET: u8 = 14;
+const ATOMIC: u8 = 15;
+const REPLY: u8 = 16;
+const ANSWER: u8 = 17;
+const UNHANDLED: u8 = 18;
 
 /// The sender keeps this frame until it is acknowledged, and may send it again.
 const KEPT: u8 = 1;
 const USER_DATA: u8 = 2;
 const PLAIN: u8 = 4;
-/// On an offer: the payload is the message. On credit: this answers an ask.
+/// On an offer: the payload is the message. On credit: this answers an ask. On a put: it notifies.
+/// On an atomic: it is on 64 bits.
 const VARIANT: u8 = 8;
-const KNOWN_FLAGS: u8 = KEPT | USER_DATA | PLAIN | VARIANT;
+const ACTIVE: u8 = 16;
+const KNOWN_FLAGS: u8 = KEPT | USER_DATA | PLAIN | VARIANT | ACTIVE;
+
+/// Some bytes of a registered region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub region: u64,
+    pub start: u64,
+    pub len: u64,
+}
 
 /// `send` and `receive` name an operation at the side that posted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,27 +55,86 @@ pub enum Frame {
     /// A whole message, paid for with credit.
     Eager(Label),
     /// A message's envelope. The payload is the message if `inline`, and otherwise a memory key or nothing.
-    Offer { label: Label, send: u64, len: u64, inline: bool },
+    Offer {
+        label: Label,
+        send: u64,
+        len: u64,
+        inline: bool,
+    },
     /// Asks for the first `len` bytes of an offer, in chunks.
-    Accept { send: u64, receive: u64, len: u64 },
+    Accept {
+        send: u64,
+        receive: u64,
+        len: u64,
+    },
     /// The receiver is fetching an offer, and the sender may help.
-    Assist { send: u64, invitation: Invitation },
+    Assist {
+        send: u64,
+        invitation: Invitation,
+    },
     /// The receiver needs nothing more of an offer.
-    Done { send: u64 },
+    Done {
+        send: u64,
+    },
     /// The sender gave up an accepted offer.
-    Withdrawn { receive: u64 },
+    Withdrawn {
+        receive: u64,
+    },
     /// The sender lacks the credit for a message that costs `wanted`.
-    Ask { wanted: u64 },
+    Ask {
+        wanted: u64,
+    },
     /// More credit.
-    Credit { bytes: u64, answer: bool },
+    Credit {
+        bytes: u64,
+        answer: bool,
+    },
     /// The sender closed the lane with this token.
-    LaneLost { token: u64 },
+    LaneLost {
+        token: u64,
+    },
     /// The first ends a side's messages. The second says that the other side's first has arrived.
     Goodbye,
     /// Part of an accepted offer. Unordered, on any lane.
-    Chunk { receive: u64, offset: u64 },
+    Chunk {
+        receive: u64,
+        offset: u64,
+    },
     /// Ordered frames before the header's sequence number have arrived, and `chunks` more on this lane. Unordered.
-    Ack { chunks: u64 },
+    Ack {
+        chunks: u64,
+    },
+    /// The bytes of a put from `at` on. The last piece is answered.
+    Put {
+        op: u64,
+        span: Span,
+        at: u64,
+        notify: Option<(HandlerId, u64)>,
+    },
+    /// Asks for bytes, which come in replies; only a refusal is answered.
+    Get {
+        op: u64,
+        span: Span,
+    },
+    Atomic {
+        op: u64,
+        region: u64,
+        start: u64,
+        atomic: RawAtomic,
+    },
+    /// The next bytes of a get.
+    Reply {
+        op: u64,
+    },
+    /// Ends a one-sided operation, with an atomic's old value.
+    Answer {
+        op: u64,
+        outcome: Result<u64, Refusal>,
+    },
+    /// An active message was dropped.
+    Unhandled {
+        handler: HandlerId,
+    },
 }
 
 /// What the first word says of any frame.
@@ -113,7 +190,9 @@ fn flag(set: bool, bit: u8) -> u8 {
 
 #[inline]
 fn label_flags(label: &Label) -> u8 {
-    flag(label.user_data.is_some(), USER_DATA) | flag(label.space == Space::Plain, PLAIN)
+    flag(label.user_data.is_some(), USER_DATA)
+        | flag(label.space == Space::Plain, PLAIN)
+        | flag(label.space == Space::Active, ACTIVE)
 }
 
 /// The length of an eager frame's head.
@@ -138,7 +217,7 @@ pub fn write_eager<'a>(out: &'a mut [u8], label: &Label, sequence: u32) -> &'a m
 #[inline(always)]
 pub fn read_eager(mut bytes: &[u8], sequence: u32) -> Option<(Label, &[u8])> {
     let first = word(&mut bytes)?;
-    if first & !(u64::from(USER_DATA | PLAIN) << 8) != first_word(EAGER, 0, Stamp { sequence, kept: false }) {
+    if first & !(u64::from(USER_DATA | PLAIN | ACTIVE) << 8) != first_word(EAGER, 0, Stamp { sequence, kept: false }) {
         return None;
     }
     Some((label(&mut bytes, (first >> 8) as u8)?, bytes))
@@ -155,7 +234,8 @@ fn word(bytes: &mut &[u8]) -> Option<u64> {
 fn label(bytes: &mut &[u8], flags: u8) -> Option<Label> {
     let tag = word(bytes)?;
     let user_data = if flags & USER_DATA != 0 { Some(word(bytes)?) } else { None };
-    Some(Label { tag, user_data, space: if flags & PLAIN != 0 { Space::Plain } else { Space::Tagged } })
+    let matched = if flags & PLAIN != 0 { Space::Plain } else { Space::Tagged };
+    Some(Label { tag, user_data, space: if flags & ACTIVE != 0 { Space::Active } else { matched } })
 }
 
 impl Frame {
@@ -176,6 +256,18 @@ impl Frame {
             Self::Goodbye => head(GOODBYE, &[]),
             Self::Chunk { receive, offset } => head(CHUNK, &[receive, offset]),
             Self::Ack { chunks } => head(ACK, &[chunks]),
+            Self::Put { op, span, at, notify: None } => head(PUT, &[op, span.region, span.start, span.len, at]),
+            Self::Put { op, span, at, notify: Some((handler, value)) } => {
+                Head::new(PUT, VARIANT, stamp, &[op, span.region, span.start, span.len, at, handler.0.into(), value])
+            }
+            Self::Get { op, span } => head(GET, &[op, span.region, span.start, span.len]),
+            Self::Atomic { op, region, start, atomic: RawAtomic { code, wide, operand, expected } } => {
+                Head::new(ATOMIC, flag(wide, VARIANT), stamp, &[op, region, start, code as u64, operand, expected])
+            }
+            Self::Reply { op } => head(REPLY, &[op]),
+            Self::Answer { op, outcome: Ok(value) } => head(ANSWER, &[op, 0, value]),
+            Self::Answer { op, outcome: Err(refusal) } => head(ANSWER, &[op, refusal as u64]),
+            Self::Unhandled { handler } => head(UNHANDLED, &[handler.0.into()]),
         }
     }
 
@@ -189,6 +281,7 @@ impl Frame {
             return Err(format!("a frame with unknown flags {:#x}", first as u32 >> 8));
         }
         let variant = flags & VARIANT != 0;
+        let handler = |word: u64| u16::try_from(word).map(HandlerId).map_err(|_| "a handler id of more than 16 bits");
         let mut next = || word(&mut rest).ok_or_else(short);
         let frame = match kind {
             EAGER => Self::Eager(label(&mut rest, flags).ok_or_else(short)?),
@@ -206,6 +299,33 @@ impl Frame {
             GOODBYE => Self::Goodbye,
             CHUNK => Self::Chunk { receive: next()?, offset: next()? },
             ACK => Self::Ack { chunks: next()? },
+            PUT | GET => {
+                let (op, span) = (next()?, Span { region: next()?, start: next()?, len: next()? });
+                match (kind, variant) {
+                    (GET, _) => Self::Get { op, span },
+                    (_, false) => Self::Put { op, span, at: next()?, notify: None },
+                    (_, true) => Self::Put { op, span, at: next()?, notify: Some((handler(next()?)?, next()?)) },
+                }
+            }
+            ATOMIC => {
+                let (op, region, start, code) = (next()?, next()?, next()?, next()?);
+                let code = AtomicCode::ALL
+                    .into_iter()
+                    .find(|&known| known as u64 == code)
+                    .ok_or("an unknown atomic operation")?;
+                Self::Atomic {
+                    op,
+                    region,
+                    start,
+                    atomic: RawAtomic { code, wide: variant, operand: next()?, expected: next()? },
+                }
+            }
+            REPLY => Self::Reply { op: next()? },
+            ANSWER => match (next()?, next()?) {
+                (op, 0) => Self::Answer { op, outcome: Ok(next()?) },
+                (op, code) => Self::Answer { op, outcome: Err(Refusal::from_wire(code).ok_or("an unknown refusal")?) },
+            },
+            UNHANDLED => Self::Unhandled { handler: handler(next()?)? },
             _ => return Err(format!("a frame of unknown kind {kind}")),
         };
         Ok((Stamp { sequence: (first >> 32) as u32, kept: flags & KEPT != 0 }, frame, rest))
@@ -213,7 +333,7 @@ impl Frame {
 
     /// Whether bytes may follow its head.
     pub fn has_payload(&self) -> bool {
-        matches!(self, Self::Eager(_) | Self::Offer { .. } | Self::Chunk { .. })
+        matches!(self, Self::Eager(_) | Self::Offer { .. } | Self::Chunk { .. } | Self::Put { .. } | Self::Reply { .. })
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use libtest_mimic::{Arguments, Failed, Trial};
 use weftline::Builder;
 
-use crate::rank::{Died, Rank};
+use crate::rank::{Died, Origin, Rank};
 use crate::scenarios::{self, Scenario};
 use crate::sim;
 
@@ -54,11 +54,10 @@ pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
         let found = tests.iter().find(|(fixture, scenario)| fixture.test_name(scenario) == name);
         let Some((Fixture::Processes(_, builder), scenario)) = found else { panic!("there is no test {name}") };
         (scenario.run)(&mut Rank::join(
-            builder(),
+            Origin::Process(*builder),
             rank.parse().expect("a rank"),
             scenario.ranks,
             Path::new(folder),
-            None,
         ));
         return ExitCode::SUCCESS;
     }
@@ -118,7 +117,7 @@ fn in_threads(scenario: Scenario, rails: usize, folder: &Path) -> Result<(), Fai
     for rank in 0..scenario.ranks {
         let (host, folder, report) = (network.host(), folder.to_owned(), report.clone());
         std::thread::spawn(move || {
-            let run = || (scenario.run)(&mut Rank::join(host.builder(), rank, scenario.ranks, &folder, Some(host)));
+            let run = || (scenario.run)(&mut Rank::join(Origin::Simulated(host), rank, scenario.ranks, &folder));
             let failed = catch_unwind(AssertUnwindSafe(run)).is_err_and(|panic| !panic.is::<Died>());
             // After a failure nobody listens.
             let _ = report.send((rank, failed));

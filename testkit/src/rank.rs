@@ -20,7 +20,22 @@ pub struct Rank {
     /// The next rank, which in a job of two is the other.
     pub peer: PeerId,
     folder: PathBuf,
-    host: Option<sim::Host>,
+    origin: Origin,
+}
+
+/// Where a rank's contexts come from.
+pub enum Origin {
+    Process(fn() -> Builder),
+    Simulated(sim::Host),
+}
+
+impl Origin {
+    fn builder(&self) -> Builder {
+        match self {
+            Self::Process(builder) => builder(),
+            Self::Simulated(host) => host.builder(),
+        }
+    }
 }
 
 /// `len` bytes that depend on `seed` and on their offset.
@@ -31,17 +46,22 @@ pub fn bytes(seed: u64, len: usize) -> Vec<u8> {
 }
 
 impl Rank {
-    pub fn join(builder: Builder, me: usize, ranks: usize, folder: &Path, host: Option<sim::Host>) -> Self {
-        let builder = builder.set("WEFTLINE_RANK", &me.to_string()).set("WEFTLINE_RANKS", &ranks.to_string());
+    pub fn join(origin: Origin, me: usize, ranks: usize, folder: &Path) -> Self {
+        let builder = origin.builder().set("WEFTLINE_RANK", &me.to_string()).set("WEFTLINE_RANKS", &ranks.to_string());
         let builder = builder.set("WEFTLINE_CONNECT_TIMEOUT", &CONNECT_TIMEOUT.as_secs().to_string());
         let context = builder.set("WEFTLINE_RENDEZVOUS", &folder.to_string_lossy()).build().unwrap();
         let mut worker = context.worker().unwrap();
         let peers = Job::join(&mut worker).unwrap().peers().to_vec();
-        Self { worker, me, peer: peers[(me + 1) % ranks], peers, folder: folder.into(), host }
+        Self { worker, me, peer: peers[(me + 1) % ranks], peers, folder: folder.into(), origin }
     }
 
     pub fn is_process(&self) -> bool {
-        self.host.is_none()
+        matches!(self.origin, Origin::Process(_))
+    }
+
+    /// For further contexts.
+    pub fn builder(&self) -> Builder {
+        self.origin.builder()
     }
 
     pub fn signal(&self, name: &str) {
@@ -106,9 +126,11 @@ impl Rank {
     /// Ends this rank as `kill -9` does, after the signal `died-RANK`.
     pub fn die(&mut self) -> ! {
         self.signal(&format!("died-{}", self.me));
-        match &self.host {
-            Some(host) => host.kill(),
-            None => rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap(),
+        match &self.origin {
+            Origin::Simulated(host) => host.kill(),
+            Origin::Process(_) => {
+                rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap()
+            }
         }
         std::panic::resume_unwind(Box::new(Died))
     }

@@ -321,11 +321,14 @@ impl Port for SimPort {
     }
 
     fn reserve(&mut self, slot: Slot, len: usize) -> Option<&mut [u8]> {
-        let full = self.random.u8(..32) == 0 || self.is_dead() || self.lane(slot).is_full();
+        let full = !self.is_dead() && (self.random.u8(..32) == 0 || self.lane(slot).is_full());
         (!full).then(|| &mut self.lane(slot).room[..len])
     }
 
     fn commit(&mut self, slot: Slot, len: usize, urgency: Urgency) -> Outcome {
+        if self.is_dead() {
+            return Outcome::Sent;
+        }
         let (at_once, lane) = (urgency == Urgency::Now || self.random.bool(), self.lane(slot));
         let staged = lane.stage(lane.room[..len].to_vec(), None);
         if at_once {

@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
-use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
+use weftline_core::memory::{Region, Registration};
 use weftline_core::transport::Invitation;
-use weftline_core::{Error, ErrorKind, Result, random};
+use weftline_core::{Result, random};
 
 use crate::lane::{BOARDS, Segment};
 use crate::ring::LINE;
@@ -64,16 +64,13 @@ struct Exposed {
     key: [[u8; 8]; 4],
 }
 
-impl MemoryDomain for Exposer {
-    unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
-        if access != Access::READ {
-            return Err(Error::new(ErrorKind::Unavailable, "shm registers the caller's memory for reading only"));
-        }
+impl Exposer {
+    pub fn expose(&self, region: Region) -> Box<dyn Registration> {
         let value = self.next_value.fetch_add(2, Ordering::Relaxed);
         let mut exposed = Box::new(Exposed { witness: AtomicU64::new(value), key: Default::default() });
         exposed.key =
             [region.start as u64, region.len as u64, exposed.witness.as_ptr() as u64, value].map(u64::to_le_bytes);
-        Ok(exposed)
+        exposed
     }
 }
 

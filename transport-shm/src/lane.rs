@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use rustix::net::SendFlags;
 use weftline_core::Activity;
-use weftline_core::memory::{Region, copy};
+use weftline_core::memory::{Region, copy, prefetch_for_write};
 use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
 
 use crate::bell::Bell;
@@ -30,13 +30,13 @@ const POLLED: usize = 256;
 const WANTS_ROOM: usize = 384;
 const NARROW: Shape = Shape { start: 512, size: 8 << 10, head: 0 };
 pub const BOARDS: usize = NARROW.start + NARROW.size + LINE;
-const WIDE: Shape = Shape { start: 64 << 10, size: 256 << 10, head: 128 };
+const WIDE: Shape = Shape { start: 64 << 10, size: 128 << 10, head: 128 };
 pub const SEGMENT_LEN: usize = (WIDE.start + WIDE.size + LINE).next_power_of_two();
 pub type Segment = crate::segment::Segment<SEGMENT_LEN>;
 const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);
 
 pub const MAX_RESERVE: usize = (4 << 10) + LINE;
-pub const LEND_FROM: usize = MAX_RESERVE - 48;
+pub const LEND_FROM: usize = MAX_RESERVE - 63;
 pub const EAGER_LIMIT: usize = 32 << 10;
 /// A longer frame asks for the wide ring even while the narrow one has room.
 const NARROW_FRAME: usize = 1 << 10;
@@ -58,18 +58,7 @@ impl Memory for Segment {
 
     #[inline]
     fn prefetch(&self, offset: usize) {
-        let line = self.word(offset).as_ptr();
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: as above.
-        unsafe {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        let _ = line;
+        prefetch_for_write(self.word(offset).as_ptr().cast());
     }
 }
 
@@ -345,11 +334,13 @@ impl Lane {
     /// If we have sent since the last arrival, this is a conversation. Fetching the line for our next record
     /// now lets that transfer overlap with the handling of this one, provided that this one is short.
     #[inline(always)]
-    fn expect_reply(&mut self, record: &Record) {
+    fn expect_reply(&mut self, record: &Record) -> bool {
         let next = self.producers[0].next_offset();
-        if std::mem::replace(&mut self.replied_at, next) != next && record.len <= 4 * LINE {
+        let conversation = std::mem::replace(&mut self.replied_at, next) != next;
+        if conversation && record.len <= 4 * LINE {
             self.outbox.prefetch(next);
         }
+        conversation
     }
 
     #[inline(always)]
@@ -365,10 +356,11 @@ impl Lane {
         for _ in 0..BATCH {
             let go_on = match self.consumers[0].peek_whole(&*self.inbox) {
                 Some(record) => {
-                    self.expect_reply(&record);
+                    // A look at the next line would be a cache miss in the way of the reply.
+                    let conversation = self.expect_reply(&record);
                     let go_on = sink.frame(self.id, self.payload(&record), 0);
                     self.consume(&record);
-                    go_on
+                    go_on && !conversation
                 }
                 None if self.has_input() => self.read_other(sink)?,
                 None => return Ok(Read::All),

@@ -10,14 +10,15 @@ mod link;
 mod port;
 mod ring;
 mod segment;
+mod window;
 
 use std::sync::Arc;
 
 use rustix::thread::{MembarrierCommand, membarrier};
-use weftline_core::memory::MemoryDomain;
+use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration};
 use weftline_core::settings::{self, Declaration, Setting, Settings};
 use weftline_core::transport::{Domain, Port, Transport};
-use weftline_core::{Result, WorkerId};
+use weftline_core::{Error, ErrorKind, Result, WorkerId};
 
 const NAME: &str = "shm";
 
@@ -75,15 +76,33 @@ impl Domain for ShmDomain {
             ("reaches", "workers in this network namespace".into()),
             ("eager limit", format!("{} bytes", lane::EAGER_LIMIT)),
             ("large messages", large),
+            ("one-sided operations", "loads and stores on library memory; otherwise served by the target".into()),
             ("busy senders", sends.into()),
         ]
     }
 
     fn memory(&self) -> Option<&dyn MemoryDomain> {
-        self.0.exposer.as_ref().map(|exposer| exposer as &dyn MemoryDomain)
+        Some(self)
     }
 
     fn port(&self, worker: WorkerId) -> Result<Box<dyn Port>> {
         Ok(Box::new(port::ShmPort::new(self.0.clone(), worker)?))
+    }
+}
+
+impl MemoryDomain for ShmDomain {
+    unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
+        let exposer = self.0.exposer.as_ref().filter(|_| access == Access::READ);
+        let refusal =
+            || Error::new(ErrorKind::Unavailable, "shm reaches the caller's memory only to read it, by direct copy");
+        Ok(exposer.ok_or_else(refusal)?.expose(region))
+    }
+
+    fn allocate(&self, len: usize, access: Access) -> Result<Option<Box<dyn Mapping>>> {
+        window::allocate(len, access).map(Some)
+    }
+
+    fn attach(&self, key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+        window::attach(key, len, access)
     }
 }

@@ -221,20 +221,12 @@ impl Linker {
                     due.extend(self.watch(attempt, poller));
                 }
                 Err(cause) => {
-                    failed = !matches!(cause, Errno::AGAIN | Errno::INTR | Errno::CONNABORTED);
+                    failed = handshake::is_scarcity(&cause.into());
                     break;
                 }
             }
         }
-        // Out of descriptors, the listener would stay readable and keep the worker from sleeping.
-        if failed != self.deaf {
-            if failed {
-                poller.remove(&self.listener)
-            } else {
-                failed = poller.add(&self.listener, KEYS, false).is_err()
-            }
-            self.deaf = failed;
-        }
+        self.deaf = poller.pause([(KEYS, self.listener.as_fd())], self.deaf, failed);
         let silent = self.attempts.iter().filter(|(_, attempt)| attempt.handshake.stage() == Stage::AwaitingHello);
         let excess = handshake::excess(silent.map(|(key, attempt)| (attempt.started, key)), failed, now);
         excess.into_iter().for_each(|key| poller.remove(&self.attempts.remove(key).socket));

@@ -1,4 +1,4 @@
-//! A mapped memfd whose size is sealed, so that no peer can make an access to it fault.
+//! Mapped memfds whose size is sealed, so that no peer can make an access to one fault.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
@@ -8,43 +8,69 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use weftline_core::{Error, ErrorKind, Result};
 
-/// `LEN` is a power of two.
-pub struct Segment<const LEN: usize> {
+/// A memfd of zeros, which takes memory only as it is touched.
+pub fn create_sealed(name: &str, len: usize) -> Result<OwnedFd> {
+    let make = || {
+        let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&fd, len as u64)?;
+        rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        rustix::io::Result::Ok(fd)
+    };
+    make().map_err(|cause| Error::system(format_args!("create {len} bytes of shared memory"), cause))
+}
+
+pub struct Mapped {
     start: NonNull<u8>,
+    len: usize,
 }
 
 // SAFETY: the mapping is owned, and shared references reach it only through atomics and raw pointers.
-unsafe impl<const LEN: usize> Send for Segment<LEN> {}
+unsafe impl Send for Mapped {}
 // SAFETY: as above.
-unsafe impl<const LEN: usize> Sync for Segment<LEN> {}
+unsafe impl Sync for Mapped {}
+
+impl Mapped {
+    /// Maps what `create_sealed` made, here or in a peer.
+    pub fn new(fd: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self> {
+        let sealed = rustix::fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !sealed || !rustix::fs::fstat(fd).is_ok_and(|stat| usize::try_from(stat.st_size) == Ok(len)) {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                format!("the peer's shared memory is not sealed at {len} bytes"),
+            ));
+        }
+        let rights = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, rights, MapFlags::SHARED, fd, 0) }
+            .map_err(|cause| Error::system(format_args!("map {len} bytes of shared memory"), cause))?;
+        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never chooses address 0"), len })
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `new` made, and nothing borrows it any more.
+        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// A mapping whose length is a constant power of two, which makes its bounds cheap to keep.
+pub struct Segment<const LEN: usize>(Mapped);
 
 impl<const LEN: usize> Segment<LEN> {
-    /// A new segment of zeros, which takes memory only as it is touched, and the descriptor to pass on.
+    /// A new segment, and the descriptor to pass on.
     pub fn create() -> Result<(Self, OwnedFd)> {
-        let make = || {
-            let fd = rustix::fs::memfd_create("weftline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            rustix::fs::ftruncate(&fd, LEN as u64)?;
-            rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            rustix::io::Result::Ok(fd)
-        };
-        let fd = make().map_err(|cause| Error::system("create shared memory", cause))?;
+        let fd = create_sealed("weftline", LEN)?;
         Ok((Self::map(fd.as_fd())?, fd))
     }
 
-    /// Maps a segment that `create` made, here or in a peer.
     pub fn map(fd: BorrowedFd<'_>) -> Result<Self> {
-        let sealed = rustix::fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || !rustix::fs::fstat(fd).is_ok_and(|stat| usize::try_from(stat.st_size) == Ok(LEN)) {
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                format!("the peer's shared memory is not sealed at {LEN} bytes"),
-            ));
-        }
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), LEN, rights, MapFlags::SHARED, fd, 0) }
-            .map_err(|cause| Error::system("map shared memory", cause))?;
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never chooses address 0") })
+        Mapped::new(fd, LEN, true).map(Self)
     }
 
     /// The start of the `len` bytes at `offset`.
@@ -52,7 +78,7 @@ impl<const LEN: usize> Segment<LEN> {
     pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= LEN && len <= LEN - offset);
         // SAFETY: just checked to lie within the mapping.
-        unsafe { self.start.add(offset) }
+        unsafe { self.0.start.add(offset) }
     }
 
     /// The word at `offset`, which is masked rather than checked.
@@ -60,19 +86,12 @@ impl<const LEN: usize> Segment<LEN> {
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         const { assert!(LEN.is_power_of_two() && LEN >= 8) };
         // SAFETY: aligned, within the mapping, which outlives the reference, and valid with any contents.
-        unsafe { self.start.add(offset & (LEN - 8)).cast().as_ref() }
+        unsafe { self.0.start.add(offset & (LEN - 8)).cast().as_ref() }
     }
 
     /// Gives the pages of a part that nobody is using back to the kernel. They read as zeros afterwards.
     pub fn release(&self, offset: usize, len: usize) {
         // SAFETY: within the mapping, to which no reference but atomics exists. Failing only keeps the pages.
         let _ = unsafe { rustix::mm::madvise(self.at(offset, len).as_ptr().cast(), len, Advice::LinuxRemove) };
-    }
-}
-
-impl<const LEN: usize> Drop for Segment<LEN> {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and nothing borrows it any more.
-        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), LEN) };
     }
 }

@@ -97,6 +97,7 @@ impl Domain for TcpDomain {
         vec![
             ("reaches", "any host that one side can call".into()),
             ("eager limit", format!("{} bytes", stream::EAGER_LIMIT)),
+            ("one-sided operations", "served by the target".into()),
             ("rails", "one for each device, with striping and failover".into()),
         ]
     }

@@ -338,10 +338,7 @@ impl Linker {
                 match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
                     Ok((socket, _)) => accepted.push(socket),
                     Err(cause) => {
-                        failed |= matches!(
-                            cause.raw_os_error(),
-                            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
-                        );
+                        failed |= handshake::is_scarcity(&cause);
                         break;
                     }
                 }
@@ -358,12 +355,7 @@ impl Linker {
             };
             due.extend(self.watch(attempt, poller));
         }
-        // Out of descriptors, a listener would stay readable and keep the worker from sleeping.
-        if failed != self.deaf {
-            self.listeners.iter().for_each(|listener| poller.remove(listener));
-            self.deaf = failed
-                || (KEYS..).zip(&self.listeners).any(|(key, listener)| poller.add(listener, key, false).is_err());
-        }
+        self.deaf = poller.pause((KEYS..).zip(self.listeners.iter().map(Socket::as_fd)), self.deaf, failed);
         let silent = self.attempts.iter().filter(|(_, attempt)| attempt.handshake.stage() == Stage::AwaitingHello);
         for key in handshake::excess(silent.map(|(key, attempt)| (attempt.started, key)), failed, now) {
             self.remove(key, poller);

@@ -127,7 +127,11 @@ impl Stream {
     #[inline]
     pub fn commit(&mut self, len: usize, urgency: Urgency, poll: u64) -> Outcome {
         self.accept(0, len, 0);
-        if !self.blocked && (urgency == Urgency::Now || self.wrote_in != poll || self.filled >= STAGE_LIMIT) {
+        if !self.blocked
+            && (urgency == Urgency::Now
+                || (urgency == Urgency::Batch && self.wrote_in != poll)
+                || self.filled >= STAGE_LIMIT)
+        {
             self.wrote_in = poll;
             self.write();
         }

@@ -1,8 +1,9 @@
 //! `weftline perf`: two processes, one that leads and reports and one that serves.
 
 mod control;
+mod link;
 mod report;
-mod tagged;
+mod side;
 mod trial;
 
 use std::num::NonZeroU64;
@@ -12,7 +13,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use self::control::{Control, DEFAULT_PORT};
 use self::report::Report;
-use self::trial::{Test, Trial};
+use self::trial::{Test, ThreadMode, Trial};
 use crate::{Usage, output};
 
 const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20];
@@ -37,12 +38,18 @@ pub struct Arguments {
     /// Pin the leading process to CPU A and the serving one to B. With two hosts, give each side its own one
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     cpus: Vec<usize>,
+    /// Run this many threads in each process, each with a partner in the other
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: u16,
+    /// How the threads share the library
+    #[arg(long, value_name = "MODE", default_value = "worker-each")]
+    thread_mode: ThreadMode,
     /// Check every byte, which takes time
     #[arg(long)]
     verify: bool,
     /// Serve one `--connect` from another host. Whoever reaches this port can start a run
     #[arg(long, value_name = "[HOST:]PORT", num_args = 0..=1, default_missing_value = DEFAULT_PORT)]
-    #[arg(conflicts_with_all = ["connect", "transport", "test", "size", "iterations", "verify"])]
+    #[arg(conflicts_with_all = ["connect", "transport", "test", "size", "iterations", "verify", "threads", "thread_mode"])]
     listen: Option<String>,
     /// Measure against a `--listen` on another host
     #[arg(long, value_name = "HOST:PORT")]
@@ -73,13 +80,23 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if let Some(address) = &arguments.listen {
         return trial::serve(&mut Control::listen(address)?);
     }
-    let mut control = arguments.connect.as_deref().map_or_else(|| Control::child(other_cpu), Control::connect)?;
     let sizes = if arguments.size.is_empty() { &SIZES[..] } else { &arguments.size };
-    let mut report = Report::new(arguments.json, transports.len() * arguments.test.len() * sizes.len());
+    if let Some(test) = arguments.test.iter().find(|test| !sizes.iter().any(|&size| test.takes(size))) {
+        bail!(Usage(format!(
+            "--size: {test} takes {}",
+            if *test == Test::PutLatency { "at least 1" } else { "8 alone" }
+        )));
+    }
+    let mut work: Vec<_> =
+        arguments.test.iter().flat_map(|&test| sizes.iter().map(move |&size| (test, size))).collect();
+    work.retain(|&(test, size)| test.takes(size));
+    let mut control = arguments.connect.as_deref().map_or_else(|| Control::child(other_cpu), Control::connect)?;
+    let mut report = Report::new(arguments.json, transports.len() * work.len());
     let mut measured = false;
     'transports: for transport in &transports {
-        for (&test, &size) in arguments.test.iter().flat_map(|test| sizes.iter().map(move |size| (test, size))) {
-            let trial = Trial { transport: transport.clone(), test, size, verify: arguments.verify };
+        for &(test, size) in &work {
+            let &Arguments { verify, threads, thread_mode, .. } = arguments;
+            let trial = Trial { transport: transport.clone(), test, size, verify, threads, thread_mode };
             report.begin(&trial);
             match trial::lead(&mut control, &trial, arguments.iterations.map(u64::from)) {
                 // Between two hosts, not every transport of one reaches the other.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use super::trial::{Measured, Test, Trial};
+use super::trial::{Measured, Test, ThreadMode, Trial};
 use crate::output;
 
 #[derive(Serialize)]
@@ -14,6 +14,8 @@ struct Row<'a> {
     test: Test,
     size: usize,
     iterations: u64,
+    threads: u16,
+    thread_mode: ThreadMode,
     verified: bool,
     mean_us: f64,
     #[serde(flatten)]
@@ -66,13 +68,16 @@ impl Report {
         let mean_us = measured.time.as_secs_f64() * 1e6 / measured.iterations as f64 / each;
         let at = |quantile| measured.samples.value_at_quantile(quantile) as f64 / 1e3 / each;
         let samples = measured.samples.len();
-        let (messages_per_s, megabytes_per_s) = (1e6 / mean_us, trial.size as f64 / mean_us);
+        let messages_per_s = f64::from(trial.threads) * 1e6 / mean_us;
+        let megabytes_per_s = messages_per_s * trial.size as f64 / 1e6;
         let row = Row {
             format: output::FORMAT,
             transport: &trial.transport,
             test: trial.test,
             size: trial.size,
             iterations: measured.iterations,
+            threads: trial.threads,
+            thread_mode: trial.thread_mode,
             verified: trial.verify,
             mean_us,
             percentiles: (samples > 0).then(|| Percentiles { p50_us: at(0.5), p99_us: at(0.99), samples }),

@@ -1,22 +1,20 @@
-//! One measurement: fresh workers, a warm-up, and a timed round. The leader announces each round's count.
+//! One measurement: fresh workers, a warm-up, and a timed round. Each thread has a partner in the other process.
 
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
-use weftline::{Pattern, PeerId, Tag, Worker};
+use weftline::Worker;
 
 use super::control::Control;
-use super::tagged;
+use super::link::Link;
+use super::side::Side;
 
-/// Carries a round's count to the server, and an empty answer back.
-const ROUND: Tag = Tag(1);
 /// How long a round takes when no count is given.
 const ROUND_TIME: Duration = Duration::from_millis(200);
-/// One round trip in this many, at most, is timed by itself. It is prime, so as to meet every phase of a ring.
-const SAMPLE_EVERY: u64 = 61;
 /// A stream keeps at most this many messages in flight, and beyond two, at most this many bytes.
 const WINDOW: usize = 64;
 const WINDOW_BYTES: usize = 2 << 20;
@@ -28,16 +26,42 @@ pub enum Test {
     TagLatency,
     /// Tagged messages one way, until the receiver has the last
     TagStream,
+    /// Ping-pong of active messages; half a round trip
+    AmLatency,
+    /// Active messages one way, until the handler has had the last
+    AmStream,
+    /// Ping-pong of puts into memory that is watched; half a round trip
+    PutLatency,
+    /// Puts, until a flush has finished
+    PutStream,
+    /// One get at a time; a whole round trip
+    GetLatency,
+    /// Gets, until the last has arrived
+    GetStream,
+    /// One 64-bit fetch-add at a time; a whole round trip
+    FetchAddLatency,
 }
 
 impl Test {
     pub fn is_stream(self) -> bool {
-        matches!(self, Self::TagStream)
+        matches!(self, Self::TagStream | Self::AmStream | Self::PutStream | Self::GetStream)
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        !matches!(self, Self::TagLatency | Self::TagStream | Self::AmLatency | Self::AmStream)
     }
 
     /// How many messages one iteration's time is shared among.
     pub fn messages_each(self) -> u64 {
-        if self == Self::TagLatency { 2 } else { 1 }
+        if matches!(self, Self::TagLatency | Self::AmLatency | Self::PutLatency) { 2 } else { 1 }
+    }
+
+    pub fn takes(self, size: usize) -> bool {
+        match self {
+            Self::FetchAddLatency => size == 8,
+            Self::PutLatency => size > 0,
+            _ => true,
+        }
     }
 }
 
@@ -47,22 +71,54 @@ impl std::fmt::Display for Test {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ThreadMode {
+    /// All threads use one worker
+    SharedWorker,
+    /// Each thread has a worker, on one context
+    WorkerEach,
+    /// Each thread has a context
+    ContextEach,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Trial {
     pub transport: String,
     pub test: Test,
     pub size: usize,
     pub verify: bool,
+    pub threads: u16,
+    pub thread_mode: ThreadMode,
 }
 
 impl Trial {
     pub fn window(&self) -> usize {
         if self.test.is_stream() { (WINDOW_BYTES / self.size.max(1)).clamp(2, WINDOW) } else { 1 }
     }
+
+    /// A worker for each thread, or the one that they share.
+    fn open(&self) -> Result<Vec<Worker>> {
+        let allowed = weftline::context()?.transports();
+        if let Some(why) =
+            allowed.into_iter().find(|known| known.name == self.transport).and_then(|known| known.unavailable)
+        {
+            return Err(anyhow!("{} cannot be used: {why}", self.transport));
+        }
+        let context = || weftline::builder().set("WEFTLINE_TRANSPORTS", &self.transport).build();
+        let common = context()?;
+        let worker =
+            |_| if self.thread_mode == ThreadMode::ContextEach { context()?.worker() } else { common.worker() };
+        Ok((0..if self.thread_mode == ThreadMode::SharedWorker { 1 } else { self.threads })
+            .map(worker)
+            .collect::<Result<_, _>>()?)
+    }
 }
 
 pub struct Measured {
+    /// For each thread.
     pub iterations: u64,
+    /// Until the slowest thread had finished.
     pub time: Duration,
     /// Nanoseconds of single iterations; empty for a stream.
     pub samples: Histogram<u32>,
@@ -78,134 +134,100 @@ impl std::fmt::Display for NotConnected {
     }
 }
 
-/// One side of a trial.
-pub struct Side {
-    pub worker: Worker,
-    pub peer: PeerId,
-    pub trial: Trial,
-    pub leads: bool,
-    /// The number of the round's first iteration, which seeds its bytes.
-    pub first: u64,
-    pub buffers: Vec<Vec<u8>>,
-    samples: Histogram<u32>,
+/// Runs `work` on each item, on a thread each if there are several.
+fn side_by_side<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let items: Vec<I> = items.into_iter().collect();
+    if items.len() == 1 {
+        return items.into_iter().map(work).collect();
+    }
+    std::thread::scope(|scope| {
+        let start =
+            |item| std::thread::Builder::new().spawn_scoped(scope, || work(item)).context("cannot start a thread");
+        let threads: Vec<_> = items.into_iter().map(start).collect::<Result<_>>()?;
+        threads.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?).collect()
+    })
 }
 
-impl Side {
-    fn new(mut worker: Worker, address: &str, trial: &Trial, leads: bool) -> Result<Self> {
-        let peer = worker.add_peer(&address.parse()?);
-        worker.endpoint(peer)?.connect().context(NotConnected)?;
-        let buffers = (0..trial.window().max(2)).map(|_| crate::pattern::buffer(trial.size)).collect::<Result<_>>()?;
-        Ok(Self { worker, peer, trial: trial.clone(), leads, first: 0, buffers, samples: Histogram::new(3)? })
-    }
-
-    pub fn pattern(&self, tag: Tag) -> Pattern {
-        Pattern::tagged(tag).source(self.peer)
-    }
-
-    /// The round cut into windows: the number of each one's first iteration, and its length.
-    pub fn batches(&self, count: u64) -> impl Iterator<Item = (u64, usize)> + use<> {
-        let (window, end) = (self.trial.window(), self.first + count);
-        (self.first..end).step_by(window).map(move |first| (first, (end - first).min(window as u64) as usize))
-    }
-
-    /// Runs `iteration` for each number of the round, and times a few of the runs.
-    #[inline]
-    pub fn repeat(&mut self, count: u64, mut iteration: impl FnMut(&mut Self, u64) -> Result<()>) -> Result<()> {
-        let every = if self.leads { (count / 100).clamp(1, SAMPLE_EVERY) } else { u64::MAX };
-        let mut until_sample = every;
-        for number in self.first..self.first + count {
-            until_sample -= 1;
-            let start = (until_sample == 0).then(Instant::now);
-            iteration(self, number)?;
-            if let Some(start) = start {
-                self.samples.record(start.elapsed().as_nanos() as u64)?;
-                until_sample = every;
-            }
-        }
-        Ok(())
-    }
-
-    fn run(&mut self, count: u64) -> Result<()> {
-        match self.trial.test {
-            Test::TagLatency => tagged::ping_pong(self, count)?,
-            Test::TagStream if self.leads => tagged::send_stream(self, count)?,
-            Test::TagStream => tagged::receive_stream(self, count)?,
-        }
-        self.first += count;
-        Ok(())
-    }
-
-    /// Leads a round of `count` iterations, and returns its time. A count of 0 dismisses the server.
-    fn round(&mut self, count: u64) -> Result<Duration> {
-        self.worker.send(self.peer, ROUND, &count.to_le_bytes())?;
-        self.worker.recv(self.pattern(ROUND), &mut [])?;
-        self.samples.reset();
+/// Leads a round of `count` iterations on every side, and returns its time.
+fn round<L: Link>(sides: &mut [Side<L>], count: u64) -> Result<Duration> {
+    let barrier = Barrier::new(sides.len());
+    let spans = side_by_side(sides, |side| {
+        let announced = side.announce(count);
+        barrier.wait();
         let start = Instant::now();
-        if count > 0 {
-            self.run(count)?;
-        }
-        Ok(start.elapsed())
-    }
+        announced.and_then(|()| side.run(count)).map(|()| (start, Instant::now()))
+    })?;
+    let (start, end) = spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).context("there is no thread")?;
+    Ok(end - start)
+}
 
-    fn follow(&mut self) -> Result<()> {
-        loop {
-            let mut count = [0; 8];
-            self.worker.recv(self.pattern(ROUND), &mut count)?;
-            self.worker.send(self.peer, ROUND, &[])?;
-            match u64::from_le_bytes(count) {
-                0 => return Ok(()),
-                count => self.run(count)?,
-            }
+/// How many iterations take `ROUND_TIME`.
+fn calibrate<L: Link>(sides: &mut [Side<L>]) -> Result<u64> {
+    let mut count = 2;
+    loop {
+        let time = round(sides, count)?;
+        if time >= ROUND_TIME / 16 {
+            return Ok(((count as f64 * ROUND_TIME.div_duration_f64(time)) as u64).max(4));
         }
-    }
-
-    /// How many iterations take `ROUND_TIME`.
-    fn calibrate(&mut self) -> Result<u64> {
-        let mut count = 2;
-        loop {
-            let time = self.round(count)?;
-            if time >= ROUND_TIME / 16 {
-                return Ok(((count as f64 * ROUND_TIME.div_duration_f64(time)) as u64).max(4));
-            }
-            count *= 3;
-        }
+        count *= 3;
     }
 }
 
-fn open(trial: &Trial) -> Result<Worker> {
-    let allowed = weftline::context()?.transports();
-    if let Some(why) =
-        allowed.into_iter().find(|known| known.name == trial.transport).and_then(|known| known.unavailable)
-    {
-        return Err(anyhow!("{} cannot be used: {why}", trial.transport));
+/// What this process does in a trial: lead it, perhaps with a given count, or serve.
+#[derive(Clone, Copy)]
+enum Role {
+    Lead(Option<u64>),
+    Serve,
+}
+
+fn play<L: Link>(links: Vec<L>, addresses: &[String], trial: &Trial, role: Role) -> Result<Option<Measured>> {
+    anyhow::ensure!(!addresses.is_empty(), "the other process has no worker");
+    let seats = (0..).zip(links).zip(addresses.iter().cycle());
+    let mut sides = side_by_side(seats, |((thread, link), address)| {
+        Side::new(link, thread, address, trial, matches!(role, Role::Lead(_)))
+    })?;
+    let Role::Lead(iterations) = role else {
+        return side_by_side(sides, |mut side| side.follow()).map(|_| None);
+    };
+    let iterations = iterations.map_or_else(|| calibrate(&mut sides), Ok)?;
+    round(&mut sides, iterations.div_ceil(10))?;
+    let (time, mut samples) = (round(&mut sides, iterations)?, Histogram::new(3)?);
+    sides.iter().try_for_each(|side| samples.add(&side.samples))?;
+    side_by_side(sides, |mut side| side.announce(0))?;
+    Ok(Some(Measured { iterations, time, samples }))
+}
+
+fn play_with(mut workers: Vec<Worker>, addresses: &[String], trial: &Trial, role: Role) -> Result<Option<Measured>> {
+    match workers.pop_if(|_| trial.thread_mode == ThreadMode::SharedWorker) {
+        Some(worker) => play(vec![worker.into_shared()?; trial.threads.into()], addresses, trial, role),
+        None => play(workers, addresses, trial, role),
     }
-    Ok(weftline::builder().set("WEFTLINE_TRANSPORTS", &trial.transport).build()?.worker()?)
+}
+
+fn addresses(workers: &[Worker]) -> Vec<String> {
+    workers.iter().map(|worker| worker.address().to_string()).collect()
 }
 
 pub fn lead(control: &mut Control, trial: &Trial, iterations: Option<u64>) -> Result<Measured> {
-    let worker = open(trial)?;
-    control.send(&(trial, worker.address().to_string()))?;
-    let answer: Result<String, String> = control.receive()?.context("the other process has gone")?;
-    let address = answer.map_err(|why| anyhow!("the other process: {why}").context(NotConnected))?;
-    let mut side = Side::new(worker, &address, trial, true)?;
-    let iterations = iterations.map_or_else(|| side.calibrate(), Ok)?;
-    side.round(iterations.div_ceil(10))?;
-    let time = side.round(iterations)?;
-    let samples = side.samples.clone();
-    side.round(0)?;
-    Ok(Measured { iterations, time, samples })
+    let workers = trial.open()?;
+    control.send(&(trial, addresses(&workers)))?;
+    let answer: Result<Vec<String>, String> = control.receive()?.context("the other process has gone")?;
+    let theirs = answer.map_err(|why| anyhow!("the other process: {why}").context(NotConnected))?;
+    play_with(workers, &theirs, trial, Role::Lead(iterations))?.context("nothing was measured")
 }
 
 /// Serves trials until the leader hangs up.
 pub fn serve(control: &mut Control) -> Result<()> {
-    while let Some((trial, address)) = control.receive::<(Trial, String)>()? {
-        let worker = open(&trial);
-        control.send(&worker.as_ref().map(|worker| worker.address().to_string()).map_err(|why| format!("{why:#}")))?;
-        let Ok(worker) = worker else { continue };
-        match Side::new(worker, &address, &trial, false) {
-            // The leader finds the same, and says so.
-            Err(error) if error.is::<NotConnected>() => {}
-            side => side.and_then(|mut side| side.follow()).context("the serving process")?,
+    while let Some((trial, theirs)) = control.receive::<(Trial, Vec<String>)>()? {
+        let workers = trial.open();
+        control.send(&workers.as_deref().map(addresses).map_err(|why| format!("{why:#}")))?;
+        match workers.map(|workers| play_with(workers, &theirs, &trial, Role::Serve)) {
+            Ok(Err(error)) if !error.is::<NotConnected>() => return Err(error.context("the serving process")),
+            // The leader has been told, or finds the same.
+            _ => {}
         }
     }
     Ok(())

@@ -11,7 +11,11 @@ impl Engine {
     /// Ends an operation that is in no queue but by its id, and whose buffer is free once the pump has run.
     pub(super) fn finish(&mut self, index: u32) {
         let op = &mut self.ops[index];
-        op.transfer = None;
+        if op.transfer.take().is_some_and(|transfer| transfer.errand.is_some()) {
+            let peer = &mut self.peers[op.peer as usize];
+            peer.accessing -= 1;
+            peer.unreported = peer.unreported.take().or(op.error.clone().filter(|_| op.owner == Owner::Nobody));
+        }
         if op.state.is_sending() {
             self.peers[op.peer as usize].sending -= 1;
         } else if op.state.is_receiving() {
@@ -28,7 +32,9 @@ impl Engine {
 
     /// Ends a receive that has not matched or a send that has not left. Returns whether it was one.
     pub fn cancel(&mut self, index: u32) -> bool {
-        let untouched = matches!(self.ops[index].state, State::Posted | State::Queued);
+        let op = &self.ops[index];
+        let untouched = matches!(op.state, State::Posted | State::Queued)
+            && op.transfer.as_ref().is_none_or(|transfer| transfer.moved == 0);
         if untouched {
             self.give_up(index, Error::new(ErrorKind::Cancelled, "the operation was cancelled"));
         }
@@ -74,7 +80,12 @@ impl Engine {
             }
             State::Staged => self.actions.push_back(Action::Reclaim { peer }),
             State::Streaming => self.stop_streaming(peer, id),
-            State::Queued | State::Offered | State::Withdrawn | State::Landing | State::Collecting => {}
+            State::Queued
+            | State::Awaiting
+            | State::Offered
+            | State::Withdrawn
+            | State::Landing
+            | State::Collecting => {}
         }
         self.fail(index, error);
     }

@@ -13,7 +13,8 @@ use super::outbound::ACKNOWLEDGE_AT;
 use super::pool::Incoming;
 use super::receive::OVERDRAWN;
 use super::{Action, Engine, OpId, Phase, State, credit};
-use crate::wire::{Frame, Stamp};
+use crate::PeerEvent;
+use crate::wire::{Frame, Span, Stamp};
 
 /// What a peer sent that it must not.
 pub type Fault = Cow<'static, str>;
@@ -246,7 +247,9 @@ impl Engine {
         let size = |word: u64| usize::try_from(word).unwrap_or(usize::MAX);
         match frame {
             Frame::Eager(label) => return self.on_eager(index, &label, payload),
-            Frame::Offer { label, send, len, inline } => self.on_offer(index, (label, send, len, inline), payload)?,
+            Frame::Offer { label, send, len, inline } => {
+                return self.on_offer(index, (label, send, len, inline), payload).map(|()| true);
+            }
             Frame::Goodbye => self.on_goodbye(index),
             Frame::LaneLost { token } => self.on_lane_lost(index, token),
             // The operations that the rest would name ended when the parting began.
@@ -270,8 +273,19 @@ impl Engine {
                 connection.wallet.deposit(size(bytes), answer);
                 self.mark_dirty(index);
             }
+            Frame::Put { op, span, at, notify } => self.on_put(index, (op, span, at, notify), payload.bytes())?,
+            Frame::Get { op, span } => self.on_get(index, op, span)?,
+            Frame::Atomic { op, region, start, atomic } => {
+                self.on_atomic(index, op, Span { region, start, len: atomic.width() as u64 }, atomic)?;
+            }
+            Frame::Reply { op } => self.on_reply(index, OpId::from_wire(op), payload.bytes())?,
+            Frame::Answer { op, outcome } => self.on_answer(index, OpId::from_wire(op), outcome)?,
+            Frame::Unhandled { handler } => {
+                self.announce(PeerEvent::NoHandlerThere(self.peers[index as usize].id, handler))
+            }
             Frame::Chunk { .. } | Frame::Ack { .. } => unreachable!("`begin_frame` handles unordered frames"),
         }
+        self.pool.discard(payload);
         Ok(true)
     }
 }

@@ -166,6 +166,7 @@ impl Engine {
         (peer.phase, peer.error, peer.connection.express) =
             (Phase::Parting { heard: 0 }, Some(error), Express::default());
         peer.connection.streams.clear();
+        peer.connection.serving.clear();
         let event = PeerEvent::Closed(peer.id);
         self.announce(event);
         self.actions.push_back(Action::StopConnecting { peer: index, except: None });

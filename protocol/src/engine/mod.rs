@@ -6,6 +6,8 @@
 //! breath as queueing the action that takes its buffer back.
 
 mod abort;
+mod access;
+mod active;
 mod credit;
 mod inbound;
 mod lanes;
@@ -19,17 +21,21 @@ mod receive;
 mod rendezvous;
 mod replay;
 mod send;
+mod serve;
 mod stream;
 mod stripe;
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::Instant;
 
+pub use access::Verb;
+pub use active::ActiveMessage;
 pub use ops::{OpId, Owner, State};
 pub use peer::Phase;
 pub use send::{Begun, TRY_SEND_LIMIT};
 use slab::Slab;
-use weftline_core::transport::{Invitation, Port};
+use weftline_core::transport::{Invitation, Port, Urgency};
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
 use self::ops::Ops;
@@ -37,6 +43,7 @@ use self::peer::{Lane, Peer};
 use self::pool::{Payload, Pool};
 use self::receive::Arrival;
 use crate::matching::{Key, PostedQueue, UnexpectedQueue};
+use crate::memory::View;
 use crate::wire::Frame;
 use crate::{Context, PeerEvent, PeerId};
 
@@ -92,6 +99,9 @@ pub struct Engine {
     posted: PostedQueue,
     unexpected: UnexpectedQueue<Arrival>,
     claimed: HashMap<u64, (Key, Arrival)>,
+    handlers: Vec<Option<active::Handler>>,
+    /// The regions that this worker has served.
+    views: HashMap<u64, Arc<View>, foldhash::fast::FixedState>,
     pool: Pool,
     credit_pool: usize,
     pub events: VecDeque<PeerEvent>,
@@ -118,6 +128,8 @@ impl Engine {
             posted: PostedQueue::default(),
             unexpected: UnexpectedQueue::default(),
             claimed: HashMap::new(),
+            handlers: Vec::new(),
+            views: HashMap::default(),
             pool: Pool::default(),
             credit_pool: credit::POOL,
             events: VecDeque::new(),
@@ -161,7 +173,7 @@ impl Engine {
         let mut moved = self.act(ports);
         let mut at = 0;
         while let Some(&peer) = self.dirty.get(at) {
-            moved |= self.pump_peer(ports, peer);
+            moved |= self.pump_peer(ports, peer, Urgency::Now);
             if self.has_output(peer) {
                 at += 1;
             } else {

@@ -6,10 +6,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use weftline_core::Error;
 use weftline_core::memory::Registration;
+use weftline_core::{Error, Result};
 
+use super::Begun;
+use super::access::Errand;
 use super::ranges::Ranges;
+use super::receive::Received;
 use crate::data::Data;
 use crate::message::{Label, Space};
 use crate::{Buffer, Completion, Status};
@@ -49,6 +52,8 @@ pub enum State {
     Withdrawn,
     /// An accepted send whose chunks are going out.
     Streaming,
+    /// A one-sided operation that awaits its target's answer.
+    Awaiting,
     /// A receive that has not matched.
     Posted,
     /// A receive whose eager message is arriving in pieces.
@@ -62,7 +67,7 @@ pub enum State {
 
 impl State {
     pub fn is_sending(self) -> bool {
-        matches!(self, Self::Queued | Self::Staged | Self::Offered | Self::Withdrawn | Self::Streaming)
+        matches!(self, Self::Queued | Self::Staged | Self::Offered | Self::Withdrawn | Self::Streaming | Self::Awaiting)
     }
 
     pub fn is_receiving(self) -> bool {
@@ -79,11 +84,13 @@ pub enum Owner {
     Caller,
     /// The open scope.
     Scope,
+    /// A shared worker's future.
+    Future,
     /// It is dropped.
     Nobody,
 }
 
-/// The extra state of a rendezvous.
+/// The extra state of a rendezvous, a one-sided operation or a queued active message.
 #[derive(Default)]
 pub struct Transfer {
     /// The other side's name for its operation.
@@ -94,8 +101,10 @@ pub struct Transfer {
     pub registration: Option<Box<dyn Registration>>,
     /// Sender: what has not been given to a lane, last first.
     pub unsent: Vec<Range<usize>>,
-    /// Sender: how much has been flushed.
-    pub flushed: usize,
+    /// How much of a send has been flushed, of a put sent, or of a get received.
+    pub moved: usize,
+    pub errand: Option<Errand>,
+    pub header: Vec<u8>,
     /// Receiver: what has arrived.
     pub arrived: Ranges,
     /// Receiver: which of the peer's connections made the offer.
@@ -124,7 +133,8 @@ pub struct Op {
 impl Op {
     /// The label of a send.
     pub fn label(&self) -> Label {
-        Label { tag: self.status.tag.0, user_data: self.status.user_data, space: self.space }
+        let header = self.transfer.as_ref().map_or(0, |transfer| transfer.header.len() as u64);
+        Label { tag: self.status.tag.0 | header << 32, user_data: self.status.user_data, space: self.space }
     }
 
     pub fn transfer(&mut self) -> &mut Transfer {
@@ -152,11 +162,19 @@ pub struct Ops {
     finished: VecDeque<OpId>,
     /// Operations of the open scope, in the order posted. Some may have been taken or disowned.
     scoped: Vec<OpId>,
+    for_futures: VecDeque<OpId>,
 }
 
 impl Ops {
     pub fn new(first_generation: u32) -> Self {
-        Self { slots: Vec::new(), free: NO_SLOT, first_generation, finished: VecDeque::new(), scoped: Vec::new() }
+        Self {
+            slots: Vec::new(),
+            free: NO_SLOT,
+            first_generation,
+            finished: VecDeque::new(),
+            scoped: Vec::new(),
+            for_futures: VecDeque::new(),
+        }
     }
 
     #[inline(always)]
@@ -230,13 +248,23 @@ impl Ops {
         match op.owner {
             Owner::Queue => self.finished.push_back(OpId { index, generation: op.generation }),
             Owner::Caller | Owner::Scope => {}
-            Owner::Nobody => self.forget(index),
+            Owner::Future | Owner::Nobody => self.finish_rarely(index),
         }
     }
 
     #[inline(never)]
-    fn forget(&mut self, index: u32) {
-        self.take(index);
+    fn finish_rarely(&mut self, index: u32) {
+        if self[index].owner == Owner::Future {
+            self.for_futures.push_back(self.id(index))
+        } else {
+            drop(self.take(index))
+        }
+    }
+
+    /// The next operation of a future that has finished and has not been taken.
+    pub fn next_for_future(&mut self) -> Option<OpId> {
+        std::iter::from_fn(|| self.for_futures.pop_front())
+            .find(|id| self.slots[id.index as usize].generation == id.generation)
     }
 
     #[inline(always)]
@@ -309,6 +337,45 @@ impl Ops {
 
     pub fn close_scope(&mut self) {
         self.scoped.clear();
+    }
+}
+
+/// For the owned form.
+impl Ops {
+    #[inline(always)]
+    pub fn own_receive(&mut self, begun: Result<Begun<Received>>, poster: (Owner, u64), mut buffer: Buffer) -> OpId {
+        match begun {
+            Ok(Begun::Done((status, error, stored))) => {
+                // SAFETY: a vector cannot fail to take bytes, so it has all that fit.
+                unsafe { buffer.set_received(stored) };
+                self.finished(poster, status, error, Some(buffer))
+            }
+            // Posting polls nothing, so if this has finished already, it did so without a byte.
+            Ok(Begun::Pending(id)) => self.hold(id, buffer),
+            Err(error) => self.finished(poster, Status::UNMATCHED, Some(error), Some(buffer)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn hold(&mut self, id: OpId, buffer: Buffer) -> OpId {
+        self[id.index].buffer = Some(buffer);
+        id
+    }
+
+    /// Makes an operation that is over already.
+    #[inline(always)]
+    pub fn finished(
+        &mut self,
+        (owner, context): (Owner, u64),
+        status: Status,
+        error: Option<Error>,
+        buffer: Option<Buffer>,
+    ) -> OpId {
+        let (id, op) = self.create(owner, context);
+        debug_assert_eq!(op.state, State::New);
+        (op.status, op.error, op.buffer) = (status, error, buffer);
+        self.finish(id.index);
+        id
     }
 }
 

@@ -10,8 +10,9 @@ use super::credit::Asking;
 use super::peer::Lane;
 use super::replay::Replay;
 use super::{Engine, Phase, Ports, State};
+use crate::SendOptions;
 use crate::data::Data;
-use crate::wire::{Frame, Stamp};
+use crate::wire::{Frame, MAX_HEAD, Stamp};
 
 /// Ordered frames are acknowledged at once from this weight on, and otherwise at the next maintenance.
 pub const ACKNOWLEDGE_AT: usize = 256 << 10;
@@ -59,12 +60,12 @@ pub fn put(
 }
 
 impl Engine {
-    /// Sends the next ordered frame on the primary lane.
+    /// Sends the next ordered frame on the primary lane, with an active message's header before its body.
     pub(super) fn emit(
         &mut self,
         ports: &mut Ports,
         index: u32,
-        frame: Frame,
+        (frame, header): (Frame, &[u8]),
         body: Body<'_>,
         urgency: Urgency,
     ) -> Result<Outcome> {
@@ -74,7 +75,16 @@ impl Engine {
             return Ok(Outcome::Full);
         };
         let head = frame.encode(Stamp { sequence: connection.next_out, kept: replay.is_some() });
-        let outcome = put(ports, &mut self.lanes[lane], head.bytes(), body, replay, urgency)?;
+        let mut joined;
+        let start = if header.is_empty() {
+            head.bytes()
+        } else {
+            joined = [0; MAX_HEAD + SendOptions::MAX_HEADER];
+            joined[..head.bytes().len()].copy_from_slice(head.bytes());
+            joined[head.bytes().len()..][..header.len()].copy_from_slice(header);
+            &joined[..head.bytes().len() + header.len()]
+        };
+        let outcome = put(ports, &mut self.lanes[lane], start, body, replay, urgency)?;
         connection.next_out = connection.next_out.wrapping_add(u32::from(outcome != Outcome::Full));
         Ok(outcome)
     }
@@ -87,12 +97,17 @@ impl Engine {
         let replays = connection.replay.as_ref().is_some_and(|replay| replay.next_len().is_some());
         let owes = connection.unacknowledged >= ACKNOWLEDGE_AT
             || connection.lanes.iter().any(|&lane| self.lanes[lane].chunks_to_acknowledge > 0);
-        let waiting = sends || replays || owes || !connection.controls.is_empty() || !connection.streams.is_empty();
+        let waiting = sends
+            || replays
+            || owes
+            || !connection.controls.is_empty()
+            || !connection.streams.is_empty()
+            || !connection.serving.is_empty();
         waiting && connection.primary.is_some()
     }
 
-    /// Sends what the peer's lanes have room for. Returns whether anything moved.
-    pub(super) fn pump_peer(&mut self, ports: &mut Ports, index: u32) -> bool {
+    /// Sends what the peer's lanes have room for, the last queued send with `urgency`. Returns whether anything moved.
+    pub(super) fn pump_peer(&mut self, ports: &mut Ports, index: u32, urgency: Urgency) -> bool {
         let connection = &self.peers[index as usize].connection;
         let mut moved = false;
         if connection.peer_keeps || connection.replay.is_some() {
@@ -101,7 +116,10 @@ impl Engine {
         moved |= self.send_controls(ports, index);
         if self.peers[index as usize].phase == Phase::Open {
             // A send that finds no credit leaves a control frame behind.
-            moved |= self.send_queued(ports, index) | self.send_controls(ports, index) | self.stream(ports, index);
+            moved |= self.serve_gets(ports, index)
+                | self.send_queued(ports, index, urgency)
+                | self.send_controls(ports, index)
+                | self.stream(ports, index);
         }
         moved
     }
@@ -109,8 +127,9 @@ impl Engine {
     fn send_controls(&mut self, ports: &mut Ports, index: u32) -> bool {
         let mut moved = false;
         while let Some(&frame) = self.peers[index as usize].connection.controls.front() {
-            let urgency = last_is_urgent(self.peers[index as usize].connection.controls.len());
-            if matches!(self.emit(ports, index, frame, Body::Bytes(&[]), urgency), Ok(Outcome::Full)) {
+            let urgency =
+                if self.peers[index as usize].connection.controls.len() > 1 { Urgency::Later } else { Urgency::Now };
+            if matches!(self.emit(ports, index, (frame, &[]), Body::Bytes(&[]), urgency), Ok(Outcome::Full)) {
                 break;
             }
             self.peers[index as usize].connection.controls.pop_front();
@@ -119,10 +138,10 @@ impl Engine {
         moved
     }
 
-    fn send_queued(&mut self, ports: &mut Ports, index: u32) -> bool {
+    fn send_queued(&mut self, ports: &mut Ports, index: u32, last: Urgency) -> bool {
         let mut moved = false;
         while let Some(&id) = self.peers[index as usize].queue.front() {
-            let urgency = last_is_urgent(self.peers[index as usize].queue.len());
+            let urgency = if self.peers[index as usize].queue.len() > 1 { Urgency::Later } else { last };
             // A cancelled send leaves its id behind.
             if self.ops.get_if(id, index, State::Queued).is_some() && !self.transmit(ports, index, id, urgency) {
                 break;
@@ -170,7 +189,7 @@ impl Engine {
         while let Some(len) = replay.next_len() {
             let Some(room) = ports[lane.port].reserve(lane.slot, len) else { return moved };
             replay.take_next(room);
-            let urgency = if replay.next_len().is_some() { Urgency::Batch } else { Urgency::Now };
+            let urgency = if replay.next_len().is_some() { Urgency::Later } else { Urgency::Now };
             lane.note(len, ports[lane.port].commit(lane.slot, len, urgency));
             moved = true;
         }
@@ -198,8 +217,4 @@ impl Engine {
             }
         }
     }
-}
-
-fn last_is_urgent(waiting: usize) -> Urgency {
-    if waiting > 1 { Urgency::Batch } else { Urgency::Now }
 }

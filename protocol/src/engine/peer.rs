@@ -13,9 +13,10 @@ use super::OpId;
 use super::credit::{Ledger, Wallet};
 use super::inbound::Partial;
 use super::replay::Replay;
+use super::serve::Serving;
 use super::stripe::Gauge;
-use crate::PeerId;
 use crate::wire::Frame;
+use crate::{Counters, PeerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -61,6 +62,7 @@ pub struct Connection {
     pub primary: Option<usize>,
     /// Frames that need no credit, and go ahead of queued sends.
     pub controls: VecDeque<Frame>,
+    pub serving: VecDeque<Serving>,
     /// Sends that have chunks to give to lanes, and how many bytes those hold.
     pub streams: VecDeque<OpId>,
     pub backlog: usize,
@@ -87,6 +89,10 @@ pub struct Peer {
     /// Sends, and matched receives, that have not finished.
     pub sending: usize,
     pub receiving: usize,
+    /// The one-sided operations among the sends, and the first error of one that has no completion.
+    pub accessing: usize,
+    pub unreported: Option<Error>,
+    pub counts: Counters,
     /// What operations on this peer fail with. It is set from a close or a failure until the next connect.
     pub error: Option<Error>,
     /// How many connections have opened.
@@ -110,6 +116,9 @@ impl Peer {
             queue: VecDeque::new(),
             sending: 0,
             receiving: 0,
+            accessing: 0,
+            unreported: None,
+            counts: Counters::default(),
             error: None,
             openings: 0,
             connections: 0,

@@ -8,6 +8,8 @@ const MAX_SPARE: usize = 8 << 20;
 pub enum Payload {
     Inline(u8, [u8; INLINE]),
     Pooled(Vec<u8>),
+    /// A caller's buffer, whose size fits no class.
+    Foreign(Box<[u8]>),
 }
 
 impl Payload {
@@ -16,6 +18,7 @@ impl Payload {
         match self {
             Self::Inline(len, bytes) => &bytes[..usize::from(*len)],
             Self::Pooled(bytes) => bytes,
+            Self::Foreign(bytes) => bytes,
         }
     }
 }

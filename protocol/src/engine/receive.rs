@@ -7,13 +7,14 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use super::inbound::Fault;
 use super::ops::NO_PEER;
+use super::peer::Peer;
 use super::pool::{Incoming, Payload};
 use super::{Begun, Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Ports, State, credit};
 use crate::data::Data;
 use crate::matching::Key;
-use crate::message::{Label, Selection, sender_of};
+use crate::message::{Label, Selection, Space, sender_of};
 use crate::wire::{self, Frame};
-use crate::{Claim, Pattern, Status, Tag};
+use crate::{Buffer, Claim, Completion, Pattern, Status, Tag};
 
 /// The longest memory key in an offer.
 const MAX_KEY: usize = 256;
@@ -40,10 +41,21 @@ pub struct Envelope {
     pub connection: u32,
 }
 
+/// A receive that was over at once: its status, its error, and how many bytes it stored.
+pub type Received = (Status, Option<Error>, usize);
+type Waiting = Result<Begun<Received>, (Pattern, Data)>;
+
 /// A message that waits for its receive.
 pub struct Arrival {
-    envelope: Envelope,
-    payload: Payload,
+    pub envelope: Envelope,
+    pub payload: Payload,
+}
+
+impl Envelope {
+    /// For a message that is here and holds none of the peer's credit.
+    pub fn unpaid(peer: &Peer, len: usize, user_data: Option<u64>) -> Self {
+        Self { kind: Kind::Eager, len, user_data, send: 0, connection: peer.connections.wrapping_sub(1) }
+    }
 }
 
 impl Engine {
@@ -55,13 +67,13 @@ impl Engine {
         selection: &Selection,
         data: Data,
         (owner, context): (Owner, u64),
-    ) -> Result<Begun<(Status, Option<Error>)>> {
+    ) -> Result<Begun<Received>> {
         if let Selection::Matching(pattern) = selection
             && self.unexpected.is_empty()
             && pattern.source.is_none_or(|id| self.is_open(id))
         {
             return Ok(match self.pull(ports, pattern, &data, owner == Owner::Caller) {
-                Some(status) => Begun::Done((status, None)),
+                Some(status) => Begun::Done((status, None, status.len)),
                 None => Begun::Pending(self.post(pattern, data, (owner, context))),
             });
         }
@@ -104,20 +116,38 @@ impl Engine {
         &mut self,
         ports: &mut Ports,
         selection: Selection,
+        data: Data,
+        poster: (Owner, u64),
+    ) -> Result<Begun<Received>> {
+        let begun = match self.receive_waiting(selection, data, poster)? {
+            Ok(begun) => begun,
+            Err((pattern, data)) => {
+                self.expect_from(ports, &pattern)?;
+                Begun::Pending(self.post(&pattern, data, poster))
+            }
+        };
+        if self.has_chores() {
+            self.pump(ports);
+        }
+        Ok(begun)
+    }
+
+    /// Receives a message that is here already, or hands back what is needed to post the receive.
+    #[inline]
+    pub(super) fn receive_waiting(
+        &mut self,
+        selection: Selection,
         mut data: Data,
         poster: (Owner, u64),
-    ) -> Result<Begun<(Status, Option<Error>)>> {
-        let (key, Arrival { envelope, payload }) = match &selection {
+    ) -> Result<Waiting> {
+        let (key, Arrival { envelope, payload }) = match selection {
             Selection::Claimed(ticket) => self
                 .claimed
-                .remove(ticket)
+                .remove(&ticket)
                 .ok_or_else(|| Error::new(ErrorKind::Argument, "the claim belongs to another worker"))?,
-            Selection::Matching(pattern) => match self.take_unexpected(pattern)? {
+            Selection::Matching(pattern) => match self.take_unexpected(&pattern)? {
                 Some(found) => found,
-                None => {
-                    self.expect_from(ports, pattern)?;
-                    return Ok(Begun::Pending(self.post(pattern, data, poster)));
-                }
+                None => return Ok(Err((pattern, data))),
             },
         };
         let status = self.status(key, &envelope);
@@ -127,15 +157,35 @@ impl Engine {
             self.take_offer(id.index, status.peer.index, &envelope, payload);
             Begun::Pending(id)
         } else {
-            let error = data.write(0, payload.bytes()).err().or_else(|| self.truncation(&status, data.len()));
+            let stored = data.len().min(payload.bytes().len());
+            let error = data.write(0, payload.bytes()).err().or_else(|| self.truncation(&status, stored));
             self.pool.release(payload);
             self.consumed(status.peer.index, &envelope);
-            Begun::Done((status, error))
+            Begun::Done((status, error, stored))
         };
-        if self.has_chores() {
-            self.pump(ports);
+        Ok(Ok(begun))
+    }
+
+    /// Gives the message of a finished receive that nobody will look at to the next receive that fits.
+    /// The completion's context is its place among such messages.
+    pub fn put_back(&mut self, completion: Completion, space: Space) {
+        let Completion { context, status, error, buffer: Some(Buffer::Vec(bytes)) } = completion else { return };
+        if error.is_some_and(|error| !matches!(error.kind(), ErrorKind::Truncated { .. })) {
+            return;
         }
-        Ok(begun)
+        let key = Label { tag: status.tag.0, user_data: None, space }.key(status.peer.index);
+        if let Some(receive) = self.posted.take(key) {
+            let error = self.truncation(&status, bytes.len().min(self.ops[receive].data.len()));
+            let op = &mut self.ops[receive];
+            op.status = status;
+            op.store(0, &bytes);
+            // SAFETY: what fits of these has been stored.
+            op.buffer.iter_mut().for_each(|buffer| unsafe { buffer.set_received(bytes.len()) });
+            op.error = op.error.take().or(error);
+            return self.finish(receive);
+        }
+        let envelope = Envelope::unpaid(&self.peers[status.peer.index as usize], status.len, status.user_data);
+        self.unexpected.put_back(key, Arrival { envelope, payload: Payload::Foreign(bytes.into()) }, context);
     }
 
     #[inline]
@@ -167,7 +217,7 @@ impl Engine {
         Ok(Some(self.set_aside(key, arrival)))
     }
 
-    fn set_aside(&mut self, key: Key, arrival: Arrival) -> Claim {
+    pub(super) fn set_aside(&mut self, key: Key, arrival: Arrival) -> Claim {
         // Tickets are unique in the process, so no worker takes another's claim for one of its own.
         static TICKETS: AtomicU64 = AtomicU64::new(0);
         let claim =
@@ -202,6 +252,9 @@ impl Engine {
         let peer = self.peers.get_mut(index as usize)?;
         let connection = &mut peer.connection;
         let (label, payload) = wire::read_eager(bytes, connection.next_in)?;
+        if label.space == Space::Active {
+            return self.receive_active_express(index, label.tag, label.user_data, payload);
+        }
         let receive = self.posted.first_if_it_takes(label.key(index))?;
         let op = &mut self.ops[receive];
         let target = op.data.contiguous().filter(|target| target.len >= payload.len())?;
@@ -221,6 +274,16 @@ impl Engine {
         Some(!self.posted.is_empty())
     }
 
+    #[inline(never)]
+    fn receive_active_express(&mut self, index: u32, tag: u64, user_data: Option<u64>, payload: &[u8]) -> Option<bool> {
+        let (peer, label) = (&mut self.peers[index as usize], Label { tag, user_data, space: Space::Active });
+        (label.header_len() <= payload.len() && peer.connection.ledger.charge(credit::cost(payload.len())))
+            .then_some(())?;
+        peer.connection.next_in = peer.connection.next_in.wrapping_add(1);
+        let envelope = Envelope { kind: Kind::Eager, len: 0, user_data, send: 0, connection: peer.connections };
+        Some(self.on_active(index, &label, envelope, payload).is_ok())
+    }
+
     /// Takes a whole eager message. Returns whether to read on.
     pub(super) fn on_eager(&mut self, index: u32, label: &Label, payload: Incoming<'_>) -> Result<bool, Fault> {
         let (peer, len) = (&mut self.peers[index as usize], payload.bytes().len());
@@ -228,9 +291,12 @@ impl Engine {
             return Err(OVERDRAWN.into());
         }
         let (key, status) = (label.key(index), Status::new(peer.id, label, len));
+        let envelope =
+            Envelope { kind: Kind::Eager, len, user_data: label.user_data, send: 0, connection: peer.connections };
+        if label.space == Space::Active {
+            return self.on_active_frame(index, label, envelope, payload).map(|()| true);
+        }
         let Some(receive) = self.posted.take(key) else {
-            let connection = peer.connections;
-            let envelope = Envelope { kind: Kind::Eager, len, user_data: label.user_data, send: 0, connection };
             self.keep(key, envelope, payload);
             return Ok(true);
         };
@@ -244,14 +310,27 @@ impl Engine {
         Ok(!self.posted.is_empty())
     }
 
+    fn on_active_frame(
+        &mut self,
+        index: u32,
+        label: &Label,
+        envelope: Envelope,
+        payload: Incoming<'_>,
+    ) -> Result<(), Fault> {
+        self.on_active(index, label, envelope, payload.bytes())?;
+        self.pool.discard(payload);
+        Ok(())
+    }
+
     #[inline]
     fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>) {
+        self.peers[sender_of(key) as usize].counts.unexpected_messages += 1;
         self.unexpected.push(key, Arrival { envelope, payload: self.pool.keep(payload) });
     }
 
     /// Matches an eager message of `len` bytes that is arriving in pieces, if a receive waits for it.
     pub(super) fn match_early(&mut self, index: u32, label: &Label, len: usize) -> Option<OpId> {
-        let receive = self.posted.take(label.key(index))?;
+        let receive = (label.space != Space::Active).then(|| self.posted.take(label.key(index)))??;
         let (peer, op) = (&mut self.peers[index as usize], &mut self.ops[receive]);
         (op.state, op.peer, op.status) = (State::Landing, index, Status::new(peer.id, label, len));
         peer.receiving += 1;
@@ -266,10 +345,11 @@ impl Engine {
     ) -> Result<(), Fault> {
         let (peer, carried) = (&mut self.peers[index as usize], payload.bytes().len());
         let len = isize::try_from(len).map_err(|_| "an offer of more bytes than memory can hold")?.unsigned_abs();
-        if if inline { carried != len } else { carried > MAX_KEY } {
+        if carried.checked_sub(label.header_len()).is_none_or(|rest| if inline { rest != len } else { rest > MAX_KEY })
+        {
             return Err("an offer whose payload has the wrong length".into());
         }
-        if inline && !peer.connection.ledger.charge(credit::cost(len)) {
+        if inline && !peer.connection.ledger.charge(credit::cost(carried)) {
             return Err(OVERDRAWN.into());
         }
         if peer.connection.offers == MAX_UNFINISHED_SENDS {
@@ -278,6 +358,9 @@ impl Engine {
         peer.connection.offers += 1;
         let kind = if inline { Kind::Synchronous } else { Kind::Offered };
         let envelope = Envelope { kind, len, user_data: label.user_data, send, connection: peer.connections };
+        if label.space == Space::Active {
+            return self.on_active_frame(index, &label, envelope, payload);
+        }
         let key = label.key(index);
         let Some(receive) = self.posted.take(key) else {
             self.keep(key, envelope, payload);
@@ -297,8 +380,8 @@ impl Engine {
     }
 
     /// Settles the account for a message whose payload was here and has been received.
-    #[inline]
-    fn consumed(&mut self, index: u32, envelope: &Envelope) {
+    #[inline(always)]
+    pub(super) fn consumed(&mut self, index: u32, envelope: &Envelope) {
         let peer = &mut self.peers[index as usize];
         if peer.connections == envelope.connection {
             if envelope.kind == Kind::Synchronous {
@@ -311,7 +394,12 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn free_credit(&mut self, index: u32, len: usize) {
-        if let Some(bytes) = self.peers[index as usize].connection.ledger.free(credit::cost(len)) {
+        self.give_credit_back(index, credit::cost(len));
+    }
+
+    #[inline(always)]
+    pub(super) fn give_credit_back(&mut self, index: u32, amount: usize) {
+        if let Some(bytes) = self.peers[index as usize].connection.ledger.free(amount) {
             self.tell(index, Frame::Credit { bytes: bytes as u64, answer: false });
         }
     }

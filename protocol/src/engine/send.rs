@@ -6,10 +6,9 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use super::credit::{self, Asking};
 use super::outbound::Body;
-use super::peer::Waiter;
+use super::peer::{Peer, Waiter};
 use super::{Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Phase, Ports, State};
 use crate::data::Data;
-use crate::message::Label;
 use crate::wire::{self, Frame, MAX_HEAD};
 use crate::{PeerId, SendOptions, Status};
 
@@ -37,13 +36,13 @@ impl Engine {
         urgency: Urgency,
     ) -> Result<Begun<()>> {
         let outcome = match data.contiguous() {
-            Some(region) if !options.synchronous => self.send_express(ports, to, &options.label, region, urgency),
+            Some(region) if !options.synchronous => self.send_express(ports, to, options, region, urgency),
             _ => Outcome::Full,
         };
         if outcome == Outcome::Sent {
             return Ok(Begun::Done(()));
         }
-        self.send_later(ports, to, *options, data, (owner, context), outcome).map(Begun::Pending)
+        self.send_later(ports, to, *options, data, (owner, context), (outcome, urgency)).map(Begun::Pending)
     }
 
     /// The common case: a small message, with credit, nothing ahead of it and room in its lane.
@@ -52,7 +51,7 @@ impl Engine {
         &mut self,
         ports: &mut Ports,
         to: PeerId,
-        label: &Label,
+        &SendOptions { ref label, header, .. }: &SendOptions<'_>,
         data: Region,
         urgency: Urgency,
     ) -> Outcome {
@@ -61,18 +60,23 @@ impl Engine {
         };
         let connection = &mut peer.connection;
         let express = connection.express;
-        let clear = peer.queue.is_empty() && peer.sending < MAX_UNFINISHED_SENDS;
-        if data.len >= express.below || !clear || connection.wallet.balance < credit::cost(data.len) {
+        let clear =
+            peer.queue.is_empty() && peer.sending < MAX_UNFINISHED_SENDS && header.len() <= SendOptions::MAX_HEADER;
+        let carried = header.len() + data.len;
+        if carried >= express.below || !clear || connection.wallet.balance < credit::cost(carried) {
             return Outcome::Full;
         }
-        let (port, len) = (&mut *ports[express.port], wire::eager_head_len(label) + data.len);
+        let (port, len) = (&mut *ports[express.port], wire::eager_head_len(label) + carried);
         let Some(room) = port.reserve(express.slot, len) else { return Outcome::Full };
         let payload = wire::write_eager(&mut room[..len], label, connection.next_out);
         // SAFETY: the caller lends `data`, and the reserved room is the port's own memory.
-        unsafe { copy(data.start, payload.as_mut_ptr(), data.len) };
+        unsafe {
+            copy(header.as_ptr(), payload.as_mut_ptr(), header.len());
+            copy(data.start, payload.as_mut_ptr().add(header.len()), data.len);
+        }
         let outcome = port.commit(express.slot, len, urgency);
         connection.next_out = connection.next_out.wrapping_add(1);
-        connection.wallet.balance -= credit::cost(data.len);
+        connection.wallet.balance -= credit::cost(carried);
         connection.express_traffic.sent(len);
         outcome
     }
@@ -86,42 +90,48 @@ impl Engine {
         options: SendOptions,
         data: Data,
         (owner, context): (Owner, u64),
-        outcome: Outcome,
+        (outcome, urgency): (Outcome, Urgency),
     ) -> Result<OpId> {
-        let index = self.admit(to)?;
-        let peer = &mut self.peers[index as usize];
-        let (id, op) = self.ops.create(owner, context);
-        op.status = Status::new(to, &options.label, data.len());
-        (op.peer, op.space, op.synchronous) = (index, options.label.space, options.synchronous);
-        op.data = data;
-        peer.sending += 1;
-        if let Outcome::Staged(mark) = outcome {
-            op.state = State::Staged;
-            self.lanes[peer.connection.express.lane].waiters.push_back(Waiter { mark, op: id, bytes: 0 });
+        let staged = matches!(outcome, Outcome::Staged(_));
+        let options = if staged { SendOptions { header: &[], ..options } } else { options };
+        let id = self.create_send(to, options, data, (owner, context))?;
+        if staged {
+            self.finish_when_flushed(self.peers[to.index as usize].connection.express.lane, id, outcome);
         } else {
-            op.state = State::Queued;
-            self.enqueue(ports, index, id);
+            self.enqueue(ports, to.index, id, urgency);
         }
         Ok(id)
     }
 
-    /// Checks that one more operation may be sent to `to`.
-    pub(super) fn admit(&self, to: PeerId) -> Result<u32> {
-        let peer = &self.peers[self.resolve(to)? as usize];
-        if let Some(error) = &peer.error {
-            return Err(error.clone());
+    /// Makes the operation of a send, which the caller then queues.
+    pub(super) fn create_send(
+        &mut self,
+        to: PeerId,
+        options: SendOptions<'_>,
+        data: Data,
+        poster: (Owner, u64),
+    ) -> Result<OpId> {
+        let index = self.admit(to)?;
+        check_header(&options)?;
+        let (id, op) = self.ops.create(poster.0, poster.1);
+        op.status = Status::new(to, &options.label, data.len());
+        (op.state, op.peer, op.space, op.synchronous, op.data) =
+            (State::Queued, index, options.label.space, options.synchronous, data);
+        if !options.header.is_empty() {
+            op.transfer().header = options.header.into();
         }
-        if peer.sending >= MAX_UNFINISHED_SENDS {
-            let message = format!(
-                "cannot send to {peer}: {MAX_UNFINISHED_SENDS} sends to it are unfinished, which is the limit; \
-                 let it receive some first"
-            );
-            return Err(Error::new(ErrorKind::Limit, message));
-        }
-        Ok(to.index)
+        self.peers[index as usize].sending += 1;
+        Ok(id)
     }
 
-    pub(super) fn enqueue(&mut self, ports: &mut Ports, index: u32, id: OpId) {
+    /// Checks that one more operation may be sent to `to`.
+    #[inline(always)]
+    pub(super) fn admit(&self, to: PeerId) -> Result<u32> {
+        let peer = &self.peers[self.resolve(to)? as usize];
+        if peer.error.is_none() && peer.sending < MAX_UNFINISHED_SENDS { Ok(to.index) } else { Err(refusal(peer)) }
+    }
+
+    pub(super) fn enqueue(&mut self, ports: &mut Ports, index: u32, id: OpId, urgency: Urgency) {
         let queue = &mut self.peers[index as usize].queue;
         queue.push_back(id);
         // Behind others it waits for what they wait for, which only a poll can bring.
@@ -129,7 +139,7 @@ impl Engine {
         self.use_peer(index);
         self.mark_dirty(index);
         if first {
-            self.pump_peer(ports, index);
+            self.pump_peer(ports, index, urgency);
         }
         if self.peers[index as usize].phase != Phase::Open {
             self.act(ports);
@@ -138,7 +148,8 @@ impl Engine {
 
     /// Sends a small message now, or returns false having sent nothing.
     pub fn try_send(&mut self, ports: &mut Ports, to: PeerId, options: &SendOptions, mut data: Data) -> Result<bool> {
-        let (index, len) = (self.admit(to)?, data.len());
+        let (index, len) = (self.admit(to)?, options.header.len() + data.len());
+        check_header(options)?;
         if len > TRY_SEND_LIMIT || options.synchronous {
             let message = format!("try_send takes at most {TRY_SEND_LIMIT} bytes and is never synchronous; use send");
             return Err(Error::new(ErrorKind::Argument, message));
@@ -154,8 +165,8 @@ impl Engine {
                     self.ask(index, credit::cost(len));
                 }
             } else if ports[lane.port].sends_at_once(lane.slot, MAX_HEAD + len) {
-                let frame = Frame::Eager(options.label);
-                sent = self.emit(ports, index, frame, Body::Data(&mut data, 0..len), Urgency::Now)? != Outcome::Full;
+                let (frame, whole) = ((Frame::Eager(options.label), options.header), 0..data.len());
+                sent = self.emit(ports, index, frame, Body::Data(&mut data, whole), Urgency::Now)? != Outcome::Full;
                 self.peers[index as usize].connection.wallet.balance -= if sent { credit::cost(len) } else { 0 };
             }
         }
@@ -167,6 +178,7 @@ impl Engine {
 
     fn ask(&mut self, index: u32, wanted: usize) {
         self.peers[index as usize].connection.wallet.asking = Asking::Pending;
+        self.peers[index as usize].counts.credit_asks += 1;
         self.tell(index, Frame::Ask { wanted: wanted as u64 });
     }
 
@@ -175,7 +187,11 @@ impl Engine {
         let connection = &self.peers[index as usize].connection;
         let Some(lane) = connection.primary else { return false };
         let (op, info) = (&self.ops[id.index], &self.lanes[lane].info);
-        let (label, len, synchronous) = (op.label(), op.data.len(), op.synchronous);
+        if let Some(errand) = op.transfer.as_ref().and_then(|transfer| transfer.errand) {
+            return self.transmit_errand(ports, id, errand, info.max_reserve, urgency);
+        }
+        let (label, payload, synchronous) = (op.label(), op.data.len(), op.synchronous);
+        let len = label.header_len() + payload;
         let lendable = connection.replay.is_none() && !synchronous && op.data.contiguous().is_some();
         let eager_limit = match (lendable && info.lend_from <= info.max_reserve, &connection.replay) {
             (true, _) => info.eager_limit,
@@ -194,7 +210,7 @@ impl Engine {
             }
         }
         let lend = eager && lendable && (len >= info.lend_from || MAX_HEAD + len > info.max_reserve);
-        let offer = Frame::Offer { label, send: id.to_wire(), len: len as u64, inline: eager };
+        let offer = Frame::Offer { label, send: id.to_wire(), len: payload as u64, inline: eager };
         if !eager && len > eager_limit {
             self.register(lane, id);
         }
@@ -202,10 +218,11 @@ impl Engine {
         let transfer = self.ops[id.index].transfer.take();
         let (frame, body) = match data.contiguous() {
             Some(region) if lend => (Frame::Eager(label), Body::Lent(region)),
-            _ if eager => (if synchronous { offer } else { Frame::Eager(label) }, Body::Data(&mut data, 0..len)),
+            _ if eager => (if synchronous { offer } else { Frame::Eager(label) }, Body::Data(&mut data, 0..payload)),
             _ => (offer, Body::Bytes(transfer.as_ref().and_then(|t| t.registration.as_ref()).map_or(&[], |r| r.key()))),
         };
-        let outcome = self.emit(ports, index, frame, body, urgency);
+        let header = transfer.as_ref().map_or(&[][..], |transfer| &transfer.header);
+        let outcome = self.emit(ports, index, (frame, header), body, urgency);
         (self.ops[id.index].data, self.ops[id.index].transfer) = (data, transfer);
         match outcome {
             Ok(Outcome::Full) => return false,
@@ -214,6 +231,7 @@ impl Engine {
                 self.peers[index as usize].connection.wallet.balance -= if eager { credit::cost(len) } else { 0 };
                 if frame == offer {
                     self.ops[id.index].state = State::Offered;
+                    self.peers[index as usize].counts.rendezvous_sends += u64::from(!eager);
                 } else {
                     self.finish_when_flushed(lane, id, outcome);
                 }
@@ -238,10 +256,31 @@ impl Engine {
         if let Some(memory) = domain.and_then(|domain| domain.memory())
             && let Some(region) = op.data.contiguous()
             && lane.info.fetchable
-            && op.transfer.is_none()
+            && op.transfer().registration.is_none()
         {
             // SAFETY: the source is valid until the operation finishes or is withdrawn, and both drop its transfer.
             op.transfer().registration = unsafe { memory.register(region, Access::READ) }.ok();
         }
     }
+}
+
+#[cold]
+fn refusal(peer: &Peer) -> Error {
+    peer.error.clone().unwrap_or_else(|| {
+        let why = format!(
+            "{MAX_UNFINISHED_SENDS} operations on it are unfinished, which is the limit; let it take some first"
+        );
+        Error::new(ErrorKind::Limit, format!("cannot send to {peer}: {why}"))
+    })
+}
+
+fn check_header(options: &SendOptions<'_>) -> Result<()> {
+    let (len, limit) = (options.header.len(), SendOptions::MAX_HEADER);
+    if len > limit {
+        return Err(Error::new(
+            ErrorKind::Limit,
+            format!("an active message's header has {len} bytes, and the limit is {limit}"),
+        ));
+    }
+    Ok(())
 }

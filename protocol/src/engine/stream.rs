@@ -156,8 +156,8 @@ impl Engine {
             && self.peers[index as usize].connection.replay.is_none()
         {
             let transfer = op.transfer();
-            transfer.flushed += len;
-            if transfer.flushed == transfer.len {
+            transfer.moved += len;
+            if transfer.moved == transfer.len {
                 self.finish(id.index);
             }
         }

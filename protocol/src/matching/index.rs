@@ -34,10 +34,10 @@ impl Index {
         self.heads.find(hash(key), |&head| nodes.key(head).under(self.mask) == key).copied()
     }
 
-    /// Starts to load what a change for `key` will need, so that several tables wait for memory together.
+    /// Most likely the oldest node for `key`, found without a look at any node.
     #[inline(always)]
-    pub fn warm(&self, key: Key) {
-        std::hint::black_box(self.heads.iter_hash(hash(key.under(self.mask))).next().copied());
+    pub fn guess(&self, key: Key) -> Option<u32> {
+        self.heads.iter_hash(hash(key.under(self.mask))).next().copied()
     }
 
     #[inline(always)]

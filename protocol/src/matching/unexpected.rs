@@ -1,6 +1,7 @@
 //! Messages that wait for a receive. They are either all in the list, or each in every table.
 
 use slab::Slab;
+use weftline_core::memory::prefetch_for_write;
 
 use super::index::Index;
 use super::links::{Link, Links, NONE};
@@ -67,9 +68,9 @@ impl<T> UnexpectedQueue<T> {
     pub fn push(&mut self, key: Key, message: T) {
         self.arrivals += 1;
         let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message });
-if self.tables.is_empty() {
-Through(&mut self.nodes, LIST).append(&mut self.list, node as u32);
-}
+        if self.tables.is_empty() {
+            Through(&mut self.nodes, LIST).append(&mut self.list, node as u32);
+        }
         for (link, table) in self.tables.iter_mut().enumerate() {
             table.index.push(&mut Through(&mut self.nodes, link), node as u32);
         }
@@ -78,7 +79,12 @@ Through(&mut self.nodes, LIST).append(&mut self.list, node as u32);
     /// Puts back a message that was taken. It goes ahead of all that never were, and among those that were
     /// put back, to its `place`, which counts up from 0.
     pub fn put_back(&mut self, key: Key, message: T, place: u64) {
-        self.nodes.insert(Node { key, order: i64::MIN.saturating_add_unsigned(place), links: Default::default(), message });
+        self.nodes.insert(Node {
+            key,
+            order: i64::MIN.saturating_add_unsigned(place),
+            links: Default::default(),
+            message,
+        });
         self.tables.clear();
         self.list = NONE;
         for node in self.in_order() {
@@ -103,10 +109,11 @@ Through(&mut self.nodes, LIST).append(&mut self.list, node as u32);
     pub fn take(&mut self, filter: &Filter) -> Option<(Key, T)> {
         let node = self.search(filter)?;
         let key = self.nodes[node as usize].key;
-if self.tables.is_empty() {
-Through(&mut self.nodes, LIST).unlink(&mut self.list, node);
-}
-        self.tables.iter().for_each(|table| table.index.warm(key));
+        if self.tables.is_empty() {
+            Through(&mut self.nodes, LIST).unlink(&mut self.list, node);
+        }
+        // Looking into all the tables first lets them wait for memory together.
+        self.tables.iter().for_each(|table| _ = std::hint::black_box(table.index.guess(key)));
         for (link, table) in self.tables.iter_mut().enumerate() {
             table.index.remove(&mut Through(&mut self.nodes, link), node);
         }
@@ -144,6 +151,11 @@ Through(&mut self.nodes, LIST).unlink(&mut self.list, node);
         };
         self.searches += 1;
         self.tables[at].last_used = self.searches;
+        // A node spans several cache lines, which are best fetched together.
+        if let Some(node) = self.tables[at].index.guess(filter.key).and_then(|node| self.nodes.get(node as usize)) {
+            let start = std::ptr::from_ref(node).cast::<u8>();
+            (0..size_of::<Node<T>>() + 63).step_by(64).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
+        }
         self.tables[at].index.oldest(&Through(&mut self.nodes, at), filter.key)
     }
 

@@ -41,6 +41,24 @@ pub struct EndpointReport {
     pub unused: Vec<PathReport>,
 }
 
+/// What an endpoint has done since its peer was added. [`LaneReport`] has the frames and bytes of each lane.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Sends whose envelope went ahead of their bytes, for their size or for want of credit.
+    pub rendezvous_sends: u64,
+    /// Messages that arrived before their receive.
+    pub unexpected_messages: u64,
+    /// Times that it ran out of credit and asked for more.
+    pub credit_asks: u64,
+    /// One-sided operations that were loads and stores.
+    pub mapped_accesses: u64,
+    /// One-sided operations that the target served.
+    pub emulated_accesses: u64,
+    /// Sends and one-sided operations that are unfinished now.
+    pub unfinished: u64,
+}
+
 /// A path in use. Its counters include the protocol's own frames and heads.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -148,6 +166,22 @@ impl Endpoint<'_> {
             self.worker.engine.abort_peer(self.index, error);
             self.worker.pump();
         }
+    }
+
+    /// As [`Worker::flush`], for this peer alone.
+    pub fn flush(&mut self) -> Result<()> {
+        self.worker.flush_peer(self.index)
+    }
+
+    /// As [`Worker::fence`], for the operations to this peer.
+    pub fn fence(&mut self) {
+        self.worker.fence_peer(self.index);
+    }
+
+    /// What this endpoint has done.
+    pub fn counters(&self) -> Counters {
+        let peer = &self.worker.engine.peers[self.index as usize];
+        Counters { unfinished: peer.sending as u64, ..peer.counts }
     }
 
     /// Says which paths are in use, and why each other one is not.

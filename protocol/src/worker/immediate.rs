@@ -15,7 +15,12 @@ impl Worker {
     /// MPI, it may block until the message is received: a large one does, and so does any once the receiver
     /// holds its fill of unmatched messages. The first send to a peer waits for that peer to make progress.
     #[inline(always)]
-    pub fn send<'a>(&mut self, to: PeerId, options: impl Into<SendOptions>, data: impl Into<Source<'a>>) -> Result<()> {
+    pub fn send<'a, 'h>(
+        &mut self,
+        to: PeerId,
+        options: impl Into<SendOptions<'h>>,
+        data: impl Into<Source<'a>>,
+    ) -> Result<()> {
         match self.engine.send(&mut self.ports, to, &options.into(), data.into().0, (Owner::Caller, 0), Urgency::Now)? {
             Begun::Done(()) => Ok(()),
             Begun::Pending(id) => self.finish(id.index).map(drop),
@@ -26,10 +31,10 @@ impl Worker {
     ///
     /// `true` means that it will arrive without another call. `false` means that nothing was sent, because
     /// the peer is not connected yet, earlier sends wait, or there is no room or credit: make progress and retry.
-    pub fn try_send<'a>(
+    pub fn try_send<'a, 'h>(
         &mut self,
         to: PeerId,
-        options: impl Into<SendOptions>,
+        options: impl Into<SendOptions<'h>>,
         data: impl Into<Source<'a>>,
     ) -> Result<bool> {
         self.engine.try_send(&mut self.ports, to, &options.into(), data.into().0)
@@ -42,7 +47,7 @@ impl Worker {
     #[inline(always)]
     pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
         match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Caller, 0))? {
-            Begun::Done((status, error)) => error.map_or(Ok(status), Err),
+            Begun::Done((status, error, _)) => error.map_or(Ok(status), Err),
             Begun::Pending(id) => self.finish(id.index),
         }
     }

@@ -2,21 +2,26 @@
 
 mod endpoint;
 mod immediate;
+mod one_sided;
 mod owned;
 mod raw;
 mod scope;
+mod service;
+mod shared;
 mod wait;
 
 use std::time::Instant;
 
-pub use endpoint::{Endpoint, EndpointReport, EndpointState, LaneReport};
+pub use endpoint::{Counters, Endpoint, EndpointReport, EndpointState, LaneReport};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 pub use scope::{Pending, Scope};
+pub use shared::{Operation, SharedWorker};
 pub use wait::Waker;
 use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};
 
 use crate::engine::{Engine, Ports, State};
-use crate::{Claim, Context, Pattern, PeerEvent, PeerId, Status, TransportInfo};
+use crate::reception::Reception;
+use crate::{ActiveMessage, Claim, Context, HandlerId, Pattern, PeerEvent, PeerId, Status, TransportInfo};
 
 /// Idle polls after which maintenance runs even though the clock has not ticked.
 const IDLE_POLLS: u32 = 2048;
@@ -48,6 +53,10 @@ pub struct Worker {
     tick: Timespec,
     idle_polls: u32,
     waker: Waker,
+    reception: Option<Reception>,
+    /// The host's own event loop sleeps here, and whether any bed has been made of the descriptors so far.
+    bed: Option<wait::Bed>,
+    has_beds: bool,
     process: u32,
 }
 
@@ -84,6 +93,9 @@ impl Worker {
             tick: Timespec::default(),
             idle_polls: 0,
             waker: Waker::new()?,
+            reception: None,
+            bed: None,
+            has_beds: false,
             process: std::process::id(),
         })
     }
@@ -151,12 +163,26 @@ impl Worker {
             self.engine.polling = at;
             moved |= port.maintain(now, &mut self.engine);
         }
+        if let Some(reception) = &mut self.reception {
+            reception.serve(&self.engine.address, now);
+        }
         self.engine.maintain(&mut self.ports, now);
         moved
     }
 
     fn pump(&mut self) {
         self.engine.pump(&mut self.ports);
+    }
+
+    /// Calls `handler` for each active message with this id, from within the calls that make progress.
+    /// It replaces the id's earlier handler. Its panic is caught, and reported as an event.
+    pub fn set_handler(&mut self, id: HandlerId, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
+        self.engine.set_handler(id, Some(Box::new(handler)));
+    }
+
+    /// Removes a handler. Messages for it are then dropped, and reported as events on both sides.
+    pub fn remove_handler(&mut self, id: HandlerId) {
+        self.engine.set_handler(id, None);
     }
 
     /// The oldest piece of news about a peer. Of those that are never read, the newest 65,536 are kept.

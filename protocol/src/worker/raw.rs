@@ -16,18 +16,17 @@ impl Worker {
     /// What `data` describes stays valid and unchanged until the send is done, its completion is ready, or
     /// the worker has been dropped.
     #[inline(always)]
-    pub unsafe fn post_send<'a>(
+    pub unsafe fn post_send<'a, 'h>(
         &mut self,
         to: PeerId,
-        options: impl Into<SendOptions>,
+        options: impl Into<SendOptions<'h>>,
         data: impl Into<Source<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
         let poster = (Owner::Queue, context);
-        Ok(match self.engine.send(&mut self.ports, to, &options.into(), data.into().0, poster, Urgency::Batch)? {
-            Begun::Done(()) => Posted::Done(()),
-            Begun::Pending(id) => Posted::Pending(Request(id)),
-        })
+        self.engine
+            .send(&mut self.ports, to, &options.into(), data.into().0, poster, Urgency::Batch)
+            .map(Posted::without_value)
     }
 
     /// Starts a receive. After an error no message was taken.
@@ -44,7 +43,7 @@ impl Worker {
         context: u64,
     ) -> Result<Posted<Completion>> {
         Ok(match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Queue, context))? {
-            Begun::Done((status, error)) => Posted::Done(Completion { context, status, error, buffer: None }),
+            Begun::Done((status, error, _)) => Posted::Done(Completion { context, status, error, buffer: None }),
             Begun::Pending(id) => Posted::Pending(Request(id)),
         })
     }

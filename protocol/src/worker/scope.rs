@@ -7,8 +7,9 @@ use weftline_core::transport::Urgency;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::engine::{Begun, Owner};
-use crate::{Claim, Pattern, PeerId, Selector, SendOptions, Source, Status, Target};
+use crate::data::Data;
+use crate::engine::{Begun, Owner, Verb};
+use crate::{Atomic, Claim, Pattern, PeerId, Remote, Selector, SendOptions, Source, Status, Target, Word};
 
 const POSTER: (Owner, u64) = (Owner::Scope, 0);
 
@@ -38,13 +39,16 @@ impl Worker {
     /// The result is the body's, or else the first error of an operation that the body did not wait for.
     /// If the body fails or panics, its unfinished operations are aborted instead. A receive that matches
     /// an aborted send fails with `Cancelled`.
+    #[inline(always)]
     pub fn scope<'env, T, E: From<Error>>(
         &mut self,
         body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T, E>,
     ) -> Result<T, E> {
         let guard = Guard(self);
         let value = body(&mut Scope { worker: guard.0, _lifetimes: PhantomData })?;
-        guard.0.drain_scope()?;
+        if guard.0.engine.ops.scope_len() > 0 {
+            guard.0.drain_scope()?;
+        }
         Ok(value)
     }
 
@@ -83,10 +87,10 @@ impl Drop for Guard<'_> {
 impl<'scope, 'env> Scope<'scope, 'env> {
     /// Starts a send. After an error nothing was sent.
     #[inline(always)]
-    pub fn send(
+    pub fn send<'h>(
         &mut self,
         to: PeerId,
-        options: impl Into<SendOptions>,
+        options: impl Into<SendOptions<'h>>,
         data: impl Into<Source<'env>>,
     ) -> Result<Pending<'scope>> {
         let (options, data, worker) = (options.into(), data.into().0, &mut *self.worker);
@@ -103,8 +107,37 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     pub fn recv(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
         let worker = &mut *self.worker;
         let progress = match worker.engine.receive(&mut worker.ports, &selector.into().0, data.into().0, POSTER)? {
-            Begun::Done((status, None)) => Progress::Done(status),
-            Begun::Done((status, error)) => Progress::Running(worker.finished(POSTER, status, error, None).index),
+            Begun::Done((status, None, _)) => Progress::Done(status),
+            Begun::Done((status, error, _)) => {
+                Progress::Running(worker.engine.ops.finished(POSTER, status, error, None).index)
+            }
+            Begun::Pending(id) => Progress::Running(id.index),
+        };
+        Ok(Pending(progress, PhantomData))
+    }
+
+    /// Starts a [`Worker::put`].
+    #[inline(always)]
+    pub fn put(&mut self, peer: PeerId, to: Remote<'_>, data: impl Into<Source<'env>>) -> Result<Pending<'scope>> {
+        self.access((peer, to), Verb::Put, data.into().0)
+    }
+
+    /// Starts a [`Worker::get`].
+    #[inline(always)]
+    pub fn get(&mut self, peer: PeerId, from: Remote<'_>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
+        self.access((peer, from), Verb::Get, data.into().0)
+    }
+
+    /// Starts an atomic operation, whose [`Status::user_data`] is the old value.
+    #[inline(always)]
+    pub fn atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<Pending<'scope>> {
+        self.access((peer, word), Verb::Atomic(atomic.0), Data::default())
+    }
+
+    #[inline(always)]
+    fn access(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Pending<'scope>> {
+        let progress = match self.worker.engine.access(&mut self.worker.ports, place, verb, data, POSTER)? {
+            Begun::Done(status) => Progress::Done(status),
             Begun::Pending(id) => Progress::Running(id.index),
         };
         Ok(Pending(progress, PhantomData))

@@ -1,16 +1,18 @@
 //! Blocking: poll, then poll while offering the core to others, then sleep until a port or a waker calls.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use weftline_core::poller::Poller;
 use weftline_core::{Error, Result};
 
 use super::Worker;
 use crate::Status;
 use crate::engine::State;
+use crate::reception::Reception;
 
 /// Idle polls between looks at the clock.
 const POLLS_A_LOOK: u32 = 32;
@@ -19,7 +21,10 @@ const SELFISH: Duration = Duration::from_micros(2);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(1);
 
-/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity) from another thread.
+/// Any event loop can take this as a timeout.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity), or the sleep on its descriptor, from another thread.
 #[derive(Clone, Debug)]
 pub struct Waker(Arc<Alarm>);
 
@@ -56,7 +61,82 @@ impl Waker {
     }
 }
 
+/// One descriptor that stands for all of a worker's and for an alarm, to sleep on while the worker is not borrowed.
+pub(super) struct Bed {
+    set: Poller,
+    pub alarm: Waker,
+}
+
+impl Bed {
+    pub fn new(worker: &mut Worker, alarm: Waker) -> Result<Self> {
+        let set = Poller::new()?;
+        worker.descriptors().chain([alarm.0.event.as_fd()]).try_for_each(|fd| set.add(fd, 0, false))?;
+        worker.has_beds = true;
+        Ok(Self { set, alarm })
+    }
+
+    /// Prepares for a sleep, and says for how long it may last.
+    pub fn make(&self, worker: &mut Worker) -> Duration {
+        self.alarm.silence();
+        let limit = worker.arm_ports(Instant::now());
+        if self.alarm.take() { Duration::ZERO } else { limit.min(LONGEST_SLEEP) }
+    }
+
+    pub fn sleep(&self, limit: Duration) {
+        poll(&mut [PollFd::new(&self.set, PollFlags::IN)], limit);
+    }
+}
+
+impl AsFd for Bed {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.set.as_fd()
+    }
+}
+
+fn poll(set: &mut [PollFd<'_>], limit: Duration) {
+    if limit.is_zero() {
+        return std::thread::yield_now();
+    }
+    // An interrupted sleep is only a short one.
+    let _ = rustix::event::poll(set, Timespec::try_from(limit).ok().as_ref());
+}
+
 impl Worker {
+    /// A descriptor for your own event loop. It becomes readable when an [armed](Self::arm) worker has something to do.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        let bed = match self.bed.take() {
+            Some(bed) => bed,
+            None => Bed::new(self, self.waker())?,
+        };
+        Ok(Bed::as_fd(self.bed.insert(bed)))
+    }
+
+    /// Prepares to sleep on the [`descriptor`](Self::descriptor), and says for how long that may be: zero if there
+    /// is work now. Call it last before each sleep, and [`progress`](Self::progress) first after it.
+    pub fn arm(&mut self) -> Result<Duration> {
+        self.descriptor()?;
+        let busy = self.progress() || self.engine.ops.has_finished();
+        let bed = self.bed.take();
+        let limit = bed.as_ref().filter(|_| !busy).map_or(Duration::ZERO, |bed| bed.make(self));
+        self.bed = bed;
+        Ok(limit)
+    }
+
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ports.iter().filter_map(|port| port.descriptor()).chain(self.reception.iter().map(Reception::descriptor))
+    }
+
+    /// Returns for how long the worker may sleep. The next progress is a thorough one.
+    fn arm_ports(&mut self, now: Instant) -> Duration {
+        self.tick = Timespec::default();
+        let own = if self.engine.is_watching() {
+            NAP
+        } else {
+            self.reception.as_ref().map_or(Duration::MAX, Reception::patience)
+        };
+        self.ports.iter_mut().map(|port| port.arm(now)).fold(own, Duration::min)
+    }
+
     /// A handle with which other threads end this worker's waits.
     pub fn waker(&self) -> Waker {
         self.waker.clone()
@@ -143,20 +223,13 @@ impl Worker {
     /// Sleeps for at most `limit`, and then makes progress. Returns whether that moved anything.
     #[cold]
     fn sleep(&mut self, now: Instant, limit: Duration) -> bool {
-        let limit = if self.engine.is_watching() { limit.min(NAP) } else { limit };
-        let limit = self.ports.iter_mut().map(|port| port.arm(now)).fold(limit, Duration::min);
-        if limit.is_zero() {
-            std::thread::yield_now();
-        } else {
-            let descriptors =
-                self.ports.iter().filter_map(|port| port.descriptor()).chain([self.waker.0.event.as_fd()]);
-            let mut set: Vec<_> = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            // An interrupted sleep is only a short one.
-            let _ = rustix::event::poll(&mut set, Timespec::try_from(limit).ok().as_ref());
-            if set.last().is_some_and(|alarm| !alarm.revents().is_empty()) {
-                self.waker.silence();
-            }
+        let limit = limit.min(self.arm_ports(now));
+        let descriptors = self.descriptors().chain([self.waker.0.event.as_fd()]);
+        let mut set: Vec<_> = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        poll(&mut set, limit);
+        if set.last().is_some_and(|alarm| !alarm.revents().is_empty()) {
+            self.waker.silence();
         }
-        self.maintain() | self.poll()
+        self.progress()
     }
 }

@@ -1,11 +1,14 @@
 //! The promises that every transport keeps. Each scenario is one function that every rank runs.
 
+mod active;
 mod faults;
 mod flow;
 mod forms;
 mod lifecycle;
 mod matching;
+mod one_sided;
 mod sandbox;
+mod threads;
 
 use crate::rank::Rank;
 
@@ -62,5 +65,18 @@ macro_rules! scenarios {
 use scenarios;
 
 pub fn all() -> impl Iterator<Item = Scenario> {
-    [matching::ALL, forms::ALL, flow::ALL, lifecycle::ALL, faults::ALL, sandbox::ALL].into_iter().flatten().copied()
+    [
+        matching::ALL,
+        forms::ALL,
+        flow::ALL,
+        lifecycle::ALL,
+        faults::ALL,
+        sandbox::ALL,
+        one_sided::ALL,
+        active::ALL,
+        threads::ALL,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }

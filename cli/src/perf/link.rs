@@ -1,0 +1,140 @@
+//! The few things that the timed loops do, on a worker of their own or on a shared one. All of it is safe API.
+
+use anyhow::{Context, Result};
+use weftline::{Atomic, Operation, Pattern, PeerId, RemoteKey, SendOptions, SharedWorker, Worker};
+
+/// Operations on a batch of buffers are all posted before any is waited for.
+pub trait Link: Send {
+    fn with<T>(&mut self, body: impl FnOnce(&mut Worker) -> T) -> T;
+    fn send(&mut self, to: PeerId, options: SendOptions<'_>, buffer: &mut Vec<u8>) -> Result<()>;
+    /// Returns the message's length.
+    fn recv(&mut self, pattern: Pattern, buffer: &mut Vec<u8>) -> Result<usize>;
+    fn send_all(&mut self, to: PeerId, options: SendOptions<'_>, buffers: &mut [Vec<u8>]) -> Result<()>;
+    fn recv_all(&mut self, pattern: Pattern, buffers: &mut [Vec<u8>]) -> Result<()>;
+    /// The buffers go side by side from the start of the memory; likewise for `get_all`.
+    fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()>;
+    fn get_all(&mut self, from: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()>;
+    fn fetch_add(&mut self, to: PeerId, key: &RemoteKey) -> Result<u64>;
+    /// Makes progress, without ever sleeping, until `done`; it fails if `peer` does.
+    fn spin_until(&mut self, peer: PeerId, mut done: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        let mut idle = 0u32;
+        while !done(self)? {
+            if self.with(Worker::progress) {
+                continue;
+            }
+            std::hint::spin_loop();
+            idle += 1;
+            if idle.is_multiple_of(256) {
+                if let weftline::EndpointState::Ended(error) =
+                    self.with(|worker| worker.endpoint(peer).map(|endpoint| endpoint.state()))?
+                {
+                    return Err(error.into());
+                }
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Link for Worker {
+    #[inline(always)]
+    fn with<T>(&mut self, body: impl FnOnce(&mut Worker) -> T) -> T {
+        body(self)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: PeerId, options: SendOptions<'_>, buffer: &mut Vec<u8>) -> Result<()> {
+        Ok(Worker::send(self, to, options, &*buffer)?)
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, pattern: Pattern, buffer: &mut Vec<u8>) -> Result<usize> {
+        Ok(Worker::recv(self, pattern, buffer)?.len)
+    }
+
+    #[inline(always)]
+    fn send_all(&mut self, to: PeerId, options: SendOptions<'_>, buffers: &mut [Vec<u8>]) -> Result<()> {
+        Ok(self.scope(
+            #[inline(always)]
+            |scope| {
+                for buffer in &*buffers {
+                    scope.send(to, options, buffer)?;
+                }
+                weftline::Result::Ok(())
+            },
+        )?)
+    }
+
+    #[inline(always)]
+    fn recv_all(&mut self, pattern: Pattern, buffers: &mut [Vec<u8>]) -> Result<()> {
+        Ok(self.scope(|scope| buffers.iter_mut().try_for_each(|buffer| scope.recv(pattern, buffer).map(drop)))?)
+    }
+
+    #[inline(always)]
+    fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
+        let mut numbered = buffers.iter().enumerate();
+        Ok(self.scope(|scope| {
+            numbered.try_for_each(|(at, buffer)| scope.put(to, key.at(at * buffer.len()), buffer).map(drop))
+        })?)
+    }
+
+    #[inline(always)]
+    fn get_all(&mut self, from: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
+        let mut numbered = buffers.iter_mut().enumerate();
+        Ok(self.scope(|scope| {
+            numbered.try_for_each(|(at, buffer)| scope.get(from, key.at(at * buffer.len()), buffer).map(drop))
+        })?)
+    }
+
+    #[inline(always)]
+    fn fetch_add(&mut self, to: PeerId, key: &RemoteKey) -> Result<u64> {
+        Ok(self.fetch_atomic(to, key.at(0), Atomic::add(1))?)
+    }
+}
+
+/// Starts an operation on each buffer, with its offset, and then waits for each to come back.
+fn on_each(buffers: &mut [Vec<u8>], mut start: impl FnMut(usize, Vec<u8>) -> Operation) -> Result<()> {
+    let started: Vec<_> =
+        buffers.iter_mut().enumerate().map(|(at, buffer)| start(at * buffer.len(), std::mem::take(buffer))).collect();
+    for (buffer, operation) in buffers.iter_mut().zip(started) {
+        let completion = operation.wait();
+        completion.result()?;
+        *buffer = completion.into_vec().context("a buffer did not come back")?;
+    }
+    Ok(())
+}
+
+impl Link for SharedWorker {
+    fn with<T>(&mut self, body: impl FnOnce(&mut Worker) -> T) -> T {
+        SharedWorker::with(self, body)
+    }
+
+    fn send(&mut self, to: PeerId, options: SendOptions<'_>, buffer: &mut Vec<u8>) -> Result<()> {
+        self.send_all(to, options, std::slice::from_mut(buffer))
+    }
+
+    fn recv(&mut self, pattern: Pattern, buffer: &mut Vec<u8>) -> Result<usize> {
+        self.recv_all(pattern, std::slice::from_mut(buffer)).map(|()| buffer.len())
+    }
+
+    fn send_all(&mut self, to: PeerId, options: SendOptions<'_>, buffers: &mut [Vec<u8>]) -> Result<()> {
+        on_each(buffers, |_, buffer| SharedWorker::send(self, to, options, buffer))
+    }
+
+    fn recv_all(&mut self, pattern: Pattern, buffers: &mut [Vec<u8>]) -> Result<()> {
+        on_each(buffers, |_, buffer| SharedWorker::recv(self, pattern, buffer))
+    }
+
+    fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
+        on_each(buffers, |offset, buffer| self.put(to, key.at(offset), buffer))
+    }
+
+    fn get_all(&mut self, from: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
+        on_each(buffers, |offset, buffer| self.get(from, key.at(offset), buffer))
+    }
+
+    fn fetch_add(&mut self, to: PeerId, key: &RemoteKey) -> Result<u64> {
+        self.atomic(to, key.at(0), Atomic::add(1u64)).wait().result()?.user_data.context("no old value came")
+    }
+}

@@ -1,0 +1,207 @@
+//! One-sided operations at their initiator: loads and stores where the memory is mapped, and frames elsewhere.
+//!
+//! Frames keep their place in the peer's queue of sends, and an operation finishes on the target's answer. So a
+//! finished one has taken effect, and a refusal belongs to the operation that caused it.
+
+use std::sync::atomic::{Ordering, fence};
+
+use weftline_core::Result;
+use weftline_core::memory::Access;
+use weftline_core::transport::{Outcome, Urgency};
+
+use super::inbound::Fault;
+use super::outbound::Body;
+use super::{Begun, Engine, OpId, Owner, Ports, State};
+use crate::data::Data;
+use crate::memory::{RawAtomic, Refusal};
+use crate::message::Label;
+use crate::wire::{Frame, MAX_HEAD, Span};
+use crate::{HandlerId, PeerId, Remote, SendOptions, Status};
+
+#[derive(Clone, Copy)]
+pub enum Verb {
+    Put,
+    Get,
+    Atomic(RawAtomic),
+}
+
+impl Verb {
+    /// The right that it needs, and how many bytes it touches.
+    #[inline(always)]
+    fn needs(&self, data: &Data) -> (Access, usize) {
+        match self {
+            Self::Put => (Access::WRITE, data.len()),
+            Self::Get => (Access::READ, data.len()),
+            Self::Atomic(atomic) => (Access::ATOMIC, atomic.width()),
+        }
+    }
+}
+
+/// A one-sided operation that travels in frames.
+#[derive(Clone, Copy)]
+pub struct Errand {
+    verb: Verb,
+    span: Span,
+    size: usize,
+    notify: Option<(HandlerId, u64)>,
+}
+
+impl Engine {
+    /// Starts a one-sided operation. `data` stays valid until it is done or its operation has finished.
+    /// An atomic's old value is its status's user data.
+    #[inline(always)]
+    pub fn access(
+        &mut self,
+        ports: &mut Ports,
+        (to, remote): (PeerId, Remote<'_>),
+        verb: Verb,
+        mut data: Data,
+        poster: (Owner, u64),
+    ) -> Result<Begun<Status>> {
+        let (index, (need, len)) = (self.admit(to)?, verb.needs(&data));
+        let mut status = Status::new(to, &Label::default(), len);
+        let Some(part) = remote.key.check(need, remote.offset, len)? else {
+            let span = Span { region: remote.key.id, start: remote.offset as u64, len: len as u64 };
+            let errand = Errand { verb, span, size: remote.key.size(), notify: remote.notify };
+            return Ok(Begun::Pending(self.queue_errand(ports, status, errand, data, poster)));
+        };
+        self.peers[index as usize].counts.mapped_accesses += 1;
+        match verb {
+            Verb::Put => {
+                // Whoever sees these bytes also sees those of earlier puts.
+                fence(Ordering::Release);
+                // SAFETY: the key keeps its mapping alive, and has the right. No reference to that memory exists.
+                data.read(0, unsafe { part.bytes_mut() })?;
+                if let Some((handler, value)) = remote.notify {
+                    return self.notify(ports, status, (handler, value), poster);
+                }
+            }
+            Verb::Get => {
+                // SAFETY: as above. A peer's writes may make the bytes a mixture, and no more than that.
+                data.write(0, unsafe { part.bytes() })?;
+                fence(Ordering::Acquire);
+            }
+            // SAFETY: as above, and `check` has seen to the width and the alignment.
+            Verb::Atomic(atomic) => status.user_data = Some(unsafe { atomic.apply(part) }),
+        }
+        Ok(Begun::Done(status))
+    }
+
+    #[inline(never)]
+    fn notify(
+        &mut self,
+        ports: &mut Ports,
+        status: Status,
+        call: (HandlerId, u64),
+        poster: (Owner, u64),
+    ) -> Result<Begun<Status>> {
+        let header = call.1.to_le_bytes();
+        Ok(
+            match self.send(
+                ports,
+                status.peer,
+                &SendOptions::active(call.0, &header),
+                Data::default(),
+                poster,
+                Urgency::Now,
+            )? {
+                Begun::Done(()) => Begun::Done(status),
+                Begun::Pending(id) => Begun::Pending(id),
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn queue_errand(
+        &mut self,
+        ports: &mut Ports,
+        status: Status,
+        errand: Errand,
+        data: Data,
+        poster: (Owner, u64),
+    ) -> OpId {
+        let ((id, op), index) = (self.ops.create(poster.0, poster.1), status.peer.index);
+        (op.state, op.peer, op.status, op.data) = (State::Queued, index, status, data);
+        op.transfer().errand = Some(errand);
+        let peer = &mut self.peers[index as usize];
+        peer.sending += 1;
+        peer.accessing += 1;
+        peer.counts.emulated_accesses += 1;
+        // It needs our progress for its answer anyway, and each write costs the target one in return.
+        let urgency = if poster.0 == Owner::Caller { Urgency::Now } else { Urgency::Later };
+        self.enqueue(ports, index, id, urgency);
+        id
+    }
+
+    /// Gives the primary lane the frames of `errand`, whose pieces hold at most `room` bytes.
+    /// Returns false if some must wait.
+    pub(super) fn transmit_errand(
+        &mut self,
+        ports: &mut Ports,
+        id: OpId,
+        errand: Errand,
+        room: usize,
+        urgency: Urgency,
+    ) -> bool {
+        let (index, op, span) = (self.ops[id.index].peer, id.to_wire(), errand.span);
+        let mut data = std::mem::take(&mut self.ops[id.index].data);
+        let mut at = self.ops[id.index].transfer().moved;
+        let sent = loop {
+            let end = data.len().min(at + room - MAX_HEAD);
+            let (frame, body, last) = match errand.verb {
+                Verb::Put => {
+                    let frame = Frame::Put { op, span, at: at as u64, notify: errand.notify };
+                    (frame, Body::Data(&mut data, at..end), end as u64 == span.len)
+                }
+                Verb::Get => (Frame::Get { op, span }, Body::Bytes(&[]), true),
+                Verb::Atomic(atomic) => {
+                    (Frame::Atomic { op, region: span.region, start: span.start, atomic }, Body::Bytes(&[]), true)
+                }
+            };
+            match self.emit(ports, index, (frame, &[]), body, if last { urgency } else { Urgency::Later }) {
+                Ok(Outcome::Full) => break Ok(false),
+                Ok(_) if last => break Ok(true),
+                Ok(_) => at = end,
+                Err(error) => break Err(error),
+            }
+        };
+        let op = &mut self.ops[id.index];
+        (op.data, op.transfer().moved) = (data, at);
+        match sent {
+            Ok(false) => return false,
+            Ok(true) => op.state = State::Awaiting,
+            Err(error) => self.fail(id.index, error),
+        }
+        true
+    }
+
+    /// Takes the next piece of a get. Like an answer, it may be for an operation that was aborted.
+    pub(super) fn on_reply(&mut self, index: u32, id: OpId, bytes: &[u8]) -> Result<(), Fault> {
+        let Some(op) = self.ops.get_if(id, index, State::Awaiting) else { return Ok(()) };
+        let (len, transfer) = (op.data.len(), op.transfer());
+        let at = transfer.moved;
+        if !matches!(transfer.errand, Some(Errand { verb: Verb::Get, .. })) || bytes.len() > len - at {
+            return Err("bytes that no get asked for".into());
+        }
+        transfer.moved += bytes.len();
+        op.store(at, bytes);
+        if at + bytes.len() == len {
+            self.finish(id.index);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_answer(&mut self, index: u32, id: OpId, outcome: Result<u64, Refusal>) -> Result<(), Fault> {
+        let Some(op) = self.ops.get_if(id, index, State::Awaiting) else { return Ok(()) };
+        let Some(errand) = op.transfer().errand else { return Ok(()) };
+        let (need, len) = errand.verb.needs(&op.data);
+        match (outcome, errand.verb) {
+            (Err(refusal), _) => op.error = Some(refusal.error(need, errand.span.start as usize, len, errand.size)),
+            (Ok(_), Verb::Get) => return Err("an answer to a get without its bytes".into()),
+            (Ok(old), Verb::Atomic(_)) => op.status.user_data = Some(old),
+            (Ok(_), Verb::Put) => {}
+        }
+        self.finish(id.index);
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! Atomic operations. The CPU carries out every one, so those from all transports and the owner's are atomic together.
+
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use weftline_core::memory::Region;
+
+/// The numbers are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AtomicCode {
+    Add = 0,
+    And = 1,
+    Or = 2,
+    Xor = 3,
+    Swap = 4,
+    CompareSwap = 5,
+}
+
+impl AtomicCode {
+    pub const ALL: [Self; 6] = [Self::Add, Self::And, Self::Or, Self::Xor, Self::Swap, Self::CompareSwap];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawAtomic {
+    pub code: AtomicCode,
+    /// On 64 bits rather than 32.
+    pub wide: bool,
+    pub operand: u64,
+    pub expected: u64,
+}
+
+impl RawAtomic {
+    pub fn width(&self) -> usize {
+        if self.wide { 8 } else { 4 }
+    }
+
+    /// Returns the old value.
+    ///
+    /// # Safety
+    /// `word` is live, writable, and of this operation's width and alignment.
+    #[inline]
+    pub unsafe fn apply(&self, word: Region) -> u64 {
+        macro_rules! on {
+            ($atomic:ty) => {{
+                // SAFETY: the caller's promise.
+                let (word, operand) = (unsafe { <$atomic>::from_ptr(word.start.cast()) }, self.operand as _);
+                match self.code {
+                    AtomicCode::Add => word.fetch_add(operand, SeqCst),
+                    AtomicCode::And => word.fetch_and(operand, SeqCst),
+                    AtomicCode::Or => word.fetch_or(operand, SeqCst),
+                    AtomicCode::Xor => word.fetch_xor(operand, SeqCst),
+                    AtomicCode::Swap => word.swap(operand, SeqCst),
+                    AtomicCode::CompareSwap => {
+                        word.compare_exchange(self.expected as _, operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
+                    }
+                }
+            }};
+        }
+        if self.wide { on!(AtomicU64) } else { on!(AtomicU32).into() }
+    }
+}
+
+mod sealed {
+    pub trait Sealed: Copy + Into<u64> {
+        fn narrow(value: u64) -> Self;
+    }
+
+    impl Sealed for u32 {
+        fn narrow(value: u64) -> Self {
+            value as u32
+        }
+    }
+
+    impl Sealed for u64 {
+        fn narrow(value: u64) -> Self {
+            value
+        }
+    }
+}
+
+/// `u32` or `u64`.
+pub trait Word: sealed::Sealed {}
+impl Word for u32 {}
+impl Word for u64 {}
+
+/// An atomic operation on an aligned word of a peer's memory.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Atomic<W>(pub(crate) RawAtomic, PhantomData<W>);
+
+impl<W: Word> Atomic<W> {
+    fn new(code: AtomicCode, operand: W, expected: u64) -> Self {
+        Self(RawAtomic { code, wide: size_of::<W>() == 8, operand: operand.into(), expected }, PhantomData)
+    }
+
+    /// Adds, wrapping round.
+    pub fn add(operand: W) -> Self {
+        Self::new(AtomicCode::Add, operand, 0)
+    }
+
+    /// Keeps the bits that are set in `operand`.
+    pub fn and(operand: W) -> Self {
+        Self::new(AtomicCode::And, operand, 0)
+    }
+
+    /// Sets the bits that are set in `operand`.
+    pub fn or(operand: W) -> Self {
+        Self::new(AtomicCode::Or, operand, 0)
+    }
+
+    /// Flips the bits that are set in `operand`.
+    pub fn xor(operand: W) -> Self {
+        Self::new(AtomicCode::Xor, operand, 0)
+    }
+
+    /// Stores `new`.
+    pub fn swap(new: W) -> Self {
+        Self::new(AtomicCode::Swap, new, 0)
+    }
+
+    /// Stores `new` if the word is `expected`.
+    pub fn compare_swap(expected: W, new: W) -> Self {
+        Self::new(AtomicCode::CompareSwap, new, expected.into())
+    }
+}

@@ -1,0 +1,273 @@
+//! Memory that peers may reach: registering it, allocating it, and revoking it.
+//!
+//! A region is known on the wire by a random id alone, and its owner checks every access against its own
+//! record. Each worker that serves a region has a lock of its own on it, so workers share nothing while they
+//! serve, and revoking takes each lock in turn.
+
+mod atomic;
+mod key;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::{Arc, Weak};
+
+pub use atomic::{Atomic, Word};
+pub(crate) use atomic::{AtomicCode, RawAtomic};
+pub use key::{Remote, RemoteKey};
+use parking_lot::Mutex;
+use weftline_core::memory::{Access, Mapping, Region, copy};
+use weftline_core::{Error, ErrorKind, Result, random};
+
+use crate::Context;
+
+/// Why an access is not allowed. The numbers are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Revoked = 1,
+    OutOfBounds = 2,
+    NotPermitted = 3,
+    Misaligned = 4,
+}
+
+impl Refusal {
+    pub fn from_wire(code: u64) -> Option<Self> {
+        [Self::Revoked, Self::OutOfBounds, Self::NotPermitted, Self::Misaligned]
+            .into_iter()
+            .find(|&known| known as u64 == code)
+    }
+
+    #[cold]
+    pub fn error(self, need: Access, offset: usize, len: usize, size: usize) -> Error {
+        let (kind, why) = match self {
+            Self::Revoked => (ErrorKind::Revoked, "its key was revoked, or is not this peer's".into()),
+            Self::OutOfBounds => (ErrorKind::OutOfBounds, format!("the memory has {size} bytes")),
+            Self::NotPermitted => (ErrorKind::NotPermitted, "it was not registered with that right".into()),
+            Self::Misaligned => (ErrorKind::Misaligned, format!("the address is not a multiple of {len}")),
+        };
+        let verb = [(Access::READ, "read"), (Access::WRITE, "write")].into_iter().find(|verb| verb.0 == need);
+        let verb = verb.map_or("apply an atomic to", |verb| verb.1);
+        Error::new(kind, format!("cannot {verb} {len} bytes at offset {offset}: {why}"))
+    }
+}
+
+/// Some memory, and what may be done with it.
+#[derive(Clone, Copy)]
+pub(crate) struct Window {
+    pub region: Region,
+    pub access: Access,
+}
+
+// SAFETY: it only describes memory, as a `Region` does.
+unsafe impl Sync for Window {}
+
+impl Window {
+    /// The part that an access touches, if it is allowed.
+    #[inline(always)]
+    pub fn check(&self, need: Access, offset: usize, len: usize) -> Result<Region, Refusal> {
+        let part = Region::host(self.region.start.wrapping_add(offset), len);
+        if offset > self.region.len || len > self.region.len - offset {
+            Err(Refusal::OutOfBounds)
+        } else if !self.access.allows(need) {
+            Err(Refusal::NotPermitted)
+        } else if need == Access::ATOMIC && !part.start.addr().is_multiple_of(len) {
+            Err(Refusal::Misaligned)
+        } else {
+            Ok(part)
+        }
+    }
+}
+
+/// One worker's hold on a region. The memory is valid while the lock is held and the window is there.
+pub(crate) type View = Mutex<Option<Window>>;
+
+/// A context's live regions.
+#[derive(Default)]
+pub(crate) struct Registry(Mutex<HashMap<u64, Entry>>);
+
+struct Entry {
+    window: Window,
+    views: Vec<Weak<View>>,
+}
+
+impl Registry {
+    pub fn view(&self, id: u64) -> Option<Arc<View>> {
+        let mut regions = self.0.lock();
+        let entry = regions.get_mut(&id)?;
+        let view = Arc::new(Mutex::new(Some(entry.window)));
+        entry.views.retain(|view| view.strong_count() > 0);
+        entry.views.push(Arc::downgrade(&view));
+        Some(view)
+    }
+
+    fn revoke(&self, id: u64) {
+        // The table stays locked, so that a second revoker does not return before the first has finished.
+        let mut regions = self.0.lock();
+        regions
+            .remove(&id)
+            .iter()
+            .flat_map(|entry| &entry.views)
+            .filter_map(Weak::upgrade)
+            .for_each(|view| *view.lock() = None);
+    }
+}
+
+enum Backing {
+    Borrowed,
+    /// The bytes lie somewhere in the vector.
+    Heap(Vec<u8>),
+    /// Peers can map it, through the transport with this wire id.
+    Shared(u8, Box<dyn Mapping>),
+}
+
+/// Memory that peers with its [key](Self::pack_key) can reach through any worker of its context.
+/// Dropping it revokes the key.
+///
+/// As peers may write it at any time, it never lends a slice. Read it after something says that their writes
+/// are over: a notification, or a message that they sent after a flush.
+pub struct Memory {
+    context: Context,
+    id: u64,
+    window: Window,
+    backing: Backing,
+}
+
+impl Context {
+    /// Allocates `len` bytes of zeros, aligned to a cache line. Peers on this host map them, so their accesses
+    /// are loads and stores that need no progress here. Each allocation holds a descriptor.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
+        if let Some((transport, domain)) = self.memory_domains().next()
+            && let Some(mapping) = domain.allocate(len, access)?
+        {
+            return self.expose(mapping.region(), access, Backing::Shared(transport, mapping));
+        }
+        let mut bytes = Vec::new();
+        let reserved = bytes.try_reserve_exact(len.saturating_add(64));
+        reserved.map_err(|cause| Error::new(ErrorKind::Limit, format!("cannot allocate {len} bytes: {cause}")))?;
+        bytes.resize(len + 64, 0);
+        let whole = Region::host(bytes.as_mut_ptr(), bytes.len());
+        self.expose(whole.part(whole.start.align_offset(64), len), access, Backing::Heap(bytes))
+    }
+
+    /// Registers a vector's contents, until [`Memory::into_vec`]. Accesses are served by the worker that they
+    /// are sent to, when it makes progress.
+    pub fn register(&self, mut bytes: Vec<u8>, access: Access) -> Result<Memory> {
+        self.expose(Region::host(bytes.as_mut_ptr(), bytes.len()), access, Backing::Heap(bytes))
+    }
+
+    /// As [`register`](Self::register), for the `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// They are initialised and valid for reads and writes until the `Memory` is dropped, and no reference
+    /// to them is in use while it or a peer accesses them.
+    pub unsafe fn register_raw(&self, start: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        self.expose(Region::host(start, len), access, Backing::Borrowed)
+    }
+
+    fn expose(&self, region: Region, access: Access, backing: Backing) -> Result<Memory> {
+        let (id, window) = (u64::from_le_bytes(random()?) | 1, Window { region, access });
+        if let Backing::Shared(_, mapping) = &backing {
+            mapping.generation().store(id, Ordering::Release);
+        }
+        self.0.registry.0.lock().insert(id, Entry { window, views: Vec::new() });
+        Ok(Memory { context: self.clone(), id, window, backing })
+    }
+}
+
+impl Memory {
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.window.region.len
+    }
+
+    /// Its first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.window.region.start
+    }
+
+    /// The bytes to send to a peer, for its [`Context::unpack_key`]; at most 1 KiB.
+    pub fn pack_key(&self) -> Vec<u8> {
+        let mapping = if let Backing::Shared(transport, mapping) = &self.backing {
+            Some((*transport, mapping.key()))
+        } else {
+            None
+        };
+        key::pack(self.id, self.window, mapping)
+    }
+
+    /// Fails every access that starts from now on, and waits for any that a worker here is serving.
+    /// A peer that has the memory mapped may still finish one that it had started.
+    pub fn revoke(&self) {
+        if let Backing::Shared(_, mapping) = &self.backing {
+            mapping.generation().store(0, Ordering::SeqCst);
+        }
+        self.context.0.registry.revoke(self.id);
+    }
+
+    /// Revokes the key, and gives back the vector that was registered, or else a copy of the bytes.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        self.revoke();
+        match &mut self.backing {
+            Backing::Heap(bytes) if bytes.len() == self.window.region.len => std::mem::take(bytes),
+            // SAFETY: the memory lives as long as `self`.
+            _ => unsafe { self.window.region.bytes() }.to_vec(),
+        }
+    }
+
+    /// The owner has every right.
+    #[inline]
+    fn part(&self, need: Access, offset: usize, len: usize) -> Result<Region> {
+        let window = Window { access: need, ..self.window };
+        window.check(need, offset, len).map_err(|refusal| refusal.error(need, offset, len, self.size()))
+    }
+
+    /// Copies the bytes from `offset` on into `out`. Bytes that a peer writes meanwhile may be old or new.
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let part = self.part(Access::READ, offset, out.len())?;
+        // SAFETY: the part lies in live memory, to which no mutable reference exists.
+        unsafe { copy(part.start, out.as_mut_ptr(), part.len) };
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let part = self.part(Access::WRITE, offset, bytes.len())?;
+        fence(Ordering::Release);
+        // SAFETY: the part lies in live memory, of which no slice is ever lent.
+        unsafe { copy(bytes.as_ptr(), part.start, part.len) };
+        Ok(())
+    }
+
+    /// The word at `offset`. Operations on it are atomic with those of peers, over any transport.
+    #[inline]
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        // SAFETY: checked to be aligned and inside memory that lives as long as `self`.
+        self.part(Access::ATOMIC, offset, 8).map(|part| unsafe { AtomicU64::from_ptr(part.start.cast()) })
+    }
+
+    /// As [`atomic_u64`](Self::atomic_u64).
+    #[inline]
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        // SAFETY: checked to be aligned and inside memory that lives as long as `self`.
+        self.part(Access::ATOMIC, offset, 4).map(|part| unsafe { AtomicU32::from_ptr(part.start.cast()) })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // A forked child shares the generation word with its parent, whose key must stay good.
+        if self.context.0.process == std::process::id() {
+            self.revoke()
+        } else {
+            self.context.0.registry.revoke(self.id)
+        }
+    }
+}
+
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Memory of {} bytes", self.size())
+    }
+}

@@ -1,0 +1,129 @@
+//! Clients and servers: trading addresses over a socket address, for peers that share only a key.
+//!
+//! It is the transports' handshake, twice. The client calls a make-believe worker whose secret derives from
+//! the key, and so hands over its address. The server then calls that address on the same socket, and so hands
+//! over its own. The socket closes, and the endpoint connects as any other does.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Stage};
+use weftline_core::poller::Poller;
+use weftline_core::{Address, Error, ErrorKind, Result, Secret};
+
+const LISTENER: u64 = u64::MAX;
+
+/// One side of a trade.
+pub struct Trade {
+    socket: TcpStream,
+    handshake: Handshake,
+    second: bool,
+    started: Instant,
+}
+
+impl Trade {
+    fn new(socket: TcpStream, handshake: Handshake) -> Result<Self> {
+        socket.set_nodelay(true).map_err(|cause| Error::system("set a socket's options", cause))?;
+        Ok(Self { socket, handshake, second: false, started: Instant::now() })
+    }
+
+    pub fn call(socket: TcpStream, key: &[u8]) -> Result<Self> {
+        Self::new(socket, Handshake::call(&make_believe(key)?)?)
+    }
+
+    /// Goes as far as the socket allows. Returns the other side's address once both have each other's.
+    pub fn advance(&mut self, own: &Address) -> Result<Option<Address>> {
+        loop {
+            match (self.handshake.advance(self.socket.as_fd())?, self.handshake.peer()) {
+                (Stage::Proven, _) => self.handshake.proceed(own, 0),
+                (Stage::Accepted, _) if self.handshake.has_output() => return Ok(None),
+                (Stage::Accepted, peer) if self.second => return Ok(peer.cloned()),
+                (Stage::Accepted, Some(peer)) => {
+                    self.handshake =
+                        if self.handshake.is_calling() { Handshake::answer(own) } else { Handshake::call(peer)? };
+                    self.second = true;
+                }
+                (Stage::Declined, _) => return Err(Error::new(ErrorKind::Closed, "the other end declined")),
+                _ => return Ok(None),
+            }
+        }
+    }
+}
+
+fn make_believe(key: &[u8]) -> Result<Address> {
+    if key.is_empty() {
+        return Err(Error::new(ErrorKind::Argument, "the shared key is empty"));
+    }
+    Ok(Address::new(Secret::from_key(key), &[]))
+}
+
+/// A worker's listener for clients.
+pub struct Reception {
+    listener: TcpListener,
+    believed: Address,
+    trades: Slab<Trade>,
+    poller: Poller,
+    /// Set while the listener is not watched, because accepting failed.
+    deaf: bool,
+}
+
+impl Reception {
+    pub fn open(address: SocketAddr, key: &[u8]) -> Result<(Self, SocketAddr)> {
+        let listen = || {
+            let listener = TcpListener::bind(address)?;
+            listener.set_nonblocking(true)?;
+            rustix::net::listen(&listener, i32::MAX)?;
+            listener.local_addr().map(|bound| (listener, bound))
+        };
+        let (believed, poller) = (make_believe(key)?, Poller::new()?);
+        let (listener, bound) = listen().map_err(|cause| Error::system(format_args!("listen on {address}"), cause))?;
+        poller.add(&listener, LISTENER, false)?;
+        Ok((Self { listener, believed, trades: Slab::new(), poller, deaf: false }, bound))
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    /// For how long the worker may sleep.
+    pub fn patience(&self) -> Duration {
+        let waits = self.deaf || self.trades.iter().any(|(_, trade)| trade.handshake.has_output());
+        if waits { Duration::from_millis(10) } else { Duration::MAX }
+    }
+
+    pub fn serve(&mut self, own: &Address, now: Instant) {
+        let mut due: Vec<u64> = self.poller.ready().collect();
+        if self.deaf || due.contains(&LISTENER) {
+            self.accept(now);
+        }
+        due.extend(self.trades.iter().filter(|(_, trade)| trade.handshake.has_output()).map(|(key, _)| key as u64));
+        for key in due.into_iter().map(|key| key as usize) {
+            // Whether it has succeeded or failed, the rest is the client's to do or to report.
+            if self.trades.get_mut(key).is_some_and(|trade| !matches!(trade.advance(own), Ok(None))) {
+                self.poller.remove(&self.trades.remove(key).socket);
+            }
+        }
+    }
+
+    fn accept(&mut self, now: Instant) {
+        let mut scarce = false;
+        for _ in 0..MAX_UNPROVEN / 4 {
+            let Ok((socket, _)) = self.listener.accept().inspect_err(|cause| scarce = handshake::is_scarcity(cause))
+            else {
+                break;
+            };
+            if let Ok(trade) = Trade::new(socket, Handshake::answer(&self.believed))
+                && self.poller.add(&trade.socket, self.trades.vacant_key() as u64, false).is_ok()
+            {
+                self.trades.insert(trade);
+            }
+        }
+        self.deaf = self.poller.pause([(LISTENER, self.listener.as_fd())], self.deaf, scarce);
+        let waiting = self.trades.iter().map(|(key, trade)| (trade.started, key));
+        for key in handshake::excess(waiting, scarce, now) {
+            self.poller.remove(&self.trades.remove(key).socket);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Put, get and atomics in the immediate, owned and raw forms, and flush and fence.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use weftline_core::Result;
+
+use super::Worker;
+use crate::data::Data;
+use crate::engine::{Begun, OpId, Owner, Verb};
+use crate::message::Label;
+use crate::{Atomic, Buffer, PeerId, Posted, Remote, Request, Source, Status, Target, Word};
+
+/// One-sided operations. `peer` is a worker of the context that owns the memory.
+///
+/// **Completion.** When one has finished, its buffer is free *and* it has taken effect: a put's bytes can be
+/// seen by the target, and by anyone who hears from this worker afterwards. On mapped memory it finishes within
+/// the call. Otherwise it takes a round trip, and the peer's making progress.
+///
+/// **Order.** Each is ordered after all that had finished when it was posted, and after nothing else; see
+/// [`Endpoint::fence`](crate::Endpoint::fence). One that is refused changes nothing.
+impl Worker {
+    #[inline(always)]
+    fn access_now(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Status> {
+        match self.engine.access(&mut self.ports, place, verb, data, (Owner::Caller, 0))? {
+            Begun::Done(status) => Ok(status),
+            Begun::Pending(id) => self.finish(id.index),
+        }
+    }
+
+    /// Writes `data` to the peer's memory, and blocks until it is there.
+    #[inline(always)]
+    pub fn put<'a>(&mut self, peer: PeerId, to: Remote<'_>, data: impl Into<Source<'a>>) -> Result<()> {
+        self.access_now((peer, to), Verb::Put, data.into().0).map(drop)
+    }
+
+    /// Fills `data` from the peer's memory, and blocks until it is full.
+    #[inline(always)]
+    pub fn get<'a>(&mut self, peer: PeerId, from: Remote<'_>, data: impl Into<Target<'a>>) -> Result<()> {
+        self.access_now((peer, from), Verb::Get, data.into().0).map(drop)
+    }
+
+    /// Applies an atomic operation, and blocks until it has the word's old value.
+    #[inline(always)]
+    pub fn fetch_atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<W> {
+        let status = self.access_now((peer, word), Verb::Atomic(atomic.0), Data::default())?;
+        Ok(W::narrow(status.user_data.unwrap_or_default()))
+    }
+
+    /// Starts an atomic operation whose old value is not wanted. It has finished after the next flush, which
+    /// also reports its failure, if this call does not.
+    #[inline]
+    pub fn atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<()> {
+        self.engine
+            .access(&mut self.ports, (peer, word), Verb::Atomic(atomic.0), Data::default(), (Owner::Nobody, 0))
+            .map(drop)
+    }
+
+    /// Starts a put. Exactly one completion follows, with the buffer and with any error.
+    pub fn put_owned(&mut self, peer: PeerId, to: Remote<'_>, buffer: impl Into<Buffer>, context: u64) -> Request {
+        Request(self.access_owned((peer, to), Verb::Put, Some(buffer.into()), (Owner::Queue, context)))
+    }
+
+    /// Starts a get of as many bytes as the buffer's *length*. Exactly one completion follows, with the buffer.
+    pub fn get_owned(&mut self, peer: PeerId, from: Remote<'_>, buffer: impl Into<Buffer>, context: u64) -> Request {
+        Request(self.access_owned((peer, from), Verb::Get, Some(buffer.into()), (Owner::Queue, context)))
+    }
+
+    /// Starts an atomic operation. Exactly one completion follows, whose [`Status::user_data`] is the old value.
+    pub fn post_atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>, context: u64) -> Request {
+        Request(self.access_owned((peer, word), Verb::Atomic(atomic.0), None, (Owner::Queue, context)))
+    }
+
+    pub(super) fn access_owned(
+        &mut self,
+        place: (PeerId, Remote<'_>),
+        verb: Verb,
+        mut buffer: Option<Buffer>,
+        poster: (Owner, u64),
+    ) -> OpId {
+        let data = match (&mut buffer, verb) {
+            (Some(buffer), Verb::Put) => buffer.as_source(),
+            (Some(buffer), _) => buffer.as_target_of_its_length(),
+            (None, _) => Ok(Data::default()),
+        };
+        let (status, error) = match data.and_then(|data| self.engine.access(&mut self.ports, place, verb, data, poster))
+        {
+            Ok(Begun::Pending(id)) => {
+                self.engine.ops[id.index].buffer = buffer;
+                return id;
+            }
+            Ok(Begun::Done(status)) => (status, None),
+            Err(error) => (Status::new(place.0, &Label::default(), 0), Some(error)),
+        };
+        self.engine.ops.finished(poster, status, error, buffer)
+    }
+
+    /// Starts a put.
+    ///
+    /// # Safety
+    /// As for [`post_send`](Self::post_send).
+    #[inline(always)]
+    pub unsafe fn post_put<'a>(
+        &mut self,
+        peer: PeerId,
+        to: Remote<'_>,
+        data: impl Into<Source<'a>>,
+        context: u64,
+    ) -> Result<Posted<()>> {
+        self.engine
+            .access(&mut self.ports, (peer, to), Verb::Put, data.into().0, (Owner::Queue, context))
+            .map(Posted::without_value)
+    }
+
+    /// Starts a get.
+    ///
+    /// # Safety
+    /// As for [`post_recv`](Self::post_recv).
+    #[inline(always)]
+    pub unsafe fn post_get<'a>(
+        &mut self,
+        peer: PeerId,
+        from: Remote<'_>,
+        data: impl Into<Target<'a>>,
+        context: u64,
+    ) -> Result<Posted<()>> {
+        self.engine
+            .access(&mut self.ports, (peer, from), Verb::Get, data.into().0, (Owner::Queue, context))
+            .map(Posted::without_value)
+    }
+
+    /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first
+    /// error of an [`atomic`](Self::atomic) since the last flush; other operations report their own.
+    pub fn flush(&mut self) -> Result<()> {
+        self.fence();
+        let errors = self.engine.peers.iter_mut().filter_map(|peer| peer.unreported.take());
+        errors.reduce(|first, _| first).map_or(Ok(()), Err)
+    }
+
+    /// Orders every one-sided operation so far before all later operations. It waits for any that is unfinished.
+    pub fn fence(&mut self) {
+        (0..self.engine.peers.len() as u32).for_each(|peer| self.fence_peer(peer));
+    }
+
+    pub(super) fn fence_peer(&mut self, peer: u32) {
+        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.peers[peer as usize].accessing == 0);
+        fence(Ordering::SeqCst);
+    }
+
+    pub(super) fn flush_peer(&mut self, peer: u32) -> Result<()> {
+        self.fence_peer(peer);
+        self.engine.peers[peer as usize].unreported.take().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,81 @@
+//! Library memory that the peers of this host map, so that their accesses are loads and stores.
+//!
+//! Each allocation is a memfd of its own: a header, then the bytes. So a revoked one's pages are never used
+//! again while a peer maps them. A peer opens it through /proc, which needs no progress of the owner, and
+//! which the kernel allows to processes of the owner's user.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{Mode, OFlags};
+use weftline_core::memory::{Access, Mapping, Region};
+use weftline_core::{Error, ErrorKind, Result, random};
+
+use crate::segment::{Mapped, create_sealed};
+
+/// The header's words are the generation and the rights. The bytes after it start on a page.
+const HEADER: usize = 4096;
+
+struct Window {
+    memory: Mapped,
+    len: usize,
+    /// The owner's process, its descriptor, and the memfd's random name.
+    key: [[u8; 8]; 3],
+    _descriptor: Option<OwnedFd>,
+}
+
+fn name(number: u64) -> String {
+    format!("weftline-{number:016x}")
+}
+
+pub fn allocate(len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+    let number = u64::from_le_bytes(random()?);
+    let descriptor = create_sealed(&name(number), len.saturating_add(HEADER))?;
+    let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), true)?;
+    let key = [std::process::id().into(), descriptor.as_raw_fd().unsigned_abs().into(), number].map(u64::to_le_bytes);
+    let window = Window { memory, len, key, _descriptor: Some(descriptor) };
+    window.header()[1].store(access.bits().into(), Ordering::Relaxed);
+    Ok(Box::new(window))
+}
+
+pub fn attach(key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+    let absent = || Error::new(ErrorKind::Unavailable, "the memory's owner is not a process that this one can see");
+    let (&[process, descriptor, number], []) = key.as_chunks::<8>() else { return Err(absent()) };
+    let path = format!("/proc/{}/fd/{}", u64::from_le_bytes(process), u64::from_le_bytes(descriptor));
+    // On another host the path means anything, so it is only pinned until its name has been checked.
+    let pinned = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|_| absent())?;
+    let path = format!("/proc/thread-self/fd/{}", pinned.as_raw_fd());
+    let expected = format!("/memfd:{} (deleted)", name(u64::from_le_bytes(number)));
+    std::fs::read_link(&path).ok().filter(|found| found.as_os_str() == expected.as_str()).ok_or_else(absent)?;
+    let descriptor = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).map_err(|_| absent())?;
+    let writable = access.allows(Access::WRITE) || access.allows(Access::ATOMIC);
+    let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), writable)?;
+    let window = Window { memory, len, key: Default::default(), _descriptor: None };
+    if window.header()[1].load(Ordering::Relaxed) == u64::from(access.bits()) {
+        Ok(Box::new(window))
+    } else {
+        Err(absent())
+    }
+}
+
+impl Window {
+    fn header(&self) -> &[AtomicU64; 2] {
+        // SAFETY: the mapping starts on a page, holds the header, and outlives the reference.
+        unsafe { self.memory.start().cast().as_ref() }
+    }
+}
+
+// SAFETY: the mapping is owned, sealed at its size, and writable wherever the rights need it to be.
+unsafe impl Mapping for Window {
+    fn region(&self) -> Region {
+        Region::host(self.memory.start().as_ptr().wrapping_add(HEADER), self.len)
+    }
+
+    fn generation(&self) -> &AtomicU64 {
+        &self.header()[0]
+    }
+
+    fn key(&self) -> &[u8] {
+        self.key.as_flattened()
+    }
+}
