@@ -72,6 +72,14 @@ mod x86 {
             let load = |at: usize| _mm256_loadu_si256(from.add(at).cast());
             _mm256_storeu_si256(to.cast(), load(0));
             let mut at = 32 - to.addr() % 32;
+            // Four at a time, or the loop's speed would depend on where the linker puts it.
+            while at + 128 <= len {
+                let vectors = [load(at), load(at + 32), load(at + 64), load(at + 96)];
+                for (place, vector) in vectors.into_iter().enumerate() {
+                    to.add(at + 32 * place).cast::<__m256i>().write_volatile(vector);
+                }
+                at += 128;
+            }
             while at + 32 <= len {
                 to.add(at).cast::<__m256i>().write_volatile(load(at));
                 at += 32;

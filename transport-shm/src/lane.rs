@@ -30,7 +30,7 @@ const POLLED: usize = 256;
 const WANTS_ROOM: usize = 384;
 const NARROW: Shape = Shape { start: 512, size: 8 << 10, head: 0 };
 pub const BOARDS: usize = NARROW.start + NARROW.size + LINE;
-const WIDE: Shape = Shape { start: 64 << 10, size: 128 << 10, head: 128 };
+const WIDE: Shape = Shape { start: 64 << 10, size: 256 << 10, head: 128 };
 pub const SEGMENT_LEN: usize = (WIDE.start + WIDE.size + LINE).next_power_of_two();
 pub type Segment = crate::segment::Segment<SEGMENT_LEN>;
 const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);

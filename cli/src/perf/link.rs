@@ -15,14 +15,23 @@ pub trait Link: Send {
     fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()>;
     fn get_all(&mut self, from: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()>;
     fn fetch_add(&mut self, to: PeerId, key: &RemoteKey) -> Result<u64>;
-    /// Makes progress, without ever sleeping, until `done`; it fails if `peer` does.
-    fn spin_until(&mut self, peer: PeerId, mut done: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+    /// Waits a while for a message, where that keeps no other thread waiting. Returns whether anything moved.
+    fn await_news(&mut self) -> bool {
+        self.with(Worker::progress)
+    }
+    /// Repeats `poll` until `done`; it fails if `peer` does.
+    #[inline(always)]
+    fn spin_until(
+        &mut self,
+        peer: PeerId,
+        poll: impl Fn(&mut Self) -> bool,
+        mut done: impl FnMut(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
         let mut idle = 0u32;
         while !done(self)? {
-            if self.with(Worker::progress) {
-                continue;
+            if !poll(self) {
+                std::hint::spin_loop();
             }
-            std::hint::spin_loop();
             idle += 1;
             if idle.is_multiple_of(256) {
                 if let weftline::EndpointState::Ended(error) =
@@ -38,6 +47,11 @@ pub trait Link: Send {
 }
 
 impl Link for Worker {
+    #[inline(always)]
+    fn await_news(&mut self) -> bool {
+        self.wait_for_activity(Some(std::time::Duration::from_millis(1)))
+    }
+
     #[inline(always)]
     fn with<T>(&mut self, body: impl FnOnce(&mut Worker) -> T) -> T {
         body(self)
@@ -55,13 +69,13 @@ impl Link for Worker {
 
     #[inline(always)]
     fn send_all(&mut self, to: PeerId, options: SendOptions<'_>, buffers: &mut [Vec<u8>]) -> Result<()> {
-        Ok(self.scope(
+        Ok(self.scope::<_, weftline::Error>(
             #[inline(always)]
             |scope| {
                 for buffer in &*buffers {
                     scope.send(to, options, buffer)?;
                 }
-                weftline::Result::Ok(())
+                Ok(())
             },
         )?)
     }

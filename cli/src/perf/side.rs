@@ -230,7 +230,7 @@ impl<L: Link> Side<L> {
     #[inline(always)]
     fn await_active(&mut self, total: u64) -> Result<()> {
         let (inbox, buffer, fetched, trial) = (&*self.inbox, &mut self.buffers[1], &mut self.fetched, &self.trial);
-        self.link.spin_until(self.peer, |link| {
+        self.link.spin_until(self.peer, L::await_news, |link| {
             while *fetched < inbox.kept.load(Ordering::Acquire) {
                 let (number, claim) =
                     inbox.claims.lock().expect("no holder panics").pop_front().context("a claim is lost")?;
@@ -257,8 +257,11 @@ impl<L: Link> Side<L> {
         };
         self.ping_pong(count, serve, |side, number| {
             let (memory, mut seen) = (&side.memory, [0]);
-            side.link
-                .spin_until(side.peer, |_| Ok(memory.read(last, &mut seen).map(|()| seen[0] == mark(number))?))?;
+            side.link.spin_until(
+                side.peer,
+                |link| link.with(weftline::Worker::progress),
+                |_| Ok(memory.read(last, &mut seen).map(|()| seen[0] == mark(number))?),
+            )?;
             let (start, buffer) = (side.trial.verify.then(Instant::now), &mut side.buffers[1][..last]);
             while let Some(start) = start {
                 memory.read(0, buffer)?;

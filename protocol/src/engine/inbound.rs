@@ -64,6 +64,7 @@ impl Sink for Engine {
     fn frame(&mut self, LaneId(at): LaneId, bytes: &[u8], rest: usize) -> bool {
         let lane = &mut self.lanes[at];
         let index = lane.peer;
+        self.last_heard = index;
         lane.traffic.received(bytes.len());
         let whole = rest | lane.partial.left == 0;
         whole.then(|| self.receive_express(index, bytes)).flatten().unwrap_or_else(|| self.on_frame(at, bytes, rest))

@@ -92,6 +92,8 @@ pub struct Engine {
     transports: Vec<usize>,
     /// The port whose events are arriving.
     pub polling: usize,
+    /// The peer whose frame a poll delivered last.
+    last_heard: u32,
     pub ops: Ops,
     pub peers: Vec<Peer>,
     by_id: HashMap<WorkerId, u32>,
@@ -122,6 +124,7 @@ impl Engine {
             address,
             transports,
             polling: 0,
+            last_heard: 0,
             peers: Vec::new(),
             by_id: HashMap::new(),
             lanes: Slab::new(),

@@ -245,6 +245,25 @@ impl Engine {
         Error::new(ErrorKind::Truncated { length }, message)
     }
 
+    /// Watches the lane of the peer that spoke last for a moment, which notices its next message sooner than
+    /// polling every port would. Returns whether one was taken.
+    #[inline(never)]
+    pub fn linger(&mut self, ports: &mut Ports) -> bool {
+        let index = self.last_heard;
+        let express = self.peers.get(index as usize).map(|peer| peer.connection.express);
+        let Some(express) = express.filter(|express| express.below != 0 && !self.has_chores()) else { return false };
+        let port = &mut *ports[express.port];
+        let taken =
+            port.peek(express.slot, true).and_then(|frame| self.receive_express(index, frame).map(|_| frame.len()));
+        let Some(len) = taken else { return false };
+        port.skip(express.slot, len);
+        self.peers[index as usize].connection.express_traffic.received(len);
+        if self.has_chores() {
+            self.pump(ports);
+        }
+        true
+    }
+
     /// The common case: the next frame is a whole eager message for the oldest receive, which is contiguous
     /// and long enough. Returns whether to read on, or `None` having changed nothing.
     #[inline(always)]

@@ -52,6 +52,7 @@ pub struct Worker {
     /// The coarse clock at the last maintenance.
     tick: Timespec,
     idle_polls: u32,
+    lingers: u8,
     waker: Waker,
     reception: Option<Reception>,
     /// The host's own event loop sleeps here, and whether any bed has been made of the descriptors so far.
@@ -92,6 +93,7 @@ impl Worker {
             refusals,
             tick: Timespec::default(),
             idle_polls: 0,
+            lingers: 0,
             waker: Waker::new()?,
             reception: None,
             bed: None,

@@ -16,6 +16,8 @@ use crate::reception::Reception;
 
 /// Idle polls between looks at the clock.
 const POLLS_A_LOOK: u32 = 32;
+/// One wait in this many polls every port even if the last peer keeps talking.
+const LINGERS: u8 = 16;
 /// How long to keep the core before offering it to others. A reply from another core comes sooner.
 const SELFISH: Duration = Duration::from_micros(2);
 /// The sleep while something is awaited that no descriptor reports.
@@ -176,7 +178,16 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        done(self, false) || self.keep_waiting(timeout, longest_sleep, done)
+        done(self, false)
+            || (timeout != Some(Duration::ZERO) && self.linger() && done(self, true))
+            || self.keep_waiting(timeout, longest_sleep, done)
+    }
+
+    /// Lets a few waits in a row end without a poll of every port.
+    #[inline(always)]
+    fn linger(&mut self) -> bool {
+        self.lingers = (self.lingers + 1) % LINGERS;
+        self.lingers != 0 && self.engine.linger(&mut self.ports)
     }
 
     #[inline(never)]
@@ -186,8 +197,7 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let (mut polls, mut idle_since) = (0, None);
+        let (mut polls, mut began, mut idle_since) = (0, None, None);
         loop {
             // The clock is left alone between looks, which keeps it out of the way of a quick reply.
             let mut moved = if polls % POLLS_A_LOOK == 0 { self.progress() } else { self.poll() };
@@ -202,7 +212,7 @@ impl Worker {
             }
             if polls % POLLS_A_LOOK == 0 || timeout == Some(Duration::ZERO) {
                 let now = Instant::now();
-                let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+                let left = timeout.unwrap_or(Duration::MAX).saturating_sub(now - *began.get_or_insert(now));
                 if left.is_zero() {
                     return false;
                 }
