@@ -29,10 +29,11 @@ pub trait Link: Send {
     ) -> Result<()> {
         let mut idle = 0u32;
         while !done(self)? {
-            if !poll(self) {
-                std::hint::spin_loop();
+            if poll(self) {
+                continue;
             }
-            idle += 1;
+            std::hint::spin_loop();
+            idle = idle.wrapping_add(1);
             if idle.is_multiple_of(256) {
                 if let weftline::EndpointState::Ended(error) =
                     self.with(|worker| worker.endpoint(peer).map(|endpoint| endpoint.state()))?

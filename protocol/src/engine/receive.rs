@@ -293,7 +293,7 @@ impl Engine {
         Some(!self.posted.is_empty())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn receive_active_express(&mut self, index: u32, tag: u64, user_data: Option<u64>, payload: &[u8]) -> Option<bool> {
         let (peer, label) = (&mut self.peers[index as usize], Label { tag, user_data, space: Space::Active });
         (label.header_len() <= payload.len() && peer.connection.ledger.charge(credit::cost(payload.len())))

@@ -52,6 +52,7 @@ impl Waker {
         }
     }
 
+    #[inline]
     fn take(&self) -> bool {
         self.0.rung.load(Ordering::Relaxed) && self.0.rung.swap(false, Ordering::AcqRel)
     }
@@ -146,6 +147,7 @@ impl Worker {
 
     /// Makes progress until a completion is ready, anything arrives, a [`Waker`] calls or `timeout` passes.
     /// It spins for `WEFTLINE_SPIN` and then sleeps. Returns false for the timeout alone.
+    #[inline(always)]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> bool {
         self.wait_until(timeout, Duration::MAX, |worker, moved| {
             moved || worker.engine.ops.has_finished() || worker.waker.take()
