@@ -1,4 +1,4 @@
-//! Wrong handles and settings, and what an unused peer costs.
+//! Handles of the wrong worker, and the choice among transports.
 
 use weftline::{ErrorKind, Pattern, Tag};
 

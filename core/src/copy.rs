@@ -16,6 +16,15 @@ pub fn prefetch_for_write(address: *const u8) {
     }
 }
 
+/// Whether the kernel would be many times slower than usual at copying between these two addresses.
+pub fn kernel_copies_slowly(from: u64, to: u64) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let affected = *x86::PREFERS_VECTORS;
+    #[cfg(not(target_arch = "x86_64"))]
+    let affected = false;
+    affected && (1..32).contains(&(to.wrapping_sub(from) % 4096))
+}
+
 /// `memcpy`, without the call for up to 32 bytes.
 ///
 /// # Safety
@@ -51,7 +60,7 @@ mod x86 {
     use std::sync::LazyLock;
 
     /// Only AMD has SSE4a.
-    static PREFERS_VECTORS: LazyLock<bool> =
+    pub static PREFERS_VECTORS: LazyLock<bool> =
         LazyLock::new(|| is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx"));
 
     /// # Safety

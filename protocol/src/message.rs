@@ -217,6 +217,7 @@ impl Status {
 #[must_use = "the worker keeps a claimed message until it is received or discarded"]
 pub struct Claim {
     pub(crate) ticket: u64,
+    pub(crate) space: Space,
     pub(crate) status: Status,
 }
 
@@ -234,7 +235,7 @@ pub struct Selector(pub(crate) Selection);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Selection {
     Matching(Pattern),
-    Claimed(u64),
+    Claimed(u64, Space),
 }
 
 impl<P: Into<Pattern>> From<P> for Selector {
@@ -246,6 +247,6 @@ impl<P: Into<Pattern>> From<P> for Selector {
 
 impl From<Claim> for Selector {
     fn from(claim: Claim) -> Self {
-        Self(Selection::Claimed(claim.ticket))
+        Self(Selection::Claimed(claim.ticket, claim.space))
     }
 }

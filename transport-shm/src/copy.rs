@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
-use weftline_core::memory::{Region, Registration};
+use weftline_core::memory::{Region, Registration, kernel_copies_slowly};
 use weftline_core::transport::Invitation;
 use weftline_core::{Result, random};
 
@@ -160,7 +160,7 @@ impl Neighbour {
     ) -> Option<(Job, Option<Invitation>)> {
         let (&[source, len, address, value], []) = key.as_chunks::<8>() else { return None };
         let [source, len, address, value] = [source, len, address, value].map(u64::from_le_bytes);
-        if len < target.len as u64 {
+        if len < target.len as u64 || kernel_copies_slowly(source, target.start as u64) {
             return None;
         }
         let (chunks, free) = (Chunks::of(target.len, in_stream), self.boards.trailing_ones() as usize);

@@ -336,7 +336,7 @@ impl Port for ShmPort {
     }
 
     fn peek(&mut self, Slot(slot): Slot, linger: bool) -> Option<&[u8]> {
-        self.lanes[slot].peek(linger)
+        self.lanes[slot].peek(linger && self.fetches.is_empty() && self.pushing.is_empty())
     }
 
     fn skip(&mut self, Slot(slot): Slot, len: usize) {

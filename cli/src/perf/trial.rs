@@ -17,7 +17,7 @@ use super::side::Side;
 const ROUND_TIME: Duration = Duration::from_millis(200);
 /// A stream keeps at most this many messages in flight, and beyond two, at most this many bytes.
 const WINDOW: usize = 64;
-const WINDOW_BYTES: usize = 2 << 20;
+const WINDOW_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -13,7 +13,7 @@ use super::receive::{Arrival, Envelope, Kind};
 use super::{Engine, Owner};
 use crate::data::panic_text;
 use crate::matching::Key;
-use crate::message::{Label, Selection};
+use crate::message::{Label, Selection, Space};
 use crate::wire::Frame;
 use crate::{Buffer, Claim, HandlerId, PeerEvent, PeerId, Request, SendOptions};
 
@@ -90,7 +90,7 @@ impl<'a> ActiveMessage<'a> {
     fn set_aside(&mut self) -> Claim {
         *self.kept = true;
         let payload = self.engine.pool.keep(Incoming::Lent(self.bytes));
-        self.engine.set_aside(self.key, Arrival { envelope: *self.envelope, payload })
+        self.engine.set_aside(self.key, Space::Active, Arrival { envelope: *self.envelope, payload })
     }
 
     /// Receives the payload as [`recv_owned`](crate::Worker::recv_owned) does, with the handler's id as its tag.
@@ -100,7 +100,7 @@ impl<'a> ActiveMessage<'a> {
         let begun = buffer.as_target().and_then(|data| {
             let ticket = self.set_aside().ticket;
             self.engine
-                .receive_waiting(Selection::Claimed(ticket), data, poster)
+                .receive_waiting(Selection::Claimed(ticket, Space::Active), data, poster)
                 .map(|begun| begun.ok().expect("it was just claimed"))
         });
         Request(self.engine.ops.own_receive(begun, poster, buffer))

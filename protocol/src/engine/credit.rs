@@ -6,6 +6,7 @@
 
 /// What every peer starts with.
 const BASE_ALLOWANCE: usize = 128 << 10;
+const COMFORTABLE: usize = 2 << 20;
 const MAX_ALLOWANCE: usize = 8 << 20;
 /// What all the peers of a worker share beyond their base.
 pub const POOL: usize = 32 << 20;
@@ -90,17 +91,30 @@ impl Ledger {
     /// Notes a received message. Returns the credit to give back, once there is enough.
     #[inline]
     #[must_use]
-    pub fn free(&mut self, cost: usize) -> Option<usize> {
+    pub fn free(&mut self, cost: usize, pool: &mut usize) -> Option<usize> {
         self.freed += cost;
-        (self.freed >= self.threshold).then(|| self.give_back())
+        (self.freed >= self.threshold).then(|| self.renew(pool))
+    }
+
+    /// While the pool is well filled, a busy sender's allowance grows unasked, so that credit travels less often.
+    #[cold]
+    fn renew(&mut self, pool: &mut usize) -> usize {
+        if self.allowance < COMFORTABLE && *pool > POOL / 2 {
+            self.grow(self.allowance, pool);
+        }
+        self.give_back()
+    }
+
+    fn grow(&mut self, wanted: usize, pool: &mut usize) {
+        let growth = wanted.min(MAX_ALLOWANCE - self.allowance).min(*pool);
+        *pool -= growth;
+        self.allowance += growth;
+        self.freed += growth;
     }
 
     /// The credit with which to answer an ask.
     pub fn answer(&mut self, wanted: usize, pool: &mut usize) -> usize {
-        let growth = self.allowance.max(wanted).min(MAX_ALLOWANCE - self.allowance).min(*pool);
-        *pool -= growth;
-        self.allowance += growth;
-        self.freed += growth;
+        self.grow(self.allowance.max(wanted), pool);
         let given = self.give_back();
         if given == 0 {
             self.threshold = RELIEF;
@@ -139,7 +153,7 @@ mod tests {
                     wallet.deposit(ledger.answer(1024, &mut pool), true);
                 }
                 assert!(!ledger.charge(1024));
-                wallet.deposit(ledger.free(RELIEF).unwrap(), false);
+                wallet.deposit(ledger.free(RELIEF, &mut pool).unwrap(), false);
                 assert_eq!((wallet.balance, wallet.asking), (RELIEF, Asking::No));
                 held
             })

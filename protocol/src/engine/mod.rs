@@ -9,6 +9,7 @@ mod abort;
 mod access;
 mod active;
 mod credit;
+mod express;
 mod inbound;
 mod lanes;
 mod lifecycle;

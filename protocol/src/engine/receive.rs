@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use weftline_core::memory::copy;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::inbound::Fault;
@@ -13,7 +12,7 @@ use super::{Begun, Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Ports, State, cred
 use crate::data::Data;
 use crate::matching::Key;
 use crate::message::{Label, Selection, Space, sender_of};
-use crate::wire::{self, Frame};
+use crate::wire::Frame;
 use crate::{Buffer, Claim, Completion, Pattern, Status, Tag};
 
 /// The longest memory key in an offer.
@@ -80,29 +79,6 @@ impl Engine {
         self.receive_slowly(ports, *selection, data, (owner, context))
     }
 
-    /// With both queues empty, the next frame of the named source is the only candidate. If it is a whole eager
-    /// message that fits, this takes it straight from its lane, with no operation and no poll.
-    #[inline(always)]
-    fn pull(&mut self, ports: &mut Ports, pattern: &Pattern, data: &Data, blocking: bool) -> Option<Status> {
-        let (source, target) = pattern.source.zip(data.contiguous()).filter(|_| self.posted.is_empty())?;
-        let linger = blocking && !self.has_chores();
-        let connection = &mut self.peers[source.index as usize].connection;
-        let express = Some(connection.express).filter(|express| express.below != 0)?;
-        let port = &mut *ports[express.port];
-        let frame = port.peek(express.slot, linger)?;
-        let (label, payload) = wire::read_eager(frame, connection.next_in)?;
-        let (len, whole) = (payload.len(), frame.len());
-        if !pattern.takes(&label) || len > target.len || !connection.ledger.pass_through(credit::cost(len)) {
-            return None;
-        }
-        // SAFETY: the caller lends the target, which holds the payload.
-        unsafe { copy(payload.as_ptr(), target.start, len) };
-        port.skip(express.slot, whole);
-        connection.next_in = connection.next_in.wrapping_add(1);
-        connection.express_traffic.received(whole);
-        Some(Status::new(source, &label, len))
-    }
-
     #[inline(always)]
     fn post(&mut self, pattern: &Pattern, data: Data, (owner, context): (Owner, u64)) -> OpId {
         let (id, op) = self.ops.create(owner, context);
@@ -141,7 +117,7 @@ impl Engine {
         poster: (Owner, u64),
     ) -> Result<Waiting> {
         let (key, Arrival { envelope, payload }) = match selection {
-            Selection::Claimed(ticket) => self
+            Selection::Claimed(ticket, _) => self
                 .claimed
                 .remove(&ticket)
                 .ok_or_else(|| Error::new(ErrorKind::Argument, "the claim belongs to another worker"))?,
@@ -170,7 +146,7 @@ impl Engine {
     /// The completion's context is its place among such messages.
     pub fn put_back(&mut self, completion: Completion, space: Space) {
         let Completion { context, status, error, buffer: Some(Buffer::Vec(bytes)) } = completion else { return };
-        if error.is_some_and(|error| !matches!(error.kind(), ErrorKind::Truncated { .. })) {
+        if space == Space::Active || error.is_some_and(|error| !matches!(error.kind(), ErrorKind::Truncated { .. })) {
             return;
         }
         let key = Label { tag: status.tag.0, user_data: None, space }.key(status.peer.index);
@@ -214,14 +190,17 @@ impl Engine {
         let Some((key, arrival)) = self.take_unexpected(pattern)? else {
             return self.expect_from(ports, pattern).map(|()| None);
         };
-        Ok(Some(self.set_aside(key, arrival)))
+        Ok(Some(self.set_aside(key, pattern.space, arrival)))
     }
 
-    pub(super) fn set_aside(&mut self, key: Key, arrival: Arrival) -> Claim {
+    pub(super) fn set_aside(&mut self, key: Key, space: Space, arrival: Arrival) -> Claim {
         // Tickets are unique in the process, so no worker takes another's claim for one of its own.
         static TICKETS: AtomicU64 = AtomicU64::new(0);
-        let claim =
-            Claim { ticket: TICKETS.fetch_add(1, Ordering::Relaxed), status: self.status(key, &arrival.envelope) };
+        let claim = Claim {
+            ticket: TICKETS.fetch_add(1, Ordering::Relaxed),
+            space,
+            status: self.status(key, &arrival.envelope),
+        };
         self.claimed.insert(claim.ticket, (key, arrival));
         claim
     }
@@ -243,64 +222,6 @@ impl Engine {
         let message =
             format!("the message from {peer} with tag {tag:#x} has {length} bytes, and the receive holds {room}");
         Error::new(ErrorKind::Truncated { length }, message)
-    }
-
-    /// Watches the lane of the peer that spoke last for a moment, which notices its next message sooner than
-    /// polling every port would. Returns whether one was taken.
-    #[inline(never)]
-    pub fn linger(&mut self, ports: &mut Ports) -> bool {
-        let index = self.last_heard;
-        let express = self.peers.get(index as usize).map(|peer| peer.connection.express);
-        let Some(express) = express.filter(|express| express.below != 0 && !self.has_chores()) else { return false };
-        let port = &mut *ports[express.port];
-        let taken =
-            port.peek(express.slot, true).and_then(|frame| self.receive_express(index, frame).map(|_| frame.len()));
-        let Some(len) = taken else { return false };
-        port.skip(express.slot, len);
-        self.peers[index as usize].connection.express_traffic.received(len);
-        if self.has_chores() {
-            self.pump(ports);
-        }
-        true
-    }
-
-    /// The common case: the next frame is a whole eager message for the oldest receive, which is contiguous
-    /// and long enough. Returns whether to read on, or `None` having changed nothing.
-    #[inline(always)]
-    pub(super) fn receive_express(&mut self, index: u32, bytes: &[u8]) -> Option<bool> {
-        let peer = self.peers.get_mut(index as usize)?;
-        let connection = &mut peer.connection;
-        let (label, payload) = wire::read_eager(bytes, connection.next_in)?;
-        if label.space == Space::Active {
-            return self.receive_active_express(index, label.tag, label.user_data, payload);
-        }
-        let receive = self.posted.first_if_it_takes(label.key(index))?;
-        let op = &mut self.ops[receive];
-        let target = op.data.contiguous().filter(|target| target.len >= payload.len())?;
-        if !connection.ledger.pass_through(credit::cost(payload.len())) {
-            return None;
-        }
-        connection.next_in = connection.next_in.wrapping_add(1);
-        op.status = Status::new(peer.id, &label, payload.len());
-        // SAFETY: a posted receive's target is borrowed exclusively and holds the payload, which then is what
-        // its buffer has received.
-        unsafe {
-            op.buffer.iter_mut().for_each(|buffer| buffer.set_received(payload.len()));
-            self.posted.drop_first();
-            self.ops.finish(receive);
-            copy(payload.as_ptr(), target.start, payload.len());
-        }
-        Some(!self.posted.is_empty())
-    }
-
-    #[inline(always)]
-    fn receive_active_express(&mut self, index: u32, tag: u64, user_data: Option<u64>, payload: &[u8]) -> Option<bool> {
-        let (peer, label) = (&mut self.peers[index as usize], Label { tag, user_data, space: Space::Active });
-        (label.header_len() <= payload.len() && peer.connection.ledger.charge(credit::cost(payload.len())))
-            .then_some(())?;
-        peer.connection.next_in = peer.connection.next_in.wrapping_add(1);
-        let envelope = Envelope { kind: Kind::Eager, len: 0, user_data, send: 0, connection: peer.connections };
-        Some(self.on_active(index, &label, envelope, payload).is_ok())
     }
 
     /// Takes a whole eager message. Returns whether to read on.
@@ -418,7 +339,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn give_credit_back(&mut self, index: u32, amount: usize) {
-        if let Some(bytes) = self.peers[index as usize].connection.ledger.free(amount) {
+        if let Some(bytes) = self.peers[index as usize].connection.ledger.free(amount, &mut self.credit_pool) {
             self.tell(index, Frame::Credit { bytes: bytes as u64, answer: false });
         }
     }

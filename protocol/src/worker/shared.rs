@@ -151,7 +151,7 @@ impl SharedWorker {
             let id = shared.worker.recv_owned_for(selection, buffer.into(), (Owner::Future, shared.receives));
             shared.worker.engine.ops[id.index].space = match selection {
                 Selection::Matching(pattern) => pattern.space,
-                Selection::Claimed(_) => Default::default(),
+                Selection::Claimed(_, space) => space,
             };
             id
         })

@@ -183,6 +183,9 @@ fn futures_finish_under_a_driver_and_a_dropped_receive_loses_nothing(rank: &mut 
             assert_eq!(recv(1, 10).await.into_vec().unwrap(), bytes(seed, 10));
         }
         assert!(recv(2, LARGE).await.into_vec().unwrap() == bytes(7, LARGE));
+        drop(worker.send(peer, weftline::SendOptions::plain(), vec![4]));
+        drop(worker.recv(worker.wait_until(|worker| worker.claim(Pattern::plain()).unwrap()), vec![0]));
+        assert_eq!(worker.recv(Pattern::plain(), vec![0]).await.into_vec().unwrap(), [4]);
         drop(send(3, key));
         let key = context.unpack_key(&recv(3, 1024).await.into_vec().unwrap()).unwrap();
         worker.put(peer, key.at(0), 5u64.to_ne_bytes().to_vec()).await.result().unwrap();
