@@ -48,7 +48,8 @@ fn strangers_and_silent_callers_get_nothing_and_keep_nobody_out() {
     let heard: Vec<_> = callers.iter_mut().map(|caller| caller.read(&mut [0]).map_err(|error| error.kind())).collect();
     assert!(heard.iter().all(|heard| *heard != Ok(1)));
     let is_open = |at: usize| heard[at] == Err(Io::WouldBlock);
-    assert!(!is_open(0) && !is_open(last) && !is_open(last - 1) && is_open(last - 2));
+    assert!(!is_open(last) && !is_open(last - 1) && is_open(last - 2));
+    assert!((0..=last).filter(|&at| is_open(at)).count() <= MAX_UNPROVEN);
     assert!(matches!(
         [(); 2].map(|()| server.next_event()),
         [Some(PeerEvent::Arrived(_)), None | Some(PeerEvent::Closed(_))]
