@@ -19,6 +19,10 @@ pub fn builder() -> Builder {
     let builder = Builder::empty().declare(&weftline_bootstrap::SETTINGS);
     #[cfg(feature = "shm")]
     let builder = builder.transport(weftline_transport_shm::Shm);
+    #[cfg(feature = "verbs")]
+    let builder = builder.transport(weftline_transport_verbs::Verbs);
+    #[cfg(feature = "udapl")]
+    let builder = builder.transport(weftline_transport_udapl::Udapl);
     #[cfg(feature = "tcp")]
     let builder = builder.transport(weftline_transport_tcp::Tcp);
     builder

@@ -33,6 +33,11 @@ impl Secret {
         Self(std::array::from_fn(|i| hash[i]))
     }
 
+    /// A key that only those who know this secret can have. Each `purpose` gives another.
+    pub fn derive(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, &self.0)
+    }
+
     /// The public name of the worker that has this secret.
     pub fn id(&self) -> WorkerId {
         let hash = blake3::derive_key("weftline 1 worker id", &self.0);

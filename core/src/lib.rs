@@ -6,6 +6,7 @@ mod activity;
 mod address;
 mod copy;
 mod error;
+pub mod exit;
 pub mod handshake;
 mod identity;
 pub mod memory;

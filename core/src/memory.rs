@@ -29,6 +29,10 @@ impl Access {
     /// All three.
     pub const ALL: Self = Self(7);
 
+    /// In place of `ATOMIC`: the network device carries out 64-bit atomic operations, with no progress by the
+    /// owner. They are atomic with each other and not with the CPU's, so a peer on any other path is refused.
+    pub const DEVICE_ATOMIC: Self = Self(8);
+
     #[doc(hidden)]
     pub fn bits(self) -> u8 {
         self.0
@@ -36,7 +40,7 @@ impl Access {
 
     #[doc(hidden)]
     pub fn from_bits(bits: u8) -> Option<Self> {
-        Self::ALL.allows(Self(bits)).then_some(Self(bits))
+        (Self::ALL | Self::DEVICE_ATOMIC).allows(Self(bits)).then_some(Self(bits))
     }
 
     /// Whether these rights include all of `other`.
@@ -106,11 +110,24 @@ impl Region {
 
 /// A transport's way to register memory. One serves all the workers of a context.
 pub trait MemoryDomain: Send + Sync {
-    /// Lets peers that get the registration's key reach `region`.
+    /// Lets the peer that gets the registration's key [`fetch`](crate::transport::Port::fetch) `region`.
+    /// After an error, the bytes travel in frames.
     ///
     /// # Safety
     /// The region stays valid for `access` until the registration is dropped.
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>>;
+
+    /// Lets peers that get the registration's key [`access`](crate::transport::Port::access) `region` with no
+    /// progress here; `None` if this transport cannot do that.
+    ///
+    /// # Safety
+    /// The region stays valid for reads and writes until the registration is dropped.
+    unsafe fn expose(&self, _region: Region, _access: Access) -> Result<Option<Box<dyn Registration>>> {
+        Ok(None)
+    }
+
+    /// Forgets any cached registration that overlaps these addresses. It neither allocates nor locks.
+    fn invalidate(&self, _start: usize, _len: usize) {}
 
     /// Allocates zeros that peers can [`attach`](Self::attach); `None` if this transport has no such memory.
     fn allocate(&self, _len: usize, _access: Access) -> Result<Option<Box<dyn Mapping>>> {
@@ -140,6 +157,9 @@ pub unsafe trait Mapping: Send + Sync {
 
 /// A registered region. Dropping it revokes the key: an access that had not finished by then fails.
 pub trait Registration: Send + Sync {
-    /// What a peer passes to [`Port::fetch`](crate::transport::Port::fetch); at most 256 bytes.
+    /// What a peer passes to its port; at most 255 bytes.
     fn key(&self) -> &[u8];
+
+    /// Ends it after its peer has finished with it, so that it need not be revoked and may be cached.
+    fn retire(self: Box<Self>) {}
 }

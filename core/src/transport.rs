@@ -23,7 +23,8 @@ pub trait Transport: Send + Sync {
     /// Its name in `WEFTLINE_TRANSPORTS` and in reports.
     fn name(&self) -> &'static str;
 
-    /// Marks its hints in an address. Values below 128 are weftline's own.
+    /// Marks its hints in an address. Values below 128 are weftline's own. Transports with the same id can talk
+    /// to each other, and a context uses the first of them that opens.
     fn wire_id(&self) -> u8;
 
     /// The settings that it reads.
@@ -107,6 +108,8 @@ pub struct LaneInfo {
     pub has_siblings: bool,
     /// Whether the peer can [`Port::fetch`] what this transport's memory domain registers.
     pub fetchable: bool,
+    /// From this many bytes on, registering a message for the peer to fetch beats sending it in chunks.
+    pub fetch_from: usize,
 }
 
 impl LaneInfo {
@@ -123,6 +126,7 @@ impl LaneInfo {
             bandwidth: 0,
             has_siblings: false,
             fetchable: false,
+            fetch_from: 0,
         }
     }
 }
@@ -137,6 +141,46 @@ pub enum Fetch {
     Declined,
     /// It is under way. The invitation, if any, is for the region's owner.
     Started(Option<Invitation>),
+}
+
+/// What an atomic operation does with its operand. The numbers are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicCode {
+    /// Adds it, wrapping round.
+    Add = 0,
+    /// Keeps its bits.
+    And = 1,
+    /// Sets its bits.
+    Or = 2,
+    /// Flips its bits.
+    Xor = 3,
+    /// Stores it.
+    Swap = 4,
+    /// Stores it if the word has the expected value.
+    CompareSwap = 5,
+}
+
+/// A one-sided operation for a device to carry out.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Native {
+    /// Writes these bytes.
+    Put(Region),
+    /// Reads into these bytes.
+    Get(Region),
+    /// An operation on a 64-bit word, its operand, and the value that a compare-and-swap expects.
+    Atomic(AtomicCode, u64, u64),
+}
+
+/// How a [`Port::access`] ended.
+#[derive(Clone, Debug)]
+pub enum Accessed {
+    /// It has taken effect, and the target can see that. An atomic operation gives the old value.
+    Done(u64),
+    /// It was refused or never started, or it only reads. The protocol asks the target's worker instead.
+    Undone,
+    /// It may or may not have taken effect, for this reason.
+    Unknown(String),
 }
 
 /// A transport's share of a worker. No call blocks.
@@ -190,7 +234,17 @@ pub trait Port: Send {
         Fetch::Declined
     }
 
-    /// Ends a fetch as soon as nothing writes its target any more.
+    /// Starts a one-sided operation at `offset` in the peer's exposed memory `key`, or returns false.
+    /// Exactly one [`Sink::accessed`] follows, even if the lane is lost or closed first. An operation that
+    /// the peer's device refuses harms no other, and no lane.
+    ///
+    /// # Safety
+    /// The operation's bytes stay valid, and otherwise untouched, until that event.
+    unsafe fn access(&mut self, _slot: Slot, _key: &[u8], _offset: u64, _operation: Native, _token: u64) -> bool {
+        false
+    }
+
+    /// Ends a fetch or an access as soon as nothing uses its bytes any more.
     fn stop_fetch(&mut self, _token: u64) {}
 
     /// Does a bounded share of the peer's fetch of `source`. Returns whether to call again.
@@ -261,6 +315,9 @@ pub trait Sink {
 
     /// A fetch ended, and its target is free. Unless it is `whole`, the target holds nothing of use.
     fn fetched(&mut self, token: u64, whole: bool);
+
+    /// An access ended, and its bytes are free.
+    fn accessed(&mut self, token: u64, outcome: Accessed);
 
     /// The network has stopped delivering on this lane (with the evidence), or delivers again (`None`).
     fn stalled(&mut self, lane: LaneId, evidence: Option<String>);

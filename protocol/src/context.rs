@@ -69,14 +69,17 @@ impl Builder {
         let mut transports: Vec<Opened> = Vec::new();
         for transport in &self.transports {
             let (name, wire_id) = (transport.name(), transport.wire_id());
-            if let Some(twin) = transports.iter().find(|other| other.name == name || other.wire_id == wire_id) {
-                let message = format!("the transports {} and {name} have the same name or wire id", twin.name);
-                return Err(Error::new(ErrorKind::Argument, message));
+            if transports.iter().any(|other| other.name == name) {
+                return Err(Error::new(ErrorKind::Argument, format!("two transports are named {name}")));
             }
-            let domain = match allowed.contains(&name).then(|| transport.open(&self.settings)) {
-                None => Err(format!("{} leaves it out", TRANSPORTS.name)),
-                Some(Err(error)) if error.kind() == ErrorKind::Setting => return Err(error),
-                Some(opened) => opened.map_err(|error| error.to_string()),
+            let twin = transports.iter().find(|other| other.wire_id == wire_id && other.domain.is_ok());
+            let domain = match (allowed.contains(&name), twin) {
+                (false, _) => Err(format!("{} leaves it out", TRANSPORTS.name)),
+                (true, Some(twin)) => Err(format!("{} is used in its place", twin.name)),
+                (true, None) => match transport.open(&self.settings) {
+                    Err(error) if error.kind() == ErrorKind::Setting => return Err(error),
+                    opened => opened.map_err(|error| error.to_string()),
+                },
             };
             transports.push(Opened { name, wire_id, domain });
         }
@@ -161,6 +164,13 @@ impl Context {
     /// The open transports that can register memory, best first, each with its wire id.
     pub(crate) fn memory_domains(&self) -> impl Iterator<Item = (u8, &dyn MemoryDomain)> {
         self.0.transports.iter().filter_map(|opened| Some((opened.wire_id, opened.domain.as_ref().ok()?.memory()?)))
+    }
+
+    /// Says that the `len` bytes at `start` are about to be unmapped or given back to the kernel, so that no cached
+    /// registration of them is used again. It neither allocates nor locks: call it from an allocator's hook, on any
+    /// thread. It is needed only with `WEFTLINE_VERBS_CACHE=invalidate`.
+    pub fn invalidate(&self, start: *const u8, len: usize) {
+        self.memory_domains().for_each(|(_, domain)| domain.invalidate(start.addr(), len));
     }
 
     /// Every setting, with the value in force.

@@ -6,7 +6,7 @@
 use weftline_core::transport::Invitation;
 
 use crate::HandlerId;
-use crate::memory::{AtomicCode, RawAtomic, Refusal};
+use crate::memory::{ATOMIC_CODES, RawAtomic, Refusal};
 use crate::message::{Label, Space};
 
 /// No head is longer than this.
@@ -309,7 +309,7 @@ impl Frame {
             }
             ATOMIC => {
                 let (op, region, start, code) = (next()?, next()?, next()?, next()?);
-                let code = AtomicCode::ALL
+                let code = ATOMIC_CODES
                     .into_iter()
                     .find(|&known| known as u64 == code)
                     .ok_or("an unknown atomic operation")?;

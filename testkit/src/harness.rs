@@ -25,13 +25,16 @@ const PATIENCE: Duration = Duration::from_secs(240);
 pub enum Fixture {
     /// Each rank is a process, whose context comes from this builder.
     Processes(&'static str, fn() -> Builder),
+    /// As `Processes`, on a device that is too slow for gigabytes. The scenarios that move so much move a 64th of
+    /// it, unless the variable `CONFORMANCE_FULL` is set, and a dead peer may take five times as long to be noticed.
+    Emulated(&'static str, fn() -> Builder),
     /// Each rank is a thread on a simulated network with this many rails. All but one are cut along the way.
     Simulated(&'static str, usize),
 }
 
 impl Fixture {
     fn test_name(&self, scenario: &Scenario) -> String {
-        let (Self::Processes(name, _) | Self::Simulated(name, _)) = self;
+        let (Self::Processes(name, _) | Self::Emulated(name, _) | Self::Simulated(name, _)) = self;
         format!("{name}::{}", scenario.name)
     }
 }
@@ -42,31 +45,39 @@ pub fn skip(why: &str) {
     eprintln!("SKIPPED: {why}");
 }
 
+/// In a rank's process, its rank: a fixture may give each another device.
+pub fn own_rank() -> usize {
+    std::env::var(ROLE).ok().and_then(|role| role.split(' ').nth(1)?.parse().ok()).unwrap_or(0)
+}
+
+pub fn is_full_size() -> bool {
+    std::env::var_os("CONFORMANCE_FULL").is_some()
+}
+
 /// The `main` of a test with `harness = false`. It takes the usual arguments of `cargo test`.
 pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
     let mut tests = Vec::new();
     for &fixture in fixtures {
-        let fits = |scenario: &Scenario| !scenario.needs_processes || matches!(fixture, Fixture::Processes(..));
+        let fits = |scenario: &Scenario| !scenario.needs_processes || !matches!(fixture, Fixture::Simulated(..));
         tests.extend(scenarios::all().filter(fits).map(|scenario| (fixture, scenario)));
     }
     if let Ok(role) = std::env::var(ROLE) {
         let [name, rank, folder] = role.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{ROLE} is damaged") };
         let found = tests.iter().find(|(fixture, scenario)| fixture.test_name(scenario) == name);
-        let Some((Fixture::Processes(_, builder), scenario)) = found else { panic!("there is no test {name}") };
-        (scenario.run)(&mut Rank::join(
-            Origin::Process(*builder),
-            rank.parse().expect("a rank"),
-            scenario.ranks,
-            Path::new(folder),
-        ));
+        let (origin, scenario) = match found {
+            Some(&(Fixture::Processes(_, builder), scenario)) => (Origin::Process { builder, slow: false }, scenario),
+            Some(&(Fixture::Emulated(_, builder), scenario)) => (Origin::Process { builder, slow: true }, scenario),
+            _ => panic!("there is no test {name}"),
+        };
+        (scenario.run)(&mut Rank::join(origin, rank.parse().expect("a rank"), scenario.ranks, Path::new(folder)));
         return ExitCode::SUCCESS;
     }
     let trial = |(fixture, scenario): (Fixture, Scenario)| {
         Trial::test(fixture.test_name(&scenario), move || {
             let folder = tempfile::tempdir()?;
             match fixture {
-                Fixture::Processes(..) => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path()),
                 Fixture::Simulated(_, rails) => in_threads(scenario, rails, folder.path()),
+                _ => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path()),
             }
         })
     };
@@ -90,7 +101,7 @@ fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
             }
             false
         });
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > if is_full_size() { 10 * PATIENCE } else { PATIENCE } {
             fault = Some(format!("ranks {:?} hang", running.iter().map(|(rank, _)| rank).collect::<Vec<_>>()));
         }
     }

@@ -8,5 +8,5 @@ mod rank;
 mod scenarios;
 pub mod sim;
 
-pub use harness::{Fixture, conformance, skip};
+pub use harness::{Fixture, conformance, own_rank, skip};
 pub use rank::bytes;

@@ -25,14 +25,14 @@ pub struct Rank {
 
 /// Where a rank's contexts come from.
 pub enum Origin {
-    Process(fn() -> Builder),
+    Process { builder: fn() -> Builder, slow: bool },
     Simulated(sim::Host),
 }
 
 impl Origin {
     fn builder(&self) -> Builder {
         match self {
-            Self::Process(builder) => builder(),
+            Self::Process { builder, .. } => builder(),
             Self::Simulated(host) => host.builder(),
         }
     }
@@ -56,7 +56,21 @@ impl Rank {
     }
 
     pub fn is_process(&self) -> bool {
-        matches!(self.origin, Origin::Process(_))
+        matches!(self.origin, Origin::Process { .. })
+    }
+
+    fn is_slow(&self) -> bool {
+        matches!(self.origin, Origin::Process { slow: true, .. })
+    }
+
+    /// How many of `full` bytes or messages this transport moves in a test's time.
+    pub fn volume(&self, full: usize) -> usize {
+        if self.is_slow() && !crate::harness::is_full_size() { full / 64 } else { full }
+    }
+
+    /// How soon a peer's death must be noticed.
+    pub fn promptly(&self) -> Duration {
+        Duration::from_secs(if self.is_slow() { 5 } else { 1 })
     }
 
     /// For further contexts.
@@ -128,7 +142,7 @@ impl Rank {
         self.signal(&format!("died-{}", self.me));
         match &self.origin {
             Origin::Simulated(host) => host.kill(),
-            Origin::Process(_) => {
+            Origin::Process { .. } => {
                 rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap()
             }
         }

@@ -31,6 +31,7 @@ impl Sink for Deaf {
     }
     fn flushed(&mut self, _: LaneId, _: u64) {}
     fn fetched(&mut self, _: u64, _: bool) {}
+    fn accessed(&mut self, _: u64, _: weftline_core::transport::Accessed) {}
     fn stalled(&mut self, _: LaneId, _: Option<String>) {}
     fn lost(&mut self, _: LaneId, _: Error) {}
 }

@@ -11,12 +11,13 @@ impl Engine {
     /// Ends an operation that is in no queue but by its id, and whose buffer is free once the pump has run.
     pub(super) fn finish(&mut self, index: u32) {
         let op = &mut self.ops[index];
-        if op.transfer.take().is_some_and(|transfer| transfer.errand.is_some()) {
+        let errand = op.transfer.take().is_some_and(|transfer| transfer.errand.is_some());
+        if errand {
             let peer = &mut self.peers[op.peer as usize];
             peer.accessing -= 1;
             peer.unreported = peer.unreported.take().or(op.error.clone().filter(|_| op.owner == Owner::Nobody));
         }
-        if op.state.is_sending() {
+        if errand || op.state.is_sending() {
             self.peers[op.peer as usize].sending -= 1;
         } else if op.state.is_receiving() {
             self.peers[op.peer as usize].receiving -= 1;

@@ -1,13 +1,14 @@
-//! One-sided operations at their initiator: loads and stores where the memory is mapped, and frames elsewhere.
+//! One-sided operations at their initiator: loads and stores where the memory is mapped, the work of a
+//! device where one reaches it (see `native`), and frames elsewhere.
 //!
 //! Frames keep their place in the peer's queue of sends, and an operation finishes on the target's answer. So a
 //! finished one has taken effect, and a refusal belongs to the operation that caused it.
 
 use std::sync::atomic::{Ordering, fence};
 
-use weftline_core::Result;
 use weftline_core::memory::Access;
 use weftline_core::transport::{Outcome, Urgency};
+use weftline_core::{Error, ErrorKind, Result};
 
 use super::inbound::Fault;
 use super::outbound::Body;
@@ -16,7 +17,7 @@ use crate::data::Data;
 use crate::memory::{RawAtomic, Refusal};
 use crate::message::Label;
 use crate::wire::{Frame, MAX_HEAD, Span};
-use crate::{HandlerId, PeerId, Remote, SendOptions, Status};
+use crate::{HandlerId, PeerId, Remote, RemoteKey, SendOptions, Status};
 
 #[derive(Clone, Copy)]
 pub enum Verb {
@@ -40,10 +41,11 @@ impl Verb {
 /// A one-sided operation that travels in frames.
 #[derive(Clone, Copy)]
 pub struct Errand {
-    verb: Verb,
-    span: Span,
+    pub verb: Verb,
+    pub span: Span,
     size: usize,
-    notify: Option<(HandlerId, u64)>,
+    pub notify: Option<(HandlerId, u64)>,
+    device_atomics: bool,
 }
 
 impl Engine {
@@ -62,8 +64,9 @@ impl Engine {
         let mut status = Status::new(to, &Label::default(), len);
         let Some(part) = remote.key.check(need, remote.offset, len)? else {
             let span = Span { region: remote.key.id, start: remote.offset as u64, len: len as u64 };
-            let errand = Errand { verb, span, size: remote.key.size(), notify: remote.notify };
-            return Ok(Begun::Pending(self.queue_errand(ports, status, errand, data, poster)));
+            let device_atomics = remote.key.has_device_atomics();
+            let errand = Errand { verb, span, size: remote.key.size(), notify: remote.notify, device_atomics };
+            return Ok(Begun::Pending(self.queue_errand(ports, status, (errand, remote.key), data, poster)));
         };
         self.peers[index as usize].counts.mapped_accesses += 1;
         match verb {
@@ -116,17 +119,16 @@ impl Engine {
         &mut self,
         ports: &mut Ports,
         status: Status,
-        errand: Errand,
+        (errand, key): (Errand, &RemoteKey),
         data: Data,
         poster: (Owner, u64),
     ) -> OpId {
         let ((id, op), index) = (self.ops.create(poster.0, poster.1), status.peer.index);
         (op.state, op.peer, op.status, op.data) = (State::Queued, index, status, data);
-        op.transfer().errand = Some(errand);
+        (op.transfer().errand, op.transfer().device_keys) = (Some(errand), key.devices.clone());
         let peer = &mut self.peers[index as usize];
         peer.sending += 1;
         peer.accessing += 1;
-        peer.counts.emulated_accesses += 1;
         // It needs our progress for its answer anyway, and each write costs the target one in return.
         let urgency = if poster.0 == Owner::Caller { Urgency::Now } else { Urgency::Later };
         self.enqueue(ports, index, id, urgency);
@@ -143,6 +145,9 @@ impl Engine {
         room: usize,
         urgency: Urgency,
     ) -> bool {
+        if self.start_natively(ports, id, errand, room) {
+            return true;
+        }
         let (index, op, span) = (self.ops[id.index].peer, id.to_wire(), errand.span);
         let mut data = std::mem::take(&mut self.ops[id.index].data);
         let mut at = self.ops[id.index].transfer().moved;
@@ -169,7 +174,10 @@ impl Engine {
         (op.data, op.transfer().moved) = (data, at);
         match sent {
             Ok(false) => return false,
-            Ok(true) => op.state = State::Awaiting,
+            Ok(true) => {
+                op.state = State::Awaiting;
+                self.peers[index as usize].counts.emulated_accesses += 1;
+            }
             Err(error) => self.fail(id.index, error),
         }
         true
@@ -196,6 +204,11 @@ impl Engine {
         let Some(errand) = op.transfer().errand else { return Ok(()) };
         let (need, len) = errand.verb.needs(&op.data);
         match (outcome, errand.verb) {
+            (Err(Refusal::NotPermitted), Verb::Atomic(_)) if errand.device_atomics => {
+                let why =
+                    "this memory takes only aligned 64-bit atomics that come through its owner's first RDMA device";
+                op.error = Some(Error::new(ErrorKind::NotPermitted, format!("cannot apply an atomic: {why}")));
+            }
             (Err(refusal), _) => op.error = Some(refusal.error(need, errand.span.start as usize, len, errand.size)),
             (Ok(_), Verb::Get) => return Err("an answer to a get without its bytes".into()),
             (Ok(old), Verb::Atomic(_)) => op.status.user_data = Some(old),

@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 
 use weftline_core::memory::Region;
-use weftline_core::transport::{LaneId, LaneInfo, MAX_FRAME, Sink, Slot};
+use weftline_core::transport::{Accessed, LaneId, LaneInfo, MAX_FRAME, Sink, Slot};
 use weftline_core::{Error, ErrorKind, WorkerId};
 
 use super::ops::NO_PEER;
@@ -100,6 +100,10 @@ impl Sink for Engine {
 
     fn fetched(&mut self, token: u64, whole: bool) {
         self.fetch_ended(OpId::from_wire(token), whole);
+    }
+
+    fn accessed(&mut self, token: u64, outcome: Accessed) {
+        self.access_ended(OpId::from_wire(token), outcome);
     }
 
     fn stalled(&mut self, LaneId(at): LaneId, evidence: Option<String>) {

@@ -13,6 +13,7 @@ mod express;
 mod inbound;
 mod lanes;
 mod lifecycle;
+mod native;
 mod ops;
 mod outbound;
 mod peer;

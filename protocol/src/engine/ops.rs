@@ -14,6 +14,7 @@ use super::access::Errand;
 use super::ranges::Ranges;
 use super::receive::Received;
 use crate::data::Data;
+use crate::memory::DeviceKeys;
 use crate::message::{Label, Space};
 use crate::{Buffer, Completion, Status};
 
@@ -60,7 +61,7 @@ pub enum State {
     Landing,
     /// A receive that awaits chunks.
     Collecting,
-    /// A receive whose buffer a transport holds, to fetch into it.
+    /// A receive or a one-sided operation whose buffer a transport holds.
     Fetching,
     Finished,
 }
@@ -104,6 +105,8 @@ pub struct Transfer {
     /// How much of a send has been flushed, of a put sent, or of a get received.
     pub moved: usize,
     pub errand: Option<Errand>,
+    /// Present until a device has been asked to carry out the errand.
+    pub device_keys: Option<DeviceKeys>,
     pub header: Vec<u8>,
     /// Receiver: what has arrived.
     pub arrived: Ranges,

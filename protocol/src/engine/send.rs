@@ -256,6 +256,7 @@ impl Engine {
         if let Some(memory) = domain.and_then(|domain| domain.memory())
             && let Some(region) = op.data.contiguous()
             && lane.info.fetchable
+            && region.len >= lane.info.fetch_from
             && op.transfer().registration.is_none()
         {
             // SAFETY: the source is valid until the operation finishes or is withdrawn, and both drop its transfer.

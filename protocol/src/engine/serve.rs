@@ -39,6 +39,11 @@ impl Engine {
             self.views.reserve(self.views.len() + 1);
         }
         match self.views.entry(region) {
+            // A revoked region's number may have been given to another since.
+            Entry::Occupied(mut known) if known.get().lock().is_none() => {
+                known.insert(self.context.0.registry.view(region)?);
+                Some(known.into_mut())
+            }
             Entry::Occupied(known) => Some(known.into_mut()),
             Entry::Vacant(unknown) => Some(unknown.insert(self.context.0.registry.view(region)?)),
         }

@@ -51,7 +51,12 @@ impl Engine {
     pub(super) fn on_done(&mut self, index: u32, id: OpId) {
         let Some(op) = self.ops.get(id).filter(|op| op.peer == index) else { return };
         match op.state {
-            State::Offered | State::Withdrawn => self.finish(id.index),
+            State::Offered | State::Withdrawn => {
+                if let Some(registration) = op.transfer.as_mut().and_then(|transfer| transfer.registration.take()) {
+                    registration.retire();
+                }
+                self.finish(id.index);
+            }
             State::Streaming => {
                 self.stop_streaming(index, id);
                 self.finish(id.index);

@@ -1,25 +1,15 @@
-//! Atomic operations. The CPU carries out every one, so those from all transports and the owner's are atomic together.
+//! Atomic operations. The CPU carries them out, so those from all transports and the owner's are atomic together.
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use weftline_core::memory::Region;
+use weftline_core::transport::AtomicCode;
 
-/// The numbers are those on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AtomicCode {
-    Add = 0,
-    And = 1,
-    Or = 2,
-    Xor = 3,
-    Swap = 4,
-    CompareSwap = 5,
-}
-
-impl AtomicCode {
-    pub const ALL: [Self; 6] = [Self::Add, Self::And, Self::Or, Self::Xor, Self::Swap, Self::CompareSwap];
-}
+/// Each at the place of its number on the wire.
+pub(crate) const ATOMIC_CODES: [AtomicCode; 6] =
+    [AtomicCode::Add, AtomicCode::And, AtomicCode::Or, AtomicCode::Xor, AtomicCode::Swap, AtomicCode::CompareSwap];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RawAtomic {

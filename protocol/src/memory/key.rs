@@ -1,7 +1,8 @@
 //! Remote keys and their packed form.
 //!
-//! Version 1 is: the version (1 byte), the rights (1), the memory's address modulo 8 (1), the wire id of the
-//! transport that can map it or 0 (1), the region's id (8), its length (8), that transport's key, a checksum (4).
+//! Version 1 is: the version (1 byte), the rights (1), the memory's address modulo 8 (1), the number of transport
+//! keys (1), the region's id (8), its length (8), those keys, a checksum (4). A transport key is the transport's wire
+//! id (1), whether it maps the memory or reaches it through a device (1), its length (1) and its bytes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,6 +15,16 @@ use crate::{Context, HandlerId};
 
 const VERSION: u8 = 1;
 
+/// The keys with which devices reach some memory, each with its transport's wire id.
+pub(crate) type DeviceKeys = Arc<[(u8, Box<[u8]>)]>;
+
+/// One transport's part of a packed key.
+pub(super) struct Part<'a> {
+    pub transport: u8,
+    pub maps: bool,
+    pub key: &'a [u8],
+}
+
 /// The right to reach a peer's [`Memory`](super::Memory), from any worker.
 #[derive(Clone)]
 pub struct RemoteKey {
@@ -22,6 +33,7 @@ pub struct RemoteKey {
     window: Window,
     /// The mapping's generation word, which the mapping keeps alive.
     mapped: Option<(&'static AtomicU64, Arc<dyn Mapping>)>,
+    pub(crate) devices: Option<DeviceKeys>,
 }
 
 /// A place in a peer's memory, from [`RemoteKey::at`].
@@ -41,12 +53,32 @@ impl Remote<'_> {
     }
 }
 
-pub(super) fn pack(id: u64, window: Window, mapping: Option<(u8, &[u8])>) -> Vec<u8> {
-    let (transport, mapping) = mapping.unwrap_or_default();
-    let start = [VERSION, window.access.bits(), window.region.start.addr() as u8 % 8, transport];
-    let mut bytes = [&start[..], &id.to_le_bytes(), &(window.region.len as u64).to_le_bytes(), mapping].concat();
+pub(super) fn pack(id: u64, window: Window, parts: &[Part<'_>]) -> Vec<u8> {
+    let start = [VERSION, window.access.bits(), window.region.start.addr() as u8 % 8, parts.len() as u8];
+    let mut bytes = [&start[..], &id.to_le_bytes(), &(window.region.len as u64).to_le_bytes()].concat();
+    for part in parts {
+        bytes.extend([part.transport, part.maps.into(), part.key.len() as u8]);
+        bytes.extend(part.key);
+    }
     bytes.extend(checksum(&bytes));
     bytes
+}
+
+fn unpack(packed: &[u8]) -> Option<(u64, Window, Vec<Part<'_>>)> {
+    let (body, _) = packed.split_last_chunk().filter(|(body, sum)| checksum(body) == **sum)?;
+    let (&[_, access, alignment, count], rest) = body.split_first_chunk()?;
+    let ((id, rest), access) = (rest.split_first_chunk()?, Access::from_bits(access)?);
+    let (len, mut rest) = rest.split_first_chunk()?;
+    let start = std::ptr::without_provenance_mut(alignment.into());
+    let region = Region::host(start, u64::from_le_bytes(*len).try_into().ok()?);
+    let part = |_| {
+        let (&[transport, maps, len], tail) = rest.split_first_chunk()?;
+        let key;
+        (key, rest) = tail.split_at_checked(len.into())?;
+        Some(Part { transport, maps: maps != 0, key })
+    };
+    let parts = (0..count).map(part).collect::<Option<_>>()?;
+    rest.is_empty().then_some((u64::from_le_bytes(*id), Window { region, access }, parts))
 }
 
 impl Context {
@@ -56,33 +88,33 @@ impl Context {
         if let Some(version) = packed.first().filter(|&&version| version != VERSION) {
             return Err(refuse(&format!("has version {version}, and this build reads version {VERSION}")));
         }
-        let fields = || {
-            let (body, _) = packed.split_last_chunk().filter(|(body, sum)| checksum(body) == **sum)?;
-            let (&[_, access, alignment, transport], rest) = body.split_first_chunk()?;
-            let ((id, rest), access) = (rest.split_first_chunk()?, Access::from_bits(access)?);
-            let (len, mapping) = rest.split_first_chunk()?;
-            let region = Region::host(
-                std::ptr::without_provenance_mut(alignment.into()),
-                u64::from_le_bytes(*len).try_into().ok()?,
-            );
-            Some((u64::from_le_bytes(*id), Window { region, access }, transport, mapping))
-        };
-        let (id, mut window, transport, mapping) =
-            fields().ok_or_else(|| refuse("is damaged: it was cut short or changed on the way"))?;
-        let domain = self.memory_domains().find(|(id, _)| *id == transport);
-        let mapping = domain.and_then(|(_, domain)| domain.attach(mapping, window.region.len, window.access).ok());
+        let (id, mut window, parts) =
+            unpack(packed).ok_or_else(|| refuse("is damaged: it was cut short or changed on the way"))?;
+        let mapping = parts.iter().filter(|part| part.maps).find_map(|part| {
+            let (_, domain) = self.memory_domains().find(|(id, _)| *id == part.transport)?;
+            domain.attach(part.key, window.region.len, window.access).ok()
+        });
+        let devices: DeviceKeys =
+            parts.iter().filter(|part| !part.maps).map(|part| (part.transport, part.key.into())).collect();
         let mapped = mapping.map(Arc::<dyn Mapping>::from).map(|mapping| {
             window.region = mapping.region();
             // SAFETY: the word lives as long as the mapping, which is stored beside the reference, and the
             // reference never leaves the key.
             (unsafe { &*std::ptr::from_ref(mapping.generation()) }, mapping)
         });
-        Ok(RemoteKey { id, window, mapped })
+        Ok(RemoteKey { id, window, mapped, devices: Some(devices).filter(|keys| !keys.is_empty()) })
     }
 }
 
 impl RemoteKey {
-    /// The memory's length in bytes.
+    /// The key of whatever a peer has registered with [`Context::register_numbered`] under `number`. It knows neither
+    /// size nor rights, so the target's worker checks and serves each access.
+    pub fn numbered(number: u64) -> Self {
+        let window = Window { region: Region::host(std::ptr::null_mut(), usize::MAX), access: Access::ALL };
+        Self { id: number, window, mapped: None, devices: None }
+    }
+
+    /// The memory's length in bytes, or `usize::MAX` for a [numbered](Self::numbered) key.
     pub fn size(&self) -> usize {
         self.window.region.len
     }
@@ -105,7 +137,22 @@ impl RemoteKey {
             Some((generation, _)) if generation.load(Ordering::Relaxed) != self.id => Err(Refusal::Revoked),
             mapped => Ok(mapped.as_ref().map(|_| part)),
         });
-        checked.map_err(|refusal| refusal.error(need, offset, len, self.size()))
+        checked.or_else(|refusal| self.reconsider(refusal, need, offset, len).map(|()| None))
+    }
+
+    /// Lets through the atomic operations that only the target, or its device, can judge.
+    #[cold]
+    fn reconsider(&self, refusal: Refusal, need: Access, offset: usize, len: usize) -> Result<()> {
+        let passes = match refusal {
+            Refusal::NotPermitted => need == Access::ATOMIC && self.has_device_atomics(),
+            Refusal::Misaligned => self.size() == usize::MAX,
+            Refusal::OutOfBounds | Refusal::Revoked => false,
+        };
+        if passes { Ok(()) } else { Err(refusal.error(need, offset, len, self.size())) }
+    }
+
+    pub(crate) fn has_device_atomics(&self) -> bool {
+        self.window.access.allows(Access::DEVICE_ATOMIC)
     }
 }
 

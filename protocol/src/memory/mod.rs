@@ -7,17 +7,19 @@
 mod atomic;
 mod key;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Weak};
 
+pub(crate) use atomic::{ATOMIC_CODES, RawAtomic};
 pub use atomic::{Atomic, Word};
-pub(crate) use atomic::{AtomicCode, RawAtomic};
+pub(crate) use key::DeviceKeys;
 pub use key::{Remote, RemoteKey};
 use parking_lot::Mutex;
-use weftline_core::memory::{Access, Mapping, Region, copy};
+use weftline_core::memory::{Access, Mapping, Region, Registration, copy};
 use weftline_core::{Error, ErrorKind, Result, random};
 
+use self::key::Part;
 use crate::Context;
 
 /// Why an access is not allowed. The numbers are those on the wire.
@@ -40,6 +42,7 @@ impl Refusal {
     pub fn error(self, need: Access, offset: usize, len: usize, size: usize) -> Error {
         let (kind, why) = match self {
             Self::Revoked => (ErrorKind::Revoked, "its key was revoked, or is not this peer's".into()),
+            Self::OutOfBounds if size == usize::MAX => (ErrorKind::OutOfBounds, "the memory ends before that".into()),
             Self::OutOfBounds => (ErrorKind::OutOfBounds, format!("the memory has {size} bytes")),
             Self::NotPermitted => (ErrorKind::NotPermitted, "it was not registered with that right".into()),
             Self::Misaligned => (ErrorKind::Misaligned, format!("the address is not a multiple of {len}")),
@@ -87,6 +90,10 @@ pub(crate) struct Registry(Mutex<HashMap<u64, Entry>>);
 struct Entry {
     window: Window,
     views: Vec<Weak<View>>,
+    /// Lets devices reach it, each with its transport's wire id.
+    _devices: Vec<(u8, Box<dyn Registration>)>,
+    /// Tells this region from a later one under the same number.
+    serial: u64,
 }
 
 impl Registry {
@@ -99,15 +106,14 @@ impl Registry {
         Some(view)
     }
 
-    fn revoke(&self, id: u64) {
+    fn revoke(&self, id: u64, serial: u64) {
         // The table stays locked, so that a second revoker does not return before the first has finished.
         let mut regions = self.0.lock();
-        regions
-            .remove(&id)
-            .iter()
-            .flat_map(|entry| &entry.views)
-            .filter_map(Weak::upgrade)
-            .for_each(|view| *view.lock() = None);
+        if let hash_map::Entry::Occupied(entry) = regions.entry(id)
+            && entry.get().serial == serial
+        {
+            entry.remove().views.iter().filter_map(Weak::upgrade).for_each(|view| *view.lock() = None);
+        }
     }
 }
 
@@ -127,18 +133,20 @@ enum Backing {
 pub struct Memory {
     context: Context,
     id: u64,
+    serial: u64,
     window: Window,
     backing: Backing,
+    packed: Vec<u8>,
 }
 
 impl Context {
     /// Allocates `len` bytes of zeros, aligned to a cache line. Peers on this host map them, so their accesses
     /// are loads and stores that need no progress here. Each allocation holds a descriptor.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
-        if let Some((transport, domain)) = self.memory_domains().next()
-            && let Some(mapping) = domain.allocate(len, access)?
-        {
-            return self.expose(mapping.region(), access, Backing::Shared(transport, mapping));
+        for (transport, domain) in self.memory_domains() {
+            if let Some(mapping) = domain.allocate(len, access)? {
+                return self.expose(mapping.region(), access, Backing::Shared(transport, mapping));
+            }
         }
         let mut bytes = Vec::new();
         let reserved = bytes.try_reserve_exact(len.saturating_add(64));
@@ -148,8 +156,8 @@ impl Context {
         self.expose(whole.part(whole.start.align_offset(64), len), access, Backing::Heap(bytes))
     }
 
-    /// Registers a vector's contents, until [`Memory::into_vec`]. Accesses are served by the worker that they
-    /// are sent to, when it makes progress.
+    /// Registers a vector's contents, until [`Memory::into_vec`]. An RDMA device serves the puts and gets that
+    /// come through it; other accesses are served by the worker that they are sent to, when it makes progress.
     pub fn register(&self, mut bytes: Vec<u8>, access: Access) -> Result<Memory> {
         self.expose(Region::host(bytes.as_mut_ptr(), bytes.len()), access, Backing::Heap(bytes))
     }
@@ -163,13 +171,56 @@ impl Context {
         self.expose(Region::host(start, len), access, Backing::Borrowed)
     }
 
+    /// As [`register_raw`](Self::register_raw), under a number that peers know already and pass to
+    /// [`RemoteKey::numbered`]. Any connected peer can try a number. It fails while the number is taken.
+    ///
+    /// # Safety
+    /// As for `register_raw`.
+    pub unsafe fn register_numbered(&self, start: *mut u8, len: usize, access: Access, number: u64) -> Result<Memory> {
+        self.enter(number, Window { region: Region::host(start, len), access }, Backing::Borrowed, Vec::new())
+    }
+
     fn expose(&self, region: Region, access: Access, backing: Backing) -> Result<Memory> {
-        let (id, window) = (u64::from_le_bytes(random()?) | 1, Window { region, access });
-        if let Backing::Shared(_, mapping) = &backing {
-            mapping.generation().store(id, Ordering::Release);
+        if access.allows(Access::ATOMIC | Access::DEVICE_ATOMIC) {
+            return Err(Error::new(ErrorKind::Argument, "memory takes ATOMIC or DEVICE_ATOMIC, and not both"));
         }
-        self.0.registry.0.lock().insert(id, Entry { window, views: Vec::new() });
-        Ok(Memory { context: self.clone(), id, window, backing })
+        let mut devices = Vec::new();
+        for (transport, domain) in self.memory_domains().filter(|_| region.len > 0) {
+            // SAFETY: the memory lives as long as its `Memory`, whose drop revokes the registration.
+            devices.extend(unsafe { domain.expose(region, access) }?.map(|registration| (transport, registration)));
+        }
+        self.enter(u64::from_le_bytes(random()?) | 1, Window { region, access }, backing, devices)
+    }
+
+    fn enter(
+        &self,
+        id: u64,
+        window: Window,
+        backing: Backing,
+        devices: Vec<(u8, Box<dyn Registration>)>,
+    ) -> Result<Memory> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        if window.access.allows(Access::DEVICE_ATOMIC) && devices.is_empty() {
+            return Err(Error::new(ErrorKind::Unavailable, "no device can apply atomic operations to this memory"));
+        }
+        let mut parts: Vec<_> = devices
+            .iter()
+            .map(|(transport, device)| Part { transport: *transport, maps: false, key: device.key() })
+            .collect();
+        if let Backing::Shared(transport, mapping) = &backing {
+            mapping.generation().store(id, Ordering::Release);
+            parts.push(Part { transport: *transport, maps: true, key: mapping.key() });
+        }
+        let (packed, serial) = (key::pack(id, window, &parts), SERIALS.fetch_add(1, Ordering::Relaxed));
+        match self.0.registry.0.lock().entry(id) {
+            hash_map::Entry::Vacant(place) => {
+                place.insert(Entry { window, views: Vec::new(), _devices: devices, serial })
+            }
+            hash_map::Entry::Occupied(_) => {
+                return Err(Error::new(ErrorKind::Argument, format!("other memory is registered as number {id}")));
+            }
+        };
+        Ok(Memory { context: self.clone(), id, serial, window, backing, packed })
     }
 }
 
@@ -186,12 +237,7 @@ impl Memory {
 
     /// The bytes to send to a peer, for its [`Context::unpack_key`]; at most 1 KiB.
     pub fn pack_key(&self) -> Vec<u8> {
-        let mapping = if let Backing::Shared(transport, mapping) = &self.backing {
-            Some((*transport, mapping.key()))
-        } else {
-            None
-        };
-        key::pack(self.id, self.window, mapping)
+        self.packed.clone()
     }
 
     /// Fails every access that starts from now on, and waits for any that a worker here is serving.
@@ -200,7 +246,7 @@ impl Memory {
         if let Backing::Shared(_, mapping) = &self.backing {
             mapping.generation().store(0, Ordering::SeqCst);
         }
-        self.context.0.registry.revoke(self.id);
+        self.context.0.registry.revoke(self.id, self.serial);
     }
 
     /// Revokes the key, and gives back the vector that was registered, or else a copy of the bytes.
@@ -261,7 +307,7 @@ impl Drop for Memory {
         if self.context.0.process == std::process::id() {
             self.revoke()
         } else {
-            self.context.0.registry.revoke(self.id)
+            self.context.0.registry.revoke(self.id, self.serial)
         }
     }
 }

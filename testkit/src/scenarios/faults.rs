@@ -14,8 +14,6 @@ scenarios! {
     2: a_forked_child_that_drops_its_worker_harms_nobody in processes,
 }
 
-const PROMPTLY: Duration = Duration::from_secs(1);
-
 fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
     let [survivor, victim, bystander] = rank.peers[..] else { unreachable!() };
     if rank.me == 1 {
@@ -48,7 +46,7 @@ fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
         assert!(error.kind() == ErrorKind::PeerFailed && error.to_string().starts_with("peer 1 "), "{error}");
         assert!(completion.into_buffer().is_some());
     }
-    assert!(died.elapsed() < PROMPTLY);
+    assert!(died.elapsed() < rank.promptly());
     rank.expect(Pattern::tagged(Tag(1)).source(victim), 1, 500);
     assert_eq!(rank.worker.recv(Tag(2), &mut vec![0; LARGE]).unwrap_err().kind(), ErrorKind::PeerFailed);
     assert_eq!(rank.worker.send(victim, Tag(1), &[]).unwrap_err().kind(), ErrorKind::PeerFailed);
@@ -93,7 +91,7 @@ fn a_peer_killed_before_it_answers_is_unreachable(rank: &mut Rank) {
     rank.compute_until("died-1");
     let died = Instant::now();
     assert_eq!(rank.worker.wait(request).unwrap().result().unwrap_err().kind(), ErrorKind::Unreachable);
-    assert!(died.elapsed() < PROMPTLY);
+    assert!(died.elapsed() < rank.promptly());
 }
 
 fn a_forked_child_that_drops_its_worker_harms_nobody(rank: &mut Rank) {

@@ -41,13 +41,13 @@ fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: impl FnOnce(&mut 
 }
 
 fn ten_gibibytes_of_unmatched_sends_cost_the_receiver_little(rank: &mut Rank) {
-    const COUNT: u64 = (10 << 30) / (64 << 10);
+    let count = rank.volume(10 << 30) as u64 / (64 << 10);
     let message = bytes(1, 64 << 10);
     if rank.me == 1 {
-        return absorb_then_receive(rank, &message, |_| COUNT);
+        return absorb_then_receive(rank, &message, |_| count);
     }
     let peer = rank.peer;
-    rank.worker.scope(|scope| (0..COUNT).try_for_each(|tag| scope.send(peer, Tag(tag), &message).map(drop))).unwrap();
+    rank.worker.scope(|scope| (0..count).try_for_each(|tag| scope.send(peer, Tag(tag), &message).map(drop))).unwrap();
 }
 
 fn small_sends_stop_at_the_stated_limit_and_all_arrive(rank: &mut Rank) {

@@ -251,19 +251,19 @@ fn a_failing_scope_lets_go_of_its_receive_buffers(rank: &mut Rank) {
 }
 
 fn a_message_may_exceed_four_gibibytes(rank: &mut Rank) {
-    const LEN: usize = (4 << 30) + 123_457;
     const STEP: usize = 1_000_003;
-    if super::flow::kibibytes("/proc/meminfo", "MemTotal:") < 12 << 20 {
+    let len = rank.volume(4 << 30) + 123_457;
+    if super::flow::kibibytes("/proc/meminfo", "MemTotal:") < 3 * (len >> 30 << 20) {
         return crate::skip("a message of 4 GiB needs a machine with 12 GiB");
     }
     let mark = |at: usize| (at / STEP % 255) as u8 + 1;
-    let marks = || (0..LEN).step_by(STEP).chain([LEN - 1]);
-    let mut buffer = vec![0; LEN];
+    let marks = || (0..len).step_by(STEP).chain([len - 1]);
+    let mut buffer = vec![0; len];
     if rank.me == 0 {
         marks().for_each(|at| buffer[at] = mark(at));
         return rank.worker.send(rank.peer, Tag(1), &buffer).unwrap();
     }
-    assert_eq!(rank.worker.recv(Tag(1), &mut buffer).unwrap().len, LEN);
+    assert_eq!(rank.worker.recv(Tag(1), &mut buffer).unwrap().len, len);
     marks().for_each(|at| assert_eq!(std::mem::take(&mut buffer[at]), mark(at), "at {at}"));
     assert!(buffer.chunks(4096).all(|page| *page == [0; 4096][..page.len()]));
 }

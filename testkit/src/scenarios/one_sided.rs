@@ -16,6 +16,8 @@ scenarios! {
     2: a_fence_orders_and_a_flush_finishes,
     2: a_refused_access_is_named_and_changes_nothing,
     2: a_revoked_key_fails_and_changes_nothing,
+    2: a_refusal_harms_no_other_operation,
+    2: a_number_leads_to_the_memory_that_has_it_now,
     2: a_killed_target_ends_one_sided_operations,
     4: concurrent_fetch_adds_return_each_value_once,
 }
@@ -226,6 +228,45 @@ fn a_revoked_key_fails_and_changes_nothing(rank: &mut Rank) {
     );
 }
 
+/// A device that refuses one access drops those behind it too, and they must be made again.
+fn a_refusal_harms_no_other_operation(rank: &mut Rank) {
+    let [(good, good_key, _), (bad, bad_key, _)] = [(); 2].map(|()| share(rank, 1, &[0; 6400], Access::ALL, false));
+    bad.revoke();
+    rank.meet(rank.peer);
+    for number in (0..64).filter(|_| rank.me == 0) {
+        let key = if number % 20 == 7 { &bad_key } else { &good_key };
+        rank.worker.put_owned(rank.peer, key.at(100 * number as usize), bytes(number, 100), number);
+    }
+    for _ in (0..64).filter(|_| rank.me == 0) {
+        let completion = rank.worker.wait_any(None).unwrap();
+        let refusal = completion.result().err().map(|error| error.kind());
+        assert_eq!(refusal, (completion.context() % 20 == 7).then_some(ErrorKind::Revoked));
+    }
+    rank.meet(rank.peer);
+    let expected = (0..64).flat_map(|number| if number % 20 == 7 { vec![0; 100] } else { bytes(number, 100) });
+    assert!(rank.me == 0 || (good.into_vec().into_iter().eq(expected) && bad.into_vec() == [0; 6400]));
+}
+
+fn a_number_leads_to_the_memory_that_has_it_now(rank: &mut Rank) {
+    let (context, key, mut earlier) = (rank.worker.context().clone(), RemoteKey::numbered(0), None);
+    let mut rooms = [[0u64; 2]; 2];
+    for (round, room) in (1..).zip(&mut rooms) {
+        // SAFETY: each room outlives its registration, and is not used meanwhile.
+        let mut register =
+            || unsafe { context.register_numbered(room.as_mut_ptr().cast::<u8>().add(4), 12, Access::ALL, 0) };
+        let memory = register().unwrap();
+        assert_eq!(register().unwrap_err().kind(), ErrorKind::Argument);
+        drop(earlier.take());
+        rank.meet(rank.peer);
+        assert_eq!(rank.worker.fetch_atomic(rank.peer, key.at(4), Atomic::<u64>::add(round)).unwrap(), 0);
+        assert_eq!(rank.worker.put(rank.peer, key.at(5), &[0; 8]).unwrap_err().kind(), ErrorKind::OutOfBounds);
+        rank.meet(rank.peer);
+        memory.revoke();
+        earlier = Some(memory);
+    }
+    assert_eq!(rooms, [[0, 1], [0, 2]]);
+}
+
 fn a_killed_target_ends_one_sided_operations(rank: &mut Rank) {
     let (_memory, key, _) = share(rank, 1, &[0; 64], Access::ALL, false);
     if rank.me == 1 {
@@ -238,7 +279,13 @@ fn a_killed_target_ends_one_sided_operations(rank: &mut Rank) {
     rank.worker.atomic(rank.peer, key.at(0), Atomic::add(1u64)).unwrap();
     rank.signal("posted");
     assert_eq!(rank.worker.flush().unwrap_err().kind(), ErrorKind::PeerFailed);
-    assert_eq!(rank.worker.wait(request).unwrap().result().unwrap_err().kind(), ErrorKind::PeerFailed);
+    // A device answers a get while its target computes.
+    let served = rank.worker.endpoint(rank.peer).unwrap().counters().emulated_accesses == 2;
+    let completion = rank.worker.wait(request).unwrap();
+    match completion.result() {
+        Ok(_) => assert!(!served && completion.into_vec().unwrap() == [0; 64]),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::PeerFailed),
+    }
 }
 
 /// The owner takes part, through its own key.
