@@ -132,13 +132,14 @@ pub struct Pattern {
     mask: u64,
     pub(crate) space: Space,
     pub(crate) source: Option<PeerId>,
+    pub(crate) patient: bool,
 }
 
 impl Pattern {
     /// Messages with exactly this tag, from any peer.
     #[inline]
     pub fn tagged(tag: Tag) -> Self {
-        Self { tag: tag.0, mask: u64::MAX, space: Space::Tagged, source: None }
+        Self { tag: tag.0, mask: u64::MAX, space: Space::Tagged, source: None, patient: false }
     }
 
     /// Messages with any tag, from any peer.
@@ -164,6 +165,14 @@ impl Pattern {
     #[inline]
     pub fn source(mut self, peer: PeerId) -> Self {
         self.source = Some(peer);
+        self
+    }
+
+    /// Goes on waiting while the source has closed or cannot be called, as MPI expects of a receive that may yet
+    /// be cancelled. It still fails if a connection with the source breaks.
+    #[inline]
+    pub fn patient(mut self) -> Self {
+        self.patient = true;
         self
     }
 

@@ -11,6 +11,7 @@ use weftline_core::report::{PathReport, PathState};
 use weftline_core::{Error, ErrorKind};
 
 use super::peer::Express;
+use super::receive::is_absence;
 use super::{Action, Engine, Phase, Ports, State};
 use crate::loopback::Loopback;
 use crate::wire::Frame;
@@ -239,7 +240,8 @@ impl Engine {
 
     fn fail_operations(&mut self, index: u32, error: &Error, chosen: impl Fn(State) -> bool) {
         for op in self.ops.indices() {
-            if self.ops[op].peer == index && chosen(self.ops[op].state) {
+            let waits_on = self.ops[op].state == State::Posted && self.ops[op].patient && is_absence(error);
+            if self.ops[op].peer == index && chosen(self.ops[op].state) && !waits_on {
                 self.give_up(op, error.clone());
             }
         }

@@ -121,6 +121,8 @@ pub struct Op {
     pub owner: Owner,
     pub space: Space,
     pub synchronous: bool,
+    /// Of a posted receive: see `Pattern::patient`.
+    pub patient: bool,
     /// The peer's index. For a posted receive, the source that it names.
     pub peer: u32,
     pub context: u64,
@@ -213,6 +215,7 @@ impl Ops {
             owner: Owner::Nobody,
             space: Space::Tagged,
             synchronous: false,
+            patient: false,
             peer: NO_PEER,
             context: 0,
             status: Status::UNMATCHED,

@@ -83,6 +83,7 @@ impl Engine {
     fn post(&mut self, pattern: &Pattern, data: Data, (owner, context): (Owner, u64)) -> OpId {
         let (id, op) = self.ops.create(owner, context);
         (op.state, op.data, op.peer) = (State::Posted, data, pattern.source.map_or(NO_PEER, |peer| peer.index));
+        op.patient = pattern.patient;
         self.posted.post(id.index, pattern.filter());
         id
     }
@@ -175,7 +176,8 @@ impl Engine {
         let Some(source) = pattern.source else { return Ok(()) };
         self.use_peer(source.index);
         self.act(ports);
-        self.peers[source.index as usize].error.clone().map_or(Ok(()), Err)
+        let error = self.peers[source.index as usize].error.clone();
+        error.filter(|error| !(pattern.patient && is_absence(error))).map_or(Ok(()), Err)
     }
 
     pub fn probe(&mut self, ports: &mut Ports, pattern: &Pattern) -> Result<Option<Status>> {
@@ -357,6 +359,11 @@ impl Engine {
         }
         self.finish(receive);
     }
+}
+
+/// Whether the error says only that the peer is not there, which a patient receive outlasts.
+pub(super) fn is_absence(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Closed | ErrorKind::Unreachable)
 }
 
 pub(super) const OVERDRAWN: &str = "a message beyond its credit";

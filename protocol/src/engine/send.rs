@@ -147,9 +147,31 @@ impl Engine {
     }
 
     /// Sends a small message now, or returns false having sent nothing.
-    pub fn try_send(&mut self, ports: &mut Ports, to: PeerId, options: &SendOptions, mut data: Data) -> Result<bool> {
+    #[inline(always)]
+    pub fn try_send(&mut self, ports: &mut Ports, to: PeerId, options: &SendOptions, data: Data) -> Result<bool> {
+        let len = options.header.len() + data.len();
+        if let Some(region) = data.contiguous().filter(|_| len <= TRY_SEND_LIMIT && !options.synchronous)
+            && let Some(express) = self.peers.get(to.index as usize).map(|peer| peer.connection.express)
+            && express.below != 0
+            && ports[express.port].sends_at_once(express.slot, MAX_HEAD + len)
+            && self.send_express(ports, to, options, region, Urgency::Now) != Outcome::Full
+        {
+            return Ok(true);
+        }
+        self.try_send_slowly(ports, to, *options, data)
+    }
+
+    /// Whether the peer has refused more credit, so that nothing but its receiving lets `try_send` succeed.
+    #[inline]
+    pub fn is_refused_credit(&self, to: PeerId) -> bool {
+        let peer = self.peers.get(to.index as usize).filter(|peer| peer.id == to);
+        peer.is_some_and(|peer| peer.connection.wallet.asking == Asking::Refused)
+    }
+
+    #[inline(never)]
+    fn try_send_slowly(&mut self, ports: &mut Ports, to: PeerId, options: SendOptions, mut data: Data) -> Result<bool> {
         let (index, len) = (self.admit(to)?, options.header.len() + data.len());
-        check_header(options)?;
+        check_header(&options)?;
         if len > TRY_SEND_LIMIT || options.synchronous {
             let message = format!("try_send takes at most {TRY_SEND_LIMIT} bytes and is never synchronous; use send");
             return Err(Error::new(ErrorKind::Argument, message));

@@ -31,6 +31,7 @@ impl Worker {
     ///
     /// `true` means that it will arrive without another call. `false` means that nothing was sent, because
     /// the peer is not connected yet, earlier sends wait, or there is no room or credit: make progress and retry.
+    #[inline(always)]
     pub fn try_send<'a, 'h>(
         &mut self,
         to: PeerId,
@@ -38,6 +39,13 @@ impl Worker {
         data: impl Into<Source<'a>>,
     ) -> Result<bool> {
         self.engine.try_send(&mut self.ports, to, &options.into(), data.into().0)
+    }
+
+    /// Whether `to` holds its fill of this worker's unmatched messages. [`try_send`](Self::try_send) then fails
+    /// until the peer receives some, while other sends still offer their envelopes.
+    #[inline]
+    pub fn is_refused_credit(&self, to: PeerId) -> bool {
+        self.engine.is_refused_credit(to)
     }
 
     /// Blocks until a message has been received.

@@ -196,12 +196,22 @@ impl Worker {
     /// It fails if there is none and the source that the pattern names has failed or closed.
     pub fn probe(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
         self.progress();
+        self.probe_arrived(pattern)
+    }
+
+    /// As [`probe`](Self::probe), among the messages that earlier progress has brought.
+    pub fn probe_arrived(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
         self.engine.probe(&mut self.ports, &pattern.into())
     }
 
     /// As [`probe`](Self::probe), and sets the message aside for a receive that is given the claim.
     pub fn claim(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
         self.progress();
+        self.claim_arrived(pattern)
+    }
+
+    /// As [`claim`](Self::claim), among the messages that earlier progress has brought.
+    pub fn claim_arrived(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
         self.engine.claim(&mut self.ports, &pattern.into())
     }
 

@@ -13,6 +13,7 @@ scenarios! {
     2: nothing_is_lost_when_the_sender_exits_without_dropping in processes,
     2: a_receiver_may_make_its_first_call_late,
     2: closing_flushes_and_either_side_may_connect_again,
+    2: a_patient_receive_outlasts_a_close,
     2: aborting_fails_both_sides_operations,
 }
 
@@ -101,6 +102,22 @@ fn closing_flushes_and_either_side_may_connect_again(rank: &mut Rank) {
         rank.signal(&format!("closed-{round}-{}", rank.me));
         rank.compute_until(&format!("closed-{round}-{}", 1 - rank.me));
     }
+}
+
+fn a_patient_receive_outlasts_a_close(rank: &mut Rank) {
+    let before = rank.worker.recv_owned(rank.pattern(1).patient(), vec![0], 0);
+    rank.meet(rank.peer);
+    if rank.me == 0 {
+        rank.worker.endpoint(rank.peer).unwrap().close().unwrap();
+        rank.progress_until("posted");
+        rank.worker.endpoint(rank.peer).unwrap().connect().unwrap();
+        return [7, 8].into_iter().for_each(|byte| rank.worker.send(rank.peer, Tag(1), &[byte]).unwrap());
+    }
+    assert_eq!(rank.worker.recv(rank.pattern(2), &mut []).unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(rank.worker.probe(rank.pattern(1).patient()).unwrap(), None);
+    let after = rank.worker.recv_owned(rank.pattern(1).patient(), vec![0], 0);
+    rank.signal("posted");
+    assert_eq!([before, after].map(|request| rank.worker.wait(request).unwrap().into_vec().unwrap()), [[7], [8]]);
 }
 
 fn aborting_fails_both_sides_operations(rank: &mut Rank) {
