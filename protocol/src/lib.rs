@@ -24,7 +24,4 @@ pub use data::{CallbackError, Pack, Source, Target, Unpack};
 pub use engine::{ActiveMessage, MAX_UNFINISHED_SENDS};
 pub use memory::{Atomic, Memory, Remote, RemoteKey, Word};
 pub use message::{Claim, HandlerId, Pattern, PeerId, Selector, SendOptions, Status, Tag};
-pub use worker::{
-    Counters, Endpoint, EndpointReport, EndpointState, LaneReport, Operation, Pending, Scope, SharedWorker, Waker,
-    Worker,
-};
+pub use worker::*;
