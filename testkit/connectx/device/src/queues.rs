@@ -1,4 +1,6 @@
 //! Making and destroying queues. libmlx5 allocates their memory, and the commands say where it is.
+//!
+//! Attribute numbers are positions in the `uverbs_attrs_*` enums of `rdma/ib_user_ioctl_cmds.h`.
 
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};

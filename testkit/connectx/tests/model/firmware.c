@@ -1,5 +1,6 @@
 /* Makes, exports and imports keys through DEVX. A field is a big-endian bit offset and a width. */
 #include "driver.h"
+#include <sys/wait.h>
 
 enum { BODY = 0x80, MKEY = 0xff01, PIECE = 4096 };
 static char memory[3 * PIECE], landing[2 * PIECE];
@@ -115,10 +116,26 @@ static void alias(void)
 	MUST(rdma(importer, IBV_WR_RDMA_READ, part(local, 0, 8), 0, imported) == IBV_WC_REM_ACCESS_ERR);
 }
 
+/* Another process copies within the exporter's memory, and touches none of its own. */
+static void alias_in_another_process(void)
+{
+	struct ibv_pd *pd = open_device(0);
+	int vhca = capability(pd, 0, 0x30, 16), status;
+	uint32_t key;
+	MUST(make_ksm(pd, &key) && allow(pd, key, "secret"));
+	strcpy(memory + 2 * PIECE, "moved");
+	if (!fork()) {
+		uint32_t imported = MUST(import(pd = open_device(1), vhca, key, "secret"));
+		exit(rdma(pd, IBV_WR_RDMA_READ, (struct ibv_sge){ PIECE, 8, imported }, 0, imported) || memory[0]);
+	}
+	MUST(wait(&status) > 0 && status == 0 && !strcmp(memory, "moved"));
+}
+
 int main(int argc, char **argv)
 {
 	SCENARIO(probe);
 	SCENARIO(ksm);
 	SCENARIO(alias);
+	SCENARIO(alias_in_another_process);
 	return 2;
 }

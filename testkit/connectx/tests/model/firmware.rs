@@ -34,3 +34,9 @@ fn an_alias_needs_the_access_key_and_dies_with_its_original() {
     let Some((_, seen)) = DRIVER.run(Fabric::builder(), "alias") else { return };
     assert_eq!((seen.violations(), seen.live.devx_keys), (0, 1));
 }
+
+#[test]
+fn an_alias_reaches_the_memory_of_the_process_that_exported_it() {
+    let Some((_, seen)) = DRIVER.run(Fabric::builder(), "alias_in_another_process") else { return };
+    assert_eq!((seen.violations(), seen.live.devx_keys), (0, 2));
+}

@@ -1,6 +1,8 @@
 //! The behaviour of queues and keys. Most of the checks are in the driver.
 
-use weftline_connectx::{Counters, Fabric, Objects};
+use std::process::Command;
+
+use weftline_connectx::{Counters, Fabric, Objects, counters};
 
 use crate::support::{Driver, run};
 
@@ -83,4 +85,19 @@ fn a_forked_child_takes_nothing_with_it_and_leaks_are_counted() {
 #[test]
 fn killed_senders_leave_their_receiver_whole() {
     clean("killed_senders");
+}
+
+/// Runs itself again, on a fabric.
+#[test]
+fn a_process_reads_the_counters_of_its_own_fabric() {
+    const DRIVER_PATH: &str = "CONNECTX_TEST_DRIVER";
+    if let Ok(program) = std::env::var(DRIVER_PATH) {
+        assert_eq!(counters().unwrap().live.regions, 0);
+        assert!(Command::new(program).arg("fork_init_first").status().unwrap().success());
+        assert_eq!(counters().unwrap().live.regions, 1);
+    } else if let Some(program) = DRIVER.program() {
+        let (variable, this) = (format!("{DRIVER_PATH}={program}"), std::env::current_exe().unwrap());
+        let (_, seen) = run(Fabric::builder(), &["env", &variable, this.to_str().unwrap(), "reads_the_counters"]);
+        assert_eq!(seen.live.regions, 1);
+    }
 }
