@@ -126,6 +126,11 @@ pub trait MemoryDomain: Send + Sync {
         Ok(None)
     }
 
+    /// As `expose`, for memory that another function of the adapter has [exported](Registration::export).
+    fn import(&self, _exported: &[u8]) -> Result<Box<dyn Registration>> {
+        Err(Error::new(ErrorKind::Unavailable, "exported keys are unsupported on this transport"))
+    }
+
     /// Forgets any cached registration that overlaps these addresses. It neither allocates nor locks.
     fn invalidate(&self, _start: usize, _len: usize) {}
 
@@ -162,4 +167,9 @@ pub trait Registration: Send + Sync {
 
     /// Ends it after its peer has finished with it, so that it need not be revoked and may be cached.
     fn retire(self: Box<Self>) {}
+
+    /// Lets another function of the adapter [`import`](MemoryDomain::import) exposed memory, until this is dropped.
+    fn export(&self) -> Result<Vec<u8>> {
+        Err(Error::new(ErrorKind::Unavailable, "exported keys are unsupported on this transport"))
+    }
 }

@@ -1,1 +1,108 @@
-//! The verbs transport.
+//! InfiniBand and RoCE, through libibverbs or, with the feature `mlx5`, by writing to ConnectX adapters directly.
+//!
+//! The two differ only in how a `rail` posts requests and reads completions. They share everything else, and
+//! talk to each other. `docs/verbs.md` describes the whole.
+
+mod buffers;
+mod device;
+mod discover;
+mod ibv;
+mod lane;
+mod memory;
+#[cfg(feature = "mlx5")]
+mod mlx5;
+mod outbox;
+mod place;
+mod plain;
+mod port;
+mod progress;
+mod rail;
+mod settings;
+mod setup;
+mod state;
+mod transfer;
+mod work;
+
+use std::sync::Arc;
+
+#[cfg(feature = "mlx5")]
+pub use mlx5::Mlx5;
+use weftline_core::memory::MemoryDomain;
+use weftline_core::report::DeviceInfo;
+use weftline_core::settings::{Declaration, Settings};
+use weftline_core::transport::{Domain, Port, Transport};
+use weftline_core::{Result, WorkerId};
+
+use crate::device::Opener;
+use crate::ibv::fork;
+use crate::memory::{Memory, Registrar};
+
+const WIRE_ID: u8 = 3;
+
+/// The transport `verbs`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Verbs;
+
+impl Opener for Verbs {}
+
+impl Transport for Verbs {
+    fn name(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn wire_id(&self) -> u8 {
+        WIRE_ID
+    }
+
+    fn settings(&self) -> Vec<&'static dyn Declaration> {
+        settings::all()
+    }
+
+    fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
+        Ok(Box::new(VerbsDomain::open(self.name(), settings, self)?))
+    }
+}
+
+struct VerbsDomain {
+    transport: &'static str,
+    memory: Memory,
+    unused: Vec<DeviceInfo>,
+    fork: fork::Settled,
+}
+
+impl VerbsDomain {
+    fn open(transport: &'static str, settings: &Settings, opener: &dyn Opener) -> Result<Self> {
+        let fork = fork::settle();
+        let (devices, unused) = device::open_all(settings, fork, opener)?;
+        Ok(Self { transport, memory: Memory(Arc::new(Registrar::new(devices, settings)?)), unused, fork })
+    }
+}
+
+impl Domain for VerbsDomain {
+    fn capabilities(&self) -> Vec<(&'static str, String)> {
+        let registrar = &self.memory.0;
+        let tuning = registrar.devices[0].tuning;
+        let patience = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
+        vec![
+            ("eager limit", format!("{} bytes", outbox::MAX_RECORD)),
+            ("large messages", format!("read by the receiver's device, from {} bytes", registrar.worth_from())),
+            ("registrations", registrar.describe().into()),
+            ("locked-memory limit", ibv::lock_limit().map_or("none".into(), |limit| format!("{limit} bytes"))),
+            ("one-sided operations", "puts and gets by the device; atomics as each port says".into()),
+            ("a dead peer", format!("is given up after {patience:.1?} of retries")),
+            ("fork", self.fork.describe().into()),
+        ]
+    }
+
+    fn devices(&self) -> Vec<DeviceInfo> {
+        self.memory.0.devices.iter().map(device::Device::describe).chain(self.unused.iter().cloned()).collect()
+    }
+
+    fn memory(&self) -> Option<&dyn MemoryDomain> {
+        Some(&self.memory)
+    }
+
+    fn port(&self, worker: WorkerId) -> Result<Box<dyn Port>> {
+        Ok(Box::new(port::VerbsPort::new(self.transport, worker, &self.memory.0)?))
+    }
+}

@@ -1,0 +1,129 @@
+//! Registered buffers of one size, for messages and for bytes that are not worth a registration of their own.
+
+use std::sync::Arc;
+
+use rdma_sys::ibv_access_flags;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use weftline_core::{Error, Result};
+
+use crate::ibv::{Adapter, Pinned};
+use crate::work::Local;
+
+/// The longest send, which is part of the wire format: 8 KiB of payload and its heads.
+pub const BUFFER: usize = (8 << 10) + 128;
+const GROWTH: usize = 16;
+/// Beyond this many, the pool grows only for a lane that has none.
+const PLENTY: usize = 256;
+
+/// Pages of their own, so that fork safety hides nothing else from a child.
+struct Pages(*mut u8, usize);
+
+// SAFETY: it only owns the mapping.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the registration, through which alone the device reaches them, is dropped first.
+        let _ = unsafe { munmap(self.0.cast(), self.1) };
+    }
+}
+
+/// Registered zeros.
+pub struct Slab {
+    pub pinned: Pinned,
+    pages: Pages,
+}
+
+impl Slab {
+    pub fn new(adapter: &Arc<Adapter>, len: usize, access: ibv_access_flags) -> Result<Self> {
+        // SAFETY: a fresh mapping, which lives as long as its registration.
+        unsafe {
+            let start = mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)
+                .map_err(|cause| Error::system(format_args!("map {len} bytes of buffers"), cause))?;
+            let (pages, access) = (Pages(start.cast(), len), access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
+            Ok(Self { pinned: Pinned::new(adapter, start.expose_provenance(), len, access)?, pages })
+        }
+    }
+
+    pub fn of_buffers(adapter: &Arc<Adapter>, count: usize) -> Result<Self> {
+        Self::new(adapter, count * BUFFER, ibv_access_flags(0))
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.pages.0
+    }
+
+    #[inline(always)]
+    pub fn buffer(&self, index: usize) -> Buffer {
+        assert!(index < self.pages.1 / BUFFER);
+        Buffer { start: self.pages.0.wrapping_add(index * BUFFER), key: self.pinned.local_key }
+    }
+}
+
+/// `BUFFER` bytes of a slab.
+pub struct Buffer {
+    pub start: *mut u8,
+    key: u32,
+}
+
+// SAFETY: it stays with the rail whose slab it lies in.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn first(&self, len: usize) -> Local {
+        Local { start: self.start, len, key: self.key }
+    }
+
+    /// # Safety
+    /// Its slab is alive, and the device is not using it.
+    #[inline(always)]
+    pub unsafe fn bytes(&mut self) -> &mut [u8; BUFFER] {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.start.cast() }
+    }
+}
+
+/// The buffers that a rail's lanes share. The one given back last is taken first, while it is in the cache.
+pub struct Pool {
+    free: Vec<Buffer>,
+    slabs: Vec<Slab>,
+    /// Whether it could not grow for a taker that had none.
+    pub refused: bool,
+    adapter: Arc<Adapter>,
+}
+
+impl Pool {
+    pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
+        let mut pool = Self { free: Vec::new(), slabs: Vec::new(), refused: false, adapter: adapter.clone() };
+        pool.grow().map(|()| pool)
+    }
+
+    fn grow(&mut self) -> Result<()> {
+        let slab = Slab::of_buffers(&self.adapter, GROWTH)?;
+        self.free.extend((0..GROWTH).map(|index| slab.buffer(index)));
+        self.slabs.push(slab);
+        Ok(())
+    }
+
+    /// `needy` says that the taker holds none, so that peers which take no messages cannot starve it.
+    #[inline(always)]
+    pub fn take(&mut self, needy: bool) -> Option<Buffer> {
+        self.free.pop().or_else(|| self.take_new(needy))
+    }
+
+    #[cold]
+    fn take_new(&mut self, needy: bool) -> Option<Buffer> {
+        if needy || self.slabs.len() * GROWTH < PLENTY {
+            self.refused |= self.grow().is_err() && needy;
+        }
+        self.free.pop()
+    }
+
+    #[inline(always)]
+    pub fn give(&mut self, buffer: Buffer) {
+        self.free.push(buffer);
+    }
+}

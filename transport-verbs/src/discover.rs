@@ -1,0 +1,158 @@
+//! Finding the RDMA ports of this host, and the addresses of each.
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+use std::sync::Arc;
+
+use if_addrs::{IfAddr, Interface};
+use rdma_sys::*;
+use weftline_core::{Error, ErrorKind, Result};
+
+use crate::ibv::{Adapter, Owned, blank, checked, fork};
+use crate::place::{Kind, Location, Origin};
+
+/// A port offers no more addresses than this.
+const MAX_ORIGINS: usize = 4;
+const LINK_LAYER_ETHERNET: u8 = 2;
+const GLOBAL_HEADER_REQUIRED: u8 = 1;
+
+unsafe extern "C" {
+    /// What the header's `ibv_query_gid_ex` calls; `rdma-sys` leaves out names that start with an underscore.
+    fn _ibv_query_gid_ex(
+        context: *mut ibv_context,
+        port: u32,
+        index: u32,
+        entry: *mut ibv_gid_entry,
+        flags: u32,
+        size: usize,
+    ) -> c_int;
+}
+
+/// The devices that libibverbs has a driver for.
+pub struct DeviceList(*mut *mut ibv_device, usize);
+
+/// One of them.
+#[derive(Clone, Copy)]
+pub struct Listed<'a>(pub &'a ibv_device);
+
+impl DeviceList {
+    pub fn new(_: fork::Settled) -> Result<Self> {
+        let mut count = 0;
+        // SAFETY: it takes only a place for the count.
+        let list = unsafe { ibv_get_device_list(&mut count) };
+        if list.is_null() {
+            let cause = io::Error::last_os_error();
+            return Err(match cause.raw_os_error() {
+                Some(libc::ENOSYS) => Error::new(ErrorKind::Unavailable, "the kernel has no RDMA support loaded"),
+                _ => Error::system("list the RDMA devices", cause),
+            });
+        }
+        Ok(Self(list, count as usize))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
+        // SAFETY: the list has this many devices, which live as long as it does.
+        (0..self.1).map(|at| Listed(unsafe { &**self.0.add(at) }))
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: an open context keeps its own hold on its device.
+        unsafe { ibv_free_device_list(self.0) };
+    }
+}
+
+impl Listed<'_> {
+    pub fn raw(self) -> *mut ibv_device {
+        std::ptr::from_ref(self.0).cast_mut()
+    }
+
+    pub fn name(self) -> String {
+        // SAFETY: the library ends the name with a zero.
+        unsafe { CStr::from_ptr(self.0.name.as_ptr()) }.to_string_lossy().into_owned()
+    }
+
+    /// Opens it, or takes over `context` if that is not null.
+    pub fn open(self, context: *mut ibv_context) -> Result<Arc<Adapter>> {
+        let name = self.name();
+        if self.0.transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
+            return Err(Error::new(ErrorKind::Unavailable, "it is neither InfiniBand nor RoCE"));
+        }
+        // SAFETY: the device is in a live list, and the adapter drops the domain first.
+        unsafe {
+            let context = if context.is_null() { ibv_open_device(self.raw()) } else { context };
+            let context = Owned::new(context, ibv_close_device)
+                .map_err(|cause| Error::system(format_args!("open {name} in /dev/infiniband"), cause))?;
+            let domain = Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd)
+                .map_err(|cause| Error::system(format_args!("make a protection domain on {name}"), cause))?;
+            Ok(Arc::new(Adapter { name, domain, context }))
+        }
+    }
+}
+
+pub fn state_text(port: &ibv_port_attr) -> String {
+    // SAFETY: it returns a static string for any value.
+    unsafe { CStr::from_ptr(ibv_port_state_str(port.state)) }.to_string_lossy().into_owned()
+}
+
+/// The port's nominal speed in bytes a second, or 0.
+pub fn bandwidth(port: &ibv_port_attr) -> u64 {
+    let lanes = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)];
+    let megabits = [(1, 2000), (2, 4000), (4, 8000), (8, 10_000), (16, 13_636), (32, 25_000), (64, 50_000), (128, 100_000)];
+    let find = |table: &[(u8, u64)], code| table.iter().find(|entry| entry.0 == code).map_or(0, |entry| entry.1);
+    find(&lanes, port.active_width) * find(&megabits, port.active_speed) * 125_000
+}
+
+/// The addresses under which a port is offered, best first; with `chosen`, that entry of its table alone.
+pub fn origins(adapter: &Adapter, number: u8, port: &ibv_port_attr, chosen: Option<u8>) -> Result<Vec<Origin>, String> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let ethernet = port.link_layer == LINK_LAYER_ETHERNET;
+    if !ethernet && chosen.is_none() && port.flags & GLOBAL_HEADER_REQUIRED == 0 {
+        let gid = ip_over_infiniband(&adapter.name, &interfaces).to_ipv6_mapped();
+        return Ok(vec![Origin { location: Location { kind: Kind::Lid, lid: port.lid, gid }, index: 0, prefix: 0 }]);
+    }
+    let origin = |index: u8| {
+        let entry = gid_entry(adapter, number, index)?;
+        // SAFETY: both views of a GID are plain bytes.
+        let gid = Some(Ipv6Addr::from(unsafe { entry.gid.raw })).filter(|gid| !gid.is_unspecified())?;
+        let kind = match entry.gid_type {
+            _ if !ethernet => Kind::Gid,
+            IBV_GID_TYPE_ROCE_V2 if gid.to_ipv4_mapped().is_some() => Kind::RoceV2Ipv4,
+            IBV_GID_TYPE_ROCE_V2 => Kind::RoceV2Ipv6,
+            _ => Kind::RoceV1,
+        };
+        let prefix = interfaces.iter().find(|known| known.ip() == gid.to_canonical()).map(|known| match &known.addr {
+            IfAddr::V4(address) => 96 + u32::from(address.prefixlen),
+            IfAddr::V6(address) => address.prefixlen.into(),
+        });
+        let location = Location { kind, lid: if ethernet { 0 } else { port.lid }, gid };
+        Some(Origin { location, index, prefix: prefix.unwrap_or(64) })
+    };
+    if let Some(index) = chosen.or((!ethernet).then_some(0)) {
+        return origin(index).map(|origin| vec![origin]).ok_or(format!("entry {index} of its GID table is empty"));
+    }
+    let mut origins: Vec<Origin> = (0..=255).take(port.gid_tbl_len as usize).filter_map(origin).collect();
+    origins.sort_by_key(|Origin { location, .. }| (location.kind == Kind::RoceV1, location.gid.is_unicast_link_local(), location.kind));
+    origins.truncate(MAX_ORIGINS);
+    if origins.is_empty() { Err("its GID table is empty; give its interface an address".into()) } else { Ok(origins) }
+}
+
+fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<ibv_gid_entry> {
+    // SAFETY: the context is open, and the structure's size goes with it.
+    unsafe {
+        let mut entry: ibv_gid_entry = blank();
+        let code = _ibv_query_gid_ex(adapter.context.raw(), port.into(), index.into(), &mut entry, 0, size_of_val(&entry));
+        checked(code).ok().map(|()| entry)
+    }
+}
+
+/// The IPv4 address of an interface on the device, or else zeros.
+fn ip_over_infiniband(device: &str, interfaces: &[Interface]) -> Ipv4Addr {
+    let folder = Path::new("/sys/class/infiniband").join(device).join("device/net");
+    let on_device = interfaces.iter().filter(|interface| folder.join(&interface.name).exists());
+    let mut addresses = on_device.filter_map(|interface| if let IpAddr::V4(ip) = interface.ip() { Some(ip) } else { None });
+    addresses.next().unwrap_or(Ipv4Addr::UNSPECIFIED)
+}

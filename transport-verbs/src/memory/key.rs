@@ -1,0 +1,51 @@
+//! What a peer needs to reach registered bytes: their address (8 bytes) and length (8), a bit for each rail that takes
+//! atomics (1), and each rail's remote key (4). Numbers are little-endian.
+
+use crate::place::MAX_RAILS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key {
+    pub address: u64,
+    pub len: u64,
+    atomic_rails: u8,
+    keys: [Option<u32>; MAX_RAILS],
+}
+
+impl Key {
+    pub fn new(address: u64, len: u64, atomic_rails: u8, keys: &[u32]) -> Self {
+        Self { address, len, atomic_rails, keys: std::array::from_fn(|rail| keys.get(rail).copied()) }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let start = [&self.address.to_le_bytes()[..], &self.len.to_le_bytes(), &[self.atomic_rails]].concat();
+        start.into_iter().chain(self.keys.iter().flatten().flat_map(|key| key.to_le_bytes())).collect()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (address, rest) = bytes.split_first_chunk()?;
+        let (len, rest) = rest.split_first_chunk()?;
+        let (&atomic_rails, rest) = rest.split_first()?;
+        let (keys, []) = rest.as_chunks() else { return None };
+        let keys = std::array::from_fn(|rail| keys.get(rail).copied().map(u32::from_le_bytes));
+        Some(Self { address: u64::from_le_bytes(*address), len: u64::from_le_bytes(*len), atomic_rails, keys })
+    }
+
+    /// The remote key on one of the owner's rails.
+    pub fn on(&self, rail: usize, atomic: bool) -> Option<u32> {
+        self.keys.get(rail)?.filter(|_| !atomic || self.atomic_rails >> rail & 1 != 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_read_back_with_its_rails() {
+        let key = Key::decode(&Key::new(1 << 40, 9, 0b10, &[5, 6]).encode()).unwrap();
+        assert_eq!((key.address, key.len), (1 << 40, 9));
+        assert_eq!([0, 1, 2, 99].map(|rail| key.on(rail, false)), [Some(5), Some(6), None, None]);
+        assert_eq!([0, 1].map(|rail| key.on(rail, true)), [None, Some(6)]);
+        assert_eq!(Key::decode(&key.encode()[..22]), None);
+    }
+}

@@ -1,0 +1,121 @@
+//! Hearing of unmapped memory from the kernel, through userfaultfd.
+//!
+//! A call that unmaps watched memory waits until its event is read, so a thread must read them, for as long as the
+//! process lives. That thread holds the log's lock from before the read until the event is in the log. Nothing is
+//! allocated or freed under that lock, since freeing may unmap.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+const API: u64 = 0xaa;
+const USER_MODE_ONLY: libc::c_int = 1;
+/// The events of `mremap`, of `madvise` and of `munmap`.
+const FEATURES: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+const REMAPPED: u8 = 0x14;
+/// No page is ever protected, so in this mode nothing faults.
+const WRITE_PROTECTION: u64 = 1 << 1;
+const KEPT: usize = 256;
+
+#[derive(Clone)]
+struct Log {
+    count: usize,
+    ranges: [(usize, usize); KEPT],
+}
+
+struct Service {
+    descriptor: OwnedFd,
+    /// The standard lock, because parking_lot allocates when a thread first waits.
+    log: Mutex<Log>,
+    process: u32,
+}
+
+/// The request with this number, whose argument is `N` words.
+fn request<const N: usize>(descriptor: &OwnedFd, number: u32, mut words: [u64; N]) -> io::Result<()> {
+    // SAFETY: the request's code holds the argument's size, and none of those made here changes any memory.
+    match unsafe { libc::ioctl(descriptor.as_raw_fd(), libc::_IOWR::<[u64; N]>(API as u32, number), &raw mut words) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+impl Service {
+    fn start() -> io::Result<Arc<Self>> {
+        // SAFETY: the call takes only flags, and its descriptor is then ours.
+        let descriptor = unsafe {
+            match libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY) {
+                ..0 => return Err(io::Error::last_os_error()),
+                descriptor => OwnedFd::from_raw_fd(descriptor as i32),
+            }
+        };
+        request(&descriptor, 0x3f, [API, FEATURES, 0])?;
+        let log = Mutex::new(Log { count: 0, ranges: [(0, 0); KEPT] });
+        let service = Arc::new(Self { descriptor, log, process: std::process::id() });
+        let (reader, (started, start)) = (service.clone(), std::sync::mpsc::channel());
+        std::thread::Builder::new().name("weftline-unmap".into()).spawn(move || {
+            let _ = started.send(());
+            reader.serve()
+        })?;
+        // Starting a thread allocates, which must be over before anything is watched.
+        start.recv().map_err(io::Error::other)?;
+        Ok(service)
+    }
+
+    fn serve(&self) -> ! {
+        loop {
+            // An interrupted wait only leads to an empty read.
+            let _ = poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], None);
+            let (mut log, mut event) = (self.log.lock().unwrap_or_else(PoisonError::into_inner), [0; 32]);
+            if rustix::io::read(&self.descriptor, &mut event) == Ok(32) {
+                let word = |at: usize| u64::from_ne_bytes(event.as_chunks().0[at]) as usize;
+                let place = log.count % KEPT;
+                log.ranges[place] = (word(1), if event[0] == REMAPPED { word(1) + word(3) } else { word(2) });
+                log.count += 1;
+            }
+        }
+    }
+}
+
+/// One cache's view of the log.
+pub struct Watcher {
+    service: Arc<Service>,
+    seen: AtomicUsize,
+}
+
+impl Watcher {
+    pub fn new() -> Result<Self, String> {
+        static SERVICE: OnceLock<io::Result<Arc<Service>>> = OnceLock::new();
+        match SERVICE.get_or_init(Service::start) {
+            Ok(service) if service.process == std::process::id() => Ok(Self { service: service.clone(), seen: 0.into() }),
+            Ok(_) => Err("a forked child cannot use its parent's userfaultfd".into()),
+            Err(cause) => Err(format!("the kernel gives no userfaultfd: {cause}")),
+        }
+    }
+
+    /// Returns whether the unmapping of these pages will be reported. That of a file's will not.
+    pub fn watch(&self, pages: &Range<usize>) -> bool {
+        request(&self.service.descriptor, 0, [pages.start as u64, pages.len() as u64, WRITE_PROTECTION, 0]).is_ok()
+    }
+
+    /// Whether this page is watched, and every unmapping so far will be seen by the next `drain`. The kernel frees
+    /// addresses before it reports that, and refuses this request in between.
+    pub fn vouches_for(&self, page: usize) -> bool {
+        request(&self.service.descriptor, 6, [page as u64, rustix::param::page_size() as u64, 0]).is_ok()
+    }
+
+    /// Visits what was unmapped since the last call. One thread at a time calls it.
+    pub fn drain(&self, mut visit: impl FnMut(Range<usize>)) {
+        let seen = self.seen.load(Ordering::Relaxed);
+        let news = Some(self.service.log.lock().unwrap_or_else(PoisonError::into_inner));
+        let Some(log) = news.filter(|log| log.count != seen).map(|log| log.clone()) else { return };
+        self.seen.store(log.count, Ordering::Relaxed);
+        if log.count - seen > KEPT {
+            return visit(0..usize::MAX);
+        }
+        (seen..log.count).map(|at| log.ranges[at % KEPT]).for_each(|(start, end)| visit(start..end));
+    }
+}

@@ -1,0 +1,109 @@
+//! The data path through libibverbs.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
+
+use rdma_sys::*;
+
+use crate::ibv::{QKEY, QueuePair, Queues, blank, checked};
+use crate::work::{Completion, Local, Ticket, Verb, Work};
+
+const RECEIVE: u64 = 1 << 32;
+const BATCH: usize = 32;
+
+/// Requests that wait to be posted as one chain.
+#[derive(Default)]
+pub struct Plain {
+    sends: Vec<(ibv_send_wr, ibv_sge)>,
+    receives: Vec<(ibv_recv_wr, ibv_sge)>,
+}
+
+// SAFETY: the pointers are those of the rail that owns it.
+unsafe impl Send for Plain {}
+
+fn piece(local: Local) -> ibv_sge {
+    ibv_sge { addr: local.start.expose_provenance() as u64, length: local.len as u32, lkey: local.key }
+}
+
+impl Plain {
+    #[inline(always)]
+    pub fn post(&mut self, ticket: Ticket, work: Work<'_>) {
+        // SAFETY: it holds numbers and raw pointers.
+        let mut request: ibv_send_wr = unsafe { blank() };
+        let atomic = |to: crate::work::Remote, compare_add, swap| wr_t {
+            atomic: atomic_t { remote_addr: to.address, compare_add, swap, rkey: to.key },
+        };
+        let rdma = |to: crate::work::Remote| wr_t { rdma: rdma_t { remote_addr: to.address, rkey: to.key } };
+        (request.opcode, request.wr) = match work.verb {
+            Verb::Send => (ibv_wr_opcode::IBV_WR_SEND, request.wr),
+            Verb::Datagram(way, remote_qpn) => {
+                (ibv_wr_opcode::IBV_WR_SEND, wr_t { ud: ud_t { ah: way.handle.raw(), remote_qpn, remote_qkey: QKEY } })
+            }
+            Verb::Write(to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, rdma(to)),
+            Verb::Read(from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, rdma(from)),
+            Verb::FetchAdd(word, operand) => (ibv_wr_opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(word, operand, 0)),
+            Verb::CompareSwap(word, old, new) => (ibv_wr_opcode::IBV_WR_ATOMIC_CMP_AND_SWP, atomic(word, old, new)),
+        };
+        (request.wr_id, request.num_sge) = (ticket.into(), i32::from(work.local.len > 0));
+        request.send_flags = (u32::from(work.inline) * ibv_send_flags::IBV_SEND_INLINE.0)
+            | (u32::from(work.signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0);
+        self.sends.push((request, piece(work.local)));
+    }
+
+    /// # Safety
+    /// What the requests name stays valid until they have completed, or the pair is destroyed.
+    #[inline(always)]
+    pub unsafe fn ring(&mut self, pair: &QueuePair) -> io::Result<()> {
+        let mut first = std::ptr::null_mut();
+        for (request, piece) in self.sends.iter_mut().rev() {
+            (request.next, request.sg_list) = (first, piece);
+            first = request;
+        }
+        // SAFETY: the caller's promise, and the chain lies in `sends`.
+        let code = unsafe { ibv_post_send(pair.raw.raw(), first, &mut std::ptr::null_mut()) };
+        self.sends.clear();
+        checked(code)
+    }
+
+    #[inline(always)]
+    pub fn offer(&mut self, index: u16, buffer: Local) {
+        let (next, sg_list) = (std::ptr::null_mut(), std::ptr::null_mut());
+        self.receives.push((ibv_recv_wr { wr_id: RECEIVE | u64::from(index), next, sg_list, num_sge: 1 }, piece(buffer)));
+    }
+
+    /// # Safety
+    /// The offered buffers outlive every pair on the queue.
+    pub unsafe fn ring_receives(&mut self, queues: &Queues) {
+        let mut first = std::ptr::null_mut();
+        for (request, piece) in self.receives.iter_mut().rev() {
+            (request.next, request.sg_list) = (first, piece);
+            first = request;
+        }
+        // SAFETY: as in `ring`. The queue has room for every buffer, so it fails only with its device, and then
+        // so do the lanes' sends.
+        unsafe { ibv_post_srq_recv(queues.receives.raw(), first, &mut std::ptr::null_mut()) };
+        self.receives.clear();
+    }
+
+    #[inline(always)]
+    pub fn poll(queues: &Queues, out: &mut VecDeque<Completion>) -> bool {
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        // SAFETY: the queue is alive and this worker's, and the batch has that much room.
+        let count = unsafe { ibv_poll_cq(queues.completions.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
+        for entry in batch.iter().take(count.max(0) as usize).map(MaybeUninit::as_ptr) {
+            // SAFETY: these fields are filled in for every completion, and the length for a receive that succeeded.
+            out.push_back(unsafe {
+                let (status, received) = ((*entry).status, (*entry).wr_id & RECEIVE != 0);
+                let len = if received && status == 0 { (*entry).byte_len } else { 0 };
+                Completion { queue_pair: (*entry).qp_num, status, id: (*entry).wr_id as u16, received, len, handled: 0 }
+            });
+        }
+        count > 0
+    }
+
+    pub fn arm(queues: &Queues) -> bool {
+        // SAFETY: the queue is alive.
+        unsafe { ibv_req_notify_cq(queues.completions.raw(), 0) == 0 }
+    }
+}

@@ -1,0 +1,149 @@
+//! The settings that plain verbs and direct mlx5 share.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use weftline_core::Result;
+use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, Settings};
+
+use crate::memory::Policy;
+
+pub static DEVICES: Setting<Vec<String>> = Setting {
+    name: "WEFTLINE_VERBS_DEVICES",
+    default: "all",
+    help: "The RDMA devices or ports that may be used, best first, such as mlx5_0,mlx5_1:1. Each active port is a rail.",
+    parse: |text| Ok(settings::list(text).map(String::from).collect()),
+};
+
+pub static GID_INDEX: Setting<Option<u8>> = Setting {
+    name: "WEFTLINE_VERBS_GID_INDEX",
+    default: "auto",
+    help: "The one entry of each port's GID table to use. By default it is chosen for each peer, by type and subnet.",
+    parse: |text| if text.eq_ignore_ascii_case("auto") { Ok(None) } else { number(text, 0..=255).map(Some) },
+};
+
+static SERVICE_LEVEL: Setting<u8> = Setting {
+    name: "WEFTLINE_VERBS_SERVICE_LEVEL",
+    default: "0",
+    help: "The service level of all traffic, from 0 to 15.",
+    parse: |text| number(text, 0..=15),
+};
+
+static TRAFFIC_CLASS: Setting<u8> = Setting {
+    name: "WEFTLINE_VERBS_TRAFFIC_CLASS",
+    default: "0",
+    help: "The traffic class of packets that are routed by GID, from 0 to 255. On RoCE v2 it is four times the DSCP.",
+    parse: |text| number(text, 0..=255),
+};
+
+static TIMEOUT: Setting<Duration> = Setting {
+    name: "WEFTLINE_VERBS_TIMEOUT",
+    default: "500ms",
+    help: "How long a device waits for an acknowledgement before it sends again, rounded up to a step that it has.",
+    parse: settings::duration,
+};
+
+static RETRIES: Setting<u8> = Setting {
+    name: "WEFTLINE_VERBS_RETRIES",
+    default: "6",
+    help: "How often a device sends again before it gives a lane up, from 0 to 6. To some drivers, 7 means for ever.",
+    parse: |text| number(text, 0..=6),
+};
+
+static MAX_TRANSFER: Setting<usize> = Setting {
+    name: "WEFTLINE_VERBS_MAX_TRANSFER",
+    default: "1MiB",
+    help: "The longest single RDMA read or write, if the ports allow that much. Longer transfers are split.",
+    parse: |text| settings::size(text).and_then(|size| if size >= 4096 { Ok(size) } else { Err("the least is 4k".into()) }),
+};
+
+pub static CACHE: Setting<Option<Policy>> = Setting {
+    name: "WEFTLINE_VERBS_CACHE",
+    default: "auto",
+    help: "What lets the registrations of large buffers be kept: paging (the device follows the address space), \
+           invalidate (the program reports what it unmaps), userfaultfd (a thread is told by the kernel) or none. \
+           auto is paging where the device has it, and otherwise none.",
+    parse: |text| match text.to_lowercase().as_str() {
+        "auto" => Ok(None),
+        "none" => Ok(Some(Policy::None)),
+        "paging" => Ok(Some(Policy::Paging)),
+        "invalidate" => Ok(Some(Policy::Invalidate)),
+        "userfaultfd" => Ok(Some(Policy::Userfaultfd)),
+        _ => Err("expected auto, none, paging, invalidate or userfaultfd".into()),
+    },
+};
+
+static CACHE_SIZE: Setting<usize> = Setting {
+    name: "WEFTLINE_VERBS_CACHE_SIZE",
+    default: "4GiB",
+    help: "The most memory that the registration cache keeps, over all ports. It also keeps to half of `ulimit -l`.",
+    parse: settings::size,
+};
+
+static BEACON: Setting<bool> = Setting {
+    name: "WEFTLINE_VERBS_BEACON",
+    default: "yes",
+    help: "Whether a worker listens on its ports' IP addresses, so that a caller on another host can tell that it is \
+           busy rather than gone. No data passes there.",
+    parse: settings::switch,
+};
+
+pub fn all() -> Vec<&'static dyn Declaration> {
+    vec![&DEVICES, &GID_INDEX, &SERVICE_LEVEL, &TRAFFIC_CLASS, &TIMEOUT, &RETRIES, &MAX_TRANSFER, &CACHE, &CACHE_SIZE, &BEACON]
+}
+
+fn number(text: &str, range: RangeInclusive<u8>) -> Result<u8, String> {
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
+}
+
+/// The values in force.
+#[derive(Clone, Copy)]
+pub struct Tuning {
+    pub service_level: u8,
+    pub traffic_class: u8,
+    /// As the device takes it: see [`timeout_of`].
+    pub timeout: u8,
+    pub retries: u8,
+    pub max_transfer: usize,
+    pub cache_size: usize,
+    pub beacon: bool,
+    pub connect_timeout: Duration,
+    pub linger: Duration,
+}
+
+impl Tuning {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            service_level: settings.get(&SERVICE_LEVEL)?,
+            traffic_class: settings.get(&TRAFFIC_CLASS)?,
+            timeout: step_for(settings.get(&TIMEOUT)?),
+            retries: settings.get(&RETRIES)?,
+            max_transfer: settings.get(&MAX_TRANSFER)?,
+            cache_size: settings.get(&CACHE_SIZE)?,
+            beacon: settings.get(&BEACON)?,
+            connect_timeout: settings.get(&CONNECT_TIMEOUT)?,
+            linger: settings.get(&LINGER)?,
+        })
+    }
+}
+
+pub fn timeout_of(step: u8) -> Duration {
+    Duration::from_nanos(4096 << step)
+}
+
+/// Step 0 would wait for ever.
+fn step_for(timeout: Duration) -> u8 {
+    (1..31).find(|&step| timeout_of(step) >= timeout).unwrap_or(31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_setting_makes_a_device_wait_for_ever() {
+        assert_eq!([0, 67, 68, 500, u64::MAX].map(|millis| step_for(Duration::from_millis(millis))), [1, 14, 15, 17, 31]);
+        assert_eq!((RETRIES.parse)("7"), Err("expected a number from 0 to 6".into()));
+    }
+}

@@ -1,0 +1,173 @@
+//! Telling a busy peer from a gone one, before there is a connection.
+//!
+//! No device answers a datagram, so silence says nothing. But a kernel completes a connection to a listening socket
+//! while its process computes, and the worker hangs up on it only when it makes progress. So each worker listens on a
+//! Unix socket and on the IP addresses of its ports, and a caller that gets no answer knocks there. No byte passes.
+
+use std::io::{self, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use weftline_core::handshake::is_scarcity;
+use weftline_core::poller::Poller;
+
+use super::Name;
+use crate::place::Place;
+
+/// The poller's key for every listener.
+pub const KNOCKED: u64 = u64::MAX;
+const KEEPALIVE: Duration = Duration::from_secs(5);
+
+fn local_address(name: Name) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0weftline-verbs-{name:032x}"))
+}
+
+fn socket(domain: Domain) -> io::Result<Socket> {
+    Socket::new(domain, Type::STREAM.nonblocking(), None)
+}
+
+/// A worker without one is merely timed out while it is busy, so nothing here is an error.
+#[derive(Default)]
+pub struct Beacon {
+    listeners: Vec<Socket>,
+    paused: bool,
+}
+
+impl Beacon {
+    fn listen(&mut self, address: &SockAddr, poller: &Poller) -> io::Result<SockAddr> {
+        let listener = socket(address.domain())?;
+        listener.bind(address)?;
+        listener.listen(i32::MAX)?;
+        poller.add(&listener, KNOCKED, false).map_err(io::Error::other)?;
+        let bound = listener.local_addr();
+        self.listeners.push(listener);
+        bound
+    }
+
+    pub fn listen_locally(&mut self, name: Name, poller: &Poller) {
+        let _ = local_address(name).and_then(|address| self.listen(&address, poller));
+    }
+
+    /// Returns the port, or 0.
+    pub fn listen_on(&mut self, ip: IpAddr, poller: &Poller) -> u16 {
+        let bound = self.listen(&SocketAddr::new(ip, 0).into(), poller);
+        bound.ok().and_then(|bound| bound.as_socket()).map_or(0, |bound| bound.port())
+    }
+
+    /// Hangs up on those who knock.
+    pub fn answer(&mut self, poller: &Poller) {
+        let mut scarce = false;
+        for listener in &self.listeners {
+            let refusal = (0..256).find_map(|_| listener.accept().err());
+            scarce |= refusal.is_some_and(|cause| is_scarcity(&cause));
+        }
+        self.paused = poller.pause(self.listeners.iter().map(|socket| (KNOCKED, socket.as_fd())), self.paused, scarce);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+}
+
+/// What is known of a peer's process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sign {
+    #[default]
+    None,
+    /// It lives, and has made no progress since the knock.
+    Busy,
+    /// It has made progress, or has just ended.
+    Stirred,
+    /// It was there, and is no longer.
+    Gone,
+}
+
+/// A caller's watch on a peer's beacon.
+#[derive(Default)]
+pub struct Knock {
+    socket: Option<Socket>,
+    sign: Sign,
+}
+
+impl Knock {
+    /// Knocks, unless the last knock is still waiting.
+    pub fn again(&mut self, name: Name, place: &Place, over_ip: bool) {
+        if self.socket.is_some() {
+            return;
+        }
+        let connect = |address: SockAddr| {
+            let socket = socket(address.domain())?;
+            if !address.is_unix() {
+                // This notices a host that vanishes while the knock waits.
+                socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3))?;
+            }
+            let started = socket.connect(&address);
+            started.or_else(|cause| if cause.raw_os_error() == Some(libc::EINPROGRESS) { Ok(()) } else { Err(cause) })?;
+            Ok(socket)
+        };
+        let remote = place.location.ip().filter(|_| over_ip && place.beacon != 0).map(|ip| SocketAddr::new(ip, place.beacon));
+        let outcome = local_address(name).and_then(connect).or_else(|cause| match remote {
+            Some(remote) if cause.kind() == io::ErrorKind::ConnectionRefused => connect(remote.into()),
+            _ => Err(cause),
+        });
+        match outcome {
+            Ok(socket) => self.socket = Some(socket),
+            // So many wait there that no more fit.
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => self.sign = Sign::Busy,
+            Err(cause) => self.failed(&cause),
+        }
+    }
+
+    fn failed(&mut self, cause: &io::Error) {
+        let gone = self.sign != Sign::None && cause.kind() == io::ErrorKind::ConnectionRefused;
+        (self.socket, self.sign) = (None, if gone { Sign::Gone } else { Sign::None });
+    }
+
+    pub fn look(&mut self) -> Sign {
+        let Some(mut socket) = self.socket.as_ref() else { return self.sign };
+        match socket.read(&mut [0]) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                self.sign = if socket.peer_addr().is_ok() { Sign::Busy } else { self.sign };
+            }
+            Err(cause) if cause.kind() != io::ErrorKind::ConnectionReset => self.failed(&cause),
+            _ => (self.socket, self.sign) = (None, Sign::Stirred),
+        }
+        self.sign
+    }
+
+    pub fn last(&self) -> Sign {
+        self.sign
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn await_sign(knock: &mut Knock, sign: Sign) {
+        let seen = (0..5000).inspect(|_| std::thread::sleep(Duration::from_millis(1))).any(|_| knock.look() == sign);
+        assert!(seen, "{sign:?}");
+    }
+
+    /// A caller on another host is one that asks for a name with no socket here.
+    #[test]
+    fn a_knock_tells_busy_from_running_from_gone_on_this_host_and_from_another() {
+        for local in [true, false] {
+            let (poller, mut beacon, mut knock) = (Poller::new().unwrap(), Beacon::default(), Knock::default());
+            let name = Name::from_le_bytes(weftline_core::random().unwrap());
+            let mut place = Place::decode(&[2, 0, 0, 0, 0, 0, 127, 0, 0, 1]).unwrap();
+            knock.again(name, &place, true);
+            await_sign(&mut knock, Sign::None);
+            if local { beacon.listen_locally(name, &poller) } else { place.beacon = beacon.listen_on(place.location.ip().unwrap(), &poller) }
+            knock.again(name, &place, true);
+            await_sign(&mut knock, Sign::Busy);
+            beacon.answer(&poller);
+            await_sign(&mut knock, Sign::Stirred);
+            drop(beacon);
+            knock.again(name, &place, true);
+            await_sign(&mut knock, Sign::Gone);
+        }
+    }
+}
