@@ -158,6 +158,41 @@ pub enum AtomicCode {
     Swap = 4,
     /// Stores it if the word has the expected value.
     CompareSwap = 5,
+    /// Stores it if it is less.
+    Min = 6,
+    /// Stores it if it is greater.
+    Max = 7,
+    /// As `Min`, in two's complement.
+    SignedMin = 8,
+    /// As `Max`, in two's complement.
+    SignedMax = 9,
+    /// Stores 1 if neither it nor the word is 0, and otherwise 0.
+    LogicalAnd = 10,
+    /// Stores 1 if it or the word is not 0, and otherwise 0.
+    LogicalOr = 11,
+    /// Stores 1 if just one of it and the word is 0, and otherwise 0.
+    LogicalXor = 12,
+}
+
+impl AtomicCode {
+    /// What a word of `bits` bits becomes, in the low bits. A compare-and-swap is taken to have matched.
+    pub fn combine(self, word: u64, operand: u64, bits: u32) -> u64 {
+        let signed = |value: &u64| (value << (64 - bits)) as i64;
+        match self {
+            Self::Add => word.wrapping_add(operand),
+            Self::And => word & operand,
+            Self::Or => word | operand,
+            Self::Xor => word ^ operand,
+            Self::Swap | Self::CompareSwap => operand,
+            Self::Min => word.min(operand),
+            Self::Max => word.max(operand),
+            Self::SignedMin => std::cmp::min_by_key(word, operand, signed),
+            Self::SignedMax => std::cmp::max_by_key(word, operand, signed),
+            Self::LogicalAnd => u64::from(word != 0 && operand != 0),
+            Self::LogicalOr => u64::from(word != 0 || operand != 0),
+            Self::LogicalXor => u64::from((word != 0) != (operand != 0)),
+        }
+    }
 }
 
 /// A one-sided operation for a device to carry out.

@@ -8,8 +8,10 @@ use weftline_core::memory::Region;
 use weftline_core::transport::AtomicCode;
 
 /// Each at the place of its number on the wire.
-pub(crate) const ATOMIC_CODES: [AtomicCode; 6] =
-    [AtomicCode::Add, AtomicCode::And, AtomicCode::Or, AtomicCode::Xor, AtomicCode::Swap, AtomicCode::CompareSwap];
+pub(crate) const ATOMIC_CODES: [AtomicCode; 13] = {
+    use AtomicCode::*;
+    [Add, And, Or, Xor, Swap, CompareSwap, Min, Max, SignedMin, SignedMax, LogicalAnd, LogicalOr, LogicalXor]
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RawAtomic {
@@ -43,6 +45,11 @@ impl RawAtomic {
                     AtomicCode::Swap => word.swap(operand, SeqCst),
                     AtomicCode::CompareSwap => {
                         word.compare_exchange(self.expected as _, operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
+                    }
+                    code => {
+                        let (operand, bits) = (u64::from(operand), 8 * self.width() as u32);
+                        let combine = |old| Some(code.combine(u64::from(old), operand, bits) as _);
+                        word.fetch_update(SeqCst, SeqCst, combine).unwrap_or_else(|old| old)
                     }
                 }
             }};
@@ -102,6 +109,41 @@ impl<W: Word> Atomic<W> {
     /// Flips the bits that are set in `operand`.
     pub fn xor(operand: W) -> Self {
         Self::new(AtomicCode::Xor, operand, 0)
+    }
+
+    /// Stores `operand` if it is less.
+    pub fn min(operand: W) -> Self {
+        Self::new(AtomicCode::Min, operand, 0)
+    }
+
+    /// Stores `operand` if it is greater.
+    pub fn max(operand: W) -> Self {
+        Self::new(AtomicCode::Max, operand, 0)
+    }
+
+    /// As [`min`](Self::min), in two's complement.
+    pub fn signed_min(operand: W) -> Self {
+        Self::new(AtomicCode::SignedMin, operand, 0)
+    }
+
+    /// As [`max`](Self::max), in two's complement.
+    pub fn signed_max(operand: W) -> Self {
+        Self::new(AtomicCode::SignedMax, operand, 0)
+    }
+
+    /// C's `word = word && operand`.
+    pub fn logical_and(operand: W) -> Self {
+        Self::new(AtomicCode::LogicalAnd, operand, 0)
+    }
+
+    /// C's `word = word || operand`.
+    pub fn logical_or(operand: W) -> Self {
+        Self::new(AtomicCode::LogicalOr, operand, 0)
+    }
+
+    /// C's `word = !word != !operand`.
+    pub fn logical_xor(operand: W) -> Self {
+        Self::new(AtomicCode::LogicalXor, operand, 0)
     }
 
     /// Stores `new`.

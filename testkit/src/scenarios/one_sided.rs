@@ -113,7 +113,18 @@ fn each_atomic_operation_gives_the_old_value(rank: &mut Rank) {
     macro_rules! sequence {
         ($word:ty, $place:expr) => {{
             let high: $word = 1 << (<$word>::BITS - 1);
-            let steps: [(Atomic<$word>, $word); 8] = [
+            let steps: [(Atomic<$word>, $word); 19] = [
+                (Atomic::max(high | 2), 0),
+                (Atomic::signed_min(5), high | 2),
+                (Atomic::signed_max(5), high | 2),
+                (Atomic::min(high), 5),
+                (Atomic::min(4), 5),
+                (Atomic::signed_min(high), 4),
+                (Atomic::logical_and(2), high),
+                (Atomic::logical_xor(2), 1),
+                (Atomic::logical_or(high), 0),
+                (Atomic::logical_and(0), 1),
+                (Atomic::logical_or(0), 0),
                 (Atomic::swap(<$word>::MAX), 0),
                 (Atomic::add(13), <$word>::MAX),
                 (Atomic::or(high | 5), 12),
