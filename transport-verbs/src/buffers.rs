@@ -40,8 +40,9 @@ impl Slab {
     pub fn new(adapter: &Arc<Adapter>, len: usize, access: ibv_access_flags) -> Result<Self> {
         // SAFETY: a fresh mapping, which lives as long as its registration.
         unsafe {
-            let start = mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)
-                .map_err(|cause| Error::system(format_args!("map {len} bytes of buffers"), cause))?;
+            let start =
+                mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)
+                    .map_err(|cause| Error::system(format_args!("map {len} bytes of buffers"), cause))?;
             let (pages, access) = (Pages(start.cast(), len), access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
             Ok(Self { pinned: Pinned::new(adapter, start.expose_provenance(), len, access)?, pages })
         }

@@ -34,6 +34,7 @@ pub struct Device {
     pub flush: Remote,
     #[cfg(feature = "mlx5")]
     pub mlx5: Option<crate::mlx5::Extras>,
+    #[cfg_attr(not(feature = "mlx5"), expect(dead_code, reason = "it is kept for its drop"))]
     pub flush_memory: Slab,
     pub adapter: Arc<Adapter>,
 }
@@ -52,7 +53,10 @@ impl Device {
         let unusable = |why| Error::new(ErrorKind::Unavailable, why);
         let attributes = adapter.port(port).map_err(|cause| adapter.error("query a port", cause))?;
         if attributes.state != ibv_port_state::IBV_PORT_ACTIVE {
-            return Err(unusable(format!("the port is not active: its state is {}", discover::state_text(&attributes))));
+            return Err(unusable(format!(
+                "the port is not active: its state is {}",
+                discover::state_text(&attributes)
+            )));
         }
         let origins = discover::origins(&adapter, port, &attributes, gid).map_err(unusable)?;
         let all = extended::query_device(&adapter.context).map_err(|cause| adapter.error("query the device", cause))?;
@@ -60,7 +64,8 @@ impl Device {
         if limits.max_srq == 0 {
             return Err(unusable("it has no shared receive queues".into()));
         }
-        let paged = ibv_odp_transport_cap_bits::IBV_ODP_SUPPORT_WRITE | ibv_odp_transport_cap_bits::IBV_ODP_SUPPORT_READ;
+        let paged =
+            ibv_odp_transport_cap_bits::IBV_ODP_SUPPORT_WRITE | ibv_odp_transport_cap_bits::IBV_ODP_SUPPORT_READ;
         let flush_memory = Slab::new(&adapter, 8, ibv_access_flags::IBV_ACCESS_REMOTE_READ)?;
         Ok(Self {
             name: format!("{}:{port}", adapter.name),
@@ -71,7 +76,8 @@ impl Device {
             bandwidth: discover::bandwidth(&attributes),
             reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, MAX_READS) as u8,
             atomics: limits.atomic_cap,
-            has_paging: all.odp_caps.general_caps & 1 != 0 && all.odp_caps.per_transport_caps.rc_odp_caps & paged.0 == paged.0,
+            has_paging: all.odp_caps.general_caps & 1 != 0
+                && all.odp_caps.per_transport_caps.rc_odp_caps & paged.0 == paged.0,
             max_completions: limits.max_cqe as usize,
             tuning,
             flush: Remote { address: flush_memory.start().addr() as u64, key: flush_memory.pinned.remote_key },
@@ -91,14 +97,22 @@ impl Device {
             traffic_class: self.tuning.traffic_class,
         };
         let (sl, is_global) = (self.tuning.service_level, u8::from(to.kind != Kind::Lid));
-        let attributes = ibv_ah_attr { grh, dlid: to.lid, sl, src_path_bits: 0, static_rate: 0, is_global, port_num: self.port };
+        let attributes =
+            ibv_ah_attr { grh, dlid: to.lid, sl, src_path_bits: 0, static_rate: 0, is_global, port_num: self.port };
         Destination::new(&self.adapter, attributes)
     }
 
     /// The terms with a peer that has this MTU and takes this many reads.
     pub fn terms(&self, mtu: ibv_mtu::Type, reads: u8, sequence: u32) -> Reliability {
         let (Tuning { timeout, retries, .. }, atomics) = (self.tuning, self.atomics != ibv_atomic_cap::IBV_ATOMIC_NONE);
-        Reliability { mtu: mtu.clamp(1, self.mtu), sequence, reads: reads.clamp(1, self.reads), timeout, retries, atomics }
+        Reliability {
+            mtu: mtu.clamp(1, self.mtu),
+            sequence,
+            reads: reads.clamp(1, self.reads),
+            timeout,
+            retries,
+            atomics,
+        }
     }
 
     /// What to add to the report of a failure.
@@ -140,7 +154,11 @@ pub fn mtu_bytes(mtu: ibv_mtu::Type) -> usize {
 }
 
 /// The ports to use, best first, and the reason for each of the others.
-pub fn open_all(settings: &Settings, fork: fork::Settled, opener: &dyn Opener) -> Result<(Vec<Device>, Vec<DeviceInfo>)> {
+pub fn open_all(
+    settings: &Settings,
+    fork: fork::Settled,
+    opener: &dyn Opener,
+) -> Result<(Vec<Device>, Vec<DeviceInfo>)> {
     let (wanted, gid, tuning) = (settings.get(&DEVICES)?, settings.get(&GID_INDEX)?, Tuning::read(settings)?);
     let list = DeviceList::new(fork)?;
     let rank = |device: &str, port: Option<u8>| {

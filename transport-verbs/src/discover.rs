@@ -101,7 +101,8 @@ pub fn state_text(port: &ibv_port_attr) -> String {
 /// The port's nominal speed in bytes a second, or 0.
 pub fn bandwidth(port: &ibv_port_attr) -> u64 {
     let lanes = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)];
-    let megabits = [(1, 2000), (2, 4000), (4, 8000), (8, 10_000), (16, 13_636), (32, 25_000), (64, 50_000), (128, 100_000)];
+    let megabits =
+        [(1, 2000), (2, 4000), (4, 8000), (8, 10_000), (16, 13_636), (32, 25_000), (64, 50_000), (128, 100_000)];
     let find = |table: &[(u8, u64)], code| table.iter().find(|entry| entry.0 == code).map_or(0, |entry| entry.1);
     find(&lanes, port.active_width) * find(&megabits, port.active_speed) * 125_000
 }
@@ -135,7 +136,9 @@ pub fn origins(adapter: &Adapter, number: u8, port: &ibv_port_attr, chosen: Opti
         return origin(index).map(|origin| vec![origin]).ok_or(format!("entry {index} of its GID table is empty"));
     }
     let mut origins: Vec<Origin> = (0..=255).take(port.gid_tbl_len as usize).filter_map(origin).collect();
-    origins.sort_by_key(|Origin { location, .. }| (location.kind == Kind::RoceV1, location.gid.is_unicast_link_local(), location.kind));
+    origins.sort_by_key(|Origin { location, .. }| {
+        (location.kind == Kind::RoceV1, location.gid.is_unicast_link_local(), location.kind)
+    });
     origins.truncate(MAX_ORIGINS);
     if origins.is_empty() { Err("its GID table is empty; give its interface an address".into()) } else { Ok(origins) }
 }
@@ -144,7 +147,8 @@ fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<ibv_gid_entry> {
     // SAFETY: the context is open, and the structure's size goes with it.
     unsafe {
         let mut entry: ibv_gid_entry = blank();
-        let code = _ibv_query_gid_ex(adapter.context.raw(), port.into(), index.into(), &mut entry, 0, size_of_val(&entry));
+        let code =
+            _ibv_query_gid_ex(adapter.context.raw(), port.into(), index.into(), &mut entry, 0, size_of_val(&entry));
         checked(code).ok().map(|()| entry)
     }
 }
@@ -153,6 +157,7 @@ fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<ibv_gid_entry> {
 fn ip_over_infiniband(device: &str, interfaces: &[Interface]) -> Ipv4Addr {
     let folder = Path::new("/sys/class/infiniband").join(device).join("device/net");
     let on_device = interfaces.iter().filter(|interface| folder.join(&interface.name).exists());
-    let mut addresses = on_device.filter_map(|interface| if let IpAddr::V4(ip) = interface.ip() { Some(ip) } else { None });
+    let mut addresses =
+        on_device.filter_map(|interface| if let IpAddr::V4(ip) = interface.ip() { Some(ip) } else { None });
     addresses.next().unwrap_or(Ipv4Addr::UNSPECIFIED)
 }

@@ -122,7 +122,8 @@ impl Outbox {
     /// needs no key, no receive and nothing of the peer's process.
     pub fn probe(&mut self, rail: &mut Rail) {
         if (self.unsignalled > 0 || self.in_flight.is_empty()) && rail.has_spare_room() {
-            let work = Work { verb: Verb::Write(Remote::default()), local: Local::NONE, inline: false, signalled: true };
+            let work =
+                Work { verb: Verb::Write(Remote::default()), local: Local::NONE, inline: false, signalled: true };
             let ticket = self.start(rail, work);
             self.in_flight.push_back((ticket, None));
         }

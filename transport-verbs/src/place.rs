@@ -156,9 +156,13 @@ mod tests {
         let origin = |(index, text): (u8, &&str)| Origin { location: location(text), index, prefix: 120 };
         let own: Vec<Vec<_>> = own.iter().map(|rail| (0..).zip(*rail).map(origin).collect()).collect();
         let places = |(rail, texts): (usize, &&[&str])| {
-            texts.iter().map(|text| Place { location: location(text), rail, queue_pair: 1, beacon: 0 }).collect::<Vec<_>>()
+            texts
+                .iter()
+                .map(|text| Place { location: location(text), rail, queue_pair: 1, beacon: 0 })
+                .collect::<Vec<_>>()
         };
-        let pairs = pairings(own.iter().map(Vec::as_slice), &peer.iter().enumerate().flat_map(places).collect::<Vec<_>>());
+        let pairs =
+            pairings(own.iter().map(Vec::as_slice), &peer.iter().enumerate().flat_map(places).collect::<Vec<_>>());
         let chosen = pairs.iter().filter(|pair| pair.preferred);
         chosen.map(|pair| (pair.rail, pair.origin.index, pair.place.location.to_string())).collect()
     }
@@ -183,7 +187,9 @@ mod tests {
     #[test]
     fn a_hint_of_each_kind_is_read_back_and_a_cut_one_is_refused() {
         let (v4, v6) = (location("10.1.2.3").gid, location("fd00::7").gid);
-        for (kind, lid, gid, len) in [(Kind::Lid, 9, v4, 12), (Kind::Gid, 9, v6, 24), (Kind::RoceV2Ipv4, 0, v4, 10), (Kind::RoceV1, 0, v6, 22)] {
+        for (kind, lid, gid, len) in
+            [(Kind::Lid, 9, v4, 12), (Kind::Gid, 9, v6, 24), (Kind::RoceV2Ipv4, 0, v4, 10), (Kind::RoceV1, 0, v6, 22)]
+        {
             let place = Place { location: Location { kind, lid, gid }, rail: 7, queue_pair: 0xab_cdef, beacon: 4000 };
             let bytes = place.encode();
             assert_eq!((bytes.len(), Place::decode(&bytes)), (len, Some(place)));

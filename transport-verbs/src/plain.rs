@@ -69,7 +69,8 @@ impl Plain {
     #[inline(always)]
     pub fn offer(&mut self, index: u16, buffer: Local) {
         let (next, sg_list) = (std::ptr::null_mut(), std::ptr::null_mut());
-        self.receives.push((ibv_recv_wr { wr_id: RECEIVE | u64::from(index), next, sg_list, num_sge: 1 }, piece(buffer)));
+        self.receives
+            .push((ibv_recv_wr { wr_id: RECEIVE | u64::from(index), next, sg_list, num_sge: 1 }, piece(buffer)));
     }
 
     /// # Safety

@@ -30,7 +30,15 @@ impl VerbsPort {
         Ok(Self { state: Lingering::new(state, registrar.devices[0].tuning.linger), poller })
     }
 
-    fn start_job(&mut self, slot: usize, key: &[u8], offset: u64, operation: Native, token: u64, is_fetch: bool) -> bool {
+    fn start_job(
+        &mut self,
+        slot: usize,
+        key: &[u8],
+        offset: u64,
+        operation: Native,
+        token: u64,
+        is_fetch: bool,
+    ) -> bool {
         let mut state = self.state.turn();
         let Some(peer) = state.lanes[slot].as_ref().map(|lane| lane.peer) else { return false };
         let carried = |job: &Job| state.open_lanes(peer).any(|(_, lane)| job.suits(lane.card.place.rail));
@@ -85,7 +93,11 @@ impl Port for VerbsPort {
     }
 
     unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
-        if self.start_job(slot, key, 0, Native::Get(target), token, true) { Fetch::Started(None) } else { Fetch::Declined }
+        if self.start_job(slot, key, 0, Native::Get(target), token, true) {
+            Fetch::Started(None)
+        } else {
+            Fetch::Declined
+        }
     }
 
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {

@@ -73,7 +73,11 @@ impl State {
             other => self.received_otherwise(rail, other, &done),
         };
         let finished = go_on || done.handled >= done.len;
-        if finished { self.rails[rail].recycle(done.id) } else { self.rails[rail].pending.push_front(done) }
+        if finished {
+            self.rails[rail].recycle(done.id)
+        } else {
+            self.rails[rail].pending.push_front(done)
+        }
         (finished, go_on)
     }
 
@@ -82,7 +86,9 @@ impl State {
     fn deliver(&mut self, rail: usize, slot: usize, done: &mut Completion, sink: &mut dyn Sink) -> bool {
         while done.handled < done.len {
             // SAFETY: the caller recycles the buffer afterwards.
-            let (record, Some(lane)) = (first_record(unsafe { self.rails[rail].unhandled(done) }), &mut self.lanes[slot]) else {
+            let (record, Some(lane)) =
+                (first_record(unsafe { self.rails[rail].unhandled(done) }), &mut self.lanes[slot])
+            else {
                 break;
             };
             let Some((kind, bytes)) = record else {
@@ -107,9 +113,13 @@ impl State {
     fn received_otherwise(&mut self, rail: usize, owner: Option<(usize, Role)>, done: &Completion) -> bool {
         match (owner, done.status) {
             // SAFETY: the caller recycles the buffer afterwards.
-            (Some((_, Role::Datagrams)), IBV_WC_SUCCESS) => self.on_datagram(rail, unsafe { self.rails[rail].unhandled(done) }),
+            (Some((_, Role::Datagrams)), IBV_WC_SUCCESS) => {
+                self.on_datagram(rail, unsafe { self.rails[rail].unhandled(done) })
+            }
             (None | Some((_, Role::Datagrams)), _) => {}
-            (Some((slot, _)), IBV_WC_SUCCESS) => self.fail(slot, Error::new(ErrorKind::Protocol, "it sent on the wrong queue pair")),
+            (Some((slot, _)), IBV_WC_SUCCESS) => {
+                self.fail(slot, Error::new(ErrorKind::Protocol, "it sent on the wrong queue pair"))
+            }
             (Some((slot, _)), status) => self.broke(slot, "a receive", status),
         }
         true
@@ -201,7 +211,11 @@ impl State {
             moved |= self.post_pieces(peer);
         }
         while let Some((token, is_fetch, outcome)) = self.jobs.ended.pop_front() {
-            if is_fetch { sink.fetched(token, matches!(outcome, Accessed::Done(_))) } else { sink.accessed(token, outcome) }
+            if is_fetch {
+                sink.fetched(token, matches!(outcome, Accessed::Done(_)))
+            } else {
+                sink.accessed(token, outcome)
+            }
         }
         moved
     }

@@ -129,7 +129,8 @@ impl Rail {
     /// Once half of the budget is gone, busy pairs wait so that quiet ones can go on.
     #[inline(always)]
     pub fn has_room(&self, in_flight: usize) -> bool {
-        in_flight + 3 <= DEPTH && (self.in_flight < self.budget / 2 || (in_flight == 0 && self.in_flight < self.budget * 3 / 4))
+        in_flight + 3 <= DEPTH
+            && (self.in_flight < self.budget / 2 || (in_flight == 0 && self.in_flight < self.budget * 3 / 4))
     }
 
     /// Whether a buffer was refused since the last call, in which case no completion may come to end the wait.

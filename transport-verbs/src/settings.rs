@@ -54,7 +54,9 @@ static MAX_TRANSFER: Setting<usize> = Setting {
     name: "WEFTLINE_VERBS_MAX_TRANSFER",
     default: "1MiB",
     help: "The longest single RDMA read or write, if the ports allow that much. Longer transfers are split.",
-    parse: |text| settings::size(text).and_then(|size| if size >= 4096 { Ok(size) } else { Err("the least is 4k".into()) }),
+    parse: |text| {
+        settings::size(text).and_then(|size| if size >= 4096 { Ok(size) } else { Err("the least is 4k".into()) })
+    },
 };
 
 pub static CACHE: Setting<Option<Policy>> = Setting {
@@ -89,7 +91,18 @@ static BEACON: Setting<bool> = Setting {
 };
 
 pub fn all() -> Vec<&'static dyn Declaration> {
-    vec![&DEVICES, &GID_INDEX, &SERVICE_LEVEL, &TRAFFIC_CLASS, &TIMEOUT, &RETRIES, &MAX_TRANSFER, &CACHE, &CACHE_SIZE, &BEACON]
+    vec![
+        &DEVICES,
+        &GID_INDEX,
+        &SERVICE_LEVEL,
+        &TRAFFIC_CLASS,
+        &TIMEOUT,
+        &RETRIES,
+        &MAX_TRANSFER,
+        &CACHE,
+        &CACHE_SIZE,
+        &BEACON,
+    ]
 }
 
 fn number(text: &str, range: RangeInclusive<u8>) -> Result<u8, String> {
@@ -143,7 +156,10 @@ mod tests {
 
     #[test]
     fn no_setting_makes_a_device_wait_for_ever() {
-        assert_eq!([0, 67, 68, 500, u64::MAX].map(|millis| step_for(Duration::from_millis(millis))), [1, 14, 15, 17, 31]);
+        assert_eq!(
+            [0, 67, 68, 500, u64::MAX].map(|millis| step_for(Duration::from_millis(millis))),
+            [1, 14, 15, 17, 31]
+        );
         assert_eq!((RETRIES.parse)("7"), Err("expected a number from 0 to 6".into()));
     }
 }

@@ -91,7 +91,8 @@ impl State {
         let desk = Desk::new(&mut rail, device)?;
         poller.add(rail.queues.descriptor(), index as u64, false)?;
         for location in device.origins.iter().map(|origin| origin.location) {
-            let beacon = location.ip().filter(|_| device.tuning.beacon).map_or(0, |ip| self.beacon.listen_on(ip, poller));
+            let beacon =
+                location.ip().filter(|_| device.tuning.beacon).map_or(0, |ip| self.beacon.listen_on(ip, poller));
             self.places.push(Place { location, rail: index, queue_pair: desk.number, beacon });
         }
         self.desks.push(desk);
@@ -134,7 +135,8 @@ impl State {
     #[cold]
     pub fn fail(&mut self, slot: usize, cause: Error) {
         let Some(lane) = self.lanes[slot].as_mut().filter(|lane| !lane.is_halted()) else { return };
-        let (peer, rail, why) = (lane.peer, &mut self.rails[lane.rail], format!("{} {}: {cause}", self.transport, lane.path));
+        let (peer, rail, why) =
+            (lane.peer, &mut self.rails[lane.rail], format!("{} {}: {cause}", self.transport, lane.path));
         self.jobs.lost(&mut lane.channel, rail, &why);
         lane.halt(rail, cause.clone());
         self.halted.push(slot);
@@ -168,9 +170,7 @@ impl State {
     }
 
     pub fn maintain(&mut self, now: Instant, poller: &Poller, sink: &mut dyn Sink) -> bool {
-        let ripe = |&mut slot: &mut usize| {
-            matches!(self.lanes[slot], Some(Lane { stage: Stage::Halted(since, _), .. }) if since + LAST_COMPLETIONS <= now)
-        };
+        let ripe = |&mut slot: &mut usize| matches!(self.lanes[slot], Some(Lane { stage: Stage::Halted(since, _), .. }) if since + LAST_COMPLETIONS <= now);
         let dead: Vec<_> = self.halted.extract_if(.., ripe).collect();
         let knocked = poller.ready().any(|key| key == KNOCKED);
         let mut moved = !dead.is_empty();
@@ -201,7 +201,9 @@ impl State {
             match lane.stage {
                 Stage::Answered(at) if at + MEMORY_OF_CALLS < now => failed.push((slot, None)),
                 Stage::Answered(_) => self.unproven += 1,
-                Stage::Introduced | Stage::Open if std::mem::take(&mut lane.heard) => lane.outbox.ask_for_completion(rail),
+                Stage::Introduced | Stage::Open if std::mem::take(&mut lane.heard) => {
+                    lane.outbox.ask_for_completion(rail)
+                }
                 Stage::Introduced | Stage::Open => lane.outbox.probe(rail),
                 Stage::Halted(..) => {}
             }

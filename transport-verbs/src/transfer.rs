@@ -9,9 +9,9 @@ use std::io;
 use std::ops::Range;
 
 use slab::Slab;
+use weftline_core::Result;
 use weftline_core::memory::{Region, copy};
 use weftline_core::transport::{Accessed, AtomicCode, Native};
-use weftline_core::Result;
 
 use crate::buffers::{BUFFER, Buffer};
 use crate::ibv::{Destination, Reliability};
@@ -88,7 +88,14 @@ impl Channel {
 
     /// # Safety
     /// As for `Rail::post`, with `memory` or the job's promise keeping the bytes.
-    unsafe fn post(&mut self, rail: &mut Rail, work: Work<'_>, job: Option<usize>, range: Range<usize>, memory: Memory) {
+    unsafe fn post(
+        &mut self,
+        rail: &mut Rail,
+        work: Work<'_>,
+        job: Option<usize>,
+        range: Range<usize>,
+        memory: Memory,
+    ) {
         let Some(pair) = &mut self.pair else { return };
         self.bytes += range.len();
         self.buffers += usize::from(matches!(memory, Memory::Bounce(_)));
@@ -101,7 +108,8 @@ impl Channel {
     pub fn flush(&mut self, rail: &mut Rail) -> bool {
         let due = self.unflushed && rail.has_spare_room();
         if due {
-            let work = Work { verb: Verb::Read(self.flush), local: rail.scratch.first(8), inline: false, signalled: true };
+            let work =
+                Work { verb: Verb::Read(self.flush), local: rail.scratch.first(8), inline: false, signalled: true };
             // SAFETY: `has_room` left a place for this, and the scratch buffer is the rail's.
             unsafe { self.post(rail, work, None, 0..0, Memory::None) };
         }
@@ -137,17 +145,6 @@ fn bytes_of(operation: Native) -> Region {
     match operation {
         Native::Put(bytes) | Native::Get(bytes) => bytes,
         _ => Region::host(std::ptr::null_mut(), 8),
-    }
-}
-
-/// What an operation that the device lacks makes of a word.
-fn apply(code: AtomicCode, word: u64, operand: u64) -> u64 {
-    match code {
-        AtomicCode::And => word & operand,
-        AtomicCode::Or => word | operand,
-        AtomicCode::Xor => word ^ operand,
-        AtomicCode::Add => word.wrapping_add(operand),
-        AtomicCode::Swap | AtomicCode::CompareSwap => operand,
     }
 }
 
@@ -220,7 +217,9 @@ impl Jobs {
         let verb = match job.operation {
             Native::Atomic(AtomicCode::Add, operand, _) => Verb::FetchAdd(remote, operand),
             Native::Atomic(AtomicCode::CompareSwap, new, expected) => Verb::CompareSwap(remote, expected, new),
-            Native::Atomic(code, operand, _) => Verb::CompareSwap(remote, job.value, apply(code, job.value, operand)),
+            Native::Atomic(code, operand, _) => {
+                Verb::CompareSwap(remote, job.value, code.combine(job.value, operand, 64))
+            }
             _ if is_put => Verb::Write(remote),
             _ => Verb::Read(remote),
         };
@@ -338,12 +337,15 @@ impl Jobs {
     /// The peer's device refused the piece `ticket`. It had carried out those before, and none after.
     /// Returns false, having changed nothing, unless that is a piece of a job.
     pub fn refused(&mut self, channel: &mut Channel, rail: &mut Rail, ticket: Ticket) -> bool {
-        let Some(refused) = channel.pieces.iter().position(|piece| piece.ticket == ticket && piece.job.is_some()) else {
+        let Some(refused) = channel.pieces.iter().position(|piece| piece.ticket == ticket && piece.job.is_some())
+        else {
             return false;
         };
         for (at, (_, job, range)) in Self::dismantle(channel, rail).into_iter().enumerate() {
             match job {
-                Some(index) if at < refused && matches!(self.jobs[index].operation, Native::Put(_)) => channel.written.push(index),
+                Some(index) if at < refused && matches!(self.jobs[index].operation, Native::Put(_)) => {
+                    channel.written.push(index)
+                }
                 Some(index) if at == refused => {
                     self.fail(index, Accessed::Undone);
                     self.land(index);

@@ -38,7 +38,9 @@ pub fn query_device(context: &Owned<ibv_context>) -> io::Result<ibv_device_attr_
     unsafe {
         let mut attributes: ibv_device_attr_ex = blank();
         query
-            .and_then(|query| checked(query(context.raw(), std::ptr::null(), &mut attributes, size_of_val(&attributes))))
+            .and_then(|query| {
+                checked(query(context.raw(), std::ptr::null(), &mut attributes, size_of_val(&attributes)))
+            })
             .or_else(|_| checked(ibv_query_device(context.raw(), &mut attributes.orig_attr)))?;
         Ok(attributes)
     }

@@ -35,7 +35,9 @@ impl Settled {
         match self.0 {
             Safety::Unneeded => "safe: the kernel copies pinned pages",
             Safety::Enabled => "safe for the parent: a child does not get registered pages",
-            Safety::TooLate => "unsafe: the program used verbs before fork safety could be set up; set RDMAV_FORK_SAFE=1",
+            Safety::TooLate => {
+                "unsafe: the program used verbs before fork safety could be set up; set RDMAV_FORK_SAFE=1"
+            }
         }
     }
 }

@@ -132,7 +132,12 @@ impl Pinned {
         unsafe {
             let raw = ibv_reg_mr(adapter.domain.raw(), start as *mut _, len, access.0.cast_signed());
             let raw = Owned::new(raw, ibv_dereg_mr).map_err(|why| adapter.error(&format!("pin {len} bytes"), why))?;
-            Ok(Self { local_key: (*raw.raw()).lkey, remote_key: (*raw.raw()).rkey, _raw: raw, _adapter: adapter.clone() })
+            Ok(Self {
+                local_key: (*raw.raw()).lkey,
+                remote_key: (*raw.raw()).rkey,
+                _raw: raw,
+                _adapter: adapter.clone(),
+            })
         }
     }
 }

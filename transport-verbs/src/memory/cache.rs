@@ -39,7 +39,8 @@ impl<K: Copy + Ord, V: Clone> Cache<K, V> {
     }
 
     pub fn insert(&mut self, kind: K, range: Range<usize>, weight: usize, value: V) {
-        let nested = |start, end| (start >= range.start && end <= range.end) || (start <= range.start && end >= range.end);
+        let nested =
+            |start, end| (start >= range.start && end <= range.end) || (start <= range.start && end >= range.end);
         self.entries.retain(|&(other, start), entry| other != kind || !nested(start, entry.end));
         let mut total = weight + self.entries.values().map(|entry| entry.weight).sum::<usize>();
         while (total > self.limit || self.entries.len() >= MAX_ENTRIES)
@@ -70,8 +71,13 @@ mod tests {
     #[test]
     fn a_range_is_found_only_within_one_that_is_cached_and_not_evicted() {
         let mut cache = Cache::new(100);
-        [(20..30, 'a'), (10..40, 'b'), (35..60, 'c')].into_iter().for_each(|(range, name)| cache.insert(0, range, 1, name));
-        assert_eq!([25..35, 36..60, 30..50, 5..15].map(|range| cache.find(0, &range)), [Some('b'), Some('c'), None, None]);
+        [(20..30, 'a'), (10..40, 'b'), (35..60, 'c')]
+            .into_iter()
+            .for_each(|(range, name)| cache.insert(0, range, 1, name));
+        assert_eq!(
+            [25..35, 36..60, 30..50, 5..15].map(|range| cache.find(0, &range)),
+            [Some('b'), Some('c'), None, None]
+        );
         assert_eq!(cache.find(1, &(25..35)), None);
         assert!(!cache.evict(60..70) && cache.evict(0..11));
         assert_eq!([25..35, 36..60].map(|range| cache.find(0, &range)), [None, Some('c')]);

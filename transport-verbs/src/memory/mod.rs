@@ -80,7 +80,8 @@ impl Registrar {
         };
         let watcher = (policy == Policy::Userfaultfd).then(Watcher::new).transpose();
         let watcher = watcher.map_err(|why| settings.refuse(&CACHE, why))?;
-        let lockable = ibv::lock_limit().filter(|_| policy != Policy::Paging).map_or(usize::MAX, |limit| limit as usize / 2);
+        let lockable =
+            ibv::lock_limit().filter(|_| policy != Policy::Paging).map_or(usize::MAX, |limit| limit as usize / 2);
         let cache = Mutex::new(Cache::new(devices[0].tuning.cache_size.min(lockable)));
         Ok(Self { cache, stale: Stale::default(), watcher, policy, devices })
     }
@@ -128,7 +129,8 @@ impl Registrar {
     /// At the limit, the cache makes way.
     fn pin(&self, rails: Range<usize>, range: Range<usize>, rights: impl Fn(usize) -> Rights) -> Result<Vec<Pinned>> {
         // SAFETY: a key is used, or handed to a peer, only for the bytes that an operation has been lent.
-        let on = |rail: usize| unsafe { Pinned::new(&self.devices[rail].adapter, range.start, range.len(), rights(rail)) };
+        let on =
+            |rail: usize| unsafe { Pinned::new(&self.devices[rail].adapter, range.start, range.len(), rights(rail)) };
         let attempt = || rails.clone().map(on).collect::<Result<Vec<_>>>();
         attempt().or_else(|error| {
             let made_way = error.kind() == ErrorKind::Limit && self.cache.lock().evict(0..usize::MAX);
@@ -219,7 +221,10 @@ impl Registration for Exposed {
 }
 
 fn not_exportable(device: &Device) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("exported keys are unsupported on {}: it is not driven by mlx5", device.name))
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("exported keys are unsupported on {}: it is not driven by mlx5", device.name),
+    )
 }
 
 /// The registrar as the protocol sees it.

@@ -62,7 +62,11 @@ mod tests {
             });
             (0..2).for_each(|_| stale.drain(|range| seen.push(range)));
             seen.sort_by_key(|range| (range.end, range.start));
-            assert!(if each == 16 { seen.into_iter().eq((0..64).map(|at| at..100)) } else { seen[64] == (0..usize::MAX) });
+            assert!(if each == 16 {
+                seen.into_iter().eq((0..64).map(|at| at..100))
+            } else {
+                seen[64] == (0..usize::MAX)
+            });
         }
     }
 }

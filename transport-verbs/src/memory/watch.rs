@@ -90,7 +90,9 @@ impl Watcher {
     pub fn new() -> Result<Self, String> {
         static SERVICE: OnceLock<io::Result<Arc<Service>>> = OnceLock::new();
         match SERVICE.get_or_init(Service::start) {
-            Ok(service) if service.process == std::process::id() => Ok(Self { service: service.clone(), seen: 0.into() }),
+            Ok(service) if service.process == std::process::id() => {
+                Ok(Self { service: service.clone(), seen: 0.into() })
+            }
             Ok(_) => Err("a forked child cannot use its parent's userfaultfd".into()),
             Err(cause) => Err(format!("the kernel gives no userfaultfd: {cause}")),
         }

@@ -101,13 +101,17 @@ impl Knock {
             let socket = socket(address.domain())?;
             if !address.is_unix() {
                 // This notices a host that vanishes while the knock waits.
-                socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3))?;
+                socket.set_tcp_keepalive(
+                    &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3),
+                )?;
             }
             let started = socket.connect(&address);
-            started.or_else(|cause| if cause.raw_os_error() == Some(libc::EINPROGRESS) { Ok(()) } else { Err(cause) })?;
+            started
+                .or_else(|cause| if cause.raw_os_error() == Some(libc::EINPROGRESS) { Ok(()) } else { Err(cause) })?;
             Ok(socket)
         };
-        let remote = place.location.ip().filter(|_| over_ip && place.beacon != 0).map(|ip| SocketAddr::new(ip, place.beacon));
+        let remote =
+            place.location.ip().filter(|_| over_ip && place.beacon != 0).map(|ip| SocketAddr::new(ip, place.beacon));
         let outcome = local_address(name).and_then(connect).or_else(|cause| match remote {
             Some(remote) if cause.kind() == io::ErrorKind::ConnectionRefused => connect(remote.into()),
             _ => Err(cause),
@@ -160,7 +164,11 @@ mod tests {
             let mut place = Place::decode(&[2, 0, 0, 0, 0, 0, 127, 0, 0, 1]).unwrap();
             knock.again(name, &place, true);
             await_sign(&mut knock, Sign::None);
-            if local { beacon.listen_locally(name, &poller) } else { place.beacon = beacon.listen_on(place.location.ip().unwrap(), &poller) }
+            if local {
+                beacon.listen_locally(name, &poller)
+            } else {
+                place.beacon = beacon.listen_on(place.location.ip().unwrap(), &poller)
+            }
             knock.again(name, &place, true);
             await_sign(&mut knock, Sign::Busy);
             beacon.answer(&poller);

@@ -30,7 +30,9 @@ impl Desk {
     }
 
     pub fn send(&mut self, rail: &mut Rail, way: &Arc<Destination>, to: u32, bytes: &[u8]) {
-        let Some(pair) = self.pair.as_mut().filter(|_| !self.broken && rail.has_room(self.in_flight.len())) else { return };
+        let Some(pair) = self.pair.as_mut().filter(|_| !self.broken && rail.has_room(self.in_flight.len())) else {
+            return;
+        };
         let Some(mut buffer) = rail.pool.take(self.in_flight.is_empty()) else { return };
         // SAFETY: the buffer is free, and stays in flight with the way. There is room.
         unsafe {

@@ -93,11 +93,12 @@ impl State {
     pub fn stop_dialling(&mut self, name: Name) {
         self.dialling.remove(&name);
         let attempts = self.dials.get_mut(&name).into_iter().flat_map(|dial| &mut dial.attempts);
-        let stop = |attempt: &mut Attempt| {
-            match std::mem::replace(&mut attempt.step, Step::Over(PathState::Rejected, "it was no longer needed".into())) {
-                Step::Introduced(slot) => Some(slot),
-                _ => None,
-            }
+        let stop = |attempt: &mut Attempt| match std::mem::replace(
+            &mut attempt.step,
+            Step::Over(PathState::Rejected, "it was no longer needed".into()),
+        ) {
+            Step::Introduced(slot) => Some(slot),
+            _ => None,
         };
         for slot in attempts.filter(|attempt| attempt.is_live()).filter_map(stop).collect::<Vec<_>>() {
             self.close(slot);
@@ -126,10 +127,13 @@ impl State {
             match (&attempt.step, rival.map(|(_, lane)| (lane.rail, lane.card.place))) {
                 (Step::Introduced(_), _) => {}
                 (_, Some(ends)) if ends == (rail, attempt.pairing.place) => attempt.step = Step::Open,
-                (_, Some(_)) => attempt.step = Step::Over(PathState::Rejected, "one of its ports has a lane already".into()),
+                (_, Some(_)) => {
+                    attempt.step = Step::Over(PathState::Rejected, "one of its ports has a lane already".into())
+                }
                 (Step::Waiting(start), None) if *start <= now => {
                     let call = self.begin_call(&attempt.pairing, now);
-                    attempt.step = call.map_or_else(|error| Step::Over(PathState::Failed, error.to_string()), Step::Calling);
+                    attempt.step =
+                        call.map_or_else(|error| Step::Over(PathState::Failed, error.to_string()), Step::Calling);
                 }
                 _ => {}
             }
@@ -169,7 +173,11 @@ impl State {
                     Sign::None => "the peer is gone, cannot be reached, or has made no progress",
                     _ => "the peer runs, so the fabric does not carry datagrams between these ports",
                 };
-                return Err(format!("no answer in {:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{}", call.unanswered, device.ailment()));
+                return Err(format!(
+                    "no answer in {:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{}",
+                    call.unanswered,
+                    device.ailment()
+                ));
             }
             let datagram = seal.datagram(Subject::Call, &call.card);
             self.desks[rail].send(&mut self.rails[rail], &call.way, call.card.to.queue_pair, &datagram);
@@ -187,15 +195,24 @@ impl State {
         let card = datagram.card;
         let Some(dial) = self.dials.get_mut(&card.name) else { return };
         let seal = Seal::of(dial.peer.secret());
-        let answered = |attempt: &Attempt| matches!(&attempt.step, Step::Calling(call) if call.card.token == card.token);
-        let Some(at) = dial.attempts.iter().position(answered).filter(|_| datagram.is_sealed_with(seal)) else { return };
+        let answered =
+            |attempt: &Attempt| matches!(&attempt.step, Step::Calling(call) if call.card.token == card.token);
+        let Some(at) = dial.attempts.iter().position(answered).filter(|_| datagram.is_sealed_with(seal)) else {
+            return;
+        };
         let (pairing, waiting) = (dial.attempts[at].pairing, Step::Waiting(Instant::now() + DEFERENCE));
-        let shares_a_port = |other: &Attempt| other.pairing.rail == pairing.rail || other.ends().1 == pairing.place.rail;
-        let taken = dial.attempts.iter().any(|other| matches!(other.step, Step::Introduced(_) | Step::Open) && shares_a_port(other));
+        let shares_a_port =
+            |other: &Attempt| other.pairing.rail == pairing.rail || other.ends().1 == pairing.place.rail;
+        let taken = dial
+            .attempts
+            .iter()
+            .any(|other| matches!(other.step, Step::Introduced(_) | Step::Open) && shares_a_port(other));
         let Step::Calling(call) = std::mem::replace(&mut dial.attempts[at].step, waiting) else { return };
         let step = match datagram.subject {
             Subject::Answer if taken => return,
-            Subject::Answer => self.introduce(&pairing, *call, card, seal).map(Step::Introduced).map_err(|error| error.to_string()),
+            Subject::Answer => {
+                self.introduce(&pairing, *call, card, seal).map(Step::Introduced).map_err(|error| error.to_string())
+            }
             _ => Err("the peer could not make its queue pairs; check its `ulimit -l`".into()),
         };
         if let Some(dial) = self.dials.get_mut(&card.name) {
@@ -228,7 +245,8 @@ impl State {
     pub(super) fn gives_way_to(&mut self, rail: usize, card: &Card) -> bool {
         let (leads, now) = (self.name < card.name, Instant::now());
         let attempts = self.dials.get_mut(&card.name).into_iter().flat_map(|dial| &mut dial.attempts);
-        let crossing: Vec<_> = attempts.filter(|attempt| attempt.is_live() && attempt.ends() == (rail, card.place.rail)).collect();
+        let crossing: Vec<_> =
+            attempts.filter(|attempt| attempt.is_live() && attempt.ends() == (rail, card.place.rail)).collect();
         if leads && crossing.iter().any(|attempt| matches!(attempt.step, Step::Calling(_))) {
             // Ours may be on a dead way, and this one has just been shown to work.
             self.consider(card.name, &[card.place], now);

@@ -92,10 +92,12 @@ impl State {
 
     /// Makes the lane for a call, and returns its salt and its pairs.
     fn accept(&mut self, pairing: &Pairing, card: Card, seal: Seal, way: &Arc<Destination>) -> Result<(u64, [u32; 3])> {
-        let (card, device) = (Card { salt: u64::from_le_bytes(random()?), ..card }, &self.registrar.devices[pairing.rail]);
+        let (card, device) =
+            (Card { salt: u64::from_le_bytes(random()?), ..card }, &self.registrar.devices[pairing.rail]);
         let pairs = Pairs::new(&mut self.rails[pairing.rail], device)?;
         let (numbers, way) = (pairs.numbers(), (way.clone(), self.path(pairing)));
-        let lane = Lane::new((pairing.rail, device), pairs, (card.name, card, seal), way, Stage::Answered(Instant::now()))?;
+        let lane =
+            Lane::new((pairing.rail, device), pairs, (card.name, card, seal), way, Stage::Answered(Instant::now()))?;
         self.unproven += 1;
         self.add_lane(lane);
         Ok((card.salt, numbers))
@@ -109,7 +111,8 @@ impl State {
         match (&lane.stage, kind, bytes.try_into().map(u32::from_le_bytes)) {
             (Stage::Halted(..), ..) => return Ok(()),
             (Stage::Answered(_), kind::INTRODUCTION, _) | (Stage::Introduced, kind::WELCOME, _) => {
-                let stranger = || Error::new(ErrorKind::Protocol, "something answered, but it does not know the address's secret");
+                let stranger =
+                    || Error::new(ErrorKind::Protocol, "something answered, but it does not know the address's secret");
                 let peer = lane.seal.unwrap(kind, &lane.card, bytes).ok_or_else(stranger)?;
                 lane.connect_accesses()?;
                 self.open(slot, peer, sink);

@@ -79,7 +79,8 @@ pub struct Unchecked<'a> {
 impl<'a> Unchecked<'a> {
     pub fn read(bytes: &'a [u8]) -> Option<Self> {
         let (packet, _) = Packet::ref_from_prefix(bytes).ok().filter(|(packet, _)| packet.magic == MAGIC)?;
-        let subject = *[Subject::Call, Subject::Answer, Subject::Refusal, Subject::Close].get(usize::from(packet.subject))?;
+        let subject =
+            *[Subject::Call, Subject::Answer, Subject::Refusal, Subject::Close].get(usize::from(packet.subject))?;
         let card = Card {
             name: packet.name.get(),
             place: Place::decode(&packet.places[0])?,
@@ -175,14 +176,30 @@ mod tests {
     fn sample() -> (Address, Card) {
         let (address, place) = (Address::new(Secret::from_key(b"caller"), &[]), Place::decode(&[2; 10]).unwrap());
         let (name, flush) = (address.id().bits(), Remote { address: 8, key: 9 });
-        (address, Card { name, place, to: place, token: 1, salt: 2, pairs: [3, 4, 5], mtu: 5, reads: 6, max_transfer: 7, flush })
+        (
+            address,
+            Card {
+                name,
+                place,
+                to: place,
+                token: 1,
+                salt: 2,
+                pairs: [3, 4, 5],
+                mtu: 5,
+                reads: 6,
+                max_transfer: 7,
+                flush,
+            },
+        )
     }
 
     #[test]
     fn a_datagram_that_is_cut_changed_or_of_another_secret_is_not_believed() {
         let (seal, card) = (Seal::of(Secret::from_key(b"called")), sample().1);
         let bytes = seal.datagram(Subject::Answer, &card);
-        let believed = |bytes: &[u8], seal| Unchecked::read(bytes).filter(|read| read.is_sealed_with(seal)).map(|read| (read.subject, read.card));
+        let believed = |bytes: &[u8], seal| {
+            Unchecked::read(bytes).filter(|read| read.is_sealed_with(seal)).map(|read| (read.subject, read.card))
+        };
         assert_eq!(believed(&bytes, seal), Some((Subject::Answer, card)));
         assert_eq!(believed(&bytes, Seal::of(Secret::from_key(b"other"))), None);
         for at in 0..bytes.len() {
