@@ -1,0 +1,19 @@
+//! A thin shim over libdat2: each of its objects as a type that frees it.
+//!
+//! The providers call themselves not thread safe. So every call that makes, frees or connects something holds one
+//! lock of the process, and the calls of the data path touch only objects that one worker owns.
+
+pub mod abi;
+mod adapter;
+mod endpoint;
+mod events;
+#[cfg(test)]
+mod headers;
+mod library;
+mod memory;
+
+pub use adapter::Adapter;
+pub use endpoint::{Endpoint, Listener, PRIVATE_DATA, Request, Work};
+pub use events::{Bell, Completion, Dispatcher, News, Status};
+pub use library::{Entry, Library};
+pub use memory::{Buffer, Pinned, Zone};

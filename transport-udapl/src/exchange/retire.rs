@@ -1,0 +1,117 @@
+//! The end of an endpoint: it is disconnected, its completions are dequeued, and only then is it freed.
+//!
+//! The providers' threads use an endpoint during a call without a lock, so a retired call runs to its answer.
+
+use std::time::{Duration, Instant};
+
+use super::{Change, Ending, Exchange, Id, Owner, State};
+use crate::dat::Buffer;
+
+/// How long the peer's provider has to confirm an accepted call or a disconnection. It needs no progress for that.
+const CONFIRMATION: Duration = Duration::from_secs(10);
+/// By then, what has not been flushed from an ended endpoint never will be.
+const FLUSH: Duration = Duration::from_millis(500);
+/// Lets the provider's thread leave an endpoint that it has reported on, which freeing would sleep for.
+const COURTESY: Duration = Duration::from_millis(1);
+/// How long a dropped exchange lets its calls and its disconnections run.
+const LAST_CALL: Duration = Duration::from_millis(200);
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+impl Exchange {
+    /// Starts to end an endpoint. Its owner still gets the completions, and then `Freed`.
+    pub fn retire(&mut self, id: Id) {
+        let Some(entry) = self.entry(id).filter(|entry| !entry.retired) else { return };
+        entry.retired = true;
+        match entry.state {
+            State::New | State::Ended => self.enter(id, State::Ended),
+            State::Connected => self.disconnect(id),
+            State::Calling(_) | State::Accepting | State::Disconnecting => {}
+        }
+    }
+
+    /// Retires an endpoint whose owner wants to hear no more. The buffer stays for as long as the device may use it.
+    pub fn abandon(&mut self, id: Id, buffer: Option<Buffer>) {
+        if let Some(entry) = self.entry(id) {
+            (entry.owner, entry.buffer) = (Owner::Nobody, buffer);
+            self.retire(id);
+        }
+    }
+
+    pub(super) fn disconnect(&mut self, id: Id) {
+        match self.entries[id.index as usize].endpoint.disconnect() {
+            true => self.enter(id, State::Disconnecting),
+            false => self.end(id, Ending::Broken),
+        }
+    }
+
+    pub(super) fn wind_down(&mut self, id: Id, now: Instant) {
+        let Some(entry) = self.entry(id) else { return };
+        let age = now.saturating_duration_since(entry.since);
+        match entry.state {
+            State::Accepting if age >= CONFIRMATION => self.disconnect(id),
+            State::Disconnecting if age >= CONFIRMATION => self.end(id, Ending::Broken),
+            State::Ended if entry.retired && age >= if entry.unfinished == 0 { COURTESY } else { FLUSH } => {
+                self.free(id)
+            }
+            _ => {}
+        }
+    }
+
+    fn free(&mut self, id: Id) {
+        self.hold_completions();
+        // Its owner has yet to see how these ended.
+        if self.held.iter().any(|completion| Self::read_cookie(completion.cookie).0 == id) {
+            return;
+        }
+        let entry = self.entries.remove(id.index as usize);
+        let (owner, queue, depth) = (entry.owner, entry.queue, entry.depth);
+        self.by_handle.remove(&entry.endpoint.handle());
+        drop(entry);
+        // What the provider has said of it must be gone before its handle and its room are used again.
+        self.gather();
+        self.hold_completions();
+        self.queues[queue].spare += depth;
+        self.report(id, owner, Change::Freed);
+    }
+
+    fn ids(&self) -> Vec<Id> {
+        self.entries.iter().map(|(index, entry)| Id { index: index as u32, serial: entry.serial }).collect()
+    }
+
+    /// Frees every endpoint, after which the device uses none of the owners' memory.
+    pub fn shut_down(&mut self) {
+        for id in self.ids() {
+            self.entries[id.index as usize].owner = Owner::Nobody;
+            self.retire(id);
+        }
+        let start = Instant::now();
+        while !self.entries.is_empty() {
+            let now = Instant::now();
+            self.gather();
+            self.hold_completions();
+            self.held.clear();
+            self.requests.clear();
+            for id in self.ids() {
+                let entry = &self.entries[id.index as usize];
+                match entry.state {
+                    State::Calling(_) | State::Accepting if entry.since.elapsed() >= LAST_CALL => self.disconnect(id),
+                    State::Disconnecting if now - start >= LAST_WORDS => self.end(id, Ending::Broken),
+                    _ => self.wind_down(id, now),
+                }
+            }
+            std::thread::sleep(COURTESY);
+        }
+    }
+}
+
+/// The service point goes after the endpoints that it accepted, which the provider finds through it.
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.shut_down();
+        self.gather();
+        self.requests.clear();
+        self.listener = None;
+        self.gather();
+        self.requests.clear();
+    }
+}

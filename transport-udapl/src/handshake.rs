@@ -1,0 +1,213 @@
+//! The private data of a call and of its answer, and the proofs that say who is at each end.
+//!
+//! A caller names itself in its call, and proves that it knows the called worker's secret. The welcome proves the
+//! same of the called side, and both derive a session key from the two nonces. The caller then sends its whole
+//! address sealed with that key: its name derives from the secret in there, so it can claim no worker whose
+//! address it lacks, and a recorded call is of no use. No secret travels in the clear.
+
+use constant_time_eq::constant_time_eq;
+use weftline_core::{Address, Result, random};
+
+use crate::dat::PRIVATE_DATA;
+use crate::wire::VERSION;
+
+const MAGIC: [u8; 3] = *b"wfl";
+/// The magic, the version, the length of the whole, and the form.
+const HEAD: usize = 6;
+const NAME: usize = 16;
+const NONCE: usize = 16;
+const PROOF: usize = 16;
+const _: () = assert!(HEAD + NAME + NONCE + PROOF <= PRIVATE_DATA);
+
+/// The bits of a worker's id.
+pub type Name = u128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// Asks for a connection for messages.
+    Call = 1,
+    /// Asks for one for the caller's reads and writes, within a session.
+    MemoryCall = 2,
+    Welcome = 3,
+    Rejection = 4,
+}
+
+/// Why a call is rejected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// The private data is not a call of this version, or proves nothing.
+    Unknown = 1,
+    /// Another connection between the two stands in the way. Call again if that comes to nothing.
+    Crossed = 2,
+    Exhausted = 3,
+}
+
+impl Reason {
+    pub fn to_bytes(self) -> Vec<u8> {
+        compose(Form::Rejection, &[&[self as u8]], 0)
+    }
+
+    /// Whatever else a stranger says counts as `Unknown`.
+    pub fn from_bytes(data: &[u8]) -> Self {
+        let said = |reason: &Self| data.starts_with(&reason.to_bytes());
+        [Self::Crossed, Self::Exhausted].into_iter().find(said).unwrap_or(Self::Unknown)
+    }
+
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Unknown => "what listens there is not this peer, or is of another version, and rejected the call",
+            Self::Crossed => "the peer has another connection with this worker",
+            Self::Exhausted => "the peer cannot make another endpoint or pin its buffers; raise `ulimit -l` there",
+        }
+    }
+}
+
+/// Starts private data, to which `more` bytes will be added.
+fn compose(form: Form, parts: &[&[u8]], more: usize) -> Vec<u8> {
+    let body = parts.concat();
+    [&MAGIC[..], &[VERSION, (HEAD + body.len() + more) as u8, form as u8], &body].concat()
+}
+
+/// Cuts the padding off private data that has this form and a body of this length.
+fn recognise(data: &[u8], form: Form, body: usize) -> Option<&[u8]> {
+    data.get(..HEAD + body).filter(|data| data.starts_with(&compose(form, &[], body)))
+}
+
+/// A key for proofs: a worker's own, or a session's.
+#[derive(Clone, Copy)]
+pub struct Proofs([u8; 32]);
+
+/// A call, whose proof may not have been checked.
+#[derive(Clone)]
+pub struct Call {
+    pub form: Form,
+    /// Who the caller says that it is.
+    pub caller: Name,
+    /// Random in a call for messages. It counts a session's calls for memory, so that none is taken twice.
+    pub nonce: u128,
+    pub bytes: Vec<u8>,
+}
+
+impl Call {
+    pub fn read(data: &[u8]) -> Option<Self> {
+        let known = |form| Some((form, recognise(data, form, NAME + NONCE + PROOF)?));
+        let (form, bytes) = known(Form::Call).or_else(|| known(Form::MemoryCall))?;
+        let &[caller, nonce, _] = bytes[HEAD..].as_chunks().0 else { return None };
+        Some(Self { form, caller: u128::from_le_bytes(caller), nonce: u128::from_le_bytes(nonce), bytes: bytes.into() })
+    }
+}
+
+impl Proofs {
+    /// The key for calls to the worker at `address`.
+    pub fn of(address: &Address) -> Self {
+        Self(address.secret().derive("weftline 1 udapl call"))
+    }
+
+    /// Each purpose is one byte, and what follows it has a fixed length up to its last part.
+    fn hash(&self, purpose: u8, parts: &[&[u8]]) -> blake3::Hasher {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        hasher.update(&[purpose]);
+        parts.iter().for_each(|part| _ = hasher.update(part));
+        hasher
+    }
+
+    fn sign(&self, purpose: u8, earlier: &[u8], mut bytes: Vec<u8>) -> Vec<u8> {
+        bytes.extend(&self.hash(purpose, &[earlier, &bytes]).finalize().as_bytes()[..PROOF]);
+        bytes
+    }
+
+    /// What was signed, if its proof is right.
+    fn verify<'a>(&self, purpose: u8, earlier: &[u8], signed: &'a [u8]) -> Option<&'a [u8]> {
+        let (bytes, proof) = signed.split_last_chunk::<PROOF>()?;
+        constant_time_eq(&self.hash(purpose, &[earlier, bytes]).finalize().as_bytes()[..PROOF], proof).then_some(bytes)
+    }
+
+    pub fn call(&self, form: Form, caller: Name, nonce: u128) -> Call {
+        let bytes = self.sign(b'c', &[], compose(form, &[&caller.to_le_bytes(), &nonce.to_le_bytes()], PROOF));
+        Call { form, caller, nonce, bytes }
+    }
+
+    pub fn proves(&self, call: &Call) -> bool {
+        self.verify(b'c', &[], &call.bytes).is_some()
+    }
+
+    /// The answer to a proven call, and the session's key.
+    pub fn welcome(&self, call: &Call) -> Result<(Vec<u8>, Self)> {
+        let welcome = self.sign(b'w', &call.bytes, compose(Form::Welcome, &[&random::<NONCE>()?], PROOF));
+        let session = self.session(call, &welcome);
+        Ok((welcome, session))
+    }
+
+    /// The session's key, if this is the called worker's answer to `call`.
+    pub fn welcomed(&self, call: &Call, data: &[u8]) -> Option<Self> {
+        let welcome = recognise(data, Form::Welcome, NONCE + PROOF)?;
+        self.verify(b'w', &call.bytes, welcome).map(|_| self.session(call, welcome))
+    }
+
+    fn session(&self, call: &Call, welcome: &[u8]) -> Self {
+        Self(self.hash(b's', &[&call.bytes, welcome]).finalize().into())
+    }
+
+    /// A session enciphers one text, so its stream is never used twice.
+    fn encipher(&self, text: &[u8]) -> Vec<u8> {
+        let mut stream = vec![0; text.len()];
+        self.hash(b'e', &[]).finalize_xof().fill(&mut stream);
+        stream.iter().zip(text).map(|(key, byte)| key ^ byte).collect()
+    }
+
+    pub fn seal(&self, own: &Address) -> Vec<u8> {
+        self.sign(b'i', &[], self.encipher(own.as_bytes()))
+    }
+
+    /// The caller's address, if it is that of the worker that the call named.
+    pub fn unseal(&self, sealed: &[u8], caller: Name) -> Option<Address> {
+        let address = Address::from_bytes(&self.encipher(self.verify(b'i', &[], sealed)?)).ok()?;
+        (address.id().bits() == caller).then_some(address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weftline_core::Secret;
+
+    use super::*;
+
+    fn address(name: &str) -> Address {
+        Address::new(Secret::from_key(name.as_bytes()), &[])
+    }
+
+    fn flips(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+        let flip =
+            move |bit: usize| (0..).zip(bytes).map(|(at, byte)| byte ^ u8::from(at == bit / 8) << (bit % 8)).collect();
+        (0..8 * bytes.len()).map(flip).chain((0..bytes.len()).map(|len| bytes[..len].to_vec()))
+    }
+
+    #[test]
+    fn a_padded_handshake_names_the_caller_and_any_change_to_it_is_refused() {
+        let (caller, proofs) = (address("caller"), Proofs::of(&address("called")));
+        let padded = |bytes: &[u8]| [bytes, &[0xEE; 140]].concat();
+        let call = proofs.call(Form::Call, caller.id().bits(), 5);
+        let heard = Call::read(&padded(&call.bytes)).unwrap();
+        assert!(proofs.proves(&heard) && !Proofs::of(&caller).proves(&heard));
+        assert_eq!((heard.caller, heard.nonce, usize::from(call.bytes[4])), (caller.id().bits(), 5, call.bytes.len()));
+        assert!(flips(&call.bytes).all(|bytes| Call::read(&bytes).is_none_or(|call| !proofs.proves(&call))));
+
+        let (welcome, theirs) = proofs.welcome(&heard).unwrap();
+        assert!(flips(&welcome).all(|bytes| proofs.welcomed(&call, &bytes).is_none()));
+        assert!(proofs.welcomed(&proofs.call(Form::Call, caller.id().bits(), 6), &welcome).is_none());
+
+        let sealed = proofs.welcomed(&call, &padded(&welcome)).unwrap().seal(&caller);
+        assert_eq!(theirs.unseal(&sealed, heard.caller).as_ref(), Some(&caller));
+        assert!(flips(&sealed).all(|bytes| theirs.unseal(&bytes, heard.caller).is_none()));
+        assert!(!sealed.windows(16).any(|window| window == &caller.as_bytes()[1..17]));
+    }
+
+    #[test]
+    fn neither_a_claimed_name_nor_a_recorded_introduction_proves_anything() {
+        let (victim, proofs) = (address("victim"), Proofs::of(&address("called")));
+        let call = proofs.call(Form::Call, victim.id().bits(), 5);
+        let [first, second] = [(); 2].map(|()| proofs.welcome(&call).unwrap().1);
+        assert_eq!(first.unseal(&first.seal(&address("impostor")), call.caller), None);
+        assert_eq!(second.unseal(&first.seal(&victim), call.caller), None);
+    }
+}

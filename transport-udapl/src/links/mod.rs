@@ -1,0 +1,317 @@
+//! A worker's links: at most one with each peer, which becomes a lane when its handshake is over.
+//!
+//! This file hands each event to its link, and ends links. `calls` makes them, and `access` keeps their movers.
+
+mod access;
+mod calls;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use weftline_core::exit::Settle;
+use weftline_core::memory::Region;
+use weftline_core::transport::{LaneId, Outcome, Sink, Urgency};
+use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
+
+use self::access::Reach;
+use self::calls::Wish;
+use crate::channel::{Channel, violation};
+use crate::dat::Completion;
+use crate::exchange::{Change, Exchange, Id, Owner, Tag};
+use crate::handshake::{Call, Name, Proofs};
+use crate::memory::Realm;
+use crate::mover::{Mover, Report};
+use crate::wire::{self, Kind};
+
+/// The most completions that one poll takes.
+const BATCH: usize = 32;
+/// How many times within the peer timeout the links are checked.
+const CHECKS: u32 = 8;
+/// The sleep while a call or a retired endpoint has a timer.
+const NAP: Duration = Duration::from_millis(20);
+
+struct Link {
+    /// Absent before an outgoing call is answered, and after the link has failed.
+    channel: Option<Channel>,
+    lane: Option<LaneId>,
+    /// The poll after which a message last left.
+    sent_in: u64,
+    /// Whether it is in the list of those with a mark to report.
+    listed: bool,
+    failure: Option<Error>,
+    endpoint: Id,
+    /// The call that began it, from either side.
+    call: Call,
+    outgoing: bool,
+    /// Who the peer is said to be. `address` is there once that is certain.
+    peer: Name,
+    address: Option<Address>,
+    session: Option<Proofs>,
+    /// Whether the provider lets this side send.
+    established: bool,
+    said_ready: bool,
+    reach: Reach,
+}
+
+pub struct Links {
+    /// Dropped first, so that the device has let go of the memory below.
+    pub exchange: Exchange,
+    links: Slab<Link>,
+    movers: Slab<Mover>,
+    by_peer: HashMap<Name, usize>,
+    /// The links that have staged frames since the last poll.
+    staging: Vec<usize>,
+    /// The links whose failure has not been dealt with.
+    failing: Vec<usize>,
+    reports: VecDeque<Report>,
+    wishes: HashMap<Name, Wish>,
+    unreachable: Vec<WorkerId>,
+    /// The path and the reason of the last call to a peer, if it failed.
+    failures: HashMap<WorkerId, (String, String)>,
+    polls: u64,
+    next_check: Instant,
+    peer_timeout: Duration,
+    pub own: Option<Address>,
+    realm: Arc<Realm>,
+}
+
+impl Links {
+    pub fn new(exchange: Exchange, realm: Arc<Realm>, peer_timeout: Duration) -> Self {
+        Self {
+            exchange,
+            links: Slab::new(),
+            movers: Slab::new(),
+            by_peer: HashMap::new(),
+            staging: Vec::new(),
+            failing: Vec::new(),
+            reports: VecDeque::new(),
+            wishes: HashMap::new(),
+            unreachable: Vec::new(),
+            failures: HashMap::new(),
+            polls: 1,
+            next_check: Instant::now(),
+            peer_timeout,
+            own: None,
+            realm,
+        }
+    }
+
+    /// Does something with a link's channel. After a failure, the next poll ends the link.
+    #[inline]
+    fn with_channel<T>(&mut self, at: usize, act: impl FnOnce(&mut Channel, &mut Exchange) -> Result<T>) -> Option<T> {
+        act(self.links[at].channel.as_mut()?, &mut self.exchange).map_err(|error| self.fail(at, error)).ok()
+    }
+
+    #[cold]
+    fn fail(&mut self, at: usize, error: Error) {
+        let failure = &mut self.links[at].failure;
+        self.failing.extend(failure.is_none().then_some(at));
+        // A violation also stops the delivery of what has arrived behind it.
+        if failure.is_none() || error.kind() == ErrorKind::Protocol {
+            *failure = Some(error);
+        }
+    }
+
+    #[inline]
+    pub fn reserve(&mut self, at: usize, len: usize) -> Option<Region> {
+        let room = |channel: &mut Channel, exchange: &mut Exchange| {
+            if !channel.fits(len) {
+                channel.flush(exchange)?;
+            }
+            Ok(channel.room(len))
+        };
+        self.with_channel(at, room)?
+    }
+
+    #[inline]
+    pub fn commit(&mut self, at: usize, len: usize, urgency: Urgency) -> Outcome {
+        let link = &mut self.links[at];
+        let mark = link.channel.as_mut().map_or(u64::MAX, |channel| channel.stage(len));
+        if urgency == Urgency::Now || (urgency == Urgency::Batch && link.sent_in != self.polls) {
+            link.sent_in = self.polls;
+            if self.with_channel(at, Channel::flush).is_some() {
+                return Outcome::Sent;
+            }
+        }
+        if !std::mem::replace(&mut self.links[at].listed, true) {
+            self.staging.push(at);
+        }
+        Outcome::Staged(mark)
+    }
+
+    pub fn is_settled(&self, at: usize) -> bool {
+        self.links[at].channel.as_ref().is_none_or(Channel::is_settled)
+    }
+
+    #[inline]
+    fn has_chores(&self) -> bool {
+        self.exchange.has_news() || !self.failing.is_empty() || !self.unreachable.is_empty()
+    }
+
+    #[inline]
+    pub fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        self.polls += 1;
+        let mut moved = !self.staging.is_empty();
+        while let Some(at) = self.staging.pop() {
+            let posted = self.with_channel(at, |channel, exchange| channel.flush(exchange).map(|()| channel.posted()));
+            self.links[at].listed = false;
+            self.links[at].lane.zip(posted).into_iter().for_each(|(lane, mark)| sink.flushed(lane, mark));
+        }
+        for _ in 0..BATCH {
+            let Some(worth_more) = self.take_completion(sink) else { break };
+            moved = true;
+            if !worth_more {
+                break;
+            }
+        }
+        if self.has_chores() {
+            moved |= self.do_chores(sink);
+        }
+        while let Some(report) = self.reports.pop_front() {
+            report.deliver(sink);
+            moved = true;
+        }
+        moved
+    }
+
+    /// Returns whether it is worth reading further, if there was one.
+    #[inline]
+    fn take_completion(&mut self, sink: &mut dyn Sink) -> Option<bool> {
+        let (owner, tag, completion) = self.exchange.next_completion()?;
+        match owner {
+            Owner::Link(at) if !completion.status.is_success() => {
+                self.fail(at, Error::new(ErrorKind::PeerFailed, completion.status.to_string()));
+            }
+            Owner::Link(at) if tag == Tag::Receive => return Some(self.receive(at, completion, sink)),
+            Owner::Link(at) => _ = self.with_channel(at, |channel, exchange| channel.acknowledged(exchange, tag)),
+            Owner::Mover(at) => self.piece_finished(at, completion.status),
+            Owner::Nobody | Owner::Knock(_) => {}
+        }
+        Some(true)
+    }
+
+    /// Takes all that has completed so far.
+    fn catch_up(&mut self, sink: &mut dyn Sink) -> bool {
+        (0..self.exchange.hold_completions()).filter_map(|_| self.take_completion(sink)).count() > 0
+    }
+
+    #[inline]
+    fn receive(&mut self, at: usize, completion: Completion, sink: &mut dyn Sink) -> bool {
+        if self.links[at].failure.as_ref().is_some_and(|error| error.kind() == ErrorKind::Protocol) {
+            return true;
+        }
+        let Some((kind, body)) = self.with_channel(at, |channel, _| channel.receive(completion)) else { return true };
+        // SAFETY: the buffer is ours until its release below, and no link ends before that.
+        let (mut body, mut worth_more) = (unsafe { body.bytes() }, true);
+        match (kind, self.links[at].lane) {
+            (Kind::Frames, Some(lane)) => {
+                while let Some(frame) = wire::next_frame(&mut body) {
+                    worth_more = sink.frame(lane, frame, 0);
+                }
+                if !body.is_empty() {
+                    self.fail(at, violation("a frame that is longer than its message"));
+                }
+            }
+            (Kind::Credit, _) if body.is_empty() => {}
+            _ => self.hear(at, kind, body, sink),
+        }
+        self.with_channel(at, |channel, exchange| channel.release(exchange, kind));
+        worth_more
+    }
+
+    /// Deals with the news of connections. A link ends only after all that arrived on it has been delivered, and
+    /// before a new call from its peer is looked at.
+    #[cold]
+    fn do_chores(&mut self, sink: &mut dyn Sink) -> bool {
+        self.exchange.gather();
+        if !self.has_chores() {
+            return false;
+        }
+        self.catch_up(sink);
+        while let Some((owner, change)) = self.exchange.next_change() {
+            match (owner, change) {
+                (Owner::Link(at), Change::Established(reply)) => self.established(at, &reply, sink),
+                (Owner::Link(at), Change::Ended(ending)) => self.ended(at, ending),
+                (Owner::Mover(at), change) => self.mover_changed(at, change, sink),
+                _ => {}
+            }
+        }
+        while !self.failing.is_empty() {
+            let failed = std::mem::take(&mut self.failing);
+            self.catch_up(sink);
+            failed.into_iter().for_each(|at| self.conclude(at, sink));
+        }
+        while let Some(request) = self.exchange.next_request() {
+            self.answer(request);
+        }
+        self.unreachable.drain(..).for_each(|peer| sink.unreachable(peer));
+        true
+    }
+
+    fn conclude(&mut self, at: usize, sink: &mut dyn Sink) {
+        let Some(error) = self.links[at].failure.clone() else { return };
+        match self.links[at].lane {
+            Some(lane) => {
+                self.hang_up(at);
+                sink.lost(lane, error);
+            }
+            None => self.handshake_failed(at, &error),
+        }
+    }
+
+    /// Ends a link's connections, and leaves its place taken.
+    fn hang_up(&mut self, at: usize) {
+        let link = &mut self.links[at];
+        if self.by_peer.get(&link.peer) == Some(&at) {
+            self.by_peer.remove(&link.peer);
+            self.exchange.abandon(link.endpoint, link.channel.take().map(Channel::into_buffer));
+            self.end_reach(at);
+        }
+    }
+
+    pub fn remove(&mut self, at: usize) {
+        self.hang_up(at);
+        self.links.remove(at);
+        [&mut self.staging, &mut self.failing].into_iter().for_each(|list| list.retain(|&other| other != at));
+    }
+
+    /// A poll follows, which deals with what this finds.
+    pub fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        if self.exchange.has_timers() {
+            self.exchange.gather();
+            self.exchange.maintain(now);
+        }
+        if now >= self.next_check {
+            self.next_check = now + self.peer_timeout / CHECKS;
+            moved = self.catch_up(sink);
+            let (timeout, live) = (self.peer_timeout, self.by_peer.values().copied());
+            for at in live.filter(|&at| self.links[at].established).collect::<Vec<_>>() {
+                self.with_channel(at, |channel, exchange| channel.check(exchange, now, timeout));
+                self.call_for_memory(at);
+            }
+        }
+        self.grant_wishes(now);
+        moved
+    }
+
+    pub fn arm(&mut self, now: Instant) -> Duration {
+        if !self.exchange.arm() || self.has_chores() || !self.staging.is_empty() || !self.reports.is_empty() {
+            Duration::ZERO
+        } else if self.exchange.has_timers() || !self.wishes.is_empty() {
+            NAP
+        } else if self.by_peer.is_empty() {
+            Duration::MAX
+        } else {
+            self.next_check.saturating_duration_since(now)
+        }
+    }
+}
+
+impl Settle for Links {
+    fn settle(&mut self) -> bool {
+        self.exchange.settle()
+    }
+}

@@ -1,0 +1,106 @@
+//! A context's registered memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustix::process::{Resource, getrlimit};
+use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
+use weftline_core::{Error, ErrorKind, Result, random};
+
+use crate::dat::abi::{self, Local};
+use crate::dat::{Adapter, Buffer, Pinned, Zone};
+use crate::wire::Key;
+
+/// The most that sends which wait for their receives keep pinned. The rest travel in messages.
+const MAX_OFFERED: u64 = 16 << 30;
+const LINE: usize = 64;
+
+pub struct Realm {
+    pub zone: Arc<Zone>,
+    name: u64,
+    /// Its first line is the *landmark*, which every peer may read. Reads of other landmarks land in its second.
+    scratch: Buffer,
+    /// How many more bytes sends may pin.
+    allowance: Arc<AtomicUsize>,
+}
+
+struct Registered {
+    _pinned: Pinned,
+    key: [u8; Key::LEN],
+    /// What to give back to which allowance.
+    debt: Option<(usize, Arc<AtomicUsize>)>,
+}
+
+impl Registration for Registered {
+    fn key(&self) -> &[u8] {
+        &self.key
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        if let Some((bytes, allowance)) = &self.debt {
+            allowance.fetch_add(*bytes, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Realm {
+    pub fn new(adapter: &'static Adapter) -> Result<Self> {
+        let zone = Zone::new(adapter)?;
+        let scratch = Buffer::new(&zone, 2 * LINE, abi::MEM_PRIV_REMOTE_READ_FLAG)?;
+        // Half of the limit is left for the buffers of new connections.
+        let allowance = getrlimit(Resource::Memlock).current.map_or(MAX_OFFERED, |limit| MAX_OFFERED.min(limit / 2));
+        let allowance = Arc::new(AtomicUsize::new(allowance.try_into().unwrap_or(usize::MAX)));
+        Ok(Self { zone, name: u64::from_le_bytes(random()?), scratch, allowance })
+    }
+
+    fn key(&self, pinned: &Pinned, region: Region, access: Access) -> Key {
+        let (start, len) = (region.start.addr() as u64, region.len as u64);
+        Key { realm: self.name, start, len, context: pinned.remote_context, access }
+    }
+
+    /// A byte that peers read to learn that their writes have landed.
+    pub fn landmark(&self) -> Key {
+        self.key(&self.scratch.pinned, self.scratch.region(0, 1), Access::READ)
+    }
+
+    /// Where a peer's landmark is read to. Nothing looks at it, so any number of reads may share it.
+    pub fn bin(&self) -> Local {
+        self.scratch.pinned.part(LINE, 1)
+    }
+
+    /// # Safety
+    /// The region stays valid for `access` until the result is dropped.
+    unsafe fn pin(&self, region: Region, access: Access) -> Result<Box<Registered>> {
+        let write = abi::MEM_PRIV_REMOTE_WRITE_FLAG | abi::MEM_PRIV_LOCAL_WRITE_FLAG;
+        let rights = [(Access::READ, abi::MEM_PRIV_REMOTE_READ_FLAG), (Access::WRITE, write)];
+        let privileges = rights.into_iter().filter(|right| access.allows(right.0)).map(|right| right.1).sum();
+        // SAFETY: the caller's promise.
+        let pinned = unsafe { Pinned::new(&self.zone, region, privileges) }?;
+        Ok(Box::new(Registered { key: self.key(&pinned, region, access).to_bytes(), _pinned: pinned, debt: None }))
+    }
+}
+
+impl MemoryDomain for Realm {
+    unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
+        let take = |left: usize| left.checked_sub(region.len);
+        if self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_err() {
+            return Err(Error::new(ErrorKind::Limit, "unfinished sends have pinned all that they may"));
+        }
+        // SAFETY: the caller's promise is the same.
+        let pinned = unsafe { self.pin(region, access) };
+        let mut registered = pinned.inspect_err(|_| _ = self.allowance.fetch_add(region.len, Ordering::Relaxed))?;
+        registered.debt = Some((region.len, self.allowance.clone()));
+        Ok(registered)
+    }
+
+    /// Memory that cannot be pinned is served by its owner's worker, and so is every atomic operation.
+    unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
+        if access.allows(Access::DEVICE_ATOMIC) || !(access.allows(Access::READ) || access.allows(Access::WRITE)) {
+            return Ok(None);
+        }
+        // SAFETY: the caller promises more.
+        Ok(unsafe { self.pin(region, access) }.ok().map(|registered| registered as _))
+    }
+}

@@ -1,0 +1,153 @@
+//! What the device does while a peer makes no progress, and what happens where memory cannot be pinned.
+
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use weftline::{Access, ErrorKind, Memory, PeerId, RemoteKey, Request, Tag, Worker};
+use weftline_testkit::bytes;
+
+use super::{PATIENCE, again, assert_passed, builder, deliver, finish, on_each_provider, role, until, worker};
+
+fn share(owner: &Worker, user: &Worker, len: usize, access: Access) -> (Memory, RemoteKey) {
+    let memory = owner.context().register(vec![0; len], access).unwrap();
+    let key = user.context().unpack_key(&memory.pack_key()).unwrap();
+    (memory, key)
+}
+
+fn emulated(worker: &mut Worker, peer: PeerId) -> u64 {
+    worker.endpoint(peer).unwrap().counters().emulated_accesses
+}
+
+/// Waits for a request while no other worker makes progress.
+fn alone(worker: &mut Worker, request: Request) -> Vec<u8> {
+    let completion = worker.wait_timeout(request, PATIENCE).unwrap().expect("it needs the peer's progress");
+    completion.result().unwrap();
+    completion.into_vec().unwrap()
+}
+
+#[test]
+fn puts_gets_and_large_receives_need_no_progress_from_the_other_side() {
+    on_each_provider(|provider| {
+        let mut workers = [0, 1].map(|device| worker(provider, device, &[]));
+        let [caller, called] = &mut workers;
+        deliver(caller, called, 1);
+        for _ in 0..2 {
+            let [active, passive] = &mut workers;
+            let peer = active.add_peer(passive.address());
+            for (len, access) in [(1, Access::WRITE), (20_000, Access::ALL), (1_200_000, Access::ALL)] {
+                let (memory, key) = share(passive, active, len, access);
+                let put = active.put_owned(peer, key.at(0), bytes(2, len), 0);
+                alone(active, put);
+                if access.allows(Access::READ) {
+                    let get = active.get_owned(peer, key.at(0), vec![0; len], 0);
+                    assert!(alone(active, get) == bytes(2, len));
+                }
+                assert!(memory.into_vec() == bytes(2, len));
+            }
+            let back = passive.add_peer(active.address());
+            let sent = passive.send_owned(back, Tag(2), bytes(3, crate::FETCH_FROM), 0);
+            passive.progress();
+            let received = active.recv_owned(Tag(2), vec![0; crate::FETCH_FROM], 0);
+            assert!(alone(active, received) == bytes(3, crate::FETCH_FROM));
+            alone(passive, sent);
+            workers.reverse();
+        }
+    });
+}
+
+#[test]
+fn the_device_serves_again_after_each_refusal() {
+    on_each_provider(|provider| {
+        let [mut active, mut passive] = [0, 1].map(|device| worker(provider, device, &[]));
+        let peer = deliver(&mut active, &mut passive, 1);
+        let [(_good, good_key), (bad, bad_key)] = [(); 2].map(|()| share(&passive, &active, 8, Access::ALL));
+        bad.revoke();
+        for round in 0..4 {
+            let start = [Worker::put_owned, Worker::get_owned][round % 2];
+            let refused = start(&mut active, peer, bad_key.at(0), vec![1; 8], 0);
+            assert_eq!(finish(&mut active, refused, &mut passive).result().unwrap_err().kind(), ErrorKind::Revoked);
+            until(|| {
+                let (before, put) =
+                    (emulated(&mut active, peer), active.put_owned(peer, good_key.at(0), vec![1; 8], 0));
+                finish(&mut active, put, &mut passive).result().unwrap();
+                (emulated(&mut active, peer) == before).then_some(())
+            });
+        }
+        assert_eq!(bad.into_vec(), [0; 8]);
+    });
+}
+
+#[test]
+fn the_key_of_another_context_never_reaches_a_device() {
+    on_each_provider(|provider| {
+        let [mut active, mut passive, third] = [0, 1, 1].map(|device| worker(provider, device, &[]));
+        let peer = deliver(&mut active, &mut passive, 1);
+        let [(_theirs, their_key), (foreign, foreign_key)] =
+            [&passive, &third].map(|owner| share(owner, &active, 8, Access::ALL));
+        let refused = active.put_owned(peer, foreign_key.at(0), vec![1; 8], 0);
+        // Behind a refusal by the device, this would need the peer's progress.
+        let put = active.put_owned(peer, their_key.at(0), vec![1; 8], 0);
+        alone(&mut active, put);
+        assert_eq!(finish(&mut active, refused, &mut passive).result().unwrap_err().kind(), ErrorKind::Revoked);
+        assert_eq!(foreign.into_vec(), [0; 8]);
+        assert_eq!(
+            passive.context().register(vec![0; 8], Access::DEVICE_ATOMIC).unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
+    });
+}
+
+#[test]
+fn a_sleeper_stays_asleep_until_a_call_or_a_message_comes() {
+    on_each_provider(|provider| {
+        let [mut waker, mut sleeper] =
+            [0, 1].map(|device| worker(provider, device, &[("WEFTLINE_UDAPL_PEER_TIMEOUT", "1h")]));
+        let (descriptor, peer) =
+            (sleeper.descriptor().unwrap().try_clone_to_owned().unwrap(), waker.add_peer(sleeper.address()));
+        let wakes = |limit: Duration| {
+            poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit.try_into().unwrap())).unwrap() == 1
+        };
+        for _ in 0..3 {
+            until(|| (sleeper.arm().unwrap() > PATIENCE && !wakes(Duration::from_millis(100))).then_some(()));
+            let sent = waker.send_owned(peer, Tag(1), vec![1], 0);
+            waker.progress();
+            assert!(wakes(PATIENCE));
+            finish(&mut waker, sent, &mut sleeper).result().unwrap();
+        }
+    });
+}
+
+#[test]
+fn the_locked_memory_limit_costs_speed_or_is_named() {
+    let Some(provider) = role() else { return on_each_provider(|provider| assert_passed(again(provider).output())) };
+    let limit = |bytes| setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(8 << 20) }).unwrap();
+    let mut sets = capabilities(None).unwrap();
+    sets.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, sets).unwrap();
+    limit(8 << 20);
+    let [mut active, mut passive, mut late] = [0, 1, 0].map(|device| worker(&provider, device, &[]));
+    let (peer, len) = (deliver(&mut active, &mut passive, 1), 700_000);
+    let (memory, key) = share(&passive, &active, len, Access::ALL);
+    let put = active.put_owned(peer, key.at(0), vec![1], 0);
+    alone(&mut active, put);
+
+    limit(64 << 10);
+    let put = active.put_owned(peer, key.at(0), bytes(2, len), 0);
+    alone(&mut active, put);
+    let get = active.get_owned(peer, key.at(0), vec![0; len], 0);
+    assert!(alone(&mut active, get) == bytes(2, len) && memory.into_vec() == bytes(2, len));
+    let (unpinned, key) = share(&passive, &active, len, Access::ALL);
+    let put = active.put_owned(peer, key.at(0), bytes(3, len), 0);
+    finish(&mut active, put, &mut passive).result().unwrap();
+    assert!(emulated(&mut active, peer) == 1 && unpinned.into_vec() == bytes(3, len));
+    deliver(&mut active, &mut passive, len);
+
+    let peer = late.add_peer(passive.address());
+    let request = late.send_owned(peer, Tag(1), vec![0], 0);
+    let error = finish(&mut late, request, &mut passive).result().unwrap_err();
+    assert!(error.kind() == ErrorKind::Unreachable && error.to_string().contains("ulimit -l"), "{error}");
+    let why = builder(&format!("{provider}0")).build().unwrap().transports().remove(0).unavailable.unwrap();
+    assert!(why.contains("the locked-memory limit is 65536"), "{why}");
+}
