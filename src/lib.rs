@@ -19,6 +19,8 @@ pub fn builder() -> Builder {
     let builder = Builder::empty().declare(&weftline_bootstrap::SETTINGS);
     #[cfg(feature = "shm")]
     let builder = builder.transport(weftline_transport_shm::Shm);
+    #[cfg(feature = "mlx5")]
+    let builder = builder.transport(weftline_transport_verbs::Mlx5);
     #[cfg(feature = "verbs")]
     let builder = builder.transport(weftline_transport_verbs::Verbs);
     #[cfg(feature = "udapl")]

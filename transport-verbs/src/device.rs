@@ -16,6 +16,10 @@ use crate::work::Remote;
 
 /// Reads and atomics in flight on one connection.
 const MAX_READS: i32 = 16;
+const WINDOW: usize = 4 << 20;
+/// Soft-RoCE sends a read's whole answer in one burst, and the kernel drops what its backlog of 1,000 packets cannot hold.
+const SOFTWARE_PACKETS: usize = 256;
+const SOFTWARE_VENDOR: u32 = 0xff_ffff;
 
 pub struct Device {
     /// Such as `mlx5_0:1`.
@@ -24,6 +28,8 @@ pub struct Device {
     pub origins: Vec<Origin>,
     pub mtu: ibv_mtu::Type,
     pub max_transfer: usize,
+    /// The bytes of reads and writes that one lane may have in flight.
+    pub window: usize,
     pub bandwidth: u64,
     pub reads: u8,
     pub atomics: ibv_atomic_cap::Type,
@@ -67,12 +73,15 @@ impl Device {
         let paged =
             ibv_odp_transport_cap_bits::IBV_ODP_SUPPORT_WRITE | ibv_odp_transport_cap_bits::IBV_ODP_SUPPORT_READ;
         let flush_memory = Slab::new(&adapter, 8, ibv_access_flags::IBV_ACCESS_REMOTE_READ)?;
+        let software = limits.vendor_id == SOFTWARE_VENDOR;
+        let window = if software { SOFTWARE_PACKETS * mtu_bytes(attributes.active_mtu) } else { WINDOW };
         Ok(Self {
+            window,
             name: format!("{}:{port}", adapter.name),
             port,
             origins,
             mtu: attributes.active_mtu,
-            max_transfer: tuning.max_transfer.min(attributes.max_msg_sz as usize),
+            max_transfer: tuning.max_transfer.min(attributes.max_msg_sz as usize).min(window / 4),
             bandwidth: discover::bandwidth(&attributes),
             reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, MAX_READS) as u8,
             atomics: limits.atomic_cap,

@@ -43,7 +43,7 @@ pub struct Rail {
     unoffered: usize,
     plain: Plain,
     #[cfg(feature = "mlx5")]
-    direct: Option<mlx5::Direct>,
+    pub direct: Option<mlx5::Direct>,
     pub queues: Arc<Queues>,
     pub pool: Pool,
     /// Where the reads that only flush put their bytes.
@@ -59,7 +59,8 @@ impl Rail {
     }
 
     pub fn with_receives(device: &Device, receives: usize) -> Result<Self> {
-        let (adapter, completions) = (&device.adapter, COMPLETIONS.min(32 * receives + 31).min(device.max_completions));
+        let (adapter, completions) =
+            (&device.adapter, COMPLETIONS.min(32 * receives.max(2 * REFILL) - 1).min(device.max_completions));
         let queues = Arc::new(Queues::new(adapter, completions, receives)?);
         let inbox = Slab::of_buffers(adapter, receives + 1)?;
         let mut rail = Self {

@@ -53,7 +53,7 @@ static RETRIES: Setting<u8> = Setting {
 static MAX_TRANSFER: Setting<usize> = Setting {
     name: "WEFTLINE_VERBS_MAX_TRANSFER",
     default: "1MiB",
-    help: "The longest single RDMA read or write, if the ports allow that much. Longer transfers are split.",
+    help: "The longest single RDMA read or write, from 4k to 1MiB, if the ports allow that much. Longer transfers are split.",
     parse: |text| {
         settings::size(text).and_then(|size| if size >= 4096 { Ok(size) } else { Err("the least is 4k".into()) })
     },

@@ -20,8 +20,6 @@ use crate::rail::{Pair, Rail};
 use crate::setup::Name;
 use crate::work::{Local, Remote, Ticket, Verb, Work};
 
-/// Bytes that one lane may have in flight.
-const WINDOW: usize = 4 << 20;
 const MAX_BUFFERS: usize = 24;
 /// With several lanes, a transfer is cut so that each gets a share, but no finer than this.
 const MIN_STRIPE: usize = 128 << 10;
@@ -190,7 +188,9 @@ impl Jobs {
         let (job, rail) = (&mut self.jobs[index], &mut *site.rail);
         let (whole, is_put) = (bytes_of(job.operation), matches!(job.operation, Native::Put(_)));
         let key = job.key.on(site.remote_rail, matches!(job.operation, Native::Atomic(..)));
-        let open = channel.ready && channel.bytes < WINDOW && rail.has_room(channel.pieces.len());
+        let open = channel.ready
+            && channel.bytes < site.registrar.devices[site.index].window
+            && rail.has_room(channel.pieces.len());
         let (true, Some(key), Some(left), Some(pair)) = (open, key, job.unposted.last_mut(), &channel.pair) else {
             return false;
         };

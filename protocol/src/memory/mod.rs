@@ -5,6 +5,7 @@
 //! serve, and revoking takes each lock in turn.
 
 mod atomic;
+mod export;
 mod key;
 
 use std::collections::{HashMap, hash_map};
@@ -13,6 +14,7 @@ use std::sync::{Arc, Weak};
 
 pub(crate) use atomic::{ATOMIC_CODES, RawAtomic};
 pub use atomic::{Atomic, Word};
+pub use export::ImportedMemory;
 pub(crate) use key::DeviceKeys;
 pub use key::{Remote, RemoteKey};
 use parking_lot::Mutex;
@@ -91,7 +93,7 @@ struct Entry {
     window: Window,
     views: Vec<Weak<View>>,
     /// Lets devices reach it, each with its transport's wire id.
-    _devices: Vec<(u8, Box<dyn Registration>)>,
+    devices: Vec<(u8, Box<dyn Registration>)>,
     /// Tells this region from a later one under the same number.
     serial: u64,
 }
@@ -213,9 +215,7 @@ impl Context {
         }
         let (packed, serial) = (key::pack(id, window, &parts), SERIALS.fetch_add(1, Ordering::Relaxed));
         match self.0.registry.0.lock().entry(id) {
-            hash_map::Entry::Vacant(place) => {
-                place.insert(Entry { window, views: Vec::new(), _devices: devices, serial })
-            }
+            hash_map::Entry::Vacant(place) => place.insert(Entry { window, views: Vec::new(), devices, serial }),
             hash_map::Entry::Occupied(_) => {
                 return Err(Error::new(ErrorKind::Argument, format!("other memory is registered as number {id}")));
             }

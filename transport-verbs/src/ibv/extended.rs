@@ -93,3 +93,21 @@ impl ThreadDomain {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::discover::DeviceList;
+
+    #[test]
+    fn an_extended_queue_opens_on_a_device() {
+        let list = DeviceList::new(crate::ibv::fork::settle());
+        let Some(listed) = list.iter().flat_map(DeviceList::iter).next() else {
+            return weftline_testkit::skip("there is no RDMA device; ci/verbs runs this on soft-RoCE");
+        };
+        let adapter = listed.open(std::ptr::null_mut()).unwrap();
+        // SAFETY: the queue is dropped first.
+        let queue = unsafe { super::create_cq(&adapter.context, 100, std::ptr::null_mut()) }.unwrap();
+        // SAFETY: it is alive.
+        assert!(unsafe { (*queue.raw()).cqe } >= 100);
+    }
+}

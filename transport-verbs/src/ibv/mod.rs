@@ -120,6 +120,8 @@ impl Adapter {
 pub struct Pinned {
     pub local_key: u32,
     pub remote_key: u32,
+    #[cfg(feature = "mlx5")]
+    pub rights: ibv_access_flags,
     _raw: Owned<ibv_mr>,
     _adapter: Arc<Adapter>,
 }
@@ -135,6 +137,8 @@ impl Pinned {
             Ok(Self {
                 local_key: (*raw.raw()).lkey,
                 remote_key: (*raw.raw()).rkey,
+                #[cfg(feature = "mlx5")]
+                rights: access,
                 _raw: raw,
                 _adapter: adapter.clone(),
             })

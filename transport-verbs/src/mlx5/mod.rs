@@ -1,1 +1,157 @@
-//! x
+//! The direct path on ConnectX adapters: our own work requests and completions, on queues that libmlx5 has made.
+
+mod bus;
+mod completions;
+mod doorbell;
+mod keys;
+mod library;
+mod proof;
+mod receives;
+mod sends;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+pub use keys::Exported;
+use rdma_sys::ibv_pd;
+pub use sends::SendQueue;
+use weftline_core::settings::Settings;
+use weftline_core::transport::{Domain, Transport};
+use weftline_core::{Error, ErrorKind, Result};
+
+use self::bus::Hardware;
+use self::completions::CompletionQueue;
+use self::doorbell::{Doorbell, Registers};
+use self::keys::Keys;
+use self::library::Library;
+use self::receives::ReceiveQueue;
+use crate::device::{Device, Opener};
+use crate::discover::Listed;
+use crate::ibv::{Adapter, QueuePair, Queues};
+use crate::work::{Completion, Local};
+use crate::{VerbsDomain, WIRE_ID};
+
+/// The transport `mlx5`. It takes the place of `verbs`, whose settings it reads, and drives any other
+/// maker's ports as that does.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mlx5;
+
+impl Transport for Mlx5 {
+    fn name(&self) -> &'static str {
+        "mlx5"
+    }
+
+    fn wire_id(&self) -> u8 {
+        WIRE_ID
+    }
+
+    fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
+        let domain = VerbsDomain::open(self.name(), settings, Library::load()?)?;
+        if domain.memory.0.devices.iter().all(|device| device.mlx5.is_none()) {
+            return Err(Error::new(ErrorKind::Unavailable, "no port in use belongs to a ConnectX adapter"));
+        }
+        Ok(Box::new(domain))
+    }
+}
+
+impl Opener for Library {
+    fn open(&self, listed: Listed<'_>) -> Result<Arc<Adapter>> {
+        listed.open(if self.drives(listed) { self.open_with_devx(listed) } else { std::ptr::null_mut() })
+    }
+
+    fn prepare(&self, listed: Listed<'_>, device: &mut Device) {
+        if !self.drives(listed) {
+            return;
+        }
+        let (keys, ordinary_flush) = (Keys::probe(*self, device), device.flush);
+        device.flush = keys.flush().unwrap_or(ordinary_flush);
+        device.mlx5 = Some(Extras { library: *self, registers: Registers::new(&device.adapter), keys });
+        if let (Err(why), Some(extras)) = (proof::prove(device), &mut device.mlx5) {
+            (extras.registers, device.flush) = (Err(why), ordinary_flush);
+        }
+    }
+}
+
+/// What a ConnectX port has beyond plain verbs.
+pub struct Extras {
+    library: Library,
+    /// Or why the port is driven through plain verbs.
+    registers: Result<Arc<Registers>>,
+    pub keys: Keys,
+}
+
+impl Extras {
+    pub fn facts(&self) -> [(&'static str, String); 3] {
+        let (path, doorbells) = match &self.registers {
+            Ok(registers) => ("direct".into(), registers.describe()),
+            Err(why) => (format!("plain verbs, as the direct path failed its test: {why}"), "rung by libmlx5"),
+        };
+        [("data path", path), ("doorbells", doorbells.into()), ("exported keys", self.keys.outcome.to_string())]
+    }
+
+    /// Takes a worker's queues over, if the direct path works.
+    pub fn direct(&self, queues: &Queues) -> Option<Result<Direct>> {
+        let (library, registers) = (self.library, self.registers.as_ref().ok()?);
+        let take_over = || {
+            let (completions, receives) = (library.completions(queues)?, library.receives(queues)?);
+            let (completions, receives) = (CompletionQueue::new(completions), ReceiveQueue::new(receives));
+            Ok(Direct { library, completions, receives, doorbell: registers.take() })
+        };
+        Some(take_over())
+    }
+}
+
+/// A worker's direct path on one port. It is dropped after the pairs and before the queues that it is made on.
+pub struct Direct {
+    library: Library,
+    completions: CompletionQueue,
+    receives: ReceiveQueue,
+    doorbell: Doorbell,
+}
+
+// SAFETY: the queues are one worker's, and each ring is flushed before it returns, so the worker may change threads.
+unsafe impl Send for Direct {}
+
+impl Direct {
+    /// Where its queue pairs are made.
+    pub fn domain(&self) -> *mut ibv_pd {
+        self.doorbell.domain()
+    }
+
+    pub fn describe(&self) -> &'static str {
+        self.doorbell.describe()
+    }
+
+    pub fn attach(&mut self, pair: &QueuePair) -> Result<SendQueue> {
+        let layout = self.library.pair(pair)?;
+        self.doorbell.learn(layout.register)?;
+        Ok(SendQueue::new(self.library, &layout, pair.number))
+    }
+
+    #[inline(always)]
+    pub fn ring(&mut self, queue: &mut SendQueue) {
+        // SAFETY: the queue was attached here, so this is its register, and it has just been posted on.
+        unsafe { self.doorbell.ring(&mut Hardware, &queue.take_ring()) }
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, out: &mut VecDeque<Completion>) -> bool {
+        self.completions.poll(&mut self.receives, out)
+    }
+
+    #[inline(always)]
+    pub fn offer(&mut self, index: u16, buffer: Local) {
+        self.receives.offer(index, buffer);
+    }
+
+    pub fn ring_receives(&mut self) {
+        self.receives.ring();
+    }
+
+    /// `events` have been taken since the last call.
+    pub fn arm(&mut self, events: u32) {
+        self.completions.arm(events);
+    }
+}

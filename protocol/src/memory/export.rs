@@ -1,0 +1,86 @@
+//! Lending memory to another function of the same adapter, such as its DPU.
+//!
+//! Version 1 of an exported key is: the version (1 byte), the rights (1), the transport's wire id (1), the length (8),
+//! that transport's key, a checksum (4).
+
+use weftline_core::memory::{Access, Region, Registration};
+use weftline_core::{Error, ErrorKind, Result, checksum, random};
+
+use super::key::{self, Part};
+use super::{Memory, Window};
+use crate::Context;
+
+const VERSION: u8 = 1;
+
+/// Memory of another process, which this context's adapter can reach. Dropping it revokes its key.
+pub struct ImportedMemory {
+    size: usize,
+    packed: Vec<u8>,
+    _registration: Box<dyn Registration>,
+}
+
+fn unsupported() -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        "exported keys are unsupported: no RDMA device in use can read or write this memory",
+    )
+}
+
+impl Memory {
+    /// The bytes with which a process on another function of this adapter can [`import`](Context::import) this
+    /// memory, until it is revoked. They hold a secret. `weftline info` says whether the adapter supports it.
+    pub fn export_key(&self) -> Result<Vec<u8>> {
+        let regions = self.context.0.registry.0.lock();
+        let entry = regions.get(&self.id).filter(|entry| entry.serial == self.serial);
+        let entry = entry.ok_or_else(|| Error::new(ErrorKind::Revoked, "cannot export memory that was revoked"))?;
+        let (transport, registration) = entry.devices.first().ok_or_else(unsupported)?;
+        let start = [VERSION, self.window.access.bits(), *transport];
+        let mut bytes = [&start[..], &(self.size() as u64).to_le_bytes(), &registration.export()?].concat();
+        bytes.extend(checksum(&bytes));
+        Ok(bytes)
+    }
+}
+
+impl Context {
+    /// Reads what [`Memory::export_key`] gave.
+    pub fn import(&self, exported: &[u8]) -> Result<ImportedMemory> {
+        let fields = || {
+            let (body, _) = exported.split_last_chunk().filter(|(body, sum)| checksum(body) == **sum)?;
+            let (&[VERSION, access, transport], rest) = body.split_first_chunk()? else { return None };
+            let (size, key) = rest.split_first_chunk()?;
+            Some((Access::from_bits(access)?, transport, usize::try_from(u64::from_le_bytes(*size)).ok()?, key))
+        };
+        let damaged =
+            || Error::new(ErrorKind::Key, format!("the exported key is damaged, or is not of version {VERSION}"));
+        let (access, transport, size, key) = fields().ok_or_else(damaged)?;
+        let (_, domain) = self.memory_domains().find(|(id, _)| *id == transport).ok_or_else(unsupported)?;
+        let registration = domain.import(key)?;
+        let access = Access::from_bits(access.bits() & (Access::READ | Access::WRITE).bits()).ok_or_else(damaged)?;
+        let window = Window { region: Region::host(std::ptr::null_mut(), size), access };
+        let packed = key::pack(
+            u64::from_le_bytes(random()?),
+            window,
+            &[Part { transport, maps: false, key: registration.key() }],
+        );
+        Ok(ImportedMemory { size, packed, _registration: registration })
+    }
+}
+
+impl ImportedMemory {
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// As [`Memory::pack_key`], for the importer's peers. No worker can serve this memory, so it takes just the
+    /// contiguous puts and gets, without notification, that come through the importer's first RDMA port.
+    pub fn pack_key(&self) -> Vec<u8> {
+        self.packed.clone()
+    }
+}
+
+impl std::fmt::Debug for ImportedMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "ImportedMemory of {} bytes", self.size)
+    }
+}

@@ -1,0 +1,120 @@
+//! Reading completions. An entry is ours when its last byte has an opcode, and an owner bit that says the current lap.
+
+use std::collections::VecDeque;
+
+use rdma_sys::ibv_wc_status::*;
+
+use super::bus::{Bus, Hardware};
+use super::library::CompletionLayout;
+use super::receives::ReceiveQueue;
+use crate::work::Completion;
+
+const BATCH: u32 = 32;
+
+const SENT: u8 = 0;
+const SEND_FAILED: u8 = 13;
+const RECEIVE_FAILED: u8 = 14;
+const EMPTY: u8 = 15;
+/// A short message lies in the entry, or in the first half of an entry of 128 bytes, and not in its buffer.
+const CARRIES_32: u8 = 4;
+const CARRIES_64: u8 = 8;
+const ARMING_DOORBELL: usize = 0x20;
+
+pub struct CompletionQueue {
+    layout: CompletionLayout,
+    consumed: u32,
+    /// An arming with the number that has fired already does nothing.
+    events: u32,
+}
+
+#[cold]
+fn status_of(syndrome: u8) -> u32 {
+    match syndrome {
+        0x01 => IBV_WC_LOC_LEN_ERR,
+        0x02 => IBV_WC_LOC_QP_OP_ERR,
+        0x04 => IBV_WC_LOC_PROT_ERR,
+        0x05 => IBV_WC_WR_FLUSH_ERR,
+        0x10 => IBV_WC_BAD_RESP_ERR,
+        0x11 => IBV_WC_LOC_ACCESS_ERR,
+        0x12 => IBV_WC_REM_INV_REQ_ERR,
+        0x13 => IBV_WC_REM_ACCESS_ERR,
+        0x14 => IBV_WC_REM_OP_ERR,
+        0x15 => IBV_WC_RETRY_EXC_ERR,
+        0x16 => IBV_WC_RNR_RETRY_EXC_ERR,
+        0x22 => IBV_WC_REM_ABORT_ERR,
+        _ => IBV_WC_GENERAL_ERR,
+    }
+}
+
+impl CompletionQueue {
+    pub fn new(layout: CompletionLayout) -> Self {
+        Self { layout, consumed: 0, events: 0 }
+    }
+
+    /// The last 64 bytes of the next entry, and its last byte, if it is ours.
+    #[inline(always)]
+    fn next(&self) -> Option<(*const u8, u8)> {
+        let (entries, stride) = (self.layout.entries, self.layout.stride as usize);
+        let entry = self.layout.start.wrapping_add((self.consumed & (entries - 1)) as usize * stride + stride - 64);
+        // SAFETY: it lies within the queue.
+        let last = unsafe { entry.add(63).read_volatile() };
+        (last >> 4 != EMPTY && (last & 1 != 0) == (self.consumed & entries != 0)).then_some((entry, last))
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, receives: &mut ReceiveQueue, out: &mut VecDeque<Completion>) -> bool {
+        let before = self.consumed;
+        while self.consumed.wrapping_sub(before) < BATCH
+            && let Some((entry, last)) = self.next()
+        {
+            Hardware::after_ownership();
+            // SAFETY: the entry is ours until the record says otherwise.
+            out.extend(unsafe { Self::read(entry, last, receives) });
+            self.consumed = self.consumed.wrapping_add(1);
+        }
+        if self.consumed != before {
+            Hardware::after_ownership();
+            // SAFETY: the record is this queue's.
+            unsafe { Hardware.record(self.layout.records, self.consumed & 0xff_ffff) };
+        }
+        self.consumed != before
+    }
+
+    /// # Safety
+    /// `entry` is what `next` has given.
+    #[inline(always)]
+    unsafe fn read(entry: *const u8, last: u8, receives: &mut ReceiveQueue) -> Option<Completion> {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { &*entry.cast::<[u8; 64]>() };
+        let word = |at: usize| u32::from_be_bytes(bytes.as_chunks().0[at / 4]);
+        let (opcode, queue_pair, index) = (last >> 4, word(56) & 0xff_ffff, (word(60) >> 16) as u16);
+        let status = if opcode >= SEND_FAILED { status_of(bytes[55]) } else { IBV_WC_SUCCESS };
+        if matches!(opcode, SENT | SEND_FAILED) {
+            return Some(Completion { queue_pair, status, id: index, received: false, len: 0, handled: 0 });
+        }
+        let (id, buffer) = matches!(opcode, 1..=4 | RECEIVE_FAILED).then(|| receives.finish(index))??;
+        let len = if status == IBV_WC_SUCCESS { word(44) } else { 0 };
+        // SAFETY: the buffer is free and longer than this, and only an entry of 128 bytes carries 64.
+        unsafe {
+            if last & CARRIES_32 != 0 {
+                std::ptr::copy_nonoverlapping(entry, buffer, 32);
+            } else if last & CARRIES_64 != 0 {
+                std::ptr::copy_nonoverlapping(entry.sub(64), buffer, 64);
+            }
+        }
+        Some(Completion { queue_pair, status, id, received: true, len, handled: 0 })
+    }
+
+    pub fn arm(&mut self, events: u32) {
+        self.events = self.events.wrapping_add(events);
+        let request = (self.events & 3) << 28 | self.consumed & 0xff_ffff;
+        let doorbell = (u64::from(request) << 32 | u64::from(self.layout.number)).to_be();
+        // SAFETY: the record is this queue's, and one 8-byte store to the shared page needs no exclusion.
+        unsafe {
+            Hardware.record(self.layout.records.add(1), request);
+            Hardware.drain();
+            Hardware.word(self.layout.page.add(ARMING_DOORBELL), (&raw const doorbell).cast());
+            Hardware.drain();
+        }
+    }
+}

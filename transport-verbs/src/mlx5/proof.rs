@@ -1,0 +1,80 @@
+//! The direct path's test of itself, on a pair that is connected to itself.
+
+use std::time::{Duration, Instant};
+
+use weftline_core::{Error, ErrorKind, Result};
+
+use crate::device::Device;
+use crate::ibv::{Role, status_text};
+use crate::outbox::{Outbox, RECORD_HEAD, first_record, kind};
+use crate::rail::Rail;
+use crate::work::{Completion, Verb, Work};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The outbox is dropped before its rail.
+pub struct Mirror {
+    pub outbox: Outbox,
+    pub rail: Rail,
+}
+
+impl Mirror {
+    pub fn new(device: &Device, mut rail: Rail) -> Result<Self> {
+        let (pair, origin) = (rail.pair(device, Role::Messages)?, device.origins[0]);
+        let terms = device.terms(device.mtu, device.reads, 0);
+        pair.handle.connect(&device.way(&origin, &origin.location)?, pair.handle.number, &terms)?;
+        Ok(Self { outbox: Outbox::new(pair), rail })
+    }
+
+    /// The next receive, or with `received` false the next completion of any kind.
+    pub fn next(&mut self, received: bool) -> Result<Completion> {
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            match self.rail.pending.pop_front() {
+                Some(done) if done.status != 0 => {
+                    return Err(failure(format!("a request completed with {}", status_text(done.status))));
+                }
+                Some(done) if done.received || !received => return Ok(done),
+                Some(done) => self.outbox.completed(&mut self.rail, done.id),
+                None if self.rail.pull() => {}
+                None => std::thread::yield_now(),
+            }
+        }
+        Err(failure(format!("nothing came back in {PATIENCE:?}")))
+    }
+
+    /// Sends `len` bytes in all, and checks what arrives.
+    pub fn echo(&mut self, len: usize) -> Result<()> {
+        let message: Vec<u8> = (RECORD_HEAD..len).map(|at| (at * 7 + len) as u8).collect();
+        let room =
+            self.outbox.reserve(&mut self.rail, message.len()).ok_or_else(|| failure("there was no room".into()))?;
+        room.copy_from_slice(&message);
+        self.outbox.commit(kind::FRAME, message.len());
+        self.outbox.post(&mut self.rail);
+        let done = self.next(true)?;
+        // SAFETY: the buffer is recycled afterwards.
+        let right = first_record(unsafe { self.rail.unhandled(&done) }) == Some((kind::FRAME, &message));
+        self.rail.recycle(done.id);
+        self.rail.refill();
+        right.then_some(()).ok_or_else(|| failure(format!("a message of {len} bytes came back changed")))
+    }
+}
+
+fn failure(why: String) -> Error {
+    Error::new(ErrorKind::Unavailable, why)
+}
+
+/// Sends a message that comes back in its completion, one of several blocks and one from a buffer, and reads through
+/// the flush key.
+pub fn prove(device: &Device) -> Result<()> {
+    device.mlx5.iter().try_for_each(|extras| extras.registers.clone().map(drop))?;
+    let mut mirror = Mirror::new(device, Rail::with_receives(device, 4)?)?;
+    [16, 200, 1000].into_iter().try_for_each(|len| mirror.echo(len))?;
+    let work =
+        Work { verb: Verb::Read(device.flush), local: mirror.rail.scratch.first(8), inline: false, signalled: true };
+    // SAFETY: the pair has room, and is destroyed before the scratch buffer.
+    let ticket = unsafe { mirror.rail.post(&mut mirror.outbox.pair, work) };
+    mirror.rail.ring(&mut mirror.outbox.pair).map_err(|cause| Error::system("post a read", cause))?;
+    while mirror.next(false)?.id != ticket {}
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! Writing work requests. A request is a run of 16-byte segments that starts on a 64-byte block and may wrap round
+//! the queue's end. Every number in it is big-endian.
+
+use weftline_core::memory::copy;
+
+use super::doorbell::Ring;
+use super::library::{Library, PairLayout};
+use crate::ibv::QKEY;
+use crate::work::{Remote, Ticket, Verb, Work};
+
+pub const BLOCK: usize = 64;
+const SEGMENT: usize = 16;
+
+const WRITE: u32 = 0x08;
+const SEND: u32 = 0x0a;
+const READ: u32 = 0x10;
+const COMPARE_SWAP: u32 = 0x11;
+const FETCH_ADD: u32 = 0x12;
+const SIGNALLED: u64 = 8;
+const INLINE: u32 = 1 << 31;
+const LONG_VECTOR: u32 = 1 << 31;
+
+/// libmlx5 sizes the queue for its depth in requests of the largest size, so counting requests keeps it from overflowing.
+pub struct SendQueue {
+    start: *mut u8,
+    mask: usize,
+    record: *mut u32,
+    register: *mut u8,
+    /// The pair's number, where a control segment has it.
+    number: u32,
+    /// Blocks written, and blocks that have been rung.
+    head: u16,
+    rung: u16,
+    last: u16,
+    library: Library,
+}
+
+// SAFETY: the queue belongs to the pair that this lies beside.
+unsafe impl Send for SendQueue {}
+
+impl SendQueue {
+    pub fn new(library: Library, layout: &PairLayout, number: u32) -> Self {
+        let (start, mask) = (layout.sends.start, layout.sends.entries as usize * BLOCK - 1);
+        let (record, register) = (layout.records.wrapping_add(1), layout.register.start);
+        Self { start, mask, record, register, number: number << 8, head: 0, rung: 0, last: 0, library }
+    }
+
+    /// Writes a segment at `offset`, which may lie past the end.
+    ///
+    /// # Safety
+    /// The adapter has finished with that place.
+    #[inline(always)]
+    unsafe fn put(&mut self, offset: usize, words: [u64; 2]) {
+        // SAFETY: the caller's promise, and the mask keeps it inside.
+        unsafe { self.start.add(offset & self.mask).cast::<[u64; 2]>().write(words.map(u64::to_be)) }
+    }
+
+    /// # Safety
+    /// The pair has room, and inline bytes are valid and no more than it takes.
+    #[inline(always)]
+    pub unsafe fn post(&mut self, Work { verb, local, inline, signalled }: Work<'_>) -> Ticket {
+        let (ticket, first) = (self.head, usize::from(self.head) * BLOCK);
+        let place = |Remote { address, key }| [address, u64::from(key) << 32];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (opcode, segments): (_, &[[u64; 2]]) = match verb {
+                Verb::Send => (SEND, &[]),
+                Verb::Datagram(way, to) => (SEND, &self.vector(way, to)),
+                Verb::Write(to) => (WRITE, &[place(to)]),
+                Verb::Read(from) => (READ, &[place(from)]),
+                Verb::FetchAdd(word, operand) => (FETCH_ADD, &[place(word), [operand, 0]]),
+                Verb::CompareSwap(word, expected, new) => (COMPARE_SWAP, &[place(word), [new, expected]]),
+            };
+            let mut end = first + SEGMENT;
+            for &segment in segments {
+                self.put(end, segment);
+                end += SEGMENT;
+            }
+            // To the adapter a length of 0 means 2 GiB, so no bytes are no segment.
+            if inline {
+                self.put_inline(end & self.mask, local.start, local.len);
+                end += (4 + local.len).next_multiple_of(SEGMENT);
+            } else if local.len > 0 {
+                self.put(
+                    end,
+                    [(local.len as u64) << 32 | u64::from(local.key), local.start.expose_provenance() as u64],
+                );
+                end += SEGMENT;
+            }
+            let (what, whose) = (u32::from(ticket) << 8 | opcode, self.number | ((end - first) / SEGMENT) as u32);
+            self.put(first, [u64::from(what) << 32 | u64::from(whose), (u64::from(signalled) * SIGNALLED) << 32]);
+            (self.last, self.head) = (ticket, end.div_ceil(BLOCK) as u16);
+        }
+        ticket
+    }
+
+    /// # Safety
+    /// As for `post`.
+    #[inline(always)]
+    unsafe fn put_inline(&mut self, offset: usize, bytes: *const u8, len: usize) {
+        let before_end = len.min(self.mask + 1 - offset - 4);
+        // SAFETY: the caller's promise, and what does not fit before the end goes to the start.
+        unsafe {
+            self.start.add(offset).cast::<u32>().write((INLINE | len as u32).to_be());
+            copy(bytes, self.start.add(offset + 4), before_end);
+            if before_end < len {
+                std::ptr::copy_nonoverlapping(bytes.add(before_end), self.start, len - before_end);
+            }
+        }
+    }
+
+    /// Without a vector the datagram goes nowhere, and is as good as lost.
+    #[cold]
+    fn vector(&self, way: &crate::ibv::Destination, to: u32) -> [[u64; 2]; 3] {
+        let words = |segment: [u8; 16]| [0, 1].map(|at| u64::from_be_bytes(segment.as_chunks().0[at]));
+        let mut vector = self.library.vector(way).unwrap_or_default().map(words);
+        vector[0] = [u64::from(QKEY) << 32, u64::from(LONG_VECTOR | to) << 32 | vector[0][1] & 0xffff_ffff];
+        vector
+    }
+
+    /// Describes what has been written since the last ring.
+    #[inline(always)]
+    pub fn take_ring(&mut self) -> Ring {
+        let lone = std::mem::replace(&mut self.rung, self.head) == self.last;
+        let lone_len = if lone { usize::from(self.head.wrapping_sub(self.last)) * BLOCK } else { 0 };
+        let (last, plain) = ((usize::from(self.last) * BLOCK) & self.mask, self.register);
+        Ring { record: self.record, counter: self.head, queue: self.start, mask: self.mask, last, lone_len, plain }
+    }
+}
