@@ -3,7 +3,7 @@
 #![expect(missing_docs, reason = "criterion's macro makes a public function")]
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use weftline::{Pattern, PeerId, Result, SendOptions, Tag, Worker};
+use weftline::{Context, Pattern, PeerId, Result, SendOptions, Tag, Worker};
 
 const SIZES: [usize; 4] = [8, 4 << 10, 64 << 10, 1 << 20];
 const WINDOW: usize = 32;
@@ -18,12 +18,11 @@ fn serve(mut worker: Worker, peer: PeerId) {
     }
 }
 
-fn measure(criterion: &mut Criterion, transport: &str) -> Result<()> {
-    let context = weftline::builder().set("WEFTLINE_TRANSPORTS", transport).build()?;
+fn measure(criterion: &mut Criterion, context: &Context, label: String) -> Result<()> {
     let (mut worker, mut server) = (context.worker()?, context.worker()?);
     let (peer, client) = (worker.add_peer(server.address()), server.add_peer(worker.address()));
     let server = std::thread::spawn(move || serve(server, client));
-    let (mut group, answer) = (criterion.benchmark_group(transport), Pattern::any_tag().source(peer));
+    let (mut group, answer) = (criterion.benchmark_group(label), Pattern::any_tag().source(peer));
     let asking = |len: usize| SendOptions::tagged(Tag(0)).user_data(len as u64);
     for size in SIZES {
         let mut buffer = vec![1; size];
@@ -53,10 +52,15 @@ fn measure(criterion: &mut Criterion, transport: &str) -> Result<()> {
 }
 
 fn transports(criterion: &mut Criterion) {
-    for transport in weftline::context().expect("the settings are right").transports() {
-        match transport.unavailable {
-            None => measure(criterion, transport.name).expect("the transport opens"),
-            Some(why) => println!("{} is skipped: {why}", transport.name),
+    let named = |name| weftline::builder().set("WEFTLINE_TRANSPORTS", name).build().expect("the settings are right");
+    // Each is opened alone, since one may take another's place.
+    for name in named("all").transports().into_iter().map(|transport| transport.name) {
+        let context = named(name);
+        let transport =
+            context.transports().into_iter().find(|transport| transport.name == name).expect("it is listed");
+        match &transport.unavailable {
+            None => measure(criterion, &context, weftline_benches::label(&transport)).expect("the transport opens"),
+            Some(why) => println!("{name} is skipped: {why}"),
         }
     }
 }

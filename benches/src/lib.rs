@@ -36,3 +36,10 @@ pub fn unexpected_matches(depth: u32) -> impl FnMut() {
         queue.push(key, message);
     }
 }
+
+/// A transport's name, with the devices that it uses.
+pub fn label(transport: &weftline::TransportInfo) -> String {
+    let used = transport.devices.iter().filter(|device| device.unusable.is_none());
+    let names = used.map(|device| device.name.as_str()).collect::<Vec<_>>().join(" and ");
+    if names.is_empty() { transport.name.into() } else { format!("{} on {names}", transport.name) }
+}

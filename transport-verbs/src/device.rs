@@ -59,10 +59,7 @@ impl Device {
         let unusable = |why| Error::new(ErrorKind::Unavailable, why);
         let attributes = adapter.port(port).map_err(|cause| adapter.error("query a port", cause))?;
         if attributes.state != ibv_port_state::IBV_PORT_ACTIVE {
-            return Err(unusable(format!(
-                "the port is not active: its state is {}",
-                discover::state_text(&attributes)
-            )));
+            return Err(unusable(format!("the port is not active, but {}", discover::state_text(&attributes))));
         }
         let origins = discover::origins(&adapter, port, &attributes, gid).map_err(unusable)?;
         let all = extended::query_device(&adapter.context).map_err(|cause| adapter.error("query the device", cause))?;
@@ -128,7 +125,7 @@ impl Device {
     pub fn ailment(&self) -> String {
         match self.adapter.port(self.port) {
             Ok(port) if port.state == ibv_port_state::IBV_PORT_ACTIVE => String::new(),
-            Ok(port) => format!("; {} is in the state {}", self.name, discover::state_text(&port)),
+            Ok(port) => format!("; {} is {}", self.name, discover::state_text(&port)),
             Err(cause) => format!("; {} does not answer: {cause}", self.name),
         }
     }

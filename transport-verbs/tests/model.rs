@@ -146,7 +146,7 @@ fn each_outcome_of_the_probe_is_reported_as_the_context_finds_it() {
 #[test]
 fn another_function_reaches_exported_memory_until_it_is_revoked() {
     if common::role().is_none() {
-        return drop(run(Fabric::builder().devices(3), ""));
+        return assert!(run(Fabric::builder().devices(3), "").doorbells > 0);
     }
     let (mut ends, host) = (across(), direct("mlx5_2").build().unwrap());
     check_carry(&mut ends, 8);
@@ -184,7 +184,7 @@ fn without_blueflame_the_plain_doorbell_is_rung() {
 #[test]
 fn a_direct_path_that_fails_its_test_gives_way_to_plain_verbs() {
     if common::role().is_none() {
-        return drop(run(Fabric::builder().max_message(512), ""));
+        return assert!(run(Fabric::builder().max_message(512), "").doorbells > 0);
     }
     let mut ends = across();
     check_carry(&mut ends, 100);
@@ -198,7 +198,7 @@ fn a_direct_path_that_fails_its_test_gives_way_to_plain_verbs() {
 #[test]
 fn transfers_are_split_at_the_ports_longest_message() {
     if common::role().is_none() {
-        return drop(run(Fabric::builder().max_message(16 << 10), ""));
+        return assert!(run(Fabric::builder().max_message(16 << 10), "").doorbells > 0);
     }
     let mut ends = across();
     check_carry(&mut ends, 3_000_001);

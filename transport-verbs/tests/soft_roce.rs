@@ -84,7 +84,7 @@ fn a_link_that_goes_down_ends_both_sides_operations_and_serves_again_once_it_is_
     let down = change("ip link set veth1 down", LINK_UP);
     for (End { worker, peer }, port) in ends.iter_mut().zip(["rxe0:1", "rxe1:1"]) {
         let error = worker.recv(Pattern::any_tag().source(*peer), &mut []).unwrap_err();
-        assert_has(&error, ErrorKind::PeerFailed, &[port, "(status ", "PORT_DOWN"]);
+        assert_has(&error, ErrorKind::PeerFailed, &[port, "(status ", "is down"]);
     }
     assert_has(&on("rxe1").build().unwrap().worker().unwrap_err(), ErrorKind::Unavailable, &["rxe1:1", "not active"]);
     drop(down);

@@ -64,6 +64,8 @@ impl End {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !stopped.load(Ordering::Relaxed) {
+                    // A wait returns at once while a completion is ready.
+                    self.worker.progress();
                     self.worker.wait_for_activity(Some(Duration::from_millis(10)));
                 }
             });
