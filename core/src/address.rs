@@ -3,6 +3,9 @@
 //! Version 1 is: the version (1 byte), the secret (16), any number of hints, and a checksum (4).
 //! A hint is its transport's wire id (1), its length (1) and its bytes. Each transport's hints come
 //! best first and stand alone, so an address with its later hints left out is still an address.
+//!
+//! A *name* is such an address in exactly 64 bytes: its version, the secret, hints, zeros, and half a checksum.
+//! There a hint's id (3 bits) and length (5) share a byte, or follow the byte 1 if either is too large for that.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,6 +16,10 @@ use crate::{Error, ErrorKind, Result, Secret, WorkerId};
 const VERSION: u8 = 1;
 const CORE: usize = 17;
 const CHECKSUM: usize = 4;
+/// Version 1, with a bit that tells a name from an address.
+const NAME_VERSION: u8 = 0x81;
+const NAME_BODY: usize = Address::NAME_LEN - 2;
+const LONG_HEAD: u8 = 1;
 
 /// One way to make first contact with a worker, in a form that only its transport reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +42,9 @@ pub struct Address {
 impl Address {
     /// No address is longer than this.
     pub const MAX_LEN: usize = 8192;
+
+    /// The length of every [name](Self::to_name).
+    pub const NAME_LEN: usize = 64;
 
     /// Builds an address, leaving out the hints that do not fit.
     #[doc(hidden)]
@@ -82,6 +92,57 @@ impl Address {
         &self.bytes
     }
 
+    /// A short form of fixed length, with the best hints that fit: each transport's first before any second.
+    /// They serve for first contact, and the handshake brings the rest.
+    pub fn to_name(&self) -> [u8; Self::NAME_LEN] {
+        let mut counts = [0; 256];
+        let mut place = |hint: (u8, _)| {
+            counts[usize::from(hint.0)] += 1;
+            (counts[usize::from(hint.0)], hint)
+        };
+        let mut hints: Vec<_> = self.all_hints().map(&mut place).collect();
+        hints.sort_by_key(|&(place, _)| place);
+        let (mut bytes, mut absent) = ([&[NAME_VERSION], &self.bytes[1..CORE]].concat(), Vec::new());
+        for (place, (transport, hint)) in hints {
+            let head = match (transport, hint.len() as u8) {
+                (1..8, len @ ..32) => vec![transport << 5 | len],
+                (_, len) => vec![LONG_HEAD, transport, len],
+            };
+            if bytes.len() + head.len() + hint.len() <= NAME_BODY && !absent.contains(&transport) {
+                bytes.extend(head.iter().chain(hint));
+            } else if place == 1 {
+                // Later hints may lean on the first.
+                absent.push(transport);
+            }
+        }
+        bytes.resize(NAME_BODY, 0);
+        bytes.extend(checksum(&bytes));
+        std::array::from_fn(|i| bytes[i])
+    }
+
+    /// Reads what [`to_name`](Self::to_name) gave. It leads to the same worker as the whole address.
+    pub fn from_name(name: &[u8; Self::NAME_LEN]) -> Result<Self> {
+        let (body, sum) = name.split_at(NAME_BODY);
+        if name[0] != NAME_VERSION {
+            let message = format!("the name starts with {:#04x}, and this build reads {NAME_VERSION:#04x}", name[0]);
+            return Err(Error::new(ErrorKind::Address, message + "; it is of another version, or not weftline's"));
+        }
+        if !checksum(body).starts_with(sum) {
+            return Err(damaged("its checksum is wrong, so it was changed on the way"));
+        }
+        let (mut rest, mut hints) = (&body[CORE..], Vec::new());
+        while let [head @ 1..=u8::MAX, tail @ ..] = rest {
+            rest = tail;
+            let hint = match *head {
+                LONG_HEAD => next_hint(&mut rest),
+                head => rest.split_off(..usize::from(head & 31)).map(|bytes| (head >> 5, bytes)),
+            };
+            let (transport, bytes) = hint.ok_or_else(|| damaged("its last hint is incomplete"))?;
+            hints.push(Hint { transport, bytes: bytes.into() });
+        }
+        Ok(Self::new(secret_of(name), &hints))
+    }
+
     /// The name of the worker that this address leads to.
     #[doc(hidden)]
     pub fn id(&self) -> WorkerId {
@@ -96,8 +157,12 @@ impl Address {
     /// One transport's hints, best first.
     #[doc(hidden)]
     pub fn hints(&self, transport: u8) -> impl Iterator<Item = &[u8]> {
+        self.all_hints().filter(move |hint| hint.0 == transport).map(|hint| hint.1)
+    }
+
+    fn all_hints(&self) -> impl Iterator<Item = (u8, &[u8])> {
         let mut rest = &self.bytes[CORE..self.bytes.len() - CHECKSUM];
-        std::iter::from_fn(move || next_hint(&mut rest)).filter(move |hint| hint.0 == transport).map(|hint| hint.1)
+        std::iter::from_fn(move || next_hint(&mut rest))
     }
 }
 
@@ -185,7 +250,38 @@ mod tests {
         assert_eq!(Address::from_bytes(address.as_bytes()).unwrap().hints(2).count(), 81);
     }
 
+    #[test]
+    fn a_name_keeps_each_transports_first_hint_before_any_second() {
+        let hints = [(1, 0), (3, 24), (3, 24), (4, 20), (4, 1), (2, 7), (2, 19), (2, 7), (2, 7), (200, 0)];
+        let hints = hints.map(|(transport, len)| Hint { transport, bytes: vec![9; len] });
+        let short = Address::from_name(&Address::new(Secret([7; 16]), &hints).to_name()).unwrap();
+        let kept: Vec<_> = short.all_hints().map(|(transport, bytes)| (transport, bytes.len())).collect();
+        assert_eq!(kept, [(1, 0), (3, 24), (2, 7), (200, 0), (2, 7)]);
+        assert_eq!(short.id(), sample().id());
+    }
+
+    #[test]
+    fn every_flipped_bit_of_a_name_is_refused() {
+        for bit in 0..Address::NAME_LEN * 8 {
+            let mut name = sample().to_name();
+            name[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(Address::from_name(&name).unwrap_err().kind(), ErrorKind::Address);
+        }
+    }
+
     proptest! {
+        #[test]
+        fn a_name_holds_hints_of_its_address_in_their_order(hints in prop::collection::vec((0..10u8, 0..40usize), 0..9)) {
+            let hints: Vec<_> = (1..).zip(hints).map(|(at, (transport, len))| Hint { transport, bytes: vec![at; len] }).collect();
+            let whole = Address::new(Secret([3; 16]), &hints);
+            let short = Address::from_name(&whole.to_name()).unwrap();
+            prop_assert_eq!(short.all_hints().count() == 0, hints.is_empty());
+            for transport in 0..10 {
+                let mut rest = whole.hints(transport);
+                prop_assert!(short.hints(transport).all(|kept| rest.any(|hint| hint == kept)));
+            }
+        }
+
         #[test]
         fn arbitrary_hints_under_a_right_checksum_are_whole_or_refused(hints in prop::collection::vec(0..4u8, 0..12)) {
             let mut bytes = [vec![VERSION; CORE], hints.clone()].concat();

@@ -1,10 +1,10 @@
 //! The handshake on a new stream socket: both ends prove that they know the called worker's secret
-//! without sending it, and the caller says who it is.
+//! without sending it, and each hands over its whole address.
 //!
 //! | message | from | holds |
 //! |---|---|---|
 //! | hello | caller | magic with the wire version, a nonce, a proof |
-//! | welcome | called | a nonce, a proof over both nonces |
+//! | welcome | called | a length, a nonce, its address enciphered, a proof over both nonces |
 //! | introduction | caller | a length, then enciphered: a note and the caller's address; a proof |
 //! | verdict | called | accepted or not, a note, a proof |
 //!
@@ -25,6 +25,8 @@ use crate::{Address, Error, ErrorKind, Result, Secret, WorkerId, random};
 const MAGIC: [u8; 8] = *b"weftlin\x01";
 const NONCE: usize = 16;
 const PROOF: usize = 32;
+/// The length of the address in a welcome, and its complement.
+const WELCOME_LEN: usize = 4;
 const NOTE: usize = size_of::<Note>();
 
 /// A few bytes that each side's transport tells the other.
@@ -80,6 +82,8 @@ pub struct Handshake {
     calling: bool,
     key: [u8; 32],
     nonces: [[u8; NONCE]; 2],
+    /// The called side's, until it has been sent.
+    own: Option<Address>,
     peer: Option<Address>,
     note: Note,
     inbox: Vec<u8>,
@@ -97,13 +101,14 @@ impl Handshake {
 
     /// The side that was called.
     pub fn answer(own: &Address) -> Self {
-        Self::new(own.secret(), Stage::AwaitingHello, None)
+        Self { own: Some(own.clone()), ..Self::new(own.secret(), Stage::AwaitingHello, None) }
     }
 
     fn new(secret: Secret, stage: Stage, peer: Option<Address>) -> Self {
         let key = blake3::derive_key("weftline 1 handshake", &secret.0);
         let calling = peer.is_some();
-        Self { stage, calling, key, nonces: [[0; NONCE]; 2], peer, note: 0, inbox: Vec::new(), outbox: Vec::new() }
+        let (inbox, outbox) = (Vec::new(), Vec::new());
+        Self { stage, calling, key, nonces: [[0; NONCE]; 2], own: None, peer, note: 0, inbox, outbox }
     }
 
     /// How far it is.
@@ -117,6 +122,7 @@ impl Handshake {
     }
 
     /// The other end: known to a caller from the start, and to the called side from `Proven` on.
+    /// From then on it has every hint, even if the call was made to a short name.
     pub fn peer(&self) -> Option<&Address> {
         self.peer.as_ref()
     }
@@ -140,7 +146,7 @@ impl Handshake {
     pub fn proceed(&mut self, own: &Address, note: Note) {
         if self.calling {
             let mut sealed = [&note.to_le_bytes(), own.as_bytes()].concat();
-            self.encipher(&mut sealed);
+            self.encipher(b"introduction pad", &mut sealed);
             self.queue(b"introduction", &[&(sealed.len() as u16).to_le_bytes()[..], &sealed].concat());
             self.stage = Stage::AwaitingVerdict;
         } else {
@@ -200,7 +206,12 @@ impl Handshake {
                 return Err(stranger());
             }
             (Stage::AwaitingHello, _) => MAGIC.len() + NONCE + PROOF,
-            (Stage::AwaitingWelcome, _) => NONCE + PROOF,
+            // Its length is checked first, so that a stranger's greeting is not taken for a long one.
+            (Stage::AwaitingWelcome, &[low, high, not_low, not_high, ..]) => match u16::from_le_bytes([low, high]) {
+                len if [!low, !high] == [not_low, not_high] => WELCOME_LEN + NONCE + usize::from(len) + PROOF,
+                _ => return Err(stranger()),
+            },
+            (Stage::AwaitingWelcome, _) => WELCOME_LEN,
             (Stage::AwaitingIntroduction, &[low, high, ..]) => match usize::from(u16::from_le_bytes([low, high])) {
                 len if (NOTE..=NOTE + Address::MAX_LEN).contains(&len) => 2 + len + PROOF,
                 _ => return Err(stranger()),
@@ -223,18 +234,26 @@ impl Handshake {
                 verify(self, b"hello")?;
                 let nonce = random()?;
                 self.nonces[1] = nonce;
-                self.queue(b"welcome", &nonce);
+                let mut sealed = self.own.take().ok_or_else(stranger)?.as_bytes().to_vec();
+                self.encipher(b"welcome pad", &mut sealed);
+                let len = sealed.len() as u16;
+                self.queue(b"welcome", &[&len.to_le_bytes()[..], &(!len).to_le_bytes(), &nonce, &sealed].concat());
                 Stage::AwaitingIntroduction
             }
             Stage::AwaitingWelcome => {
-                self.nonces[1].copy_from_slice(body);
+                let (nonce, sealed) = body[WELCOME_LEN..].split_at(NONCE);
+                self.nonces[1].copy_from_slice(nonce);
                 verify(self, b"welcome")?;
+                let mut plain = sealed.to_vec();
+                self.encipher(b"welcome pad", &mut plain);
+                let whole = Address::from_bytes(&plain)?;
+                *self.peer.as_mut().filter(|called| called.id() == whole.id()).ok_or_else(stranger)? = whole.clone();
                 Stage::Proven
             }
             Stage::AwaitingIntroduction => {
                 verify(self, b"introduction")?;
                 let mut plain = body[2..].to_vec();
-                self.encipher(&mut plain);
+                self.encipher(b"introduction pad", &mut plain);
                 self.note = note_at(&plain);
                 self.peer = Some(Address::from_bytes(&plain[NOTE..])?);
                 Stage::Proven
@@ -265,10 +284,10 @@ impl Handshake {
         self.outbox.extend(body.iter().chain(proof.as_bytes()));
     }
 
-    /// Its own inverse. The pad depends on both nonces and is used for one message.
-    fn encipher(&self, bytes: &mut [u8]) {
+    /// Its own inverse. The pad depends on both nonces and the label, and is used for one message.
+    fn encipher(&self, label: &[u8], bytes: &mut [u8]) {
         let mut pad = vec![0; bytes.len()];
-        self.hasher(b"pad").finalize_xof().fill(&mut pad);
+        self.hasher(label).finalize_xof().fill(&mut pad);
         bytes.iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
     }
 }
@@ -337,6 +356,15 @@ mod tests {
         assert_eq!((called.peer(), called.note(), caller.note()), (Some(&address(1)), 10, 11));
         assert_eq!(caller.token(), called.token());
         assert!(said.windows(16).all(|run| run != [1; 16] && run != [2; 16]));
+    }
+
+    #[test]
+    fn a_call_to_a_short_name_brings_the_whole_address() {
+        let whole = Address::new(Secret([2; 16]), &vec![crate::Hint { transport: 2, bytes: vec![5; 20] }; 9]);
+        let mut caller = Handshake::call(&Address::from_name(&whole.to_name()).unwrap()).unwrap();
+        assert_eq!(caller.peer().unwrap().hints(2).count(), 2);
+        run(&mut caller, &mut Handshake::answer(&whole)).unwrap();
+        assert_eq!(caller.peer(), Some(&whole));
     }
 
     #[test]

@@ -48,6 +48,21 @@ pub fn unacknowledged(socket: RawFd) -> u64 {
     bytes.unsigned_abs().into()
 }
 
+/// How much more the kernel would charge to the socket's send buffer without refusing a write, at the least.
+pub fn room(socket: RawFd) -> usize {
+    const SO_MEMINFO: libc::c_int = 55;
+    let mut set = [libc::pollfd { fd: socket, events: libc::POLLOUT, revents: 0 }];
+    let (mut words, mut len) = ([0u32; 6], 24);
+    // SAFETY: the kernel writes at most `len` bytes to `words`, and the one entry of `set`.
+    let writable = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, SO_MEMINFO, words.as_mut_ptr().cast(), &mut len);
+        libc::poll(set.as_mut_ptr(), 1, 0) == 1
+    };
+    // A socket that polls as writable takes one short write, whatever its figures say.
+    let [.., limit, _, queued] = words;
+    if writable { (limit.saturating_sub(queued) as usize / 2).clamp(4 << 10, 128 << 10) } else { 0 }
+}
+
 /// What `bytes_acked` will be once all that has been written so far is acknowledged.
 pub fn written(socket: &Socket) -> u64 {
     loop {

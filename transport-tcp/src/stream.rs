@@ -30,6 +30,8 @@ const STAGE_LIMIT: usize = 64 << 10;
 pub const SCRATCH: usize = 128 << 10;
 /// From this many bytes on, the rest of a frame is read straight to where it belongs.
 const DIRECT_FROM: usize = 8 << 10;
+/// More than the kernel charges a socket's buffer for one packet's bookkeeping.
+const WRITE_OVERHEAD: usize = 2 << 10;
 const READS_A_POLL: usize = 16;
 
 /// What a read of a socket found.
@@ -60,6 +62,8 @@ pub struct Stream {
     wrote_in: u64,
     /// The last write found the socket full.
     pub blocked: bool,
+    /// How much the socket's buffer is known to take, less what each write since may have used of it.
+    room: usize,
     /// The last question whether a frame would go at once was answered with no.
     refused: bool,
     /// Why writing failed. Reading goes on, as what arrived before is still due.
@@ -97,6 +101,7 @@ impl Stream {
             reported: 0,
             wrote_in: 0,
             blocked: false,
+            room: 0,
             refused: false,
             broken: None,
             carry: Vec::new(),
@@ -206,10 +211,10 @@ impl Stream {
         if end > self.edge {
             self.look();
         }
-        // A socket that polls as writable has a third of its buffer free, so a short write is whole.
-        let mut set = [rustix::event::PollFd::new(&self.socket, rustix::event::PollFlags::OUT)];
-        let mut writable = || rustix::event::poll(&mut set, Some(&Default::default())) == Ok(1);
-        self.refused = !(self.written == self.accepted && end <= self.edge && writable());
+        if self.room < len + WRITE_OVERHEAD {
+            self.room = health::room(self.socket.as_raw_fd());
+        }
+        self.refused = !(self.written == self.accepted && end <= self.edge && self.room >= len + WRITE_OVERHEAD);
         !self.refused
     }
 
@@ -240,6 +245,7 @@ impl Stream {
             (self.unwritten, self.filled) = (0, 0);
         }
         self.written += len as u64;
+        self.room = self.room.saturating_sub(2 * len + WRITE_OVERHEAD);
         self.blocked = self.written < self.accepted;
         if len > 0 {
             self.activity.touch();

@@ -14,7 +14,8 @@ impl Linker {
         let (plan, call) = (self.plan(peer), self.calls.get(&peer.id()));
         let explain = |candidate: &Candidate| {
             let path = candidate.to_string();
-            let is_this = |attempt: &&Attempt| attempt.dialled.as_ref().is_some_and(|dialled| dialled.0 == *candidate);
+            let is_this =
+                |attempt: &&Attempt| attempt.dialled.as_ref().is_some_and(|dialled| dialled.0.to_string() == path);
             let attempt = self.attempts.iter().map(|(_, attempt)| attempt).find(is_this);
             let rival = record.lanes.iter().find(|lane| lane.0.conflicts(candidate.rail));
             let (state, reason) = match (attempt, record.failures.iter().find(|failure| failure.0 == path), rival) {

@@ -77,6 +77,8 @@ pub struct Linked {
 /// What is known of one peer's paths.
 #[derive(Default)]
 struct Record {
+    /// Its address as a handshake gave it, with the hints that a short name lacks.
+    whole: Option<Address>,
     lanes: Vec<(Rail, String)>,
     /// Each path that failed, with the reason.
     failures: Vec<(String, String)>,
@@ -137,7 +139,8 @@ impl Linker {
     }
 
     fn plan(&self, peer: &Address) -> Plan {
-        match Advert::parse(peer.hints(WIRE_ID)) {
+        let whole = self.records.get(&peer.id()).and_then(|record| record.whole.as_ref());
+        match Advert::parse(whole.unwrap_or(peer).hints(WIRE_ID)) {
             Some(advert) => Plan::new(&self.host.network, &advert),
             None => Plan {
                 rejected: vec![(String::new(), "the peer's address has a malformed TCP hint".into())],
@@ -159,6 +162,23 @@ impl Linker {
         self.records.entry(peer.id()).or_default().failures.clear();
         self.calls.insert(peer.id(), call);
         self.dial_due(peer.id(), poller, now);
+    }
+
+    /// Takes note of a proven peer's whole address, and adds the paths that a call to its short name lacked.
+    fn learn(&mut self, whole: &Address) {
+        if self.records.get(&whole.id()).is_some_and(|record| record.whole.is_some()) {
+            return;
+        }
+        let known =
+            self.calls.get(&whole.id()).filter(|call| call.address != *whole).map(|call| self.plan(&call.address));
+        self.records.entry(whole.id()).or_default().whole = Some(whole.clone());
+        let Some(known) = known else { return };
+        let (plan, now) = (self.plan(whole), Instant::now());
+        let Some(call) = self.calls.get_mut(&whole.id()) else { return };
+        call.several_rails = plan.has_several_rails();
+        let is_new =
+            |new: &Candidate| known.candidates.iter().all(|old| (old.local, old.remote) != (new.local, new.remote));
+        call.waiting.extend(plan.candidates.into_iter().filter(is_new).map(|new| (now + new.start, new, 1)));
     }
 
     pub fn stop_connecting(&mut self, peer: WorkerId, poller: &Poller) {
@@ -380,6 +400,7 @@ impl Linker {
         if !matches!(stage, Stage::Proven | Stage::Accepted | Stage::Declined) {
             return Ok(None);
         }
+        self.learn(&peer);
         let (path, rail, speed) = self.describe(&self.attempts[key])?;
         self.attempts[key].rail = Some(rail);
         let several_rails = match self.calls.get(&peer.id()) {

@@ -10,7 +10,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::time::Duration;
 
 use crate::advert::{Advert, Advertised, LOCAL_RAIL, LOOPBACKS, Offered, offered};
-use crate::filter::EXCLUDE;
+use crate::filter::{EXCLUDE, INCLUDE};
 use crate::network::{Class, Network, Route, is_link_local};
 
 const HEAD_START: Duration = Duration::from_millis(150);
@@ -86,7 +86,9 @@ impl Plan {
         let mut plan = Self::default();
         let mut remotes = peer.addresses.clone();
         remotes.sort_by_key(|remote| (remote.ip, remote.rail));
-        if remotes.iter().all(|remote| is_ours(remote.ip)) {
+        // The few addresses of a short name may all be ones that every host has, such as a bridge's.
+        let elsewhere = peer.partial && network.id != 0 && peer.id != 0 && network.id != peer.id;
+        if remotes.iter().all(|remote| is_ours(remote.ip)) && !elsewhere {
             plan.add_local(network, peer, &remotes, false);
         } else {
             let locals = offered(network);
@@ -103,6 +105,10 @@ impl Plan {
             // The peer is here after all if this host's addresses have changed since one of us looked.
             if network.id != 0 && network.id == peer.id {
                 plan.add_local(network, peer, &remotes, !plan.candidates.is_empty());
+            }
+            if peer.partial {
+                let why = format!("they do not fit its 64-byte name; name the network to use in {}", INCLUDE.name);
+                plan.rejected.insert(0, ("the peer's other addresses".into(), why));
             }
         }
         plan.schedule();
