@@ -8,6 +8,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use slab::Slab;
 use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Stage};
 use weftline_core::poller::Poller;
@@ -16,7 +18,7 @@ use weftline_core::{Address, Error, ErrorKind, Result, Secret};
 const LISTENER: u64 = u64::MAX;
 
 /// One side of a trade.
-pub struct Trade {
+struct Trade {
     socket: TcpStream,
     handshake: Handshake,
     second: bool,
@@ -29,12 +31,8 @@ impl Trade {
         Ok(Self { socket, handshake, second: false, started: Instant::now() })
     }
 
-    pub fn call(socket: TcpStream, key: &[u8]) -> Result<Self> {
-        Self::new(socket, Handshake::call(&make_believe(key)?)?)
-    }
-
     /// Goes as far as the socket allows. Returns the other side's address once both have each other's.
-    pub fn advance(&mut self, own: &Address) -> Result<Option<Address>> {
+    fn advance(&mut self, own: &Address) -> Result<Option<Address>> {
         loop {
             match (self.handshake.advance(self.socket.as_fd())?, self.handshake.peer()) {
                 (Stage::Proven, _) => self.handshake.proceed(own, 0),
@@ -49,6 +47,64 @@ impl Trade {
                 _ => return Ok(None),
             }
         }
+    }
+}
+
+/// An unfinished call to a server, from [`Worker::start_call`](crate::Worker::start_call).
+pub struct Call {
+    address: SocketAddr,
+    trade: Trade,
+    connected: bool,
+}
+
+fn cannot_call(address: SocketAddr, kind: ErrorKind, why: impl std::fmt::Display) -> Error {
+    Error::new(kind, format!("cannot call the server at {address}: {why}"))
+}
+
+impl Call {
+    pub(crate) fn start(address: SocketAddr, key: &[u8]) -> Result<Self> {
+        let handshake = Handshake::call(&make_believe(key)?)?;
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)
+            .map_err(|cause| Error::system("open a socket", cause))?;
+        match rustix::net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS) => {}
+            Err(cause) => return Err(cannot_call(address, ErrorKind::Unreachable, cause)),
+        }
+        Ok(Self { address, trade: Trade::new(socket.into(), handshake)?, connected: false })
+    }
+
+    /// Whether the server's host has taken the call, so that only the server's making progress is awaited.
+    pub fn is_connected(&self) -> bool {
+        self.connected
+    }
+
+    pub(crate) fn advance(&mut self, own: &Address) -> Result<Option<Address>> {
+        if !self.connected {
+            if let Some(cause) = self.trade.socket.take_error().unwrap_or_else(Some) {
+                return Err(cannot_call(self.address, ErrorKind::Unreachable, cause));
+            }
+            if self.trade.socket.peer_addr().is_err() {
+                return Ok(None);
+            }
+            self.connected = true;
+        }
+        self.trade.advance(own).map_err(|error| match error.kind() {
+            ErrorKind::System => cannot_call(self.address, ErrorKind::Unreachable, error),
+            _ => cannot_call(self.address, ErrorKind::Unreachable, "it has another key, or is no weftline server"),
+        })
+    }
+
+    pub(crate) fn timed_out(&self, timeout: Duration) -> Error {
+        let kind = if self.connected { ErrorKind::TimedOut } else { ErrorKind::Unreachable };
+        cannot_call(self.address, kind, format_args!("it did not answer within {timeout:?}"))
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Call({})", self.address)
     }
 }
 

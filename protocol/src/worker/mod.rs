@@ -12,6 +12,7 @@ mod wait;
 
 use std::time::Instant;
 
+pub use crate::reception::Call;
 pub use endpoint::{Counters, Endpoint, EndpointReport, EndpointState, LaneReport};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 pub use scope::{Pending, Scope};

@@ -1,13 +1,13 @@
 //! Listening on a socket address, and calling one.
 
-use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
 use crate::PeerId;
-use crate::reception::{Reception, Trade};
+use crate::reception::{Call, Reception};
 
 impl Worker {
     /// Lets clients that know `key` find this worker at `address`, and returns the address that was bound.
@@ -29,24 +29,23 @@ impl Worker {
     /// Calls a worker that [listens](Self::listen) at `address`, learns its address, and connects to it over
     /// the best transport. It blocks, and gives up if the server has not answered within `timeout`.
     pub fn call(&mut self, address: SocketAddr, key: &[u8], timeout: Duration) -> Result<PeerId> {
-        let fail =
-            |kind, why: &dyn std::fmt::Display| Error::new(kind, format!("cannot call the server at {address}: {why}"));
-        let start = Instant::now();
-        let socket =
-            TcpStream::connect_timeout(&address, timeout).map_err(|cause| fail(ErrorKind::Unreachable, &cause))?;
-        let (mut trade, mut outcome) = (Trade::call(socket, key)?, Ok(None));
-        self.wait_for_kernel(timeout.saturating_sub(start.elapsed()), |worker| {
-            outcome = trade.advance(worker.address());
+        let (mut call, mut outcome) = (self.start_call(address, key)?, Ok(None));
+        self.wait_for_kernel(timeout, |worker| {
+            outcome = worker.advance_call(&mut call);
             !matches!(outcome, Ok(None))
         });
-        let server = match outcome {
-            Ok(Some(server)) => server,
-            Ok(None) => return Err(fail(ErrorKind::TimedOut, &format_args!("it did not answer within {timeout:?}"))),
-            Err(error) if error.kind() == ErrorKind::System => return Err(fail(ErrorKind::Unreachable, &error)),
-            Err(_) => return Err(fail(ErrorKind::Unreachable, &"it has another key, or is no weftline server")),
-        };
-        let peer = self.add_peer(&server);
+        let peer = outcome?.ok_or_else(|| call.timed_out(timeout))?;
         self.endpoint(peer)?.connect()?;
         Ok(peer)
+    }
+
+    /// Starts a [`call`](Self::call) without blocking. Dropping the result gives it up.
+    pub fn start_call(&mut self, address: SocketAddr, key: &[u8]) -> Result<Call> {
+        Call::start(address, key)
+    }
+
+    /// Takes a call as far as it goes now. Once that gives the server's id or an error, the call is over.
+    pub fn advance_call(&mut self, call: &mut Call) -> Result<Option<PeerId>> {
+        Ok(call.advance(self.address())?.map(|server| self.add_peer(&server)))
     }
 }
