@@ -1,8 +1,8 @@
 //! Joining a job of several processes in one call.
 
-use crate::{PeerId, Result, Worker};
+use crate::{Context, PeerId, Result, Worker};
 
-/// A process's place among the ranks that were started together, such as by `weftline run`.
+/// A process's place among the ranks that were started together, by `weftline run`, `mpirun`, `mpiexec` or `srun`.
 #[derive(Clone, Debug)]
 pub struct Job {
     rank: usize,
@@ -13,7 +13,8 @@ impl Job {
     /// Publishes the worker's address, waits for every other rank's, and adds them all as peers.
     ///
     /// It reads `WEFTLINE_RANK`, `WEFTLINE_RANKS` and `WEFTLINE_RENDEZVOUS` from the worker's context. Without
-    /// them the process is a job of one rank. Each peer's [context](crate::Endpoint::context) becomes its rank.
+    /// them it asks the launcher, over PMI or PMIx, and without one the process is a job of one rank. Every rank
+    /// joins equally often. Each peer's [context](crate::Endpoint::context) becomes its rank.
     pub fn join(worker: &mut Worker) -> Result<Self> {
         let (rank, addresses) = weftline_bootstrap::exchange(worker.context().given_settings(), worker.address())?;
         let peers: Vec<PeerId> = addresses.iter().map(|address| worker.add_peer(address)).collect();
@@ -21,6 +22,11 @@ impl Job {
             worker.endpoint(peer)?.set_context(rank);
         }
         Ok(Self { rank, peers })
+    }
+
+    /// Whether this process was started as a rank, by a launcher or with the settings of one.
+    pub fn is_launched(context: &Context) -> bool {
+        weftline_bootstrap::is_launched(context.given_settings())
     }
 
     /// This process's rank, from 0.

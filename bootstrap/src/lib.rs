@@ -1,6 +1,9 @@
 //! Tells a process its rank, its job's size and its peers' addresses. Programs use `weftline::Job`.
 
 mod folder;
+mod launcher;
+mod pmi;
+mod pmix;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -47,10 +50,20 @@ fn count(text: &str) -> Result<Option<usize>, String> {
     (!text.is_empty()).then(|| number().ok_or(format!("expected a number from 0 to {MAX_RANKS}"))).transpose()
 }
 
+/// Whether something has started this process as a rank, even if [`exchange`] would then find fault with it.
+pub fn is_launched(settings: &Settings) -> bool {
+    let given = (settings.get(&RANK), settings.get(&RANKS), settings.get(&RENDEZVOUS));
+    !matches!(given, (Ok(None), Ok(None), Ok(None))) || launcher::detect().is_some()
+}
+
 /// Publishes `own`, waits for every rank of the job, and returns this process's rank and all addresses by rank.
 pub fn exchange(settings: &Settings, own: &Address) -> Result<(usize, Vec<Address>)> {
     match (settings.get(&RANK)?, settings.get(&RANKS)?, settings.get(&RENDEZVOUS)?) {
-        (None, None, None) | (Some(0), Some(1), _) => Ok((0, vec![own.clone()])),
+        (None, None, None) => match launcher::detect() {
+            Some(kind) => launcher::exchange(kind, own, settings.get(&TIMEOUT)?),
+            None => Ok((0, vec![own.clone()])),
+        },
+        (Some(0), Some(1), _) => Ok((0, vec![own.clone()])),
         (None, ..) => Err(settings.refuse(&RANK, "a job needs each process's rank")),
         (_, None, _) => Err(settings.refuse(&RANKS, "a job needs its number of ranks")),
         (Some(rank), Some(ranks), _) if rank >= ranks => {

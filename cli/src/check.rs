@@ -21,10 +21,10 @@ const TO_JOIN: Duration = Duration::from_millis(600);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  weftline check -n 4\n  weftline check --rank 0 --ranks 2 --rendezvous /shared/job   # on one host\n  weftline check --rank 1 --ranks 2 --rendezvous /shared/job   # on the other"
+    after_help = "Examples:\n  weftline check -n 4\n  mpirun weftline check   # or mpiexec, or srun --mpi=pmi2\n  weftline check --rank 0 --ranks 2 --rendezvous /shared/job   # on one host\n  weftline check --rank 1 --ranks 2 --rendezvous /shared/job   # on the other"
 )]
 pub struct Arguments {
-    /// Start this many ranks on this host [default: 2, unless a rank is given]
+    /// Start this many ranks on this host [default: 2, unless this is a rank of a job]
     #[arg(short = 'n', value_name = "N", conflicts_with_all = ["rank", "ranks", "rendezvous"])]
     local: Option<NonZeroUsize>,
     /// Be this rank of a job that is started some other way
@@ -57,12 +57,11 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         ("WEFTLINE_RANKS", arguments.ranks.map(|ranks| ranks.to_string())),
         ("WEFTLINE_RENDEZVOUS", arguments.rendezvous.clone()),
     ];
-    let in_a_job = given.iter().any(|(name, value)| value.is_some() || std::env::var_os(name).is_some());
     let set = |builder: weftline::Builder, (name, value): &(&str, Option<String>)| {
         value.iter().fold(builder, |builder, value| builder.set(name, value))
     };
     let context = given.iter().fold(weftline::builder(), set).build()?;
-    if arguments.local.is_some() || !in_a_job {
+    if arguments.local.is_some() || !Job::is_launched(&context) {
         let mut passed = vec![OsString::from("check")];
         passed.extend(arguments.bytes.map(|bytes| format!("--bytes={bytes}").into()));
         passed.extend(arguments.json.then(|| "--json".into()));
