@@ -1,0 +1,152 @@
+//! An endpoint: a worker, what it is bound to, and its unfinished operations.
+
+mod account;
+mod control;
+mod messages;
+mod multi;
+mod one_sided;
+mod ops;
+mod peers;
+mod pieces;
+mod receive;
+mod send;
+
+use std::collections::HashMap;
+use std::os::fd::AsRawFd;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+pub use control::open;
+pub use one_sided::query_atomic;
+use weftline::{Claim, ErrorKind, PeerEvent, Worker};
+
+use self::account::Account;
+use self::multi::Lobby;
+use self::ops::Ops;
+use self::peers::Peers;
+use crate::abi::{self, Cookie, Entry};
+use crate::domain::Bound;
+use crate::host;
+
+/// Polls between looks at what needs a clock.
+const POLLS_A_LOOK: u32 = 256;
+
+/// What a counter can be bound for. Only receives belong to the receiving side.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Send,
+    Receive,
+    Read,
+    Write,
+}
+
+/// The transmitting or the receiving half.
+#[derive(Clone, Copy, Default)]
+struct Side {
+    queue: Option<usize>,
+    /// Whether only operations with `FI_COMPLETION` report their success.
+    selective: bool,
+    /// The flags of the calls that take none.
+    flags: u64,
+}
+
+impl Side {
+    #[inline(always)]
+    fn reports(&self, flags: u64) -> bool {
+        !self.selective || flags & abi::COMPLETION != 0
+    }
+}
+
+pub struct Endpoint {
+    worker: Worker,
+    ops: Ops,
+    peers: Peers,
+    tx: Side,
+    rx: Side,
+    /// By [`Kind`].
+    counters: [Option<usize>; 4],
+    enabled: bool,
+    /// Whether a receive's source counts.
+    directed: bool,
+    lobby: Lobby,
+    claims: HashMap<Cookie, Claim>,
+    /// The data of peers' writes, where the endpoint takes any.
+    written: Option<Receiver<u64>>,
+    account: Account,
+    polls: u32,
+    /// Whether anything has moved since the last look around.
+    moved: bool,
+}
+
+impl Endpoint {
+    #[inline]
+    pub fn progress(&mut self, bound: &mut Bound) {
+        self.moved |= self.worker.progress();
+        if !self.lobby.is_empty() {
+            self.serve_lobby(bound);
+        }
+        while let Some(completion) = self.worker.next_completion() {
+            self.complete(completion, bound);
+        }
+        while let Some(data) = self.written.as_ref().and_then(|written| written.try_recv().ok()) {
+            let entry = Entry { flags: abi::RMA | abi::REMOTE_WRITE | abi::REMOTE_CQ_DATA, data, ..Entry::default() };
+            self.rx.queue.into_iter().for_each(|queue| bound.queues[queue].push(entry));
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_A_LOOK) || self.peers.is_calling() {
+            self.look_around(bound);
+        }
+    }
+
+    #[cold]
+    fn look_around(&mut self, bound: &Bound) {
+        while let Some(event) = self.worker.next_event() {
+            match event {
+                PeerEvent::Arrived(peer) => self.account.meet(&mut self.worker, peer),
+                // A send says for itself that its peer is out of reach, and a receive does not mind.
+                PeerEvent::Failed(_, error) if error.kind() == ErrorKind::Unreachable => {
+                    host::log(abi::LOG_INFO, error)
+                }
+                PeerEvent::Failed(_, error) => host::log(abi::LOG_WARN, error),
+                _ => {}
+            }
+        }
+        if !std::mem::take(&mut self.moved) {
+            // MPI layers spin. With more ranks than cores, the one that this waits for needs the core.
+            std::thread::yield_now();
+        }
+        self.peers.advance_calls(&mut self.worker);
+        self.peers.knock_if_idle(&mut self.worker, bound, self.account.operations());
+    }
+
+    /// Prepares for a sleep on `set`, and says for how long it may last.
+    pub fn arm(&mut self, set: &mut Vec<libc::pollfd>) -> Duration {
+        let entry =
+            |fd: std::os::fd::BorrowedFd<'_>| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        set.extend(self.worker.descriptor().map(entry));
+        self.worker.arm().unwrap_or(Duration::MAX)
+    }
+
+    /// Whether anything but a receive waits for progress.
+    #[inline]
+    pub fn is_transmitting(&self) -> bool {
+        self.ops.transmitting > 0
+    }
+
+    pub fn uses_queue(&self, index: usize) -> bool {
+        [self.tx.queue, self.rx.queue].contains(&Some(index))
+    }
+
+    pub fn uses_counter(&self, index: usize) -> bool {
+        self.counters.contains(&Some(index))
+    }
+
+    pub fn uses_vector(&self, index: usize) -> bool {
+        self.peers.vector == Some(index)
+    }
+
+    /// Forgets an entry that its address vector has removed.
+    pub fn forget(&mut self, addr: u64) {
+        self.peers.forget(addr);
+    }
+}

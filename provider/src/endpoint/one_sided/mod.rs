@@ -1,0 +1,83 @@
+//! Reads, writes and atomics. Each completes when its target has carried it out.
+
+mod atomic;
+pub mod rma;
+
+use std::sync::mpsc::{Receiver, channel};
+
+pub use atomic::{CALLS as ATOMIC, query_atomic};
+use weftline::{HandlerId, Worker};
+
+use crate::abi::{self, Cookie, RemotePiece};
+use crate::fault::{Result, check_flags, refuse};
+use crate::info::TX_FLAGS;
+
+/// Hears of the writes that carry data for the target's queue.
+const WRITTEN: HandlerId = HandlerId(0);
+
+pub fn hear_writes(worker: &mut Worker) -> Receiver<u64> {
+    let (sender, receiver) = channel();
+    worker.set_handler(WRITTEN, move |message| {
+        // The endpoint drops its end only when it closes.
+        _ = message.header().try_into().map(|data| sender.send(u64::from_le_bytes(data)));
+    });
+    receiver
+}
+
+/// Where an operation goes, and how it is reported.
+#[derive(Clone, Copy)]
+struct Errand {
+    addr: u64,
+    offset: u64,
+    key: u64,
+    context: Cookie,
+    manner: Manner,
+}
+
+#[derive(Clone, Copy)]
+enum Manner {
+    /// With the endpoint's flags.
+    Default,
+    Flags(u64),
+    /// An inject call, which makes no entry.
+    Inject,
+}
+
+impl Errand {
+    fn new(addr: u64, offset: u64, key: u64, context: Cookie) -> Self {
+        Self { addr, offset, key, context, manner: Manner::Default }
+    }
+
+    fn inject(addr: u64, offset: u64, key: u64) -> Self {
+        Self { manner: Manner::Inject, ..Self::new(addr, offset, key, 0) }
+    }
+
+    /// Also gives the length of the remote piece.
+    ///
+    /// # Safety
+    /// There are `count` remote pieces.
+    unsafe fn of_message(
+        addr: u64,
+        (remote, count): (*const RemotePiece, usize),
+        context: Cookie,
+        flags: u64,
+    ) -> Result<(Self, usize)> {
+        check_flags("a one-sided operation", flags, TX_FLAGS | abi::MORE | abi::REMOTE_CQ_DATA)?;
+        if count != 1 {
+            return Err(refuse(libc::EINVAL, format_args!("an operation has one remote piece, and this has {count}")));
+        }
+        // SAFETY: the caller's promise.
+        let remote = unsafe { remote.read() };
+        Ok((Self { addr, offset: remote.addr, key: remote.key, context, manner: Manner::Flags(flags) }, remote.len))
+    }
+
+    /// Whether its buffer is free at once, and whether its success makes an entry.
+    fn injects_and_reports(&self, side: &super::Side) -> (bool, bool) {
+        let flags = match self.manner {
+            Manner::Inject => return (true, false),
+            Manner::Default => side.flags,
+            Manner::Flags(flags) => flags,
+        };
+        (flags & abi::INJECT != 0, side.reports(flags))
+    }
+}

@@ -1,0 +1,103 @@
+//! The calls of `fi_rma`.
+
+use weftline::{Posted, RemoteKey, Source};
+
+use super::{Errand, WRITTEN};
+use crate::abi::{self, Cookie, MsgRma, Piece, Table, table};
+use crate::domain::Bound;
+use crate::endpoint::messages::{Scope, calls, data_if};
+use crate::endpoint::ops::{Extra, Note};
+use crate::endpoint::pieces::Pieces;
+use crate::endpoint::send::check_inject;
+use crate::endpoint::{Endpoint, Kind};
+use crate::fault::{Result, refuse};
+
+pub static CALLS: Table<9> = table![read, readv, readmsg, write, writev, writemsg, inject, writedata, injectdata];
+
+#[derive(Clone, Copy)]
+enum Verb {
+    Read,
+    /// With any data for the target's queue.
+    Write(Option<u64>),
+}
+
+impl Endpoint {
+    fn access(&mut self, bound: &mut Bound, verb: Verb, data: Pieces<'_>, errand: Errand) -> Result {
+        let peer = self.peers.get(errand.addr, &mut self.worker, bound)?;
+        let (key, (injects, reports), len) =
+            (RemoteKey::numbered(errand.key), errand.injects_and_reports(&self.tx), data.len());
+        let (place, next, mut extra) = (key.at(errand.offset as usize), self.ops.next(), Extra::None);
+        let (kind, flags, posted) = match verb {
+            // SAFETY: the caller lends the buffers until the operation is over.
+            Verb::Read => (Kind::Read, abi::READ, unsafe { self.worker.post_get(peer, place, data.target(), next) }),
+            // SAFETY: as above, or else the operation holds a vector, whose bytes do not move with it.
+            Verb::Write(value) => unsafe {
+                let (place, mut source) = (value.map_or(place, |value| place.notify(WRITTEN, value)), data.source());
+                if injects {
+                    let copy = check_inject(len).map(|()| data.to_vec())?;
+                    (source, extra) = (Source::from_raw_parts(copy.as_ptr(), len), Extra::Copy(copy));
+                }
+                (Kind::Write, abi::WRITE, self.worker.post_put(peer, place, source, next))
+            },
+        };
+        let note = Note { context: errand.context, flags: abi::RMA | flags, buf: 0, len, kind, reports };
+        match posted.map_err(|error| self.peers.refusal(errand.addr, error, &mut self.worker))? {
+            Posted::Done(()) => self.succeed(&note, None, bound),
+            Posted::Pending(request) => self.await_answer(errand, note, request, extra),
+        }
+        Ok(())
+    }
+
+    pub(super) fn await_answer(&mut self, errand: Errand, note: Note, request: weftline::Request, extra: Extra) {
+        self.ops.add(note, request, extra);
+        self.peers.await_peer(errand.addr);
+        if !note.reports && self.counters[note.kind as usize].is_none() {
+            // Nobody will poll for this one, so it must not wait for company.
+            self.worker.progress();
+        }
+    }
+}
+
+/// # Safety
+/// As for `Pieces::new`.
+unsafe fn access(
+    (endpoint, bound): Scope<'_>,
+    verb: Verb,
+    (list, count): (*const Piece, usize),
+    errand: Errand,
+) -> Result {
+    // SAFETY: the caller's promise.
+    endpoint.access(bound, verb, unsafe { Pieces::new(list, count) }?, errand)
+}
+
+/// # Safety
+/// As for `fi_readmsg` or `fi_writemsg`.
+unsafe fn access_message((endpoint, bound): Scope<'_>, verb: Verb, msg: &MsgRma, flags: u64) -> Result {
+    let remote = (msg.remote, msg.remote_count);
+    // SAFETY: the caller's promise.
+    let (data, (errand, len)) =
+        unsafe { (Pieces::new(msg.iov, msg.iov_count)?, Errand::of_message(msg.addr, remote, msg.context, flags)?) };
+    if len < data.len() {
+        return Err(refuse(libc::EINVAL, format_args!("{} bytes do not fit a remote piece of {len}", data.len())));
+    }
+    endpoint.access(bound, verb, data, errand)
+}
+
+calls! {
+    read(ep, start: *mut u8, len: usize, _desc: Cookie, addr: u64, at: u64, key: u64, context: Cookie)
+        => access(ep, Verb::Read, (&Piece { start, len }, 1), Errand::new(addr, at, key, context));
+    readv(ep, list: *const Piece, _desc: Cookie, count: usize, addr: u64, at: u64, key: u64, context: Cookie)
+        => access(ep, Verb::Read, (list, count), Errand::new(addr, at, key, context));
+    readmsg(ep, msg: &MsgRma, flags: u64) => access_message(ep, Verb::Read, msg, flags);
+    write(ep, start: *mut u8, len: usize, _desc: Cookie, addr: u64, at: u64, key: u64, context: Cookie)
+        => access(ep, Verb::Write(None), (&Piece { start, len }, 1), Errand::new(addr, at, key, context));
+    writev(ep, list: *const Piece, _desc: Cookie, count: usize, addr: u64, at: u64, key: u64, context: Cookie)
+        => access(ep, Verb::Write(None), (list, count), Errand::new(addr, at, key, context));
+    writemsg(ep, msg: &MsgRma, flags: u64) => access_message(ep, Verb::Write(data_if(flags, msg.data)), msg, flags);
+    inject(ep, start: *mut u8, len: usize, addr: u64, at: u64, key: u64)
+        => access(ep, Verb::Write(None), (&Piece { start, len }, 1), Errand::inject(addr, at, key));
+    writedata(ep, start: *mut u8, len: usize, _desc: Cookie, data: u64, addr: u64, at: u64, key: u64, context: Cookie)
+        => access(ep, Verb::Write(Some(data)), (&Piece { start, len }, 1), Errand::new(addr, at, key, context));
+    injectdata(ep, start: *mut u8, len: usize, data: u64, addr: u64, at: u64, key: u64)
+        => access(ep, Verb::Write(Some(data)), (&Piece { start, len }, 1), Errand::inject(addr, at, key));
+}

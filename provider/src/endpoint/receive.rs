@@ -1,0 +1,115 @@
+//! Receives, peeks and claims.
+
+use weftline::{Pattern, Posted, Selector, Tag};
+
+use super::ops::{Extra, Note};
+use super::pieces::Pieces;
+use super::{Endpoint, Kind};
+use crate::abi::{self, Cookie, Entry};
+use crate::domain::Bound;
+use crate::fault::{Fault, Result, refuse};
+use crate::queue::Failure;
+
+#[derive(Clone, Copy)]
+pub struct Incoming {
+    pub addr: u64,
+    /// The tag and the bits of it to ignore; `None` for a plain message.
+    pub tag: Option<(u64, u64)>,
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub(super) fn receive(
+        &mut self,
+        bound: &mut Bound,
+        from: Incoming,
+        data: Pieces<'_>,
+        context: Cookie,
+        flags: u64,
+    ) -> Result {
+        let note = Note {
+            context,
+            flags: abi::RECV | if from.tag.is_some() { abi::TAGGED } else { abi::MSG },
+            buf: data.single().map_or(0, |only| only.start.expose_provenance()),
+            len: data.len(),
+            kind: Kind::Receive,
+            reports: self.rx.reports(flags),
+        };
+        if flags & (abi::PEEK | abi::CLAIM | abi::DISCARD) != 0 {
+            return self.peek_or_claim(bound, from, data, note, flags);
+        }
+        let pattern = self.pattern(bound, from)?;
+        if from.tag.is_none() && (flags & abi::MULTI_RECV != 0 || !self.lobby.is_empty()) {
+            return self.enter_lobby(bound, pattern, data, note, flags & abi::MULTI_RECV != 0);
+        }
+        self.post_receive(bound, pattern, data, note, Extra::None)
+    }
+
+    #[inline(always)]
+    fn pattern(&mut self, bound: &Bound, from: Incoming) -> Result<Pattern> {
+        let pattern = from.tag.map_or(Pattern::plain(), |(tag, ignore)| Pattern::tagged(Tag(tag)).mask(!ignore));
+        if self.directed && from.addr != abi::ADDR_UNSPEC {
+            return Ok(pattern.source(self.peers.get(from.addr, &mut self.worker, bound)?).patient());
+        }
+        self.peers.awaits_anyone = true;
+        Ok(pattern)
+    }
+
+    #[inline(always)]
+    pub(super) fn post_receive(
+        &mut self,
+        bound: &mut Bound,
+        selector: impl Into<Selector>,
+        data: Pieces<'_>,
+        note: Note,
+        extra: Extra,
+    ) -> Result {
+        // SAFETY: the caller lends the buffers until the operation is over.
+        match (unsafe { self.worker.post_recv(selector, data.target(), self.ops.next()) }?, extra) {
+            (Posted::Done(completion), Extra::Part(buffer)) => self.finish_part(buffer, note, &completion, bound),
+            (Posted::Done(completion), _) => self.report(&note, &completion, bound),
+            (Posted::Pending(request), extra) => self.ops.add(note, request, extra),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn peek_or_claim(&mut self, bound: &mut Bound, from: Incoming, data: Pieces<'_>, note: Note, flags: u64) -> Result {
+        let (peeks, discards) = (flags & abi::PEEK != 0, flags & abi::DISCARD != 0);
+        let claim = if peeks {
+            let pattern = self.pattern(bound, from)?;
+            if flags & abi::CLAIM != 0 && !discards && self.claims.contains_key(&note.context) {
+                return Err(refuse(libc::EINVAL, "this context has claimed a message already"));
+            }
+            if flags & (abi::CLAIM | abi::DISCARD) == 0 {
+                let found = self.worker.probe(pattern)?;
+                self.answer_peek(bound, note, found);
+                return Ok(());
+            }
+            self.worker.claim(pattern)?
+        } else {
+            let claim = (flags & abi::CLAIM != 0).then(|| self.claims.remove(&note.context)).flatten();
+            Some(claim.ok_or_else(|| refuse(libc::EINVAL, "no message was claimed with this context"))?)
+        };
+        let found = claim.as_ref().map(|claim| claim.status());
+        match claim {
+            Some(claim) if discards => self.worker.discard(claim),
+            Some(claim) if peeks => drop(self.claims.insert(note.context, claim)),
+            Some(claim) => return self.post_receive(bound, claim, data, note, Extra::None),
+            None => {}
+        }
+        self.answer_peek(bound, note, found);
+        Ok(())
+    }
+
+    fn answer_peek(&self, bound: &mut Bound, note: Note, found: Option<weftline::Status>) {
+        match (found, self.rx.queue) {
+            (Some(_), _) => self.announce(&Note { buf: 0, ..note }, found, bound),
+            (None, Some(queue)) => bound.queues[queue].push_failure(
+                Entry { context: note.context, flags: note.flags, ..Entry::default() },
+                Failure { code: Fault(libc::ENOMSG), excess: 0, cause: None },
+            ),
+            (None, None) => {}
+        }
+    }
+}

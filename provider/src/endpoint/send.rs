@@ -1,0 +1,154 @@
+//! Sends and injects.
+
+use weftline::{PeerId, Posted, SendOptions, Source, Tag};
+
+use super::ops::{Extra, Note};
+use super::pieces::Pieces;
+use super::{Endpoint, Kind};
+use crate::abi::{self, Cookie};
+use crate::domain::Bound;
+use crate::fault::{AGAIN, Result, refuse};
+use crate::info::MAX_INJECT;
+
+/// Only a receive's taking the message proves either.
+const SYNCHRONOUS: u64 = abi::DELIVERY_COMPLETE | abi::MATCH_COMPLETE;
+
+#[derive(Clone, Copy)]
+pub struct Outgoing {
+    pub addr: u64,
+    /// `None` for a plain message.
+    pub tag: Option<u64>,
+    pub data: Option<u64>,
+}
+
+impl Outgoing {
+    #[inline(always)]
+    fn options(&self) -> SendOptions<'static> {
+        let options = self.tag.map_or(SendOptions::plain(), |tag| SendOptions::tagged(Tag(tag)));
+        self.data.map_or(options, |data| options.user_data(data))
+    }
+
+    #[inline(always)]
+    fn note(&self, context: Cookie, len: usize, reports: bool) -> Note {
+        let flags = abi::SEND | if self.tag.is_some() { abi::TAGGED } else { abi::MSG };
+        Note { context, flags, buf: 0, len, kind: Kind::Send, reports }
+    }
+}
+
+#[inline(always)]
+pub fn check_inject(len: usize) -> Result {
+    match len {
+        ..=MAX_INJECT => Ok(()),
+        _ => Err(refuse(libc::EMSGSIZE, format_args!("an inject has {len} bytes, and the limit is {MAX_INJECT}"))),
+    }
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub(super) fn send(
+        &mut self,
+        bound: &mut Bound,
+        to: Outgoing,
+        data: Pieces<'_>,
+        context: Cookie,
+        flags: u64,
+    ) -> Result {
+        let note = to.note(context, data.len(), self.tx.reports(flags));
+        let peer = self.peers.get(to.addr, &mut self.worker, bound)?;
+        if flags & (abi::INJECT | SYNCHRONOUS) != 0 {
+            return self.send_rarely(bound, (to, peer), data, note, flags);
+        }
+        self.post_send(bound, (to.addr, peer), to.options(), data.source(), note, Extra::None)
+    }
+
+    #[inline(never)]
+    fn send_rarely(
+        &mut self,
+        bound: &mut Bound,
+        (to, peer): (Outgoing, PeerId),
+        data: Pieces<'_>,
+        note: Note,
+        flags: u64,
+    ) -> Result {
+        match (flags & abi::INJECT != 0, flags & SYNCHRONOUS != 0) {
+            (true, true) => self.send_copy(bound, (to.addr, peer), to.options().synchronous(), data, note),
+            (true, false) => self.send_at_once(bound, (to, peer), data, note),
+            (false, _) => {
+                self.post_send(bound, (to.addr, peer), to.options().synchronous(), data.source(), note, Extra::None)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn post_send(
+        &mut self,
+        bound: &mut Bound,
+        (addr, peer): (u64, PeerId),
+        options: SendOptions<'_>,
+        data: Source<'_>,
+        note: Note,
+        extra: Extra,
+    ) -> Result {
+        // SAFETY: the bytes are the caller's until the operation is over, or else `extra` holds them.
+        match unsafe { self.worker.post_send(peer, options, data, self.ops.next()) } {
+            Ok(Posted::Done(())) => self.succeed(&note, None, bound),
+            Ok(Posted::Pending(request)) => {
+                self.ops.add(note, request, extra);
+                self.peers.await_peer(addr);
+                if !note.reports {
+                    // Nobody will poll for this one, so it must not wait for company.
+                    self.worker.progress();
+                }
+            }
+            Err(error) => return Err(self.peers.refusal(addr, error, &mut self.worker)),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn inject(&mut self, bound: &mut Bound, to: Outgoing, data: Pieces<'_>) -> Result {
+        let peer = self.peers.get(to.addr, &mut self.worker, bound)?;
+        self.send_at_once(bound, (to, peer), data, to.note(0, data.len(), false))
+    }
+
+    /// A message that is reported as sent needs no further call, so one that cannot leave now is refused. Only when
+    /// the peer has refused credit is it copied instead: a retry would then wait for a receive that may come last.
+    #[inline(always)]
+    fn send_at_once(
+        &mut self,
+        bound: &mut Bound,
+        (to, peer): (Outgoing, PeerId),
+        data: Pieces<'_>,
+        note: Note,
+    ) -> Result {
+        check_inject(note.len)?;
+        if self.worker.is_refused_credit(peer) {
+            return self.send_copy(bound, (to.addr, peer), to.options(), data, note);
+        }
+        match self.worker.try_send(peer, to.options(), data.source()) {
+            Ok(true) => self.succeed(&note, None, bound),
+            Ok(false) => {
+                self.peers.await_peer(to.addr);
+                return Err(AGAIN);
+            }
+            Err(error) => return Err(self.peers.refusal(to.addr, error, &mut self.worker)),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn send_copy(
+        &mut self,
+        bound: &mut Bound,
+        to: (u64, PeerId),
+        options: SendOptions<'_>,
+        data: Pieces<'_>,
+        note: Note,
+    ) -> Result {
+        check_inject(note.len)?;
+        let copy = data.to_vec();
+        // SAFETY: the operation holds the vector, whose bytes do not move with it.
+        let source = unsafe { Source::from_raw_parts(copy.as_ptr(), copy.len()) };
+        self.post_send(bound, to, options, source, note, Extra::Copy(copy))
+    }
+}
