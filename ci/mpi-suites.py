@@ -1,0 +1,287 @@
+#!/usr/bin/env python3
+"""Run outside suites and our own MPI programs with all their traffic on the provider, and `check` under launchers.
+
+    mpi-suites.py --build target/release --mpich PREFIX --openmpi PREFIX --mpi4py SOURCE [PATTERN...]
+
+Each PREFIX has that MPI with Python and mpi4py; Debian's Open MPI, HPCC and Slurm come from the path. A pattern
+chooses cases by name, as in the shell, and --list shows them. Needs root: everything lives in private namespaces.
+"""
+
+import argparse
+import fnmatch
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import netcases
+
+ROOT = Path(__file__).resolve().parent.parent
+CASES = ROOT / "ci/mpi-cases"
+# Whatever a job starts ends with it.
+CONTAINED = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+CROWDED = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+# The tests that are left out fail or hang on libfabric's own providers too.
+MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero"
+WINDOWS = "-i test_rma -i test_win"
+WHOLE = "-e spawn -e dynproc -e util_pool -e ulfm -x testDistgraphcomm"
+STOCK_OPENMPI = "--mca pml cm --mca mtl ofi --mca btl self,tcp --mca osc ^sm,ucx --mca coll ^sm,han,ucc,hcoll"
+SLURM = """ClusterName=test
+SlurmctldHost=localhost
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+StateSaveLocation={0}
+SlurmdSpoolDir={0}/spool
+SlurmctldPidFile={0}/controller.pid
+SlurmdPidFile={0}/node.pid
+NodeName=localhost NodeAddr=127.0.0.1
+PartitionName=all Nodes=localhost Default=YES State=UP
+"""
+
+
+class Failure(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Mpi:
+    launcher: str
+    compiler: tuple[str, ...]
+    python: str = ""
+
+    @staticmethod
+    def under(prefix: str) -> "Mpi":
+        link = (f"-I{prefix}/include", f"-L{prefix}/lib", "-lmpi", f"-Wl,-rpath,{prefix}/lib,-rpath-link,{prefix}/lib")
+        return Mpi(f"{prefix}/bin/mpiexec", ("cc", *link), f"{prefix}/bin/python")
+
+    def on_provider(self, *settings: str) -> list[str]:
+        return ["env", f"MPIEXEC={self.launcher}", *settings, str(ROOT / "provider/mpirun")]
+
+
+DEBIAN = Mpi("mpirun.openmpi", ("mpicc.openmpi",))
+
+
+def require(holds: object, problem: str, output: str) -> None:
+    if not holds:
+        raise Failure(f"{problem}\n{output[-6000:]}")
+
+
+def run(command: list[str], seconds: float) -> str:
+    (code,), output = netcases.run_all([CONTAINED + command], seconds)
+    require(code == 0, f"still running after {seconds} s" if code is None else f"exit code {code}", output)
+    return output
+
+
+def run_ranks(launcher: list[str], ranks: int, program: list[str], seconds: float) -> list[str]:
+    """Return what each rank printed."""
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        apart = ["sh", "-c", f'exec "$@" >{folder}/${{PMIX_RANK:-$PMI_RANK}} 2>&1', "-"]
+        try:
+            run([*launcher, "-n", str(ranks), *apart, *program], seconds)
+        except Failure as failure:
+            raise Failure("\n".join([str(failure), *(log.read_text()[-3000:] for log in Path(folder).iterdir())])) from None
+        return [Path(folder, str(rank)).read_text() for rank in range(ranks)]
+
+
+def forced(mpi: Mpi, transport: str, ranks: int, program: list[str], seconds: float) -> tuple[list[str], int]:
+    """Run on one transport of the provider. Also return how many messages its counters saw."""
+    logs = run_ranks(mpi.on_provider("FI_LOG_LEVEL=info", f"WEFTLINE_TRANSPORTS={transport}"), ranks, program, seconds)
+    total = 0
+    for log in logs:
+        counted = sum(map(int, re.findall(r"closed: (\d+) sends", log) + re.findall(r"(\d+) receives \(", log)))
+        used = set(re.findall(r", \d+ over (\w+)", log)) - {"self"}
+        require(counted > 0 and used == {transport}, f"the provider's counters show {counted} messages over {used}", log)
+        total += counted
+    return logs, total // 2
+
+
+@cache
+def flow_program(mpi: Mpi) -> str:
+    program = tempfile.mkdtemp(dir=os.getcwd()) + "/flow"
+    subprocess.run([mpi.compiler[0], "-O2", "-o", program, CASES / "flow.c", *mpi.compiler[1:]], check=True)
+    return program
+
+
+def flow(mpi: Mpi, transport: str, arguments: str) -> str:
+    logs, _ = forced(mpi, transport, 2, [flow_program(mpi), *arguments.split()], 60)
+    return " ".join(line for line in "".join(logs).splitlines() if not line.startswith("libfabric"))
+
+
+def skipped(logs: list[str]) -> set[str]:
+    return {name for log in logs for name in re.findall(r"\((\S+)\) \.\.\. skipped", log)}
+
+
+@cache
+def skipped_on_stock(mpi: Mpi, ranks: int, program: tuple[str, ...]) -> set[str]:
+    if "HYDRA" in subprocess.check_output([mpi.launcher, "--version"], text=True):
+        launcher = ["env", "FI_PROVIDER=tcp", "MPIR_CVAR_CH4_NETMOD=ofi", "MPIR_CVAR_NOLOCAL=1", mpi.launcher]
+    else:
+        launcher = [mpi.launcher, *STOCK_OPENMPI.split(), "--mca", "opal_common_ofi_provider_include", "tcp;ofi_rxm"]
+    return skipped(run_ranks(launcher, ranks, list(program), 3600))
+
+
+def mpi4py(args: argparse.Namespace, mpi: Mpi, tests: str, transport: str, ranks: int) -> str:
+    program = [mpi.python, f"{args.mpi4py}/test/main.py", "-v", "--no-numpy", *tests.split()]
+    logs, messages = forced(mpi, transport, ranks, program, 600)
+    for log in logs:
+        require(re.search(r"^Ran [1-9]\d* tests.*\n\nOK", log, re.M), "not every test passed", log)
+    if args.baseline:
+        more = skipped(logs) - skipped_on_stock(mpi, ranks, tuple(program))
+        require(not more, "the stock tcp provider does not skip these", "\n".join(sorted(more)))
+    return f"{re.findall(r'Ran (.* tests)', logs[0])[0]}, {len(skipped(logs))} skipped, {messages} messages"
+
+
+def judge_hpcc(run_it: Callable[[], str]) -> str:
+    shutil.copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", "hpccinf.txt")
+    Path("hpccoutf.txt").unlink(missing_ok=True)
+    note, results = run_it(), Path("hpccoutf.txt").read_text()
+    require("\nSuccess=1\n" in results and "\nCommWorldProcs=4\n" in results, "HPCC does not report success", results)
+    return f"Success=1, {note}"
+
+
+def hpcc(transport: str) -> str:
+    return judge_hpcc(lambda: f"{forced(DEBIAN, transport, 4, ['hpcc'], 150)[1]} messages")
+
+
+def on_network(case: dict, command: list[str]) -> str:
+    problem, output = netcases.fault(case, lambda _case, _scratch: [CONTAINED + ["sh", "-c", '"$@" || exit 1', "-", *command]])
+    require(problem is None, str(problem), output)
+    return output
+
+
+def settings_of(case: dict) -> list[str]:
+    names = {"transports": "TRANSPORTS", "include": "TCP_IF_INCLUDE", "timeout": "CONNECT_TIMEOUT"}
+    return [f"WEFTLINE_{names[key]}={value}" for key, value in ({"transports": "tcp"} | case).items() if key in names]
+
+
+def hpcc_across_hosts(case: dict) -> str:
+    remote = ["--mca", "plm_rsh_agent", str(CASES / "on-host"), "--mca", "oob_tcp_if_include", "10.0.0.0/24"]
+    mpirun = [*DEBIAN.on_provider("FI_LOG_LEVEL=info", *settings_of(case)), *remote, "--host", ",".join(case["ranks"])]
+
+    def run_it() -> str:
+        output = on_network(case, netcases.on_host("a", *mpirun, "-n", "4", "hpcc"))
+        require(output.count("1 over shm, 2 over tcp") == 4, "the provider's counters do not show each peer", output)
+        return "on both rails"
+
+    return judge_hpcc(run_it)
+
+
+def network(mpich: Mpi, case: dict) -> str:
+    """MPICH's ranks keep the socket to their launcher in any namespace, so the launcher needs no network."""
+    program = [flow_program(mpich), *case.get("program", "pairs 8 4000000").split()]
+    ranks = [word for host in case["ranks"] for word in [":", "-n", "1", *netcases.on_host(host, *program)]]
+    on_network(case, [*mpich.on_provider(*settings_of(case)), *ranks[1:]])
+    return ""
+
+
+def check(weftline: str, launcher: list[str]) -> str:
+    output = run([*launcher, "-n", "3", weftline, "check", "--bytes", "1MiB"], 60)
+    confirmed = sorted(re.findall(r"rank (\d): ok, confirmed by all 2 peers", output))
+    require(confirmed == ["0", "1", "2"], "the ranks did not form one job", output)
+    return ""
+
+
+def check_under_slurm(weftline: str, plugin: str) -> str:
+    folder = tempfile.mkdtemp(dir=os.getcwd())
+    Path(folder, "slurm.conf").write_text(SLURM.format(folder))
+    start = 'hostname localhost; slurmctld -D >/dev/null 2>&1 & slurmd -D >/dev/null 2>&1 & '
+    start += 'until sinfo -h -o %t 2>/dev/null | grep -qx idle; do sleep 0.2; done; "$@"'
+    cluster = ["unshare", "--uts", "env", f"SLURM_CONF={folder}/slurm.conf", "sh", "-c", start, "-"]
+    return check(weftline, [*cluster, "srun", "--overcommit", f"--mpi={plugin}"])
+
+
+def fabtest(program: str, arguments: str, paired: bool) -> str:
+    command = f"{program} -p weftline {arguments}"
+    both = f"{command} -s 127.0.0.1 & sleep 0.5; {command} -s 127.0.0.1 127.0.0.1 && wait $!"
+    run(["sh", "-c", both if paired else command], 60)
+    return ""
+
+
+def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
+    weftline, networks = f"{args.build}/weftline", tomllib.loads((CASES / "networks.toml").read_text())
+    mpis = {name: Mpi.under(prefix) for name, prefix in [("mpich", args.mpich), ("openmpi", args.openmpi)] if prefix}
+    suites = [("mpich", "whole", WHOLE), ("openmpi", "messages", MESSAGES), ("openmpi", "windows", WINDOWS)]
+    for transport in ["shm", "tcp"]:
+        for name, suite, tests in suites:
+            for ranks in [2, 4] if name in mpis and args.mpi4py else []:
+                yield f"mpi4py-{name}-{suite}-{transport}-{ranks}", partial(mpi4py, args, mpis[name], tests, transport, ranks)
+        yield f"hpcc-{transport}", partial(hpcc, transport)
+        for name, mpi in (mpis | {"debian": DEBIAN}).items():
+            for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
+                yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
+    yield "hpcc-across-hosts", partial(hpcc_across_hosts, networks.pop("hpcc"))
+    for name, case in networks.items() if "mpich" in mpis else []:
+        yield f"network-{name}", partial(network, mpis["mpich"], case)
+    for name, mpi in (mpis | {"debian": DEBIAN}).items():
+        yield f"check-{name}", partial(check, weftline, [mpi.launcher])
+    for plugin in ["pmi2", "pmix"]:
+        yield f"slurm-{plugin}", partial(check_under_slurm, weftline, plugin)
+    fabtests = {
+        "functional/fi_rdm_tagged_peek": "",
+        "benchmarks/fi_rdm_tagged_pingpong": "-I 10 -S 65536",
+        "functional/fi_multi_recv": "-e rdm",
+        "functional/fi_unexpected_msg": "-e rdm",
+        "functional/fi_recv_cancel": "-e rdm",
+        "unit/fi_cq_test": "",
+        "unit/fi_av_test": "-g 127.0.0.1 -n 1 -s 127.0.0.1",
+    }
+    for path, arguments in fabtests.items() if args.fabtests else []:
+        yield f"fabtests-{Path(path).name}", partial(fabtest, f"{args.fabtests}/{path}", arguments, "unit" not in path)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--build", required=True, type=os.path.abspath, help="the folder with the provider and the command")
+    parser.add_argument("--mpich", type=os.path.abspath)
+    parser.add_argument("--openmpi", type=os.path.abspath)
+    parser.add_argument("--mpi4py", type=os.path.abspath, help="its unpacked source")
+    parser.add_argument("--fabtests", type=os.path.abspath, help="the folder in which they were built")
+    parser.add_argument("--baseline", action="store_true", help="also require that mpi4py skips no more than on stock tcp")
+    parser.add_argument("--list", action="store_true")
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    args = parser.parse_args()
+    every = dict(cases(args))
+    if args.list:
+        print(*every, sep="\n")
+        return 0
+    if unknown := [pattern for pattern in args.patterns if not fnmatch.filter(every, pattern)]:
+        parser.error(f"with these options no case matches {unknown}")
+    chosen = [name for name in every if any(fnmatch.fnmatch(name, pattern) for pattern in args.patterns)]
+    netcases.isolate()
+    # Launchers and libfabric's tcp provider want a device besides lo.
+    netcases.sh("ip link add eth0 up type veth peer name far && ip link set far up && ip address add 10.0.0.1/24 dev eth0")
+    os.environ.update(CROWDED, FI_PROVIDER_PATH=args.build)
+    failed = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in chosen:
+            start = time.monotonic()
+            try:
+                verdict, note = "ok  ", every[name]()
+            except Failure as failure:
+                verdict, note, failed = "FAIL", str(failure), failed + 1
+            print(f"{verdict} {name} ({time.monotonic() - start:.0f} s) {note}", flush=True)
+    print(f"{len(chosen) - failed} of {len(chosen)} cases hold")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
