@@ -41,9 +41,11 @@ fn assert_passed(output: std::io::Result<Output>) {
     assert!(output.status.success() && said.contains(" 1 passed"), "{}\n{said}", output.status);
 }
 
+/// `ci/udapl` names one provider for each of its VMs.
 fn on_each_provider(test: impl Fn(&str)) {
     if !lacks_adapters() {
-        ["cma", "scm"].into_iter().for_each(test);
+        let only = std::env::var("UDAPL_TEST_PROVIDER");
+        only.as_deref().map_or(vec!["cma", "scm"], |provider| vec![provider]).into_iter().for_each(test);
     }
 }
 
