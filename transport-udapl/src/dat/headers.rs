@@ -61,7 +61,8 @@ fn signature(name: &str, arguments: &str) -> String {
 
 /// What the compiler has against these claims.
 fn objections(claims: &[String]) -> Result<(), String> {
-    let mut source = String::from("#include <stddef.h>\n#include <stdint.h>\n#include <dat2/udat.h>\n");
+    let mut source =
+        String::from("#include <netinet/in.h>\n#include <stddef.h>\n#include <stdint.h>\n#include <dat2/udat.h>\n");
     source += "#include <dat2/dat_ib_extensions.h>\n";
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
     let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
