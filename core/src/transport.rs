@@ -354,6 +354,9 @@ pub trait Sink {
     /// An access ended, and its bytes are free.
     fn accessed(&mut self, token: u64, outcome: Accessed);
 
+    /// The lane's device has written and read this many more bytes of the peer's memory, outside any frame.
+    fn carried(&mut self, _lane: LaneId, _written: usize, _read: usize) {}
+
     /// The network has stopped delivering on this lane (with the evidence), or delivers again (`None`).
     fn stalled(&mut self, lane: LaneId, evidence: Option<String>);
 

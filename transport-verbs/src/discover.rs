@@ -84,8 +84,12 @@ impl Listed<'_> {
         // SAFETY: the device is in a live list, and the adapter drops the domain first.
         unsafe {
             let context = if context.is_null() { ibv_open_device(self.raw()) } else { context };
-            let context = Owned::new(context, ibv_close_device)
-                .map_err(|cause| Error::system(format_args!("open {name} in /dev/infiniband"), cause))?;
+            let context = Owned::new(context, ibv_close_device).map_err(|cause| {
+                // libibverbs goes on to look elsewhere, and reports that it found nothing there.
+                let node = format!("/dev/infiniband/{}", CStr::from_ptr(self.0.dev_name.as_ptr()).to_string_lossy());
+                let cause = std::fs::File::options().read(true).write(true).open(&node).err().unwrap_or(cause);
+                Error::system(format_args!("open {node}"), cause)
+            })?;
             let domain = Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd)
                 .map_err(|cause| Error::system(format_args!("make a protection domain on {name}"), cause))?;
             Ok(Arc::new(Adapter { name, domain, context }))

@@ -66,6 +66,12 @@ impl State {
         let owner = self.rails[rail].owners.get(&done.queue_pair).copied();
         if !done.received {
             owner.into_iter().for_each(|owner| self.sent(rail, owner, &done));
+            if let Some((slot, Role::Initiator)) = owner
+                && let Some(Lane { id: Some(id), channel, .. }) = &mut self.lanes[slot]
+            {
+                let [written, read] = std::mem::take(&mut channel.carried);
+                sink.carried(*id, written, read);
+            }
             return (true, true);
         }
         let go_on = match owner {

@@ -66,12 +66,14 @@ pub struct Channel {
     unflushed: bool,
     /// The jobs of the writes that went ahead of a refused piece. They are in memory once the peer has done the repair.
     written: Vec<usize>,
+    /// Bytes written and read that the protocol has not heard of.
+    pub carried: [usize; 2],
 }
 
 impl Channel {
     pub fn new(pair: Pair, max_transfer: usize, flush: Remote) -> Self {
         let (pair, pieces, written) = (Some(pair), VecDeque::new(), Vec::new());
-        Self { pair, ready: false, max_transfer, flush, pieces, bytes: 0, buffers: 0, unflushed: false, written }
+        Self { pair, ready: false, max_transfer, flush, pieces, bytes: 0, buffers: 0, unflushed: false, written, carried: [0; 2] }
     }
 
     pub fn connect(&mut self, way: &Destination, responder: u32, terms: &Reliability) -> Result<()> {
@@ -252,6 +254,7 @@ impl Jobs {
         while let Some(piece) = channel.pieces.pop_front() {
             let last = piece.ticket == ticket;
             if let Some(index) = piece.job {
+                channel.carried[usize::from(!matches!(self.jobs[index].operation, Native::Put(_)))] += piece.range.len();
                 self.take_result(index, &piece);
             }
             rail.completed(1);

@@ -163,7 +163,8 @@ impl Engine {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(message))) {
             self.announce(PeerEvent::HandlerPanicked(self.peers[index as usize].id, id, panic_text(&*panic).into()));
         }
-        self.handlers[usize::from(id.0)] = Some(handler);
+        // The place is still empty, and looking for something to drop there would cost a call.
+        std::mem::forget(self.handlers[usize::from(id.0)].replace(handler));
         kept
     }
 

@@ -106,6 +106,12 @@ impl Sink for Engine {
         self.access_ended(OpId::from_wire(token), outcome);
     }
 
+    fn carried(&mut self, LaneId(at): LaneId, written: usize, read: usize) {
+        let traffic = &mut self.lanes[at].traffic;
+        traffic.bytes_sent += written as u64;
+        traffic.bytes_received += read as u64;
+    }
+
     fn stalled(&mut self, LaneId(at): LaneId, evidence: Option<String>) {
         self.lanes[at].stalled = evidence;
         self.drop_stalled_lanes(self.lanes[at].peer);

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::arena::make_room;
 use super::index::Index;
 use super::links::{Link, Links};
 use super::{Filter, Key, LONG_WALK};
@@ -76,6 +77,7 @@ impl PostedQueue {
         if let Some(receive) = self.take_from_list(|&(filter, _)| filter.fits(key)) {
             return Some(receive);
         }
+        self.tables.iter().for_each(|table| table.prefetch(key));
         let candidates = self.tables.iter().filter_map(|table| table.oldest(&self.nodes, key));
         candidates.min_by_key(|&node| self.nodes[node as usize].order).inspect(|&found| self.remove_from_table(found))
     }
@@ -100,6 +102,7 @@ impl PostedQueue {
 
     fn add_to_table(&mut self, receive: u32, filter: Filter) {
         if receive as usize >= self.nodes.len() {
+            make_room(&mut self.nodes, receive as usize + 1);
             self.nodes.resize(receive as usize + 1, Node::default());
         }
         self.posted += 1;

@@ -14,8 +14,9 @@ use crate::Status;
 use crate::engine::State;
 use crate::reception::Reception;
 
-/// Idle polls between looks at the clock.
-const POLLS_A_LOOK: u32 = 32;
+/// The polls before the first look at the clock, and the most between two looks. Their number doubles while they are
+/// quick, so that polls which are system calls do not keep the core for long.
+const POLLS_A_LOOK: [u32; 2] = [4, 32];
 /// One wait in this many polls every port even if the last peer keeps talking.
 const LINGERS: u8 = 16;
 /// How long to keep the core before offering it to others. A reply from another core comes sooner.
@@ -199,11 +200,12 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        let (mut polls, mut began, mut idle_since) = (0, None, None);
+        let (mut began, mut idle_since, mut last_look) = (None, None, None);
+        let (mut stride, mut polls) = (POLLS_A_LOOK[0], 0);
         loop {
             // The clock is left alone between looks, which keeps it out of the way of a quick reply.
-            let mut moved = if polls % POLLS_A_LOOK == 0 { self.progress() } else { self.poll() };
-            polls = polls.wrapping_add(1);
+            let mut moved = if polls == 0 { self.progress() } else { self.poll() };
+            polls += 1;
             if done(self, moved) {
                 return true;
             }
@@ -212,8 +214,10 @@ impl Worker {
             } else {
                 std::hint::spin_loop();
             }
-            if polls % POLLS_A_LOOK == 0 || timeout == Some(Duration::ZERO) {
+            if polls == stride || timeout == Some(Duration::ZERO) {
                 let now = Instant::now();
+                let quick = last_look.replace(now).is_some_and(|last| now - last < SELFISH / 4);
+                (stride, polls) = (if quick { POLLS_A_LOOK[1].min(2 * stride) } else { stride }, 0);
                 let left = timeout.unwrap_or(Duration::MAX).saturating_sub(now - *began.get_or_insert(now));
                 if left.is_zero() {
                     return false;
