@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use weftline_core::Result;
 use weftline_core::memory::Region;
-use weftline_core::transport::{Outcome, Urgency};
+use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
 
 use super::credit::Asking;
 use super::peer::Lane;
@@ -127,8 +127,12 @@ impl Engine {
     fn send_controls(&mut self, ports: &mut Ports, index: u32) -> bool {
         let mut moved = false;
         while let Some(&frame) = self.peers[index as usize].connection.controls.front() {
-            let urgency =
-                if self.peers[index as usize].connection.controls.len() > 1 { Urgency::Later } else { Urgency::Now };
+            let urgency = match frame {
+                _ if self.peers[index as usize].connection.controls.len() > 1 => Urgency::Later,
+                // Its receive needs our progress anyway, and a short message gains nothing from an early start.
+                Frame::Accept { len, .. } if len <= WHOLE_FRAME as u64 => Urgency::Batch,
+                _ => Urgency::Now,
+            };
             if matches!(self.emit(ports, index, (frame, &[]), Body::Bytes(&[]), urgency), Ok(Outcome::Full)) {
                 break;
             }

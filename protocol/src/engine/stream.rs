@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use weftline_core::Result;
-use weftline_core::transport::{Invitation, Outcome, Urgency};
+use weftline_core::transport::{Invitation, Outcome, Urgency, WHOLE_FRAME};
 
 use super::inbound::Fault;
 use super::outbound::{Body, put};
@@ -138,7 +138,9 @@ impl Engine {
         };
         let head = Frame::Chunk { receive: transfer.remote, offset: offset as u64 }.encode(Stamp { sequence: 0, kept });
         let sent = kept.then(Instant::now);
-        let outcome = put(ports, lane, head.bytes(), body, None, Urgency::Now)?;
+        // Short chunks of several sends travel together. Each send stays unfinished until its chunk has left.
+        let followed = !kept && len <= WHOLE_FRAME && connection.streams.len() > 1;
+        let outcome = put(ports, lane, head.bytes(), body, None, if followed { Urgency::Later } else { Urgency::Now })?;
         if outcome == Outcome::Full {
             return Ok(0);
         }
