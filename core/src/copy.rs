@@ -16,6 +16,22 @@ pub fn prefetch_for_write(address: *const u8) {
     }
 }
 
+/// Starts to fetch the cache line of `address` into the second level, which can wait for more lines at once than the first.
+#[inline(always)]
+pub fn prefetch_for_copy(address: *const u8) {
+    let _address = address.addr();
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch_for_write`.
+    unsafe {
+        std::arch::asm!("prefetcht1 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as in `prefetch_for_write`.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Whether the kernel would be many times slower than usual at copying between these two addresses.
 pub fn kernel_copies_slowly(from: u64, to: u64) -> bool {
     #[cfg(target_arch = "x86_64")]

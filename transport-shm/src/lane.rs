@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use rustix::net::SendFlags;
 use weftline_core::Activity;
-use weftline_core::memory::{Region, copy, prefetch_for_write};
+use weftline_core::memory::{Region, copy, prefetch_for_copy, prefetch_for_write};
 use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
 
 use crate::bell::Bell;
@@ -40,6 +40,8 @@ pub const LEND_FROM: usize = MAX_RESERVE - 63;
 pub const EAGER_LIMIT: usize = 32 << 10;
 /// A longer frame asks for the wide ring even while the narrow one has room.
 const NARROW_FRAME: usize = 1 << 10;
+/// The ring fetches the lines of shorter records by itself.
+const LONG_RECORD: usize = 1 << 10;
 /// Records that one poll takes from one lane.
 const BATCH: usize = 64;
 /// Looks, with a pause each, that take about a microsecond.
@@ -113,6 +115,8 @@ pub struct Lane {
     backlog: Option<Backlog>,
     marks: u64,
     replied_at: usize,
+    /// The length of the last frame, until a wait has prepared for another like it.
+    last_len: usize,
     /// The length of the record that last found no room, until one does.
     blocked: Option<usize>,
     pub inbox: Arc<Segment>,
@@ -140,6 +144,7 @@ impl Lane {
             backlog: None,
             marks: 0,
             replied_at: 0,
+            last_len: 0,
             blocked: None,
             inbox: Arc::new(inbox),
             consumers: [NARROW, WIDE].map(Consumer::new),
@@ -219,6 +224,7 @@ impl Lane {
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
         self.publish(Kind::Whole, len);
+        self.last_len = len;
     }
 
     #[inline(always)]
@@ -316,6 +322,9 @@ impl Lane {
             return None;
         }
         if linger {
+            if self.last_len > LONG_RECORD {
+                self.prepare_for_another();
+            }
             // Without the pause, many loads are in flight when the line changes, and undoing them takes longer.
             (0..LINGER_LOOKS).find(|_| {
                 self.has_input() || {
@@ -331,14 +340,30 @@ impl Lane {
         Some(self.payload(&record))
     }
 
+    /// Uses a wait to take the lines for another frame like the last from the peer's cache, so that writing it will
+    /// not wait for them. A few at a time, since the peer is reading ours meanwhile.
+    #[inline(never)]
+    fn prepare_for_another(&mut self) {
+        const STEP: usize = 8 * LINE;
+        let len = std::mem::take(&mut self.last_len);
+        // The peer watches the first line.
+        for at in (LINE..len).step_by(STEP).take_while(|_| !self.has_input()) {
+            self.producers[0].claim_ahead(&self.outbox, at..len.min(at + STEP));
+            std::hint::spin_loop();
+        }
+    }
+
     /// If we have sent since the last arrival, this is a conversation. Fetching the line for our next record
     /// now lets that transfer overlap with the handling of this one, provided that this one is short.
+    /// A long one is asked for all at once, which a copy's own loads cannot do.
     #[inline(always)]
     fn expect_reply(&mut self, record: &Record) -> bool {
         let next = self.producers[0].next_offset();
         let conversation = std::mem::replace(&mut self.replied_at, next) != next;
         if conversation && record.len <= 4 * LINE {
             self.outbox.prefetch(next);
+        } else if conversation && record.len > LONG_RECORD {
+            self.payload(record)[LINE - HEADER..].iter().step_by(LINE).for_each(|byte| prefetch_for_copy(byte));
         }
         conversation
     }

@@ -73,7 +73,18 @@ pub struct Channel {
 impl Channel {
     pub fn new(pair: Pair, max_transfer: usize, flush: Remote) -> Self {
         let (pair, pieces, written) = (Some(pair), VecDeque::new(), Vec::new());
-        Self { pair, ready: false, max_transfer, flush, pieces, bytes: 0, buffers: 0, unflushed: false, written, carried: [0; 2] }
+        Self {
+            pair,
+            ready: false,
+            max_transfer,
+            flush,
+            pieces,
+            bytes: 0,
+            buffers: 0,
+            unflushed: false,
+            written,
+            carried: [0; 2],
+        }
     }
 
     pub fn connect(&mut self, way: &Destination, responder: u32, terms: &Reliability) -> Result<()> {
@@ -254,7 +265,8 @@ impl Jobs {
         while let Some(piece) = channel.pieces.pop_front() {
             let last = piece.ticket == ticket;
             if let Some(index) = piece.job {
-                channel.carried[usize::from(!matches!(self.jobs[index].operation, Native::Put(_)))] += piece.range.len();
+                channel.carried[usize::from(!matches!(self.jobs[index].operation, Native::Put(_)))] +=
+                    piece.range.len();
                 self.take_result(index, &piece);
             }
             rail.completed(1);

@@ -90,7 +90,9 @@ impl<T> Arena<T> {
     #[inline(always)]
     pub fn prefetch(&self, number: usize) {
         let start = self.places.as_ptr().wrapping_add(number).cast::<u8>();
-        (0..size_of::<Place<T>>() + 56).step_by(64).for_each(|at| prefetch_for_write(start.wrapping_add(at.min(size_of::<Place<T>>() - 1))));
+        (0..size_of::<Place<T>>() + 56)
+            .step_by(64)
+            .for_each(|at| prefetch_for_write(start.wrapping_add(at.min(size_of::<Place<T>>() - 1))));
     }
 }
 

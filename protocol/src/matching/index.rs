@@ -108,7 +108,8 @@ impl Index {
             self.grow(nodes);
         }
         let (key, home) = (nodes.key(node), self.home(nodes.key(node)));
-        let (at, place) = self.find(home, |head| self.has_key(nodes, head, key)).unwrap_or_else(|| self.insert(home, NONE));
+        let (at, place) =
+            self.find(home, |head| self.has_key(nodes, head, key)).unwrap_or_else(|| self.insert(home, NONE));
         nodes.append(&mut self.buckets[at].heads[place], node);
     }
 
@@ -132,7 +133,9 @@ impl Index {
         make_room(&mut self.buckets, 2 * old.len());
         self.buckets.resize(2 * old.len(), Bucket::default());
         self.len = 0;
-        for (_, head) in old.iter().flat_map(|bucket| bucket.marks.into_iter().zip(bucket.heads)).filter(|place| place.0 != 0) {
+        for (_, head) in
+            old.iter().flat_map(|bucket| bucket.marks.into_iter().zip(bucket.heads)).filter(|place| place.0 != 0)
+        {
             self.insert(self.home(nodes.key(head)), head);
         }
     }

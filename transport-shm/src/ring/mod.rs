@@ -130,6 +130,11 @@ impl Producer {
         size <= free
     }
 
+    /// Takes the lines this far past the tail from the consumer's cache, as far as they are known to be free.
+    pub fn claim_ahead(&self, memory: &impl Memory, ahead: std::ops::Range<usize>) {
+        (ahead.start..ahead.end.min(self.room)).step_by(LINE).for_each(|ahead| memory.prefetch(self.at + ahead));
+    }
+
     /// Whether the consumer has said that it is done with everything.
     pub fn is_drained(&mut self, memory: &impl Memory) -> bool {
         self.has_free(memory, self.shape.size)
