@@ -38,7 +38,7 @@ ports = itertools.count(13400)
 
 def pair(commands: list[list[str]], environments: list[dict[str, str]], port: str) -> str:
     """Starts the server, waits until it listens, and returns what the client printed."""
-    server = subprocess.Popen(commands[0], env=os.environ | environments[0], stdout=subprocess.DEVNULL)
+    server = subprocess.Popen(commands[0], env=os.environ | environments[0], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         while not subprocess.check_output(["ss", "-Hltn", f"sport = :{port}"]) and server.poll() is None:
             time.sleep(0.1)

@@ -89,7 +89,9 @@ fn the_manual_has_every_setting_with_its_default() {
         let row = format!("| `{}` | {} | {} |", text("name"), text("default"), text("help").replace('*', "\\*"));
         assert!(manual.contains(&row), "docs/settings.md lacks the row\n{row}");
     }
-    assert_eq!(manual.matches("\n| `WEFTLINE_").count(), settings.len());
+    let all_features = cfg!(all(feature = "verbs", feature = "udapl"));
+    let listed = if all_features { &manual } else { manual.split("## With the RDMA features").next().unwrap() };
+    assert_eq!(listed.matches("\n| `WEFTLINE_").count(), settings.len());
 }
 
 #[test]

@@ -141,16 +141,26 @@ impl State {
         match (role, done.status) {
             (Role::Messages, IBV_WC_SUCCESS) => lane.outbox.completed(rail, done.id),
             (Role::Initiator, IBV_WC_SUCCESS) => self.jobs.completed(&mut lane.channel, rail, done.id),
-            (Role::Initiator, IBV_WC_REM_ACCESS_ERR) if self.jobs.refused(&mut lane.channel, rail, done.id) => {
-                match lane.ask_for_repair(rail, &self.registrar.devices[index]) {
-                    Ok(()) => lane.enlist(rail, slot),
-                    Err(cause) => self.fail(slot, cause),
-                }
-                self.list(slot);
-            }
-            (Role::Messages, status) => self.broke(slot, "a send", status),
-            (_, status) => self.broke(slot, "a read, write or atomic", status),
+            (Role::Initiator, _) => self.access_failed(slot, done),
+            (_, status) => self.broke(slot, "a send", status),
         }
+    }
+
+    /// Whether the lane is dead too is left to its message pair. Soft-RoCE, for one, falls silent on a key that is
+    /// revoked in the middle of a read.
+    #[cold]
+    fn access_failed(&mut self, slot: usize, done: &Completion) {
+        let Some(lane) = &mut self.lanes[slot] else { return };
+        let (rail, device) = (&mut self.rails[lane.rail], &self.registrar.devices[lane.rail]);
+        if done.status != IBV_WC_REM_ACCESS_ERR || !self.jobs.refused(&mut lane.channel, rail, done.id) {
+            let why = format!("on {} it completed with {}{}", lane.path, status_text(done.status), device.ailment());
+            self.jobs.broken(&mut lane.channel, rail, &why, false);
+        }
+        match lane.ask_for_repair(rail, device) {
+            Ok(()) => lane.enlist(rail, slot),
+            Err(cause) => self.fail(slot, cause),
+        }
+        self.list(slot);
     }
 
     #[cold]

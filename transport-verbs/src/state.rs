@@ -137,7 +137,7 @@ impl State {
         let Some(lane) = self.lanes[slot].as_mut().filter(|lane| !lane.is_halted()) else { return };
         let (peer, rail, why) =
             (lane.peer, &mut self.rails[lane.rail], format!("{} {}: {cause}", self.transport, lane.path));
-        self.jobs.lost(&mut lane.channel, rail, &why);
+        self.jobs.broken(&mut lane.channel, rail, &why, true);
         lane.halt(rail, cause.clone());
         self.halted.push(slot);
         self.call_ended(peer, slot, Some(cause.to_string()));

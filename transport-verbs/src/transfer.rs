@@ -376,14 +376,19 @@ impl Jobs {
         channel.written.drain(..).for_each(|index| self.land(index));
     }
 
-    /// The channel's lane is lost. Its reads can be made again on another; of the rest, nothing is known.
-    pub fn lost(&mut self, channel: &mut Channel, rail: &mut Rail, why: &str) {
+    /// The channel is broken, and nothing is known of its writes and atomics. Its reads are made again on another
+    /// lane if this one `is_lost`. If not, they may be the cause, and so are left to the protocol.
+    pub fn broken(&mut self, channel: &mut Channel, rail: &mut Rail, why: &str, is_lost: bool) {
+        let reads = |job: &Job| matches!(job.operation, Native::Get(_));
         let written = std::mem::take(&mut channel.written).into_iter().map(|index| (0, Some(index), 0..0));
         for (_, job, range) in written.chain(Self::dismantle(channel, rail)) {
             match job {
-                Some(index) if matches!(self.jobs[index].operation, Native::Get(_)) => self.redo(index, range),
+                Some(index) if is_lost && reads(&self.jobs[index]) => self.redo(index, range),
                 Some(index) => {
-                    self.fail(index, Accessed::Unknown(why.into()));
+                    self.fail(
+                        index,
+                        if reads(&self.jobs[index]) { Accessed::Undone } else { Accessed::Unknown(why.into()) },
+                    );
                     self.land(index);
                 }
                 None => {}

@@ -52,6 +52,29 @@ fn puts_gets_and_device_atomics_need_no_progress_at_the_target() {
     }
 }
 
+#[test]
+fn a_key_that_is_revoked_in_the_middle_of_a_get_fails_that_get_alone() {
+    let Some(mut ends) = connected(|builder| builder) else { return };
+    for delay in [0, 3, 30, 100] {
+        let [End { worker, peer }, target] = &mut ends;
+        let memory = target.worker.context().register(vec![7; 32 << 20], Access::READ).unwrap();
+        let key = worker.context().unpack_key(&memory.pack_key()).unwrap();
+        let get = worker.get_owned(*peer, key.at(0), vec![0; 32 << 20], 0);
+        let completion = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(delay));
+                memory.revoke();
+            });
+            target.serve_during(|| worker.wait(get)).unwrap()
+        });
+        match completion.result() {
+            Ok(_) => assert!(completion.into_vec().unwrap() == vec![7; 32 << 20]),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Revoked, "{error}"),
+        }
+        check_carry(&mut ends, 1 << 20);
+    }
+}
+
 /// With `DEVICE_ATOMIC` the other two are refused, and with `ATOMIC` all three share the CPU's atomics.
 #[test]
 fn one_counter_stays_exact_under_shm_verbs_and_tcp_peers_at_once() {

@@ -77,7 +77,6 @@ impl PostedQueue {
         if let Some(receive) = self.take_from_list(|&(filter, _)| filter.fits(key)) {
             return Some(receive);
         }
-        self.tables.iter().for_each(|table| table.prefetch(key));
         let candidates = self.tables.iter().filter_map(|table| table.oldest(&self.nodes, key));
         candidates.min_by_key(|&node| self.nodes[node as usize].order).inspect(|&found| self.remove_from_table(found))
     }

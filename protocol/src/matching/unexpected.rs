@@ -69,7 +69,6 @@ impl<T> UnexpectedQueue<T> {
     /// Adds a message as the newest.
     #[inline]
     pub fn push(&mut self, key: Key, message: T) {
-        self.tables.iter().for_each(|table| table.index.prefetch(key));
         self.arrivals += 1;
         let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message });
         if self.tables.is_empty() {

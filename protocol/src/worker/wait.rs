@@ -1,5 +1,6 @@
 //! Blocking: poll, then poll while offering the core to others, then sleep until a port or a waker calls.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,18 +15,33 @@ use crate::Status;
 use crate::engine::State;
 use crate::reception::Reception;
 
-/// The polls before the first look at the clock, and the most between two looks. Their number doubles while they are
-/// quick, so that polls which are system calls do not keep the core for long.
-const POLLS_A_LOOK: [u32; 2] = [4, 32];
+/// Polls between looks at the clock, on a crowded core and on any other. A poll may be a system call.
+const POLLS_A_LOOK: [u32; 2] = [2, 32];
 /// One wait in this many polls every port even if the last peer keeps talking.
 const LINGERS: u8 = 16;
-/// How long to keep the core before offering it to others. A reply from another core comes sooner.
-const SELFISH: Duration = Duration::from_micros(2);
+/// The least and the most time to keep the core before offering it to others.
+const SELFISH: [Duration; 2] = [Duration::from_micros(1), Duration::from_micros(64)];
+/// An offer of the core that takes this long was taken up.
+const TAKEN_UP: Duration = Duration::from_micros(5);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(1);
 
 /// Any event loop can take this as a timeout.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+thread_local! {
+    /// How long this thread keeps its core. It doubles with each offer that nobody takes up, since an offer delays a
+    /// reply that comes meanwhile.
+    static KEEPS_CORE: Cell<Duration> = const { Cell::new(SELFISH[0]) };
+}
+
+/// Returns when the thread has the core back.
+fn offer_core(now: Instant) -> Instant {
+    std::thread::yield_now();
+    let back = Instant::now();
+    KEEPS_CORE.set(if back - now < TAKEN_UP { SELFISH[1].min(2 * KEEPS_CORE.get()) } else { SELFISH[0] });
+    back
+}
 
 /// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity), or the sleep on its descriptor, from another thread.
 #[derive(Clone, Debug)]
@@ -200,8 +216,7 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        let (mut began, mut idle_since, mut last_look) = (None, None, None);
-        let (mut stride, mut polls) = (POLLS_A_LOOK[0], 0);
+        let (mut polls, mut began, mut idle_since, mut offered) = (0, None, None, None);
         loop {
             // The clock is left alone between looks, which keeps it out of the way of a quick reply.
             let mut moved = if polls == 0 { self.progress() } else { self.poll() };
@@ -214,10 +229,10 @@ impl Worker {
             } else {
                 std::hint::spin_loop();
             }
-            if polls == stride || timeout == Some(Duration::ZERO) {
+            let crowded = KEEPS_CORE.get() == SELFISH[0];
+            if polls >= POLLS_A_LOOK[usize::from(!crowded)] || timeout == Some(Duration::ZERO) {
                 let now = Instant::now();
-                let quick = last_look.replace(now).is_some_and(|last| now - last < SELFISH / 4);
-                (stride, polls) = (if quick { POLLS_A_LOOK[1].min(2 * stride) } else { stride }, 0);
+                polls = 0;
                 let left = timeout.unwrap_or(Duration::MAX).saturating_sub(now - *began.get_or_insert(now));
                 if left.is_zero() {
                     return false;
@@ -229,8 +244,8 @@ impl Worker {
                         return true;
                     }
                     idle_since = idle_since.filter(|_| !moved);
-                } else if idle >= SELFISH {
-                    std::thread::yield_now();
+                } else if !moved && (crowded || offered.map_or(idle, |at| idle.min(now - at)) >= KEEPS_CORE.get()) {
+                    offered = Some(offer_core(now));
                 }
             }
         }
