@@ -6,7 +6,7 @@
     ci/rxe-vm -- benches/race_rdma.py --peer PEER --weftline target/release/weftline
 
 Every program runs on CPUs 0 and 1. A row's ratio is the median, over the rounds, of the best UCX time over ours.
-Exits 1 where UCX is faster.
+UCX caches registrations, so large messages also run with our cache on. Exits 1 where UCX is faster than either.
 """
 
 import argparse
@@ -68,12 +68,13 @@ def perftest_us(where: Ports, row: Row) -> float:
     return float(figures[5]) if latency else 1 / float(figures[4])
 
 
-def weftline_us(program: str, where: Ports, row: Row) -> float:
+def weftline_us(program: str, where: Ports, row: Row, cache: str) -> float:
     port = str(next(ports))
     work = ["--transport", "verbs", "--test", row.test, "--size", str(row.size), "--iterations", str(row.iterations)]
     server = ["taskset", "-c", "0", program, "perf", "--listen", f"127.0.0.1:{port}"]
     client = ["taskset", "-c", "1", program, "perf", "--connect", f"127.0.0.1:{port}", "--json", *work]
-    output = pair([server, client], [{"WEFTLINE_VERBS_DEVICES": device} for device in where.devices], port)
+    settings = [{"WEFTLINE_VERBS_DEVICES": device, "WEFTLINE_VERBS_CACHE": cache} for device in where.devices]
+    output = pair([server, client], settings, port)
     return json.loads(output)["mean_us"]
 
 
@@ -93,14 +94,20 @@ def main() -> int:
             continue
         tunings = UCX_TUNINGS if row.size > 8192 else UCX_TUNINGS[:1]
         best = min(tunings, key=lambda tuning: ucx_us(args.peer, where, row, tuning)) if tunings[1:] else tunings[0]
+        caches = ["auto", "userfaultfd"] if row.size > 8192 else ["auto"]
         turns = [
-            (ucx_us(args.peer, where, row, best), weftline_us(args.weftline, where, row), perftest_us(where, row))
+            [
+                ucx_us(args.peer, where, row, best),
+                *(weftline_us(args.weftline, where, row, cache) for cache in caches),
+                perftest_us(where, row),
+            ]
             for _ in range(args.rounds)
         ]
-        ucx, ours, bare = (median(times) for times in zip(*turns))
-        ratio = median(turn[0] / turn[1] for turn in turns)
-        print(f"{name:20} perftest {bare:9.1f} us  UCX {ucx:9.1f} us  ours {ours:9.1f} us  {ratio:5.2f}x  {best or ''}", flush=True)
-        lost |= ratio < 1
+        ucx, *ours, bare = (median(times) for times in zip(*turns))
+        ratios = [median(turn[0] / turn[1 + at] for turn in turns) for at in range(len(caches))]
+        columns = (f"ours ({cache}) {us:.1f} us, {ratio:.2f}x" for cache, us, ratio in zip(caches, ours, ratios))
+        print(f"{name}: perftest {bare:.1f} us", f"UCX {best or ''} {ucx:.1f} us", *columns, sep="; ", flush=True)
+        lost |= max(ratios) < 1
     return int(lost)
 
 

@@ -217,6 +217,7 @@ impl Worker {
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
         let (mut polls, mut began, mut idle_since, mut offered) = (0, None, None, None);
+        let pauses = self.ports.iter().any(|port| port.wants_pauses());
         loop {
             // The clock is left alone between looks, which keeps it out of the way of a quick reply.
             let mut moved = if polls == 0 { self.progress() } else { self.poll() };
@@ -226,7 +227,7 @@ impl Worker {
             }
             if moved {
                 idle_since = None;
-            } else {
+            } else if pauses {
                 std::hint::spin_loop();
             }
             let crowded = KEEPS_CORE.get() == SELFISH[0];
