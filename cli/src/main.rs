@@ -39,6 +39,11 @@ impl std::fmt::Display for Usage {
 impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
+    // uDAPL's providers would report on standard output, and the library cannot say this once there are threads.
+    if cfg!(feature = "udapl") && std::env::var_os("DAPL_DBG_TYPE").is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("DAPL_DBG_TYPE", "0") };
+    }
     let outcome = match Command::parse() {
         Command::Perf(arguments) => perf::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),

@@ -299,11 +299,6 @@ pub trait Port: Send {
     /// Moves a batch of data each way. Returns whether anything moved. Idle, it should cost nanoseconds.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
 
-    /// Whether a wait should pause between idle polls, which pays where they read lines that another core writes.
-    fn wants_pauses(&self) -> bool {
-        true
-    }
-
     /// Does what is too slow for each poll: accepting, timers, liveness. It is called every few
     /// milliseconds while the worker is, and after each sleep. Returns whether anything moved.
     fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool;

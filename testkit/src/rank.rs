@@ -21,6 +21,7 @@ pub struct Rank {
     pub peer: PeerId,
     folder: PathBuf,
     origin: Origin,
+    trades: usize,
 }
 
 /// Where a rank's contexts come from.
@@ -52,7 +53,7 @@ impl Rank {
         let context = builder.set("WEFTLINE_RENDEZVOUS", &folder.to_string_lossy()).build().unwrap();
         let mut worker = context.worker().unwrap();
         let peers = Job::join(&mut worker).unwrap().peers().to_vec();
-        Self { worker, me, peer: peers[(me + 1) % ranks], peers, folder: folder.into(), origin }
+        Self { worker, me, peer: peers[(me + 1) % ranks], peers, folder: folder.into(), origin, trades: 0 }
     }
 
     pub fn is_process(&self) -> bool {
@@ -89,6 +90,17 @@ impl Rank {
 
     pub fn note(&self, name: &str) -> String {
         std::fs::read_to_string(self.folder.join(format!("note-{name}"))).unwrap()
+    }
+
+    /// Trades a text with the other rank of two, outside the transport. A message would need this rank's progress
+    /// afterwards, if its rail were cut.
+    pub fn trade(&mut self, text: &str) -> String {
+        self.trades += 1;
+        let [own, other] = [self.me, 1 - self.me].map(|rank| format!("trade-{}-{rank}", self.trades));
+        self.leave_note(&own, text);
+        self.signal(&own);
+        self.compute_until(&other);
+        self.note(&other)
     }
 
     fn has_signal(&self, name: &str) -> bool {

@@ -112,10 +112,6 @@ impl Port for VerbsPort {
         self.state.turn().poll(sink)
     }
 
-    fn wants_pauses(&self) -> bool {
-        false
-    }
-
     fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         self.state.turn().maintain(now, &self.poller, sink)
     }

@@ -118,9 +118,10 @@ impl State {
     #[cold]
     fn received_otherwise(&mut self, rail: usize, owner: Option<(usize, Role)>, done: &Completion) -> bool {
         match (owner, done.status) {
-            // SAFETY: the caller recycles the buffer afterwards.
             (Some((_, Role::Datagrams)), IBV_WC_SUCCESS) => {
-                self.on_datagram(rail, unsafe { self.rails[rail].unhandled(done) })
+                // SAFETY: the caller recycles the buffer afterwards.
+                let datagram = unsafe { self.rails[rail].unhandled(done) };
+                self.on_datagram(rail, datagram);
             }
             (None | Some((_, Role::Datagrams)), _) => {}
             (Some((slot, _)), IBV_WC_SUCCESS) => {

@@ -34,7 +34,9 @@ fn puts_gets_and_device_atomics_need_no_progress_at_the_target() {
         for len in [1, 220, 221, 9000, 700_001] {
             let (data, mut back) = (bytes(1, len), vec![0; len]);
             worker.put(peer, key.at(9), &data).and_then(|()| worker.get(peer, key.at(9), &mut back)).unwrap();
-            assert!(back == data && memory.read(9, &mut back).is_ok() && back == data, "{len} bytes");
+            let mut there = vec![0; len];
+            memory.read(9, &mut there).unwrap();
+            assert!(back == data && there == data, "{len} bytes");
         }
         let steps = [
             Atomic::add(12u64),
@@ -48,7 +50,8 @@ fn puts_gets_and_device_atomics_need_no_progress_at_the_target() {
         let olds = steps.map(|atomic| worker.fetch_atomic(peer, key.at(0), atomic).unwrap());
         assert_eq!(olds, [0, 12, 1 << 40 | 13, 1 << 40 | 4, 1 << 40 | 3, 5, 5]);
         assert_eq!(memory.atomic_u64(0).unwrap().load(Ordering::SeqCst), 77);
-        assert_eq!(worker.endpoint(peer).unwrap().counters().emulated_accesses, 0);
+        let counters = worker.endpoint(peer).unwrap().counters();
+        assert_eq!((counters.native_accesses, counters.emulated_accesses), (17, 0));
     }
 }
 

@@ -99,11 +99,14 @@ impl Trial {
 
     /// A worker for each thread, or the one that they share.
     fn open(&self) -> Result<Vec<Worker>> {
-        let allowed = weftline::context()?.transports();
-        if let Some(why) =
-            allowed.into_iter().find(|known| known.name == self.transport).and_then(|known| known.unavailable)
-        {
-            return Err(anyhow!("{} cannot be used: {why}", self.transport));
+        // The transport is opened alone, since another may take its place, but only if the user's list allows it.
+        let listed = weftline::context()?.settings().iter().any(|setting| {
+            setting.name == "WEFTLINE_TRANSPORTS"
+                && weftline_core::settings::list(&setting.value.to_lowercase())
+                    .any(|name| name == "all" || name == self.transport)
+        });
+        if !listed {
+            return Err(anyhow!("{} cannot be used: WEFTLINE_TRANSPORTS leaves it out", self.transport));
         }
         let context = || weftline::builder().set("WEFTLINE_TRANSPORTS", &self.transport).build();
         let common = context()?;

@@ -40,6 +40,7 @@ impl Engine {
         let Some(op) = self.ops.get(id).filter(|op| op.state == State::Fetching) else { return };
         let (index, Some(errand)) = (op.peer, op.transfer().errand) else { return };
         let notifies = matches!(errand.verb, Verb::Put) && errand.notify.is_some();
+        self.peers[index as usize].counts.native_accesses += u64::from(matches!(outcome, Accessed::Done(_)));
         match outcome {
             Accessed::Unknown(why) => {
                 let peer = &self.peers[index as usize];

@@ -53,6 +53,8 @@ pub struct Counters {
     pub credit_asks: u64,
     /// One-sided operations that were loads and stores.
     pub mapped_accesses: u64,
+    /// One-sided operations that a device carried out.
+    pub native_accesses: u64,
     /// One-sided operations that the target served.
     pub emulated_accesses: u64,
     /// Sends and one-sided operations that are unfinished now.
@@ -75,11 +77,11 @@ pub struct LaneReport {
     pub measured_bandwidth: Option<u64>,
     /// Frames sent.
     pub frames_sent: u64,
-    /// Bytes sent in frames.
+    /// Bytes sent in frames, or written by its device.
     pub bytes_sent: u64,
     /// Frames received.
     pub frames_received: u64,
-    /// Bytes received in frames.
+    /// Bytes received in frames, or read by its device.
     pub bytes_received: u64,
 }
 

@@ -21,7 +21,7 @@ const POLLS_A_LOOK: [u32; 2] = [2, 32];
 const LINGERS: u8 = 16;
 /// The least and the most time to keep the core before offering it to others.
 const SELFISH: [Duration; 2] = [Duration::from_micros(1), Duration::from_micros(64)];
-/// An offer of the core that takes this long was taken up.
+/// An offer of the core that takes this long may have been taken up, or the system call may be that slow here.
 const TAKEN_UP: Duration = Duration::from_micros(5);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(1);
@@ -33,13 +33,26 @@ thread_local! {
     /// How long this thread keeps its core. It doubles with each offer that nobody takes up, since an offer delays a
     /// reply that comes meanwhile.
     static KEEPS_CORE: Cell<Duration> = const { Cell::new(SELFISH[0]) };
+    static PREEMPTIONS: Cell<libc::c_long> = const { Cell::new(0) };
+}
+
+/// Whether another thread has had this one's core since the last call.
+fn was_preempted() -> bool {
+    // SAFETY: the structure holds numbers, which the call fills in.
+    let count = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
+    };
+    PREEMPTIONS.replace(count) != count
 }
 
 /// Returns when the thread has the core back.
 fn offer_core(now: Instant) -> Instant {
     std::thread::yield_now();
     let back = Instant::now();
-    KEEPS_CORE.set(if back - now < TAKEN_UP { SELFISH[1].min(2 * KEEPS_CORE.get()) } else { SELFISH[0] });
+    let taken = back - now >= TAKEN_UP && was_preempted();
+    KEEPS_CORE.set(if taken { SELFISH[0] } else { SELFISH[1].min(2 * KEEPS_CORE.get()) });
     back
 }
 
@@ -217,7 +230,6 @@ impl Worker {
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
         let (mut polls, mut began, mut idle_since, mut offered) = (0, None, None, None);
-        let pauses = self.ports.iter().any(|port| port.wants_pauses());
         loop {
             // The clock is left alone between looks, which keeps it out of the way of a quick reply.
             let mut moved = if polls == 0 { self.progress() } else { self.poll() };
@@ -227,7 +239,7 @@ impl Worker {
             }
             if moved {
                 idle_since = None;
-            } else if pauses {
+            } else {
                 std::hint::spin_loop();
             }
             let crowded = KEEPS_CORE.get() == SELFISH[0];

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use weftline::{Access, Address, Atomic, ErrorKind, Pattern, PeerEvent, PeerId, SharedWorker, Tag, Worker};
+use weftline::{Access, Atomic, ErrorKind, Pattern, PeerEvent, PeerId, SharedWorker, Tag, Worker};
 
 use super::{LARGE, scenarios};
 use crate::rank::{Rank, bytes};
@@ -26,10 +26,7 @@ const THREADS: u64 = 28;
 
 /// Trades `worker`'s address with the same thread of the other rank.
 fn pair_up(rank: &mut Rank, mut worker: Worker) -> (Worker, PeerId) {
-    let mut room = vec![0; Address::MAX_LEN];
-    rank.worker.send(rank.peer, Tag(1), worker.address().as_bytes()).unwrap();
-    let len = rank.worker.recv(Tag(1), &mut room).unwrap().len;
-    let peer = worker.add_peer(&Address::from_bytes(&room[..len]).unwrap());
+    let peer = worker.add_peer(&rank.trade(&worker.address().to_string()).parse().unwrap());
     (worker, peer)
 }
 
