@@ -62,6 +62,16 @@ impl<T: Settle> Lingering<T> {
         self.enter()
     }
 
+    /// Lends out a part of the state. If `choose` finds one, the turn lasts until the end of the next.
+    #[inline(always)]
+    pub fn lend<R: ?Sized>(&mut self, choose: impl FnOnce(&mut T) -> Option<&mut R>) -> Option<&mut R> {
+        let turn = self.enter();
+        // SAFETY: `busy` stays set while the part is out, and the part borrows `self` exclusively.
+        let part = choose(unsafe { &mut *self.0.port.get() })?;
+        std::mem::forget(turn);
+        Some(part)
+    }
+
     /// Looks at the state. `look` must not reach this same value again.
     pub fn look<R>(&self, look: impl FnOnce(&T) -> R) -> R {
         look(&self.enter())
@@ -79,16 +89,6 @@ impl<T: Settle> Lingering<T> {
             self.0.busy.store(false, Ordering::Release);
             std::thread::sleep(Duration::from_millis(1));
         }
-    }
-}
-
-impl<'a, T> Turn<'a, T> {
-    /// Keeps the turn until the end of the next one, so that a part of the state can be lent out meanwhile.
-    #[inline(always)]
-    pub fn extend(self) -> &'a mut T {
-        let port = std::mem::ManuallyDrop::new(self).0.port.get();
-        // SAFETY: `busy` stays set, and `'a` borrows the `Lingering` exclusively: `look` hands out no turn.
-        unsafe { &mut *port }
     }
 }
 

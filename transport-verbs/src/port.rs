@@ -71,9 +71,10 @@ impl Port for VerbsPort {
     }
 
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
-        let state = self.state.turn().extend();
-        let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut state.lanes[slot] else { return None };
-        lane.owed.is_empty().then(|| lane.outbox.reserve(&mut state.rails[lane.rail], len))?
+        self.state.lend(|state| {
+            let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut state.lanes[slot] else { return None };
+            lane.owed.is_empty().then(|| lane.outbox.reserve(&mut state.rails[lane.rail], len))?
+        })
     }
 
     fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
