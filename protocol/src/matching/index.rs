@@ -31,19 +31,13 @@ impl Index {
     #[inline(always)]
     pub fn oldest(&self, nodes: &impl Links, key: Key) -> Option<u32> {
         let key = key.under(self.mask);
-        let fits = |&head: &u32| {
-            nodes.prefetch(head);
-            nodes.key(head).under(self.mask) == key
-        };
-        self.heads.find(hash(key), fits).copied()
+        self.heads.find(hash(key), |&head| nodes.key(head).under(self.mask) == key).copied()
     }
 
-    /// Starts to fetch a key's place, so that several tables wait for memory together.
+    /// Most likely the oldest node for `key`, found without a look at any node.
     #[inline(always)]
-    pub fn prefetch(&self, key: Key) {
-        if let Some(head) = self.heads.iter_hash(hash(key.under(self.mask))).next() {
-            weftline_core::memory::prefetch_for_write(std::ptr::from_ref(head).cast());
-        }
+    pub fn guess(&self, key: Key) -> Option<u32> {
+        self.heads.iter_hash(hash(key.under(self.mask))).next().copied()
     }
 
     #[inline(always)]

@@ -16,10 +16,6 @@ pub trait Links {
     fn key(&self, node: u32) -> Key;
     fn link(&mut self, node: u32) -> &mut Link;
 
-    /// Starts to fetch a node that spans several cache lines.
-    #[inline(always)]
-    fn prefetch(&self, _node: u32) {}
-
     /// Appends `node` to the list that starts at `head`.
     #[inline(always)]
     fn append(&mut self, head: &mut u32, node: u32) {

@@ -4,7 +4,6 @@
 //! then until it empties a hash table for each mask in use. So a deep queue that is matched in order stays
 //! a list, and one that is not costs a few lookups however deep it is.
 
-mod arena;
 mod index;
 mod links;
 mod posted;

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use super::arena::make_room;
 use super::index::Index;
 use super::links::{Link, Links};
 use super::{Filter, Key, LONG_WALK};
@@ -101,7 +100,6 @@ impl PostedQueue {
 
     fn add_to_table(&mut self, receive: u32, filter: Filter) {
         if receive as usize >= self.nodes.len() {
-            make_room(&mut self.nodes, receive as usize + 1);
             self.nodes.resize(receive as usize + 1, Node::default());
         }
         self.posted += 1;

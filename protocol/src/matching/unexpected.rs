@@ -1,6 +1,8 @@
 //! Messages that wait for a receive. They are either all in the list, or each in every table.
 
-use super::arena::Arena;
+use slab::Slab;
+use weftline_core::memory::prefetch_for_write;
+
 use super::index::Index;
 use super::links::{Link, Links, NONE};
 use super::{Filter, Key, LONG_WALK};
@@ -20,17 +22,12 @@ struct Node<T> {
     message: T,
 }
 
-struct Through<'a, T>(&'a mut Arena<Node<T>>, usize);
+struct Through<'a, T>(&'a mut Slab<Node<T>>, usize);
 
 impl<T> Links for Through<'_, T> {
     #[inline(always)]
     fn key(&self, node: u32) -> Key {
         self.0[node as usize].key
-    }
-
-    #[inline(always)]
-    fn prefetch(&self, node: u32) {
-        self.0.prefetch(node as usize);
     }
 
     #[inline(always)]
@@ -46,7 +43,7 @@ struct Table {
 
 /// Messages of type `T`, in order of arrival.
 pub struct UnexpectedQueue<T> {
-    nodes: Arena<Node<T>>,
+    nodes: Slab<Node<T>>,
     list: u32,
     tables: Vec<Table>,
     searches: u64,
@@ -55,7 +52,7 @@ pub struct UnexpectedQueue<T> {
 
 impl<T> Default for UnexpectedQueue<T> {
     fn default() -> Self {
-        Self { nodes: Arena::default(), list: NONE, tables: Vec::new(), searches: 0, arrivals: 0 }
+        Self { nodes: Slab::new(), list: NONE, tables: Vec::new(), searches: 0, arrivals: 0 }
     }
 }
 
@@ -115,7 +112,8 @@ impl<T> UnexpectedQueue<T> {
         if self.tables.is_empty() {
             Through(&mut self.nodes, LIST).unlink(&mut self.list, node);
         }
-        self.tables.iter().for_each(|table| table.index.prefetch(key));
+        // Looking into all the tables first lets them wait for memory together.
+        self.tables.iter().for_each(|table| _ = std::hint::black_box(table.index.guess(key)));
         for (link, table) in self.tables.iter_mut().enumerate() {
             table.index.remove(&mut Through(&mut self.nodes, link), node);
         }
@@ -153,6 +151,11 @@ impl<T> UnexpectedQueue<T> {
         };
         self.searches += 1;
         self.tables[at].last_used = self.searches;
+        // A node spans several cache lines, which are best fetched together.
+        if let Some(node) = self.tables[at].index.guess(filter.key).and_then(|node| self.nodes.get(node as usize)) {
+            let start = std::ptr::from_ref(node).cast::<u8>();
+            (0..size_of::<Node<T>>() + 63).step_by(64).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
+        }
         self.tables[at].index.oldest(&Through(&mut self.nodes, at), filter.key)
     }
 
