@@ -126,9 +126,14 @@ fn transports(asked: &[String]) -> Result<Vec<String>> {
     let known = weftline::context()?.worker()?.transports();
     for name in asked {
         let names = || known.iter().map(|transport| transport.name).collect::<Vec<_>>().join(", ");
-        let found = known.iter().find(|transport| transport.name == name);
-        let found = found.ok_or_else(|| Usage(format!("--transport: there is no {name}; there are {}", names())))?;
-        if let Some(why) = &found.unavailable {
+        if known.iter().all(|transport| transport.name != name) {
+            bail!(Usage(format!("--transport: there is no {name}; there are {}", names())));
+        }
+        // A trial opens it alone, where no other takes its place.
+        let alone = weftline::builder().set("WEFTLINE_TRANSPORTS", name).build()?.transports();
+        if let Some(why) =
+            alone.into_iter().find(|transport| transport.name == name).and_then(|found| found.unavailable)
+        {
             bail!("{name} cannot be used: {why}");
         }
     }
