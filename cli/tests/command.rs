@@ -112,10 +112,16 @@ fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
     let folder = tempfile::tempdir().unwrap();
     let alone =
         format!("WEFTLINE_RENDEZVOUS_TIMEOUT=0.1 check --rank 0 --ranks 3 --rendezvous {}", folder.path().display());
+    let optional = [
+        (cfg!(feature = "mlx5"), "mlx5, "),
+        (cfg!(feature = "verbs"), "verbs, "),
+        (cfg!(feature = "udapl"), "udapl, "),
+    ];
+    let built: String = optional.into_iter().filter_map(|(on, name)| on.then_some(name)).collect();
+    let misspelt = format!("no transport named smh; there are shm, {built}tcp");
     for (line, code, words) in [
         ("WEFTLINE_TRANSPORT=shm info", 2, "the nearest is WEFTLINE_TRANSPORTS"),
-        ("WEFTLINE_TRANSPORTS=smh perf", 2, "no transport named smh; there are shm, "),
-        ("WEFTLINE_TRANSPORTS=tpc perf", 2, ", tcp\n"),
+        ("WEFTLINE_TRANSPORTS=smh perf", 2, &misspelt),
         ("WEFTLINE_TCP_PORT_RANGE=9-1 check", 2, "WEFTLINE_TCP_PORT_RANGE=\"9-1\""),
         ("WEFTLINE_TCP_IF_EXCLUDE=10.0.0.0/40 run -n 1 -- true", 2, "10.0.0.0/40"),
         ("perf --size 4x", 2, "4x"),
