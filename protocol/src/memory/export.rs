@@ -45,8 +45,9 @@ impl Context {
     /// Reads what [`Memory::export_key`] gave.
     pub fn import(&self, exported: &[u8]) -> Result<ImportedMemory> {
         let fields = || {
-            let (body, _) = exported.split_last_chunk().filter(|(body, sum)| checksum(body) == **sum)?;
-            let (&[VERSION, access, transport], rest) = body.split_first_chunk()? else { return None };
+            let (&[VERSION, access, transport], rest) = key::intact(exported)?.split_first_chunk()? else {
+                return None;
+            };
             let (size, key) = rest.split_first_chunk()?;
             Some((Access::from_bits(access)?, transport, usize::try_from(u64::from_le_bytes(*size)).ok()?, key))
         };

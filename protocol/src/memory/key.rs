@@ -64,9 +64,14 @@ pub(super) fn pack(id: u64, window: Window, parts: &[Part<'_>]) -> Vec<u8> {
     bytes
 }
 
+/// What comes before a key's checksum, if that is right.
+pub(super) fn intact(key: &[u8]) -> Option<&[u8]> {
+    let (body, sum) = key.split_last_chunk()?;
+    (checksum(body) == *sum).then_some(body)
+}
+
 fn unpack(packed: &[u8]) -> Option<(u64, Window, Vec<Part<'_>>)> {
-    let (body, _) = packed.split_last_chunk().filter(|(body, sum)| checksum(body) == **sum)?;
-    let (&[_, access, alignment, count], rest) = body.split_first_chunk()?;
+    let (&[_, access, alignment, count], rest) = intact(packed)?.split_first_chunk()?;
     let ((id, rest), access) = (rest.split_first_chunk()?, Access::from_bits(access)?);
     let (len, mut rest) = rest.split_first_chunk()?;
     let start = std::ptr::without_provenance_mut(alignment.into());
