@@ -8,7 +8,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call or an operation failed. It is one pointer wide and cheap to clone.
 #[derive(Clone)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<Failure>);
+
+struct Failure {
+    kind: ErrorKind,
+    message: String,
+    outcome_unknown: bool,
+}
 
 /// The classes of failure that a program may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +67,7 @@ impl Error {
     /// Makes an error. The message names the operation, the object and, where there is one, the next step.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new((kind, message.into())))
+        Self(Arc::new(Failure { kind, message: message.into(), outcome_unknown: false }))
     }
 
     /// Reports that a system call failed while trying to do `what`.
@@ -75,13 +81,26 @@ impl Error {
 
     /// The class of this failure.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// Whether a put or an atomic operation had left when it failed, so that it may or may not have taken effect.
+    pub fn is_outcome_unknown(&self) -> bool {
+        self.0.outcome_unknown
+    }
+
+    /// The same failure, of an operation that may or may not have taken effect.
+    #[doc(hidden)]
+    #[cold]
+    pub fn with_unknown_outcome(&self) -> Self {
+        let message = format!("the operation may or may not have taken effect: {self}");
+        Self(Arc::new(Failure { kind: self.kind(), message, outcome_unknown: true }))
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.message)
     }
 }
 

@@ -106,6 +106,8 @@ pub struct LaneInfo {
     pub bandwidth: u64,
     /// Whether another lane to this peer may open, so that data is worth keeping until acknowledged.
     pub has_siblings: bool,
+    /// Whether its path can die while the peer lives and another transport still reaches it.
+    pub fails_alone: bool,
     /// Whether the peer can [`Port::fetch`] what this transport's memory domain registers.
     pub fetchable: bool,
     /// From this many bytes on, registering a message for the peer to fetch beats sending it in chunks.
@@ -125,6 +127,7 @@ impl LaneInfo {
             eager_limit,
             bandwidth: 0,
             has_siblings: false,
+            fails_alone: false,
             fetchable: false,
             fetch_from: 0,
         }
@@ -227,10 +230,16 @@ pub trait Port: Send {
     fn start(&mut self, own: &Address);
 
     /// Starts to connect. [`Sink::opened`] or [`Sink::unreachable`] follows.
+    ///
+    /// It is also called every few seconds for a peer that has lost a lane of this port, and then tries the rails
+    /// that have none. While the port has some lane to the peer, no event need follow.
     fn connect(&mut self, peer: &Address, now: Instant);
 
     /// Gives up every unfinished connection with `peer`. Open lanes stay.
     fn stop_connecting(&mut self, peer: WorkerId);
+
+    /// Frees all that is remembered of a peer that has no lane and no unfinished connection.
+    fn forget(&mut self, _peer: WorkerId) {}
 
     /// The paths to `peer` that were considered and are not lanes.
     fn paths(&self, _peer: &Address) -> Vec<PathReport> {
@@ -360,6 +369,7 @@ pub trait Sink {
     /// The network has stopped delivering on this lane (with the evidence), or delivers again (`None`).
     fn stalled(&mut self, lane: LaneId, evidence: Option<String>);
 
-    /// The lane is gone, and all that arrived on it has been delivered.
+    /// The lane is gone, and all that arrived on it has been delivered. A cause of kind `Unreachable` says that the
+    /// path has died and the peer may live, so that other paths are worth a search.
     fn lost(&mut self, lane: LaneId, cause: Error);
 }

@@ -111,8 +111,8 @@ impl Engine {
         data: Data,
         poster: (Owner, u64),
     ) -> Result<OpId> {
-        let index = self.admit(to)?;
         check_header(&options)?;
+        let index = self.admit(to)?;
         let (id, op) = self.ops.create(poster.0, poster.1);
         op.status = Status::new(to, &options.label, data.len());
         (op.state, op.peer, op.space, op.synchronous, op.data) =
@@ -170,12 +170,13 @@ impl Engine {
 
     #[inline(never)]
     fn try_send_slowly(&mut self, ports: &mut Ports, to: PeerId, options: SendOptions, mut data: Data) -> Result<bool> {
-        let (index, len) = (self.admit(to)?, options.header.len() + data.len());
+        let len = options.header.len() + data.len();
         check_header(&options)?;
         if len > TRY_SEND_LIMIT || options.synchronous {
             let message = format!("try_send takes at most {TRY_SEND_LIMIT} bytes and is never synchronous; use send");
             return Err(Error::new(ErrorKind::Argument, message));
         }
+        let index = self.admit(to)?;
         self.use_peer(index);
         let peer = &mut self.peers[index as usize];
         let mut sent = false;

@@ -36,6 +36,8 @@ fn handlers_run_in_order_and_say_where_payloads_land(rank: &mut Rank) {
             );
         }
         sizes().for_each(|_| _ = rank.worker.wait_any(None).unwrap().result().unwrap());
+        assert_eq!(rank.worker.recv(rank.pattern(1), &mut []).unwrap_err().kind(), ErrorKind::Closed);
+        // A wrong argument is named whatever has become of the peer.
         return assert_eq!(
             rank.worker.send(rank.peer, SendOptions::active(ID, &[0; 257]), &[]).unwrap_err().kind(),
             ErrorKind::Limit
