@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::{Address, Error, ErrorKind, Result, Secret, WorkerId, random};
+use crate::{Address, Error, ErrorKind, Result, Seal, Secret, WorkerId, random};
 
 /// Its last byte is the version of everything that follows on the wire.
 const MAGIC: [u8; 8] = *b"weftlin\x01";
@@ -80,7 +80,7 @@ pub enum Stage {
 pub struct Handshake {
     stage: Stage,
     calling: bool,
-    key: [u8; 32],
+    key: Seal<PROOF>,
     nonces: [[u8; NONCE]; 2],
     /// The called side's, until it has been sent.
     own: Option<Address>,
@@ -105,7 +105,7 @@ impl Handshake {
     }
 
     fn new(secret: Secret, stage: Stage, peer: Option<Address>) -> Self {
-        let key = blake3::derive_key("weftline 1 handshake", &secret.0);
+        let key = Seal::new(secret, "weftline 1 handshake");
         let calling = peer.is_some();
         let (inbox, outbox) = (Vec::new(), Vec::new());
         Self { stage, calling, key, nonces: [[0; NONCE]; 2], own: None, peer, note: 0, inbox, outbox }
@@ -145,8 +145,7 @@ impl Handshake {
     /// Goes on from `Proven`: a caller introduces itself, and the called side accepts. Call `advance` next.
     pub fn proceed(&mut self, own: &Address, note: Note) {
         if self.calling {
-            let mut sealed = [&note.to_le_bytes(), own.as_bytes()].concat();
-            self.encipher(b"introduction pad", &mut sealed);
+            let sealed = self.seal().encipher(b"introduction", &[&note.to_le_bytes(), own.as_bytes()].concat());
             self.queue(b"introduction", &[&(sealed.len() as u16).to_le_bytes()[..], &sealed].concat());
             self.stage = Stage::AwaitingVerdict;
         } else {
@@ -225,8 +224,8 @@ impl Handshake {
     }
 
     fn handle(&mut self, message: &[u8]) -> Result<()> {
-        let (body, proof) = message.split_last_chunk::<PROOF>().ok_or_else(stranger)?;
-        let verify = |this: &Self, label| if this.proof(label, body) == *proof { Ok(()) } else { Err(stranger()) };
+        let (body, _) = message.split_last_chunk::<PROOF>().ok_or_else(stranger)?;
+        let verify = |this: &Self, label| this.seal().verify(label, message).ok_or_else(stranger);
         let note_at = |bytes: &[u8]| Note::from_le_bytes(std::array::from_fn(|i| bytes[i]));
         self.stage = match self.stage {
             Stage::AwaitingHello => {
@@ -234,8 +233,8 @@ impl Handshake {
                 verify(self, b"hello")?;
                 let nonce = random()?;
                 self.nonces[1] = nonce;
-                let mut sealed = self.own.take().ok_or_else(stranger)?.as_bytes().to_vec();
-                self.encipher(b"welcome pad", &mut sealed);
+                let own = self.own.take().ok_or_else(stranger)?;
+                let sealed = self.seal().encipher(b"welcome", own.as_bytes());
                 let len = sealed.len() as u16;
                 self.queue(b"welcome", &[&len.to_le_bytes()[..], &(!len).to_le_bytes(), &nonce, &sealed].concat());
                 Stage::AwaitingIntroduction
@@ -244,16 +243,13 @@ impl Handshake {
                 let (nonce, sealed) = body[WELCOME_LEN..].split_at(NONCE);
                 self.nonces[1].copy_from_slice(nonce);
                 verify(self, b"welcome")?;
-                let mut plain = sealed.to_vec();
-                self.encipher(b"welcome pad", &mut plain);
-                let whole = Address::from_bytes(&plain)?;
+                let whole = Address::from_bytes(&self.seal().encipher(b"welcome", sealed))?;
                 *self.peer.as_mut().filter(|called| called.id() == whole.id()).ok_or_else(stranger)? = whole.clone();
                 Stage::Proven
             }
             Stage::AwaitingIntroduction => {
                 verify(self, b"introduction")?;
-                let mut plain = body[2..].to_vec();
-                self.encipher(b"introduction pad", &mut plain);
+                let plain = self.seal().encipher(b"introduction", &body[2..]);
                 self.note = note_at(&plain);
                 self.peer = Some(Address::from_bytes(&plain[NOTE..])?);
                 Stage::Proven
@@ -268,27 +264,13 @@ impl Handshake {
         Ok(())
     }
 
-    fn hasher(&self, label: &[u8]) -> blake3::Hasher {
-        let mut hasher = blake3::Hasher::new_keyed(&self.key);
-        hasher.update(self.nonces.as_flattened()).update(&[label.len() as u8]).update(label);
-        hasher
-    }
-
-    /// Comparing the result takes constant time.
-    fn proof(&self, label: &[u8], body: &[u8]) -> blake3::Hash {
-        self.hasher(label).update(body).finalize()
+    /// It depends on the nonces that are known so far.
+    fn seal(&self) -> Seal<PROOF> {
+        self.key.within(self.nonces.as_flattened())
     }
 
     fn queue(&mut self, label: &[u8], body: &[u8]) {
-        let proof = self.proof(label, body);
-        self.outbox.extend(body.iter().chain(proof.as_bytes()));
-    }
-
-    /// Its own inverse. The pad depends on both nonces and the label, and is used for one message.
-    fn encipher(&self, label: &[u8], bytes: &mut [u8]) {
-        let mut pad = vec![0; bytes.len()];
-        self.hasher(label).finalize_xof().fill(&mut pad);
-        bytes.iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
+        self.outbox.extend(self.seal().sign(label, body));
     }
 }
 

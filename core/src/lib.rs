@@ -12,6 +12,7 @@ mod identity;
 pub mod memory;
 pub mod poller;
 pub mod report;
+mod seal;
 pub mod settings;
 pub mod transport;
 
@@ -19,3 +20,4 @@ pub use activity::Activity;
 pub use address::{Address, Hint, checksum};
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Secret, WorkerId, random};
+pub use seal::Seal;

@@ -5,8 +5,7 @@
 //! address sealed with that key: its name derives from the secret in there, so it can claim no worker whose
 //! address it lacks, and a recorded call is of no use. No secret travels in the clear.
 
-use constant_time_eq::constant_time_eq;
-use weftline_core::{Address, Result, random};
+use weftline_core::{Address, Result, Seal, random};
 
 use crate::dat::PRIVATE_DATA;
 use crate::wire::VERSION;
@@ -75,7 +74,7 @@ fn recognise(data: &[u8], form: Form, body: usize) -> Option<&[u8]> {
 
 /// A key for proofs: a worker's own, or a session's.
 #[derive(Clone, Copy)]
-pub struct Proofs([u8; 32]);
+pub struct Proofs(Seal<PROOF>);
 
 /// A call, whose proof may not have been checked.
 #[derive(Clone)]
@@ -100,69 +99,39 @@ impl Call {
 impl Proofs {
     /// The key for calls to the worker at `address`.
     pub fn of(address: &Address) -> Self {
-        Self(address.secret().derive("weftline 1 udapl call"))
-    }
-
-    /// Each purpose is one byte, and what follows it has a fixed length up to its last part.
-    fn hash(&self, purpose: u8, parts: &[&[u8]]) -> blake3::Hasher {
-        let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        hasher.update(&[purpose]);
-        parts.iter().for_each(|part| _ = hasher.update(part));
-        hasher
-    }
-
-    fn sign(&self, purpose: u8, earlier: &[u8], mut bytes: Vec<u8>) -> Vec<u8> {
-        bytes.extend(&self.hash(purpose, &[earlier, &bytes]).finalize().as_bytes()[..PROOF]);
-        bytes
-    }
-
-    /// What was signed, if its proof is right.
-    fn verify<'a>(&self, purpose: u8, earlier: &[u8], signed: &'a [u8]) -> Option<&'a [u8]> {
-        let (bytes, proof) = signed.split_last_chunk::<PROOF>()?;
-        constant_time_eq(&self.hash(purpose, &[earlier, bytes]).finalize().as_bytes()[..PROOF], proof).then_some(bytes)
+        Self(Seal::new(address.secret(), "weftline 1 udapl call"))
     }
 
     pub fn call(&self, form: Form, caller: Name, nonce: u128) -> Call {
-        let bytes = self.sign(b'c', &[], compose(form, &[&caller.to_le_bytes(), &nonce.to_le_bytes()], PROOF));
+        let bytes = self.0.sign(b"call", &compose(form, &[&caller.to_le_bytes(), &nonce.to_le_bytes()], PROOF));
         Call { form, caller, nonce, bytes }
     }
 
     pub fn proves(&self, call: &Call) -> bool {
-        self.verify(b'c', &[], &call.bytes).is_some()
+        self.0.verify(b"call", &call.bytes).is_some()
     }
 
     /// The answer to a proven call, and the session's key.
     pub fn welcome(&self, call: &Call) -> Result<(Vec<u8>, Self)> {
-        let welcome = self.sign(b'w', &call.bytes, compose(Form::Welcome, &[&random::<NONCE>()?], PROOF));
-        let session = self.session(call, &welcome);
+        let seal = self.0.within(&call.bytes);
+        let welcome = seal.sign(b"welcome", &compose(Form::Welcome, &[&random::<NONCE>()?], PROOF));
+        let session = Self(seal.within(&welcome));
         Ok((welcome, session))
     }
 
     /// The session's key, if this is the called worker's answer to `call`.
     pub fn welcomed(&self, call: &Call, data: &[u8]) -> Option<Self> {
-        let welcome = recognise(data, Form::Welcome, NONCE + PROOF)?;
-        self.verify(b'w', &call.bytes, welcome).map(|_| self.session(call, welcome))
-    }
-
-    fn session(&self, call: &Call, welcome: &[u8]) -> Self {
-        Self(self.hash(b's', &[&call.bytes, welcome]).finalize().into())
-    }
-
-    /// A session enciphers one text, so its stream is never used twice.
-    fn encipher(&self, text: &[u8]) -> Vec<u8> {
-        let mut stream = vec![0; text.len()];
-        self.hash(b'e', &[]).finalize_xof().fill(&mut stream);
-        stream.iter().zip(text).map(|(key, byte)| key ^ byte).collect()
+        let (seal, welcome) = (self.0.within(&call.bytes), recognise(data, Form::Welcome, NONCE + PROOF)?);
+        seal.verify(b"welcome", welcome).map(|_| Self(seal.within(welcome)))
     }
 
     pub fn seal(&self, own: &Address) -> Vec<u8> {
-        self.sign(b'i', &[], self.encipher(own.as_bytes()))
+        self.0.wrap(b"introduction", own)
     }
 
     /// The caller's address, if it is that of the worker that the call named.
     pub fn unseal(&self, sealed: &[u8], caller: Name) -> Option<Address> {
-        let address = Address::from_bytes(&self.encipher(self.verify(b'i', &[], sealed)?)).ok()?;
-        (address.id().bits() == caller).then_some(address)
+        self.0.unwrap(b"introduction", sealed, caller)
     }
 }
 

@@ -67,7 +67,7 @@ struct Packet {
 
 /// The key that both ends of a lane have.
 #[derive(Clone, Copy)]
-pub struct Seal([u8; 32]);
+pub struct Seal(weftline_core::Seal<32>);
 
 /// A datagram whose proof has not been checked.
 pub struct Unchecked<'a> {
@@ -97,29 +97,13 @@ impl<'a> Unchecked<'a> {
     }
 
     pub fn is_sealed_with(&self, seal: Seal) -> bool {
-        seal.check(b"datagram", self.bytes).is_some()
+        seal.0.verify(b"datagram", self.bytes).is_some()
     }
 }
 
 impl Seal {
     pub fn of(called: Secret) -> Self {
-        Self(called.derive("weftline 1 verbs set-up"))
-    }
-
-    fn hasher(&self, label: &[u8]) -> blake3::Hasher {
-        let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        hasher.update(&[label.len() as u8]).update(label);
-        hasher
-    }
-
-    fn prove(&self, label: &[u8], body: &[u8]) -> Vec<u8> {
-        [body, self.hasher(label).update(body).finalize().as_bytes()].concat()
-    }
-
-    /// The comparison takes constant time.
-    fn check<'a>(&self, label: &[u8], proven: &'a [u8]) -> Option<&'a [u8]> {
-        let (body, proof) = proven.split_last_chunk::<32>()?;
-        (self.hasher(label).update(body).finalize() == *proof).then_some(body)
+        Self(weftline_core::Seal::new(called, "weftline 1 verbs set-up"))
     }
 
     pub fn datagram(&self, subject: Subject, card: &Card) -> Vec<u8> {
@@ -141,7 +125,7 @@ impl Seal {
             flush_address: card.flush.address.into(),
             flush_key: card.flush.key.into(),
         };
-        self.prove(b"datagram", packet.as_bytes())
+        self.0.sign(b"datagram", packet.as_bytes())
     }
 
     /// The label of a lane's record of this kind, which no other record has.
@@ -149,23 +133,13 @@ impl Seal {
         [&[kind][..], &card.token.to_le_bytes(), &card.salt.to_le_bytes()].concat()
     }
 
-    /// Its own inverse.
-    fn encipher(&self, label: &[u8], bytes: &[u8]) -> Vec<u8> {
-        let mut pad = vec![0; bytes.len()];
-        self.hasher(&[b"pad", label].concat()).finalize_xof().fill(&mut pad);
-        bytes.iter().zip(pad).map(|(byte, pad)| byte ^ pad).collect()
-    }
-
     pub fn wrap(&self, kind: u8, card: &Card, address: &Address) -> Vec<u8> {
-        let label = Self::label(kind, card);
-        self.prove(&label, &self.encipher(&label, address.as_bytes()))
+        self.0.wrap(&Self::label(kind, card), address)
     }
 
     /// The address in a record, if it is proven and is that of the worker on the card.
     pub fn unwrap(&self, kind: u8, card: &Card, record: &[u8]) -> Option<Address> {
-        let label = Self::label(kind, card);
-        let address = Address::from_bytes(&self.encipher(&label, self.check(&label, record)?)).ok()?;
-        (address.id().bits() == card.name).then_some(address)
+        self.0.unwrap(&Self::label(kind, card), record, card.name)
     }
 }
 
