@@ -75,3 +75,10 @@ pub fn exchange(settings: &Settings, own: &Address) -> Result<(usize, Vec<Addres
         }
     }
 }
+
+/// The exchange of rank 0 of 2 with the PMI launcher at the other end of `socket`, for the fuzz targets.
+#[doc(hidden)]
+pub fn trade_over_pmi(socket: std::os::unix::net::UnixStream, own: &Address) -> Result<(usize, Vec<Address>)> {
+    let timeout = Duration::from_secs(60);
+    launcher::trade(&mut pmi::Pmi::open(socket, (0, 2), timeout)?, 1, own, timeout)
+}

@@ -2,12 +2,13 @@
 //! socket, each line of `name=value` words is answered by one.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use rustix::net::SendFlags;
 use weftline_core::{Address, Error, ErrorKind, Result};
 
 use crate::launcher::{self, Store};
@@ -35,6 +36,14 @@ fn number<T: std::str::FromStr>(name: &str) -> Result<T> {
     text.parse().map_err(|_| broken(format_args!("{name}={text:?} is no number")))
 }
 
+/// As `write_all`, without SIGPIPE.
+fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes[rustix::io::retry_on_intr(|| rustix::net::send(socket, bytes, SendFlags::NOSIGNAL))?..];
+    }
+    Ok(())
+}
+
 impl Pmi {
     pub fn from_environment(timeout: Duration) -> Result<Self> {
         let (descriptor, place) = (number("PMI_FD")?, (number("PMI_RANK")?, number("PMI_SIZE")?));
@@ -47,7 +56,7 @@ impl Pmi {
         Self::open(std::os::fd::OwnedFd::from(socket.ok_or_else(missing)?).into(), place, timeout)
     }
 
-    fn open(socket: UnixStream, place: (usize, usize), timeout: Duration) -> Result<Self> {
+    pub fn open(socket: UnixStream, place: (usize, usize), timeout: Duration) -> Result<Self> {
         let mut this = Self { socket: BufReader::new(socket), place, timeout, store: String::new(), piece: 0 };
         this.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let longest = this.ask("get_maxes", "maxes")?.get("vallen_max").and_then(|text| text.parse::<usize>().ok());
@@ -60,11 +69,11 @@ impl Pmi {
     }
 
     fn ask(&mut self, command: &str, expected: &str) -> Result<HashMap<String, String>> {
-        let (mut line, verb) = (String::new(), command.split(' ').next().unwrap_or(command));
+        let (mut line, verb) = (Vec::new(), command.split(' ').next().unwrap_or(command));
         let mut converse = || {
             self.socket.get_ref().set_read_timeout(Some(self.timeout.max(Duration::from_millis(1))))?;
-            self.socket.get_ref().write_all(format!("cmd={command}\n").as_bytes())?;
-            (&mut self.socket).take(LONGEST_LINE).read_line(&mut line)
+            send_all(self.socket.get_ref(), format!("cmd={command}\n").as_bytes())?;
+            (&mut self.socket).take(LONGEST_LINE).read_until(b'\n', &mut line)
         };
         match converse() {
             Ok(0) => return Err(broken(format_args!("it hung up at `{verb}`"))),
@@ -72,6 +81,7 @@ impl Pmi {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Err(launcher::timed_out(self.timeout)),
             Err(cause) => return Err(Error::system("talk to the launcher", cause)),
         }
+        let line = String::from_utf8_lossy(&line);
         let words = line.split_whitespace().filter_map(|word| word.split_once('='));
         let answer: HashMap<String, String> = words.map(|(name, value)| (name.into(), value.into())).collect();
         if answer.get("cmd").is_none_or(|name| name != expected) || answer.get("rc").is_some_and(|code| code != "0") {
@@ -123,6 +133,7 @@ impl Store for Pmi {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
     use std::sync::{Barrier, Mutex};
 
     use weftline_core::{Hint, Secret};

@@ -7,6 +7,8 @@ mod advert;
 mod discover;
 mod exit;
 mod filter;
+#[doc(hidden)]
+pub mod fuzzing;
 mod health;
 mod link;
 mod listener;

@@ -150,7 +150,7 @@ impl Device {
     }
 }
 
-#[cfg(test)]
+/// For tests and fuzzing.
 impl Network {
     /// A host from lines of `device address[@label]...`, with the route that each address brings.
     pub fn from_lines(lines: &[&str]) -> Self {
