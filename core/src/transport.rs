@@ -232,7 +232,8 @@ pub trait Port: Send {
     /// Starts to connect. [`Sink::opened`] or [`Sink::unreachable`] follows.
     ///
     /// It is also called every few seconds for a peer that has lost a lane of this port, and then tries the rails
-    /// that have none. While the port has some lane to the peer, no event need follow.
+    /// that have none, unless it is trying them already. No event need follow if the port has some lane to the peer
+    /// when it gives up.
     fn connect(&mut self, peer: &Address, now: Instant);
 
     /// Gives up every unfinished connection with `peer`. Open lanes stay.

@@ -81,7 +81,7 @@ pub enum PeerEvent {
     Arrived(PeerId),
     /// One side closed the endpoint or dropped its worker.
     Closed(PeerId),
-    /// The peer died or could not be reached.
+    /// The peer died or could not be reached. It follows `Closed` if the path died before the closing was through.
     Failed(PeerId, Error),
     /// The peer sent an active message for a handler that this worker lacks. It was dropped.
     NoHandlerHere(PeerId, HandlerId),
@@ -89,4 +89,18 @@ pub enum PeerEvent {
     NoHandlerThere(PeerId, HandlerId),
     /// A handler panicked, with this text, on a message of the peer's. It stays in place.
     HandlerPanicked(PeerId, HandlerId, String),
+}
+
+impl PeerEvent {
+    /// The peer that it is about.
+    pub fn peer(&self) -> PeerId {
+        match *self {
+            Self::Arrived(peer)
+            | Self::Closed(peer)
+            | Self::Failed(peer, _)
+            | Self::NoHandlerHere(peer, _)
+            | Self::NoHandlerThere(peer, _)
+            | Self::HandlerPanicked(peer, ..) => peer,
+        }
+    }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use weftline_core::report::DeviceInfo;
 use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, SettingInfo, Settings};
 use weftline_core::transport::{Domain, Transport};
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::{Error, ErrorKind, Result, Secret};
 
 use crate::Worker;
+use crate::engine::CREDIT_POOL;
 use crate::memory::Registry;
 use weftline_core::memory::MemoryDomain;
 
@@ -26,6 +27,23 @@ static SPIN: Setting<Duration> = Setting {
     parse: settings::duration,
 };
 
+static FAILOVER: Setting<bool> = Setting {
+    name: "WEFTLINE_FAILOVER",
+    default: "yes",
+    help: "Whether a connection over a lone RDMA port keeps a copy of what it sends, so as to go on over another \
+           transport if the port dies. Both sides must say yes.",
+    parse: settings::switch,
+};
+
+static MAX_PEERS: Setting<usize> = Setting {
+    name: "WEFTLINE_MAX_PEERS",
+    default: "1048576",
+    help: "A worker that knows this many peers refuses calls from further ones. A peer counts until it is forgotten.",
+    parse: |text| {
+        text.parse().ok().filter(|count| (1..1 << 31).contains(count)).ok_or("expected 1 to 2147483647".into())
+    },
+};
+
 /// Chooses a context's transports and settings. `weftline::builder` gives one with the built-in transports.
 #[must_use]
 pub struct Builder {
@@ -37,7 +55,8 @@ pub struct Builder {
 impl Builder {
     /// No transport yet, and the settings of the environment.
     pub fn empty() -> Self {
-        let declared: Vec<&dyn Declaration> = vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN];
+        let declared: Vec<&dyn Declaration> =
+            vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN, &FAILOVER, &MAX_PEERS];
         Self { transports: Vec::new(), declared, settings: Settings::from_environment() }
     }
 
@@ -87,6 +106,8 @@ impl Builder {
         Ok(Context(Arc::new(Shared {
             transports,
             described,
+            failover: self.settings.get(&FAILOVER)?,
+            max_peers: self.settings.get(&MAX_PEERS)?,
             given: self.settings,
             registry: Registry::default(),
             process: std::process::id(),
@@ -124,6 +145,8 @@ pub(crate) struct Shared {
     pub process: u32,
     pub linger: Duration,
     pub spin: Duration,
+    pub failover: bool,
+    pub max_peers: usize,
 }
 
 /// A process's open transports and devices. Clones share them, across threads too.
@@ -147,7 +170,13 @@ pub struct TransportInfo {
 impl Context {
     /// Makes a worker, which peers can call from now on. It fails if no transport can be used.
     pub fn worker(&self) -> Result<Worker> {
-        Worker::new(self)
+        Worker::new(self, Secret::generate()?, CREDIT_POOL)
+    }
+
+    /// For simulations: a worker whose secret follows from `seed`, and which has this much credit to share out.
+    #[doc(hidden)]
+    pub fn seeded_worker(&self, seed: &[u8], credit: usize) -> Result<Worker> {
+        Worker::new(self, Secret::from_key(seed), credit)
     }
 
     /// Every transport of this context, best first.

@@ -6,12 +6,19 @@ use crate::matching::{Filter, Key};
 const PLAIN: u32 = 1 << 31;
 
 /// A peer of one worker. It is stable: the same address always gives the same id, before, during and
-/// after any connection.
+/// after any connection, until the peer is [forgotten](crate::Endpoint::forget).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId {
     pub(crate) index: u32,
     /// Tells this id from another worker's with the same index.
     pub(crate) check: u32,
+}
+
+impl PeerId {
+    /// The next id for the same place.
+    pub(crate) fn successor(self) -> Self {
+        Self { check: self.check.wrapping_add(1), ..self }
+    }
 }
 
 /// The 64 bits that a message is matched by. The source travels apart from them.

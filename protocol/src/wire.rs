@@ -30,13 +30,16 @@ const ATOMIC: u8 = 15;
 const REPLY: u8 = 16;
 const ANSWER: u8 = 17;
 const UNHANDLED: u8 = 18;
+const HELLO: u8 = 19;
+const REFUSED: u8 = 20;
+const PIECE: u8 = 21;
 
 /// The sender keeps this frame until it is acknowledged, and may send it again.
 const KEPT: u8 = 1;
 const USER_DATA: u8 = 2;
 const PLAIN: u8 = 4;
 /// On an offer: the payload is the message. On credit: this answers an ask. On a put: it notifies.
-/// On an atomic: it is on 64 bits.
+/// On an atomic: it is on 64 bits. On a hello: a connection is wanted.
 const VARIANT: u8 = 8;
 const ACTIVE: u8 = 16;
 const KNOWN_FLAGS: u8 = KEPT | USER_DATA | PLAIN | VARIANT | ACTIVE;
@@ -49,12 +52,33 @@ pub struct Span {
     pub len: u64,
 }
 
+/// How one side stands with the other. An epoch numbers a side's connection, from 1 on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// That of the sender's connection, or of its next if it has none.
+    pub epoch: u64,
+    /// The receiver's for the same connection, if the sender has heard it.
+    pub yours: u64,
+    /// The receiver's for the last connection that the sender has ended.
+    pub ended: u64,
+    /// Whether the sender has a connection or is calling for one.
+    pub wanted: bool,
+}
+
+/// A limit that keeps a caller out. The numbers are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bound {
+    Peers = 0,
+    Stranded = 1,
+}
+
 /// `send` and `receive` name an operation at the side that posted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A whole message, paid for with credit.
     Eager(Label),
-    /// A message's envelope. The payload is the message if `inline`, and otherwise a memory key or nothing.
+    /// A message's envelope. The payload is the message if `inline`, and otherwise nothing, or a transport's
+    /// wire id and its key to the message.
     Offer {
         label: Label,
         send: u64,
@@ -134,6 +158,18 @@ pub enum Frame {
     /// An active message was dropped.
     Unhandled {
         handler: HandlerId,
+    },
+    /// Begins each lane. Unordered.
+    Hello(Hello),
+    /// Says why the lane is about to be closed. Unordered.
+    Refused {
+        bound: Bound,
+        limit: u64,
+    },
+    /// The bytes from `at` on of a kept frame of `len` bytes, which is sent again on a lane that takes less. Unordered.
+    Piece {
+        at: u64,
+        len: u64,
     },
 }
 
@@ -268,6 +304,11 @@ impl Frame {
             Self::Answer { op, outcome: Ok(value) } => head(ANSWER, &[op, 0, value]),
             Self::Answer { op, outcome: Err(refusal) } => head(ANSWER, &[op, refusal as u64]),
             Self::Unhandled { handler } => head(UNHANDLED, &[handler.0.into()]),
+            Self::Hello(Hello { epoch, yours, ended, wanted }) => {
+                Head::new(HELLO, flag(wanted, VARIANT), stamp, &[epoch, yours, ended])
+            }
+            Self::Refused { bound, limit } => head(REFUSED, &[bound as u64, limit]),
+            Self::Piece { at, len } => head(PIECE, &[at, len]),
         }
     }
 
@@ -326,6 +367,13 @@ impl Frame {
                 (op, code) => Self::Answer { op, outcome: Err(Refusal::from_wire(code).ok_or("an unknown refusal")?) },
             },
             UNHANDLED => Self::Unhandled { handler: handler(next()?)? },
+            HELLO => Self::Hello(Hello { epoch: next()?, yours: next()?, ended: next()?, wanted: variant }),
+            REFUSED => {
+                let code = next()?;
+                let bound = [Bound::Peers, Bound::Stranded].into_iter().find(|&known| known as u64 == code);
+                Self::Refused { bound: bound.ok_or("an unknown limit")?, limit: next()? }
+            }
+            PIECE => Self::Piece { at: next()?, len: next()? },
             _ => return Err(format!("a frame of unknown kind {kind}")),
         };
         Ok((Stamp { sequence: (first >> 32) as u32, kept: flags & KEPT != 0 }, frame, rest))
@@ -333,7 +381,15 @@ impl Frame {
 
     /// Whether bytes may follow its head.
     pub fn has_payload(&self) -> bool {
-        matches!(self, Self::Eager(_) | Self::Offer { .. } | Self::Chunk { .. } | Self::Put { .. } | Self::Reply { .. })
+        matches!(
+            self,
+            Self::Eager(_)
+                | Self::Offer { .. }
+                | Self::Chunk { .. }
+                | Self::Put { .. }
+                | Self::Reply { .. }
+                | Self::Piece { .. }
+        )
     }
 }
 

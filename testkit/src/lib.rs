@@ -1,13 +1,14 @@
 //! Tools for testing weftline and its transports.
 //!
 //! [`conformance`] runs one suite of promises over any transport. [`sim`] is a transport within one process
-//! that is as awkward as the traits allow.
+//! that is as awkward as the traits allow. [`simulation`] runs the protocol through random faults in virtual time.
 
 pub mod fuzz;
 mod harness;
 mod rank;
 mod scenarios;
 pub mod sim;
+pub mod simulation;
 
 pub use harness::{Fixture, conformance, own_rank, skip};
 pub use rank::bytes;

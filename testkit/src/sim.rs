@@ -128,6 +128,30 @@ impl Domain for Host {
     }
 }
 
+/// Hands `sink` a piece of `frame` from `at` on, in one of the ways that a port may. Returns what is left.
+pub(crate) fn deliver_piece(
+    lane: LaneId,
+    (frame, at): (Vec<u8>, usize),
+    random: &mut Rng,
+    sink: &mut dyn Sink,
+) -> Option<(Vec<u8>, usize)> {
+    let least = if at == 0 { WHOLE_FRAME } else { 1 };
+    let mut len = (least + random.usize(..2 * frame.len().max(1))).min(frame.len() - at);
+    match (at, if at > 0 && random.bool() { sink.landing(lane) } else { None }) {
+        (0, _) => drop(sink.frame(lane, &frame[..len], frame.len() - len)),
+        (_, None) => drop(sink.more(lane, &frame[at..at + len])),
+        (_, Some(region)) => {
+            len = len.min(region.len);
+            // SAFETY: the sink vouches for its landing, which is then written as `landed` says.
+            unsafe {
+                std::ptr::copy_nonoverlapping(frame[at..].as_ptr(), region.start, len);
+                sink.landed(lane, len);
+            }
+        }
+    }
+    (at + len < frame.len()).then_some((frame, at + len))
+}
+
 /// One end of a wire.
 struct Lane {
     wire: Arc<Mutex<Wire>>,
@@ -188,21 +212,7 @@ impl Lane {
             };
         wire.bytes[self.end] -= if at == 0 { frame.len() } else { 0 };
         drop(wire);
-        let least = if at == 0 { WHOLE_FRAME } else { 1 };
-        let mut len = (least + random.usize(..2 * frame.len().max(1))).min(frame.len() - at);
-        match (at, if at > 0 && random.bool() { sink.landing(self.id) } else { None }) {
-            (0, _) => drop(sink.frame(self.id, &frame[..len], frame.len() - len)),
-            (_, None) => drop(sink.more(self.id, &frame[at..at + len])),
-            (_, Some(region)) => {
-                len = len.min(region.len);
-                // SAFETY: the sink vouches for its landing, which is then written as `landed` says.
-                unsafe {
-                    std::ptr::copy_nonoverlapping(frame[at..].as_ptr(), region.start, len);
-                    sink.landed(self.id, len);
-                }
-            }
-        }
-        self.partial = (at + len < frame.len()).then_some((frame, at + len));
+        self.partial = deliver_piece(self.id, (frame, at), random, sink);
         true
     }
 

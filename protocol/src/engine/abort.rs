@@ -2,7 +2,7 @@
 
 use weftline_core::{Error, ErrorKind};
 
-use super::{Action, Engine, Owner, State};
+use super::{Action, Engine, Owner, State, Verb};
 use crate::Status;
 use crate::data::Data;
 use crate::wire::Frame;
@@ -27,7 +27,12 @@ impl Engine {
 
     #[cold]
     pub(super) fn fail(&mut self, index: u32, error: Error) {
-        self.ops[index].error.get_or_insert(error);
+        let op = &mut self.ops[index];
+        let in_doubt = op.transfer.as_ref().is_some_and(|transfer| {
+            let writes = transfer.errand.is_some_and(|errand| !matches!(errand.verb, Verb::Get));
+            writes && (op.state == State::Awaiting || transfer.moved > 0)
+        });
+        op.error.get_or_insert(if in_doubt { error.with_unknown_outcome() } else { error });
         self.finish(index);
     }
 

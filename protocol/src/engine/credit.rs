@@ -128,6 +128,11 @@ impl Ledger {
         std::mem::take(&mut self.freed)
     }
 
+    /// What the messages that have not been received cost.
+    pub fn held(&self) -> usize {
+        self.allowance.saturating_sub(self.unspent + self.freed)
+    }
+
     /// What this peer took from the pool.
     pub fn borrowed(&self) -> usize {
         self.allowance - BASE_ALLOWANCE

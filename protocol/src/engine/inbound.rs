@@ -54,11 +54,11 @@ impl Sink for Engine {
     }
 
     fn unreachable(&mut self, peer: WorkerId) {
-        if let Some(&index) = self.by_id.get(&peer)
-            && self.peers[index as usize].phase == Phase::Connecting(self.polling)
-        {
+        let Some(&index) = self.roster.by_id.get(&peer) else { return };
+        if self.peers[index as usize].phase == Phase::Connecting(self.polling) {
             self.actions.push_back(Action::Dial { peer: index, port: self.polling + 1 });
         }
+        self.port_gave_up(index, self.polling);
     }
 
     fn frame(&mut self, LaneId(at): LaneId, bytes: &[u8], rest: usize) -> bool {
@@ -134,7 +134,10 @@ impl Engine {
     #[inline(never)]
     fn on_frame(&mut self, at: usize, bytes: &[u8], rest: usize) -> bool {
         let index = self.lanes[at].peer;
-        index != NO_PEER && self.begin_frame(at, index, bytes, rest).unwrap_or_else(|fault| self.refuse(index, fault))
+        if index == NO_PEER {
+            return self.on_application(at, bytes);
+        }
+        self.begin_frame(at, index, bytes, rest).unwrap_or_else(|fault| self.refuse(index, fault))
     }
 
     fn begin_frame(&mut self, at: usize, index: u32, bytes: &[u8], rest: usize) -> Result<bool, Fault> {
@@ -152,12 +155,11 @@ impl Engine {
         let connection = &mut self.peers[index as usize].connection;
         connection.peer_keeps |= stamp.kept;
         let destination = match frame {
-            Frame::Ack { chunks } => return self.on_ack(at, stamp.sequence, chunks).map(|()| true),
             Frame::Chunk { receive, offset } => {
                 let op = OpId::from_wire(receive);
                 Destination::Chunk { op, offset: self.check_chunk(index, op, offset, len)?, kept: stamp.kept }
             }
-            _ if rest == 0 => return self.on_ordered(index, stamp, frame, Incoming::Lent(payload)),
+            _ if rest == 0 => return self.on_whole(at, stamp, frame, Incoming::Lent(payload)),
             Frame::Eager(_) if !stamp.kept && !connection.ledger.covers(credit::cost(len)) => {
                 return Err(OVERDRAWN.into());
             }
@@ -223,9 +225,7 @@ impl Engine {
             return Ok(true);
         }
         match std::mem::take(&mut lane.partial.destination) {
-            Destination::Buffer(stamp, frame, buffer) => {
-                self.on_ordered(index, stamp, frame, Incoming::Gathered(buffer))
-            }
+            Destination::Buffer(stamp, frame, buffer) => self.on_whole(at, stamp, frame, Incoming::Gathered(buffer)),
             Destination::Message { op, len, .. } => {
                 if self.ops.get_if(op, index, State::Landing).is_some() {
                     self.finish_receive(op.index);
@@ -240,6 +240,36 @@ impl Engine {
             }
             Destination::Chunk { .. } | Destination::Nowhere => Ok(true),
         }
+    }
+
+    #[inline(always)]
+    fn on_whole(&mut self, at: usize, stamp: Stamp, frame: Frame, payload: Incoming<'_>) -> Result<bool, Fault> {
+        let index = self.lanes[at].peer;
+        match frame {
+            Frame::Ack { chunks } => self.on_ack(at, stamp.sequence, chunks)?,
+            Frame::Hello(hello) => self.on_hello(index, at, hello),
+            Frame::Refused { bound, limit } => self.on_refused(index, at, bound, limit),
+            Frame::Piece { at: offset, len } => return self.assemble(at, offset, len, payload),
+            _ => return self.on_ordered(index, stamp, frame, payload),
+        }
+        Ok(true)
+    }
+
+    /// Takes a piece of a kept frame. The sender may leave one unfinished, if it hears that we have it.
+    #[cold]
+    fn assemble(&mut self, at: usize, offset: u64, len: u64, piece: Incoming<'_>) -> Result<bool, Fault> {
+        let mut bytes = Some(std::mem::take(&mut self.lanes[at].assembled)).filter(|_| offset > 0).unwrap_or_default();
+        if offset != bytes.len() as u64 || len > MAX_FRAME as u64 || offset + piece.bytes().len() as u64 > len {
+            return Err("a piece that does not fit its frame".into());
+        }
+        bytes.extend_from_slice(piece.bytes());
+        self.pool.discard(piece);
+        if (bytes.len() as u64) < len {
+            self.lanes[at].assembled = bytes;
+            return Ok(true);
+        }
+        let (stamp, frame, payload) = Frame::decode(&bytes)?;
+        self.on_ordered(self.lanes[at].peer, stamp, frame, Incoming::Lent(payload))
     }
 
     fn on_ordered(&mut self, index: u32, stamp: Stamp, frame: Frame, payload: Incoming<'_>) -> Result<bool, Fault> {
@@ -294,7 +324,9 @@ impl Engine {
             Frame::Unhandled { handler } => {
                 self.announce(PeerEvent::NoHandlerThere(self.peers[index as usize].id, handler))
             }
-            Frame::Chunk { .. } | Frame::Ack { .. } => unreachable!("`begin_frame` handles unordered frames"),
+            Frame::Chunk { .. } | Frame::Ack { .. } | Frame::Piece { .. } | Frame::Hello(_) | Frame::Refused { .. } => {
+                return Err("pieces of a frame that is never kept".into());
+            }
         }
         self.pool.discard(payload);
         Ok(true)

@@ -2,8 +2,7 @@
 //!
 //! In a parting each side says goodbye and reads on until the other's, so that no completed send is lost.
 //! Operations that need the peer's help end as soon as the parting begins. A second goodbye says that the
-//! other's has been heard, and only after that one may a side close its lanes and call again: the peer then
-//! knows a new lane to be the start of the next connection.
+//! other's has been heard, and only after that one may a side close its lanes and call again.
 
 use std::time::Instant;
 
@@ -12,7 +11,7 @@ use weftline_core::{Error, ErrorKind};
 
 use super::peer::Express;
 use super::receive::is_absence;
-use super::{Action, Engine, Phase, Ports, State};
+use super::{Action, Engine, Phase, Ports, State, credit};
 use crate::loopback::Loopback;
 use crate::wire::Frame;
 use crate::{PeerEvent, PeerId};
@@ -58,7 +57,7 @@ impl Engine {
             (from..self.transports.len()).find(|&port| self.is_offered_by(index, self.transports[port]))
         };
         if let Some(port) = next {
-            ports[port].connect(&peer.address, Instant::now());
+            ports[port].connect(&peer.address, self.now());
             self.peers[index as usize].phase = Phase::Connecting(port);
             return;
         }
@@ -73,14 +72,15 @@ impl Engine {
         self.end(index, Error::new(ErrorKind::Unreachable, message));
     }
 
-    fn is_offered_by(&self, index: u32, transport: usize) -> bool {
+    pub(super) fn is_offered_by(&self, index: u32, transport: usize) -> bool {
         self.peers[index as usize].address.hints(self.context.0.transports[transport].wire_id).next().is_some()
     }
 
     /// Every path to the peer that is not a lane, with the reason.
     pub fn unused_paths(&self, ports: &Ports, index: u32) -> Vec<PathReport> {
         let peer = &self.peers[index as usize];
-        let mut paths = peer.lost_paths.clone();
+        let is_back = |lost: &PathReport| peer.connection.lanes.iter().any(|&at| self.lanes[at].info.path == lost.path);
+        let mut paths: Vec<_> = peer.lost_paths.iter().filter(|lost| !is_back(lost)).cloned().collect();
         for (at, transport) in self.context.0.transports.iter().enumerate() {
             let port = self.transports.iter().position(|&opened| opened == at);
             let found = port.map(|port| ports[port].paths(&peer.address)).unwrap_or_default();
@@ -170,7 +170,6 @@ impl Engine {
         peer.connection.serving.clear();
         let event = PeerEvent::Closed(peer.id);
         self.announce(event);
-        self.actions.push_back(Action::StopConnecting { peer: index, except: None });
         self.watch(index);
     }
 
@@ -186,10 +185,12 @@ impl Engine {
     /// Whether all that was sent to the peer would survive this process.
     pub fn is_settled(&self, ports: &mut Ports, index: u32) -> bool {
         let connection = &self.peers[index as usize].connection;
-        let unsent =
-            !connection.controls.is_empty() || connection.replay.as_ref().is_some_and(|r| r.next_len().is_some());
-        let primary = connection.primary.map(|lane| &self.lanes[lane]);
-        primary.is_none_or(|lane| !unsent && ports[lane.port].is_settled(lane.slot))
+        let unsent = !connection.controls.is_empty() || connection.replay.as_ref().is_some_and(|r| r.has_unsent());
+        match connection.primary.map(|lane| &self.lanes[lane]) {
+            Some(lane) => !unsent && ports[lane.port].is_settled(lane.slot),
+            // A search is on, or there is nothing to wait for.
+            None => connection.replay.is_none(),
+        }
     }
 
     pub(super) fn check_ending(&mut self, ports: &mut Ports, index: u32, now: Instant) {
@@ -202,7 +203,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn part_for_good(&mut self, index: u32) {
+    fn part_for_good(&mut self, index: u32) {
         let message = format!("the connection to {} was closed", self.peers[index as usize]);
         self.end(index, Error::new(ErrorKind::Closed, message));
     }
@@ -213,10 +214,18 @@ impl Engine {
         let parted = matches!(peer.phase, Phase::Parting { .. });
         // After a `connect` during the parting, what was posted since belongs to the next connection.
         let again = parted && peer.error.is_none() && !self.leaving;
-        let error = peer.error.clone().unwrap_or(cause);
+        // Finished sends may be lost with the path, which must not pass for a close in good order.
+        let broken = peer.phase == Phase::Parting { heard: 0 } && peer.connection.cut_off;
+        let broken = broken && cause.kind() == ErrorKind::PeerFailed;
+        let error = peer.error.clone().filter(|_| !broken).unwrap_or(cause);
         self.fail_operations(index, &error, |state| !(again && matches!(state, State::Queued | State::Posted)));
         let peer = &mut self.peers[index as usize];
         let connection = std::mem::take(&mut peer.connection);
+        if peer.is_live() {
+            (peer.epoch, peer.ended_epoch) = (self.roster.next_epoch(), peer.ended_epoch.max(connection.far_epoch));
+            peer.stranded += connection.ledger.held() + connection.offers * credit::cost(0);
+        }
+        peer.recalls = 0;
         peer.connections = peer.connections.wrapping_add(1);
         peer.phase = Phase::Ended;
         peer.error = Some(error.clone());
@@ -227,8 +236,11 @@ impl Engine {
         };
         self.credit_pool += connection.ledger.borrowed();
         connection.lanes.into_iter().for_each(|lane| self.give_up_lane(lane));
-        if !parted {
+        if !parted || broken {
             self.announce(event);
+        }
+        // A peer that has heard the parting out may be calling already.
+        if !parted || connection.recovery.is_some() {
             self.actions.push_back(Action::StopConnecting { peer: index, except: None });
         }
         if again {
@@ -236,6 +248,7 @@ impl Engine {
         } else {
             self.peers[index as usize].queue = Default::default();
         }
+        self.peers[index as usize].applicants.clone().into_iter().for_each(|lane| self.say_hello(index, lane));
     }
 
     fn fail_operations(&mut self, index: u32, error: &Error, chosen: impl Fn(State) -> bool) {

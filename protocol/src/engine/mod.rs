@@ -10,6 +10,7 @@ mod access;
 mod active;
 mod credit;
 mod express;
+mod greeting;
 mod inbound;
 mod lanes;
 mod lifecycle;
@@ -20,25 +21,28 @@ mod peer;
 mod pool;
 mod ranges;
 mod receive;
+mod recovery;
 mod rendezvous;
 mod replay;
+mod roster;
 mod send;
 mod serve;
 mod stream;
 mod stripe;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use access::Verb;
 pub use active::ActiveMessage;
+pub use credit::POOL as CREDIT_POOL;
 pub use ops::{OpId, Owner, State};
 pub use peer::Phase;
 pub use send::{Begun, TRY_SEND_LIMIT};
 use slab::Slab;
+use weftline_core::Address;
 use weftline_core::transport::{Invitation, Port, Urgency};
-use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
 use self::ops::Ops;
 use self::peer::{Lane, Peer};
@@ -47,7 +51,7 @@ use self::receive::Arrival;
 use crate::matching::{Key, PostedQueue, UnexpectedQueue};
 use crate::memory::View;
 use crate::wire::Frame;
-use crate::{Context, PeerEvent, PeerId};
+use crate::{Context, PeerEvent};
 
 /// The most sends to one peer that may be unfinished. It bounds the envelopes that a receiver must keep.
 pub const MAX_UNFINISHED_SENDS: usize = 1 << 18;
@@ -62,6 +66,17 @@ enum Action {
     Dial {
         peer: u32,
         port: usize,
+    },
+    /// Call on this port for a lane that an open connection lacks.
+    Call {
+        peer: u32,
+        port: usize,
+    },
+    Greet {
+        lane: usize,
+    },
+    Forget {
+        peer: u32,
     },
     StopConnecting {
         peer: u32,
@@ -98,7 +113,7 @@ pub struct Engine {
     last_heard: u32,
     pub ops: Ops,
     pub peers: Vec<Peer>,
-    by_id: HashMap<WorkerId, u32>,
+    roster: roster::Roster,
     pub lanes: Slab<Lane>,
     posted: PostedQueue,
     unexpected: UnexpectedQueue<Arrival>,
@@ -114,12 +129,16 @@ pub struct Engine {
     dirty: Vec<u32>,
     /// Peers that need a look at each maintenance.
     watched: Vec<u32>,
+    /// When to call the lost rails of which peer.
+    call_backs: BTreeSet<(Instant, u32)>,
+    /// A simulation's time, which then stands in for the clock.
+    pub virtual_time: Option<Instant>,
     /// Set while the worker is dropped: it takes no new peers.
     leaving: bool,
 }
 
 impl Engine {
-    pub fn new(context: Context, address: Address, transports: Vec<usize>) -> Self {
+    pub fn new(context: Context, address: Address, transports: Vec<usize>, credit_pool: usize) -> Self {
         Self {
             ops: Ops::new(address.id().bits() as u32),
             context,
@@ -128,7 +147,7 @@ impl Engine {
             polling: 0,
             last_heard: 0,
             peers: Vec::new(),
-            by_id: HashMap::new(),
+            roster: roster::Roster::default(),
             lanes: Slab::new(),
             posted: PostedQueue::default(),
             unexpected: UnexpectedQueue::default(),
@@ -136,32 +155,24 @@ impl Engine {
             handlers: Vec::new(),
             views: HashMap::default(),
             pool: Pool::default(),
-            credit_pool: credit::POOL,
+            credit_pool,
             events: VecDeque::new(),
             actions: VecDeque::new(),
             dirty: Vec::new(),
             watched: Vec::new(),
+            call_backs: BTreeSet::new(),
+            virtual_time: None,
             leaving: false,
         }
     }
 
-    pub fn add_peer(&mut self, address: &Address) -> PeerId {
-        let index = *self.by_id.entry(address.id()).or_insert_with(|| {
-            let check = (self.address.id().bits() >> 32 ^ address.id().bits()) as u32;
-            let index = self.peers.len() as u32;
-            self.peers.push(Peer::new(PeerId { index, check }, address.clone()));
-            index
-        });
-        self.peers[index as usize].id
+    fn now(&self) -> Instant {
+        self.virtual_time.unwrap_or_else(Instant::now)
     }
 
-    /// The index of `id`, if it is one of this worker's peers.
-    #[inline]
-    pub fn resolve(&self, id: PeerId) -> Result<u32> {
-        match self.peers.get(id.index as usize) {
-            Some(peer) if peer.id == id => Ok(id.index),
-            _ => Err(Error::new(ErrorKind::Argument, "the peer id belongs to another worker")),
-        }
+    /// The wire id of a port's transport.
+    fn wire_id(&self, port: usize) -> Option<u8> {
+        self.transports.get(port).map(|&at| self.context.0.transports[at].wire_id)
     }
 
     pub fn transport_name(&self, port: usize) -> &'static str {
@@ -189,13 +200,26 @@ impl Engine {
         moved | self.act(ports)
     }
 
-    /// Carries out each action that is queued now. An unfinished assist queues itself again.
+    /// Carries out each action that is queued now. An unfinished assist or greeting queues itself again.
     fn act(&mut self, ports: &mut Ports) -> bool {
         let moved = !self.actions.is_empty();
         let mut again = Vec::new();
         while let Some(action) = self.actions.pop_front() {
             match action {
                 Action::Dial { peer, port } => self.dial(ports, peer, port),
+                Action::Call { peer, port } => self.call_port(ports, peer, port),
+                Action::Greet { lane } => {
+                    if !self.send_greeting(ports, lane) {
+                        again.push(action);
+                    }
+                }
+                Action::Forget { peer } => {
+                    let peer = &mut self.peers[peer as usize];
+                    peer.departing = false;
+                    if !self.roster.by_id.contains_key(&peer.address.id()) {
+                        ports.iter_mut().for_each(|port| port.forget(peer.address.id()));
+                    }
+                }
                 Action::StopConnecting { peer, except } => {
                     let others = ports.iter_mut().enumerate().filter(|(at, _)| Some(*at) != except);
                     others.for_each(|(_, port)| port.stop_connecting(self.peers[peer as usize].address.id()));
@@ -229,11 +253,13 @@ impl Engine {
             self.acknowledge_soon(peer);
             self.check_ending(ports, peer, now);
         }
+        self.call_back(now);
     }
 
-    /// Whether a timer is running, so that a sleep must be short.
-    pub fn is_watching(&self) -> bool {
-        !self.watched.is_empty()
+    /// How long until a timer is due, given the `nap` for those that only asking the kernel can settle.
+    pub fn patience(&self, now: Instant, nap: Duration) -> Duration {
+        let call_back = self.call_backs.first().map_or(Duration::MAX, |first| first.0.saturating_duration_since(now));
+        if self.watched.is_empty() && self.actions.is_empty() { call_back } else { nap }
     }
 
     #[inline]

@@ -12,8 +12,9 @@ use super::{Engine, OpId, Ports, State, Verb};
 impl Engine {
     /// Hands a queued errand to the primary lane's port, if that takes it. A frame holds `room` bytes.
     pub(super) fn start_natively(&mut self, ports: &mut Ports, id: OpId, errand: Errand, room: usize) -> bool {
+        let primary = self.peers[self.ops[id.index].peer as usize].connection.primary;
+        let transport = primary.and_then(|lane| self.wire_id(self.lanes[lane].port));
         let op = &mut self.ops[id.index];
-        let primary = self.peers[op.peer as usize].connection.primary;
         let (Some(keys), Some(lane), Some(bytes)) = (op.transfer().device_keys.take(), primary, op.data.contiguous())
         else {
             return false;
@@ -26,7 +27,6 @@ impl Engine {
             Verb::Put | Verb::Atomic(_) => return false,
         };
         let lane = &self.lanes[lane];
-        let transport = self.transports.get(lane.port).map(|&at| self.context.0.transports[at].wire_id);
         let Some((_, key)) = keys.iter().find(|(id, _)| Some(*id) == transport) else { return false };
         // SAFETY: an operation in the state `Fetching` keeps its buffer until `access_ended`.
         let started = unsafe { ports[lane.port].access(lane.slot, key, errand.span.start, operation, id.to_wire()) };
@@ -44,14 +44,15 @@ impl Engine {
         match outcome {
             Accessed::Unknown(why) => {
                 let peer = &self.peers[index as usize];
-                let message = format!("{peer} may or may not have been written to: {why}");
-                op.error = Some(Error::new(op.error.as_ref().map_or(ErrorKind::PeerFailed, Error::kind), message));
+                let kind = op.error.as_ref().map_or(ErrorKind::PeerFailed, Error::kind);
+                op.error = Some(Error::new(kind, format!("the path to {peer} was lost: {why}")).with_unknown_outcome());
             }
             Accessed::Done(old) if !notifies => {
                 op.error = None;
                 op.status.user_data = matches!(errand.verb, Verb::Atomic(_)).then_some(old);
             }
             // It was aborted, or its connection has ended.
+            Accessed::Done(_) if op.error.is_some() => op.error = op.error.as_ref().map(Error::with_unknown_outcome),
             _ if op.error.is_some() => {}
             Accessed::Done(_) | Accessed::Undone => {
                 op.transfer().moved = if matches!(outcome, Accessed::Done(_)) { op.data.len() } else { 0 };

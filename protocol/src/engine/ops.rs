@@ -98,8 +98,8 @@ pub struct Transfer {
     pub remote: u64,
     /// The bytes to move, which a short receive cuts.
     pub len: usize,
-    /// Sender: lets the peer fetch.
-    pub registration: Option<Box<dyn Registration>>,
+    /// Sender: lets the peer fetch, through the transport with this wire id.
+    pub registration: Option<(u8, Box<dyn Registration>)>,
     /// Sender: what has not been given to a lane, last first.
     pub unsent: Vec<Range<usize>>,
     /// How much of a send has been flushed, of a put sent, or of a get received.

@@ -20,6 +20,8 @@ pub const ACKNOWLEDGE_AT: usize = 256 << 10;
 /// A frame's payload.
 pub enum Body<'a> {
     Bytes(&'a [u8]),
+    /// A transport's wire id, and its key to some memory.
+    Key(u8, &'a [u8]),
     Data(&'a mut Data, Range<usize>),
     /// Valid until the frame is flushed, or its lane is reclaimed or closed. Never for a frame that is kept.
     Lent(Region),
@@ -34,10 +36,14 @@ pub fn put(
     replay: Option<&mut Replay>,
     urgency: Urgency,
 ) -> Result<Outcome> {
+    if !lane.greet(ports) {
+        return Ok(Outcome::Full);
+    }
     let port = &mut ports[lane.port];
     let len = head.len()
         + match &body {
             Body::Bytes(bytes) => bytes.len(),
+            Body::Key(_, key) => 1 + key.len(),
             Body::Data(_, range) => range.len(),
             Body::Lent(body) => {
                 // SAFETY: see `Body::Lent`.
@@ -50,6 +56,10 @@ pub fn put(
     start.copy_from_slice(head);
     match body {
         Body::Bytes(bytes) => payload.copy_from_slice(bytes),
+        Body::Key(transport, key) => {
+            payload[0] = transport;
+            payload[1..].copy_from_slice(key);
+        }
         Body::Data(data, range) => data.read(range.start, payload)?,
         Body::Lent(_) => {}
     }
@@ -94,7 +104,7 @@ impl Engine {
         let peer = &self.peers[index as usize];
         let connection = &peer.connection;
         let sends = !peer.queue.is_empty() && peer.phase == Phase::Open && connection.wallet.asking != Asking::Pending;
-        let replays = connection.replay.as_ref().is_some_and(|replay| replay.next_len().is_some());
+        let replays = connection.replay.as_ref().is_some_and(|replay| replay.has_unsent());
         let owes = connection.unacknowledged >= ACKNOWLEDGE_AT
             || connection.lanes.iter().any(|&lane| self.lanes[lane].chunks_to_acknowledge > 0);
         let waiting = sends
@@ -190,10 +200,15 @@ impl Engine {
         let connection = &mut self.peers[index as usize].connection;
         let (Some(replay), Some(at)) = (connection.replay.as_deref_mut(), connection.primary) else { return false };
         let (lane, mut moved) = (&mut self.lanes[at], false);
-        while let Some(len) = replay.next_len() {
-            let Some(room) = ports[lane.port].reserve(lane.slot, len) else { return moved };
-            replay.take_next(room);
-            let urgency = if replay.next_len().is_some() { Urgency::Later } else { Urgency::Now };
+        while let Some((taken, whole)) = replay.next() {
+            let piece = Frame::Piece { at: taken as u64, len: whole as u64 }.encode(Stamp { sequence: 0, kept: false });
+            let head = if whole > lane.info.max_reserve { piece.bytes() } else { &[] };
+            let len = (head.len() + whole - taken).min(lane.info.max_reserve);
+            let room = if lane.greet(ports) { ports[lane.port].reserve(lane.slot, len) } else { None };
+            let Some(room) = room else { return moved };
+            room[..head.len()].copy_from_slice(head);
+            replay.take(&mut room[head.len()..]);
+            let urgency = if replay.has_unsent() { Urgency::Later } else { Urgency::Now };
             lane.note(len, ports[lane.port].commit(lane.slot, len, urgency));
             moved = true;
         }

@@ -12,6 +12,8 @@ use weftline_core::{Address, Error};
 use super::OpId;
 use super::credit::{Ledger, Wallet};
 use super::inbound::Partial;
+use super::ops::NO_PEER;
+use super::recovery::Recovery;
 use super::replay::Replay;
 use super::serve::Serving;
 use super::stripe::Gauge;
@@ -34,7 +36,6 @@ pub enum Phase {
 /// All that a small send needs to know of the primary lane.
 #[derive(Clone, Copy)]
 pub struct Express {
-    pub lane: usize,
     pub port: usize,
     pub slot: Slot,
     /// Messages shorter than this take the fast path, so 0 shuts it.
@@ -43,7 +44,7 @@ pub struct Express {
 
 impl Default for Express {
     fn default() -> Self {
-        Self { lane: 0, port: 0, slot: Slot(0), below: 0 }
+        Self { port: 0, slot: Slot(0), below: 0 }
     }
 }
 
@@ -78,6 +79,12 @@ pub struct Connection {
     pub unacknowledged: usize,
     /// The primary lane was lost for good. The peer fails at this time, once the others have been read.
     pub doomed: Option<(Instant, Error)>,
+    /// The peer's epoch for this connection, or 0 until its hello has come.
+    pub far_epoch: u64,
+    /// Whether the last lane went with its path, rather than by the peer's doing.
+    pub cut_off: bool,
+    /// Present once a lane has stalled or was lost.
+    pub recovery: Option<Box<Recovery>>,
 }
 
 pub struct Peer {
@@ -105,6 +112,18 @@ pub struct Peer {
     pub address: Address,
     pub context: Option<u64>,
     pub lost_paths: Vec<PathReport>,
+    /// Our epoch for this connection or the next, and the peer's for the last one that has ended.
+    pub epoch: u64,
+    pub ended_epoch: u64,
+    /// Lanes that wait for a hello that fits, and how many times in a row all of them were lost.
+    pub applicants: Vec<usize>,
+    pub recalls: u8,
+    /// The credit that unreceived messages of earlier connections stand for.
+    pub stranded: usize,
+    /// Whether the caller can have its id.
+    pub is_known: bool,
+    /// It was forgotten, and the ports have yet to hear of that.
+    pub departing: bool,
 }
 
 impl Peer {
@@ -127,7 +146,19 @@ impl Peer {
             address,
             context: None,
             lost_paths: Vec::new(),
+            epoch: 0,
+            ended_epoch: 0,
+            applicants: Vec::new(),
+            recalls: 0,
+            stranded: 0,
+            is_known: false,
+            departing: false,
         }
+    }
+
+    /// Whether a connection has opened and not ended.
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Parting { .. })
     }
 
     /// Whether the connection with this number can still complete a transfer.
@@ -161,8 +192,15 @@ pub struct Flight {
 }
 
 pub struct Lane {
-    /// `NO_PEER` from the moment that the engine gives the lane up, until the port closes it.
+    /// The peer whose connection it has joined, and the one that it has yet to join. Both are `NO_PEER` from the
+    /// moment that the engine gives the lane up, until the port closes it.
     pub peer: u32,
+    pub applicant: u32,
+    /// A frame that has to go before any other, and whether our last hello asked for a connection.
+    pub greeting: Option<Frame>,
+    pub wanted: bool,
+    /// What has come of a kept frame that is too long for this lane.
+    pub assembled: Vec<u8>,
     pub port: usize,
     pub slot: Slot,
     pub info: LaneInfo,
@@ -203,9 +241,13 @@ impl Traffic {
 }
 
 impl Lane {
-    pub fn new(peer: u32, port: usize, slot: Slot, info: LaneInfo) -> Self {
+    pub fn new(port: usize, slot: Slot, info: LaneInfo) -> Self {
         Self {
-            peer,
+            peer: NO_PEER,
+            applicant: NO_PEER,
+            greeting: None,
+            wanted: false,
+            assembled: Vec::new(),
             port,
             slot,
             info,
@@ -219,6 +261,10 @@ impl Lane {
             stalled: None,
             traffic: Traffic::default(),
         }
+    }
+
+    pub fn is_given_up(&self) -> bool {
+        self.peer == NO_PEER && self.applicant == NO_PEER
     }
 
     /// Records what the port did with a frame of `len` bytes.

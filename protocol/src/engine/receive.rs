@@ -15,7 +15,7 @@ use crate::message::{Label, Selection, Space, sender_of};
 use crate::wire::Frame;
 use crate::{Buffer, Claim, Completion, Pattern, Status, Tag};
 
-/// The longest memory key in an offer.
+/// The longest memory key in an offer, with its transport's wire id in front.
 const MAX_KEY: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -118,10 +118,9 @@ impl Engine {
         poster: (Owner, u64),
     ) -> Result<Waiting> {
         let (key, Arrival { envelope, payload }) = match selection {
-            Selection::Claimed(ticket, _) => self
-                .claimed
-                .remove(&ticket)
-                .ok_or_else(|| Error::new(ErrorKind::Argument, "the claim belongs to another worker"))?,
+            Selection::Claimed(ticket, _) => self.claimed.remove(&ticket).ok_or_else(|| {
+                Error::new(ErrorKind::Argument, "the claim is another worker's, or its peer was forgotten")
+            })?,
             Selection::Matching(pattern) => match self.take_unexpected(&pattern)? {
                 Some(found) => found,
                 None => return Ok(Err((pattern, data))),
@@ -147,7 +146,8 @@ impl Engine {
     /// The completion's context is its place among such messages.
     pub fn put_back(&mut self, completion: Completion, space: Space) {
         let Completion { context, status, error, buffer: Some(Buffer::Vec(bytes)) } = completion else { return };
-        if space == Space::Active || error.is_some_and(|error| !matches!(error.kind(), ErrorKind::Truncated { .. })) {
+        let failed = error.is_some_and(|error| !matches!(error.kind(), ErrorKind::Truncated { .. }));
+        if space == Space::Active || failed || self.resolve(status.peer).is_err() {
             return;
         }
         let key = Label { tag: status.tag.0, user_data: None, space }.key(status.peer.index);
@@ -331,6 +331,8 @@ impl Engine {
                 self.tell(index, Frame::Done { send: envelope.send });
             }
             self.free_credit(index, envelope.len);
+        } else {
+            peer.stranded = peer.stranded.saturating_sub(credit::cost(envelope.len));
         }
     }
 

@@ -6,7 +6,7 @@ use weftline_core::{Error, ErrorKind};
 use super::inbound::Fault;
 use super::pool::Payload;
 use super::receive::Envelope;
-use super::{Action, Engine, OpId, Ports, State};
+use super::{Action, Engine, OpId, Ports, State, credit};
 use crate::wire::Frame;
 
 impl Engine {
@@ -14,6 +14,7 @@ impl Engine {
     pub(super) fn take_offer(&mut self, receive: u32, index: u32, envelope: &Envelope, key: Payload) {
         let peer = &mut self.peers[index as usize];
         if !peer.is_open_as(envelope.connection) {
+            peer.stranded = peer.stranded.saturating_sub(credit::cost(0));
             let error = self.gone(index);
             return self.fail(receive, error);
         }
@@ -51,12 +52,17 @@ impl Engine {
     }
 
     pub(super) fn start_fetch(&mut self, ports: &mut Ports, id: OpId, key: Payload) {
-        if let Some(op) = self.ops.get(id).filter(|op| op.state == State::Collecting) {
-            let (index, send, len) = (op.peer, op.transfer().remote, op.transfer().len);
-            let lane = self.peers[index as usize].connection.primary.map(|lane| &self.lanes[lane]);
+        if let Some(index) = self.ops.get(id).filter(|op| op.state == State::Collecting).map(|op| op.peer)
+            && let Some((&transport, key)) = key.bytes().split_first()
+        {
+            let connection = &self.peers[index as usize].connection;
+            let mut lanes = connection.primary.iter().chain(&connection.lanes).map(|&lane| &self.lanes[lane]);
+            let lane = lanes.find(|lane| self.wire_id(lane.port) == Some(transport));
+            let op = &mut self.ops[id.index];
+            let (send, len) = (op.transfer().remote, op.transfer().len);
             // SAFETY: a receive in the state `Fetching` keeps its buffer until `fetch_ended`.
             let fetch = |(lane, target): (&super::Lane, _)| unsafe {
-                ports[lane.port].fetch(lane.slot, key.bytes(), target, id.to_wire())
+                ports[lane.port].fetch(lane.slot, key, target, id.to_wire())
             };
             match lane.zip(op.data.run(0, len)).map_or(Fetch::Declined, fetch) {
                 Fetch::Declined => self.accept(id),

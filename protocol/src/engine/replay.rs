@@ -1,7 +1,8 @@
 //! Copies of the ordered frames that a peer has not yet acknowledged.
 //!
 //! When ordered frames move to another lane, all of these are sent again there before any new one. Each
-//! lane keeps its order, so the receiver meets no gap and only has to drop the numbers that it has seen.
+//! lane keeps its order, so the receiver meets no gap and only has to drop the numbers that it has seen. A frame
+//! that is too long for the new lane goes in pieces.
 
 use std::collections::VecDeque;
 
@@ -16,6 +17,8 @@ pub struct Replay {
     first: u32,
     /// How many of the newest frames, and of their bytes, the current lane has not had.
     unsent: (usize, usize),
+    /// How much of the first of those it has had in pieces.
+    taken: usize,
 }
 
 impl Replay {
@@ -24,40 +27,50 @@ impl Replay {
         self.unsent.0 == 0 && self.bytes.len() < LIMIT
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.lengths.is_empty()
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.unsent.0 > 0
+    }
+
     pub fn record(&mut self, frame: &[u8]) {
         self.bytes.extend(frame);
         self.lengths.push_back(frame.len());
     }
 
-    /// Forgets the frames before `sequence`. Returns false if that is more than was sent.
-    #[must_use]
-    pub fn acknowledge(&mut self, sequence: u32) -> bool {
+    /// Forgets the frames before `sequence`. Returns their bytes, or `None` if that is more than was sent.
+    pub fn acknowledge(&mut self, sequence: u32) -> Option<usize> {
         // An acknowledgement that was overtaken on another lane is older than what is known.
-        let Ok(count) = usize::try_from(sequence.wrapping_sub(self.first).cast_signed()) else { return true };
-        if count > self.lengths.len() {
-            return false;
-        }
+        let Ok(count) = usize::try_from(sequence.wrapping_sub(self.first).cast_signed()) else { return Some(0) };
+        let left = self.lengths.len().checked_sub(count)?;
         let len: usize = self.lengths.drain(..count).sum();
         self.bytes.drain(..len);
         self.first = sequence;
-        self.unsent = self.unsent.min((self.lengths.len(), self.bytes.len()));
-        true
+        if left < self.unsent.0 {
+            self.rewind();
+        }
+        Some(len)
     }
 
     pub fn rewind(&mut self) {
-        self.unsent = (self.lengths.len(), self.bytes.len());
+        (self.unsent, self.taken) = ((self.lengths.len(), self.bytes.len()), 0);
     }
 
-    /// The length of the next frame to send again.
-    pub fn next_len(&self) -> Option<usize> {
-        self.lengths.get(self.lengths.len() - self.unsent.0).copied()
+    /// How much of the next frame has been sent again, and its length.
+    pub fn next(&self) -> Option<(usize, usize)> {
+        self.lengths.get(self.lengths.len() - self.unsent.0).map(|&len| (self.taken, len))
     }
 
-    /// Copies that frame into `out`, which has its length, and moves past it.
-    pub fn take_next(&mut self, out: &mut [u8]) {
-        let start = self.bytes.len() - self.unsent.1;
+    /// Fills `out` with the next bytes of that frame, and moves past them.
+    pub fn take(&mut self, out: &mut [u8]) {
+        let start = self.bytes.len() - self.unsent.1 + self.taken;
         out.iter_mut().zip(self.bytes.range(start..)).for_each(|(to, from)| *to = *from);
-        self.unsent = (self.unsent.0 - 1, self.unsent.1 - out.len());
+        self.taken += out.len();
+        if self.next().is_some_and(|(taken, len)| taken == len) {
+            self.unsent = (self.unsent.0 - 1, self.unsent.1 - std::mem::take(&mut self.taken));
+        }
     }
 }
 
@@ -69,16 +82,17 @@ mod tests {
     fn only_unacknowledged_frames_come_again_across_the_wrap_of_the_numbers() {
         let mut replay = Replay { first: u32::MAX, ..Replay::default() };
         [&b"a"[..], b"bb", b"ccc", b"dddd"].into_iter().for_each(|frame| replay.record(frame));
-        assert!(replay.acknowledge(0) && replay.acknowledge(u32::MAX) && !replay.acknowledge(4));
+        assert_eq!([0, u32::MAX, 4].map(|sequence| replay.acknowledge(sequence)), [Some(1), Some(0), None]);
         replay.rewind();
-        assert_eq!((replay.is_open(), replay.next_len()), (false, Some(2)));
-        assert!(replay.acknowledge(1));
+        replay.take(&mut [0]);
+        assert_eq!((replay.is_open(), replay.next()), (false, Some((1, 2))));
+        assert_eq!(replay.acknowledge(1), Some(2));
         let mut again = Vec::new();
-        while let Some(len) = replay.next_len() {
-            again.push(vec![0; len]);
-            replay.take_next(again.last_mut().unwrap());
+        while let Some((at, len)) = replay.next() {
+            again.push(vec![0; 3.min(len - at)]);
+            replay.take(again.last_mut().unwrap());
         }
-        assert_eq!(again, [&b"ccc"[..], b"dddd"]);
+        assert_eq!(again, [&b"ccc"[..], b"ddd", b"d"]);
         assert!(replay.is_open());
     }
 }

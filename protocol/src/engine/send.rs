@@ -1,7 +1,7 @@
 //! Posting a send, and choosing its protocol when it reaches the head of its peer's queue.
 
 use weftline_core::memory::{Access, Region, copy};
-use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
+use weftline_core::transport::{LaneInfo, Outcome, Urgency, WHOLE_FRAME};
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::credit::{self, Asking};
@@ -14,8 +14,11 @@ use crate::{PeerId, SendOptions, Status};
 
 /// The longest message that `try_send` takes, on every transport.
 pub const TRY_SEND_LIMIT: usize = WHOLE_FRAME - MAX_HEAD;
+
 /// Where lanes may be several, longer messages are striped.
-const KEPT_EAGER_LIMIT: usize = 32 << 10;
+fn kept_eager_limit(lane: &LaneInfo) -> usize {
+    (32 << 10).min(lane.max_reserve - MAX_HEAD)
+}
 
 /// How an operation began.
 pub enum Begun<T> {
@@ -42,7 +45,7 @@ impl Engine {
         if outcome == Outcome::Sent {
             return Ok(Begun::Done(()));
         }
-        self.send_later(ports, to, *options, data, (owner, context), (outcome, urgency)).map(Begun::Pending)
+        self.send_later(ports, to, *options, data, (owner, context), (outcome, urgency))
     }
 
     /// The common case: a small message, with credit, nothing ahead of it and room in its lane.
@@ -90,17 +93,53 @@ impl Engine {
         options: SendOptions,
         data: Data,
         (owner, context): (Owner, u64),
-        (outcome, urgency): (Outcome, Urgency),
-    ) -> Result<OpId> {
-        let staged = matches!(outcome, Outcome::Staged(_));
-        let options = if staged { SendOptions { header: &[], ..options } } else { options };
-        let id = self.create_send(to, options, data, (owner, context))?;
-        if staged {
-            self.finish_when_flushed(self.peers[to.index as usize].connection.express.lane, id, outcome);
-        } else {
-            self.enqueue(ports, to.index, id, urgency);
+        (mut outcome, urgency): (Outcome, Urgency),
+    ) -> Result<Begun<()>> {
+        if outcome == Outcome::Full {
+            outcome = self.send_kept(ports, to, &options, &data, urgency);
         }
-        Ok(id)
+        let options = match outcome {
+            Outcome::Sent => return Ok(Begun::Done(())),
+            Outcome::Staged(_) => SendOptions { header: &[], ..options },
+            Outcome::Full => options,
+        };
+        let id = self.create_send(to, options, data, (owner, context))?;
+        match self.peers[to.index as usize].connection.primary {
+            Some(lane) if outcome != Outcome::Full => self.finish_when_flushed(lane, id, outcome),
+            _ => self.enqueue(ports, to.index, id, urgency),
+        }
+        Ok(Begun::Pending(id))
+    }
+
+    /// The common case on a connection that keeps its frames.
+    fn send_kept(
+        &mut self,
+        ports: &mut Ports,
+        to: PeerId,
+        options: &SendOptions,
+        data: &Data,
+        urgency: Urgency,
+    ) -> Outcome {
+        let len = options.header.len() + data.len();
+        let is_clear = |peer: &&Peer| {
+            let connection = &peer.connection;
+            connection.replay.is_some()
+                && (peer.id, peer.phase) == (to, Phase::Open)
+                && peer.queue.is_empty()
+                && peer.sending < MAX_UNFINISHED_SENDS
+                && connection.wallet.balance >= credit::cost(len)
+                && connection.primary.is_some_and(|lane| len <= kept_eager_limit(&self.lanes[lane].info))
+        };
+        let simple = !options.synchronous && options.header.len() <= SendOptions::MAX_HEADER;
+        let peer = self.peers.get(to.index as usize).filter(is_clear);
+        let Some(region) = peer.and(data.contiguous()).filter(|_| simple) else { return Outcome::Full };
+        // SAFETY: the caller lends `data`.
+        let (frame, body) = ((Frame::Eager(options.label), options.header), Body::Bytes(unsafe { region.bytes() }));
+        let outcome = self.emit(ports, to.index, frame, body, urgency).unwrap_or(Outcome::Full);
+        if outcome != Outcome::Full {
+            self.peers[to.index as usize].connection.wallet.balance -= credit::cost(len);
+        }
+        outcome
     }
 
     /// Makes the operation of a send, which the caller then queues.
@@ -219,7 +258,7 @@ impl Engine {
         let eager_limit = match (lendable && info.lend_from <= info.max_reserve, &connection.replay) {
             (true, _) => info.eager_limit,
             (false, None) => info.eager_limit.min(info.max_reserve - MAX_HEAD),
-            (false, Some(_)) => KEPT_EAGER_LIMIT.min(info.max_reserve - MAX_HEAD),
+            (false, Some(_)) => kept_eager_limit(info),
         };
         let eager = len <= eager_limit && connection.wallet.balance >= credit::cost(len);
         if len <= eager_limit && !eager {
@@ -242,7 +281,13 @@ impl Engine {
         let (frame, body) = match data.contiguous() {
             Some(region) if lend => (Frame::Eager(label), Body::Lent(region)),
             _ if eager => (if synchronous { offer } else { Frame::Eager(label) }, Body::Data(&mut data, 0..payload)),
-            _ => (offer, Body::Bytes(transfer.as_ref().and_then(|t| t.registration.as_ref()).map_or(&[], |r| r.key()))),
+            _ => (
+                offer,
+                match transfer.as_ref().and_then(|transfer| transfer.registration.as_ref()) {
+                    Some((transport, registration)) => Body::Key(*transport, registration.key()),
+                    None => Body::Bytes(&[]),
+                },
+            ),
         };
         let header = transfer.as_ref().map_or(&[][..], |transfer| &transfer.header);
         let outcome = self.emit(ports, index, (frame, header), body, urgency);
@@ -275,15 +320,16 @@ impl Engine {
     /// Lets the peer fetch a send's bytes, where the lane and the layout allow. Otherwise they go in chunks.
     fn register(&mut self, lane: usize, id: OpId) {
         let (lane, op) = (&self.lanes[lane], &mut self.ops[id.index]);
-        let domain = self.transports.get(lane.port).and_then(|&at| self.context.0.transports[at].domain.as_ref().ok());
-        if let Some(memory) = domain.and_then(|domain| domain.memory())
+        if let Some(transport) = self.transports.get(lane.port).map(|&at| &self.context.0.transports[at])
+            && let Some(memory) = transport.domain.as_ref().ok().and_then(|domain| domain.memory())
             && let Some(region) = op.data.contiguous()
             && lane.info.fetchable
             && region.len >= lane.info.fetch_from
             && op.transfer().registration.is_none()
         {
             // SAFETY: the source is valid until the operation finishes or is withdrawn, and both drop its transfer.
-            op.transfer().registration = unsafe { memory.register(region, Access::READ) }.ok();
+            let registration = unsafe { memory.register(region, Access::READ) };
+            op.transfer().registration = registration.ok().map(|registration| (transport.wire_id, registration));
         }
     }
 }

@@ -4,7 +4,6 @@
 //! receiver's `Done`, because a chunk may have to be sent again from the caller's buffer.
 
 use std::ops::Range;
-use std::time::Instant;
 
 use weftline_core::Result;
 use weftline_core::transport::{Invitation, Outcome, Urgency, WHOLE_FRAME};
@@ -52,7 +51,8 @@ impl Engine {
         let Some(op) = self.ops.get(id).filter(|op| op.peer == index) else { return };
         match op.state {
             State::Offered | State::Withdrawn => {
-                if let Some(registration) = op.transfer.as_mut().and_then(|transfer| transfer.registration.take()) {
+                if let Some((_, registration)) = op.transfer.as_mut().and_then(|transfer| transfer.registration.take())
+                {
                     registration.retire();
                 }
                 self.finish(id.index);
@@ -116,7 +116,7 @@ impl Engine {
             let (place, _) = places.clone().find(|(_, lane)| Some(**lane) == connection.primary)?;
             return (full == 0).then_some((place, LONE_CHUNK));
         }
-        let now = Instant::now();
+        let now = self.now();
         connection.lanes.iter().for_each(|&lane| self.lanes[lane].gauge.refresh(now));
         let gauges = places.map(|(place, &lane)| (place, &self.lanes[lane].gauge, full & 1 << place == 0));
         stripe::choose(gauges, connection.backlog)
@@ -124,6 +124,7 @@ impl Engine {
 
     /// Returns the chunk's length, or 0 if the lane is full.
     fn send_chunk(&mut self, ports: &mut Ports, index: u32, id: OpId, at: usize, limit: usize) -> Result<usize> {
+        let sent = self.peers[index as usize].connection.replay.is_some().then(|| self.now());
         let (connection, lane) = (&mut self.peers[index as usize].connection, &mut self.lanes[at]);
         let (op, kept) = (&mut self.ops[id.index], connection.replay.is_some());
         let Some(transfer) = op.transfer.as_deref_mut() else { return Ok(0) };
@@ -137,7 +138,6 @@ impl Engine {
             }
         };
         let head = Frame::Chunk { receive: transfer.remote, offset: offset as u64 }.encode(Stamp { sequence: 0, kept });
-        let sent = kept.then(Instant::now);
         // Short chunks of several sends travel together. Each send stays unfinished until its chunk has left.
         let followed = !kept && len <= WHOLE_FRAME && connection.streams.len() > 1;
         let outcome = put(ports, lane, head.bytes(), body, None, if followed { Urgency::Later } else { Urgency::Now })?;
@@ -171,17 +171,21 @@ impl Engine {
     }
 
     pub(super) fn on_ack(&mut self, at: usize, sequence: u32, chunks: u64) -> Result<(), Fault> {
-        let lane = &mut self.lanes[at];
+        let (now, lane) = (self.now(), &mut self.lanes[at]);
         let index = lane.peer;
-        let replay = self.peers[index as usize].connection.replay.as_deref_mut();
-        if chunks > lane.flights.len() as u64 || !replay.is_some_and(|replay| replay.acknowledge(sequence)) {
-            return Err("an acknowledgement of more than was sent".into());
+        let connection = &mut self.peers[index as usize].connection;
+        let replay = connection.replay.as_deref_mut().filter(|_| chunks <= lane.flights.len() as u64);
+        let mut bytes =
+            replay.and_then(|replay| replay.acknowledge(sequence)).ok_or("an acknowledgement of more than was sent")?;
+        for flight in lane.flights.drain(..chunks as usize) {
+            lane.gauge.acknowledged(flight.range.len(), flight.sent, now);
+            bytes += flight.range.len();
+        }
+        if let (Some(recovery), Some(replay)) = (&mut connection.recovery, &connection.replay) {
+            let landed = connection.lanes.iter().all(|&lane| self.lanes[lane].flights.is_empty());
+            recovery.delivered(bytes, landed && replay.is_empty() && connection.backlog == 0);
         }
         if chunks > 0 {
-            let now = Instant::now();
-            for flight in lane.flights.drain(..chunks as usize) {
-                lane.gauge.acknowledged(flight.range.len(), flight.sent, now);
-            }
             self.prefer_the_fastest(index);
         }
         self.mark_dirty(index);

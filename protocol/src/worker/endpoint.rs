@@ -142,8 +142,7 @@ impl Endpoint<'_> {
             let peer = &worker.engine.peers[index as usize];
             peer.sending + peer.receiving == 0
         });
-        self.worker.engine.close(index);
-        self.worker.pump();
+        self.start_close();
         let left = linger.saturating_sub(start.elapsed());
         let arrived = self.worker.wait_for_kernel(left, |worker| worker.engine.is_settled(&mut worker.ports, index));
         let peer = &self.worker.engine.peers[index as usize];
@@ -157,6 +156,22 @@ impl Endpoint<'_> {
                 Err(Error::new(ErrorKind::TimedOut, message))
             }
         }
+    }
+
+    /// Starts to close without waiting. Unfinished operations fail; sends that had finished arrive as the worker
+    /// goes on making progress.
+    pub fn start_close(&mut self) {
+        self.worker.engine.close(self.index);
+        self.worker.pump();
+    }
+
+    /// Frees all that the worker holds for this peer, as a server should once a client has closed or failed.
+    ///
+    /// It [aborts](Self::abort) a connection that is still open, fails every operation that names the peer, and drops
+    /// its events and unreceived messages, claimed ones too. The id is then invalid; the same address gives a new one.
+    pub fn forget(self) {
+        self.worker.engine.forget(self.index);
+        self.worker.pump();
     }
 
     /// Drops the connection at once. Unfinished operations fail, sends that had finished may be lost, and

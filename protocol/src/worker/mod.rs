@@ -14,7 +14,6 @@ use std::time::Instant;
 
 pub use crate::reception::Call;
 pub use endpoint::{Counters, Endpoint, EndpointReport, EndpointState, LaneReport};
-use rustix::time::{ClockId, Timespec, clock_gettime};
 pub use scope::{Pending, Scope};
 pub use shared::{Operation, SharedWorker};
 pub use wait::Waker;
@@ -26,6 +25,16 @@ use crate::{ActiveMessage, Claim, Context, HandlerId, Pattern, PeerEvent, PeerId
 
 /// Idle polls after which maintenance runs even though the clock has not ticked.
 const IDLE_POLLS: u32 = 2048;
+
+/// Changes every few milliseconds, and is never 0. It asks the C library, as rustix's own way to the kernel's clock
+/// crashes under valgrind.
+#[inline(always)]
+fn coarse_tick() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    (time.tv_sec as u64) << 32 | time.tv_nsec as u64 | 1
+}
 
 /// Sends and receives messages. It owns all that the fast path touches, takes no lock and runs no thread:
 /// nothing moves unless [`progress`](Self::progress) or a blocking call runs.
@@ -51,7 +60,7 @@ pub struct Worker {
     /// Why each of the context's transports gave this worker no port, where it did not.
     refusals: Vec<Option<String>>,
     /// The coarse clock at the last maintenance.
-    tick: Timespec,
+    tick: u64,
     idle_polls: u32,
     lingers: u8,
     waker: Waker,
@@ -66,8 +75,7 @@ impl Worker {
     /// The longest message that [`try_send`](Self::try_send) takes.
     pub const TRY_SEND_LIMIT: usize = crate::engine::TRY_SEND_LIMIT;
 
-    pub(crate) fn new(context: &Context) -> Result<Self> {
-        let secret = Secret::generate()?;
+    pub(crate) fn new(context: &Context, secret: Secret, credit: usize) -> Result<Self> {
         let (mut ports, mut opened, mut refusals, mut hints) = (Ports::new(), Vec::new(), Vec::new(), Vec::new());
         for (at, transport) in context.0.transports.iter().enumerate() {
             let domain = transport.domain.as_ref().map_err(String::clone);
@@ -90,9 +98,9 @@ impl Worker {
         ports.iter_mut().for_each(|port| port.start(&address));
         Ok(Self {
             ports,
-            engine: Engine::new(context.clone(), address, opened),
+            engine: Engine::new(context.clone(), address, opened, credit),
             refusals,
-            tick: Timespec::default(),
+            tick: 0,
             idle_polls: 0,
             lingers: 0,
             waker: Waker::new()?,
@@ -134,13 +142,20 @@ impl Worker {
     #[inline]
     pub fn progress(&mut self) -> bool {
         // The coarse clock costs a few nanoseconds, and serves callers that poll rarely as well as those that spin.
-        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        let tick = coarse_tick();
         let mut moved = false;
         if tick != self.tick || self.idle_polls == IDLE_POLLS {
             self.tick = tick;
-            moved = self.maintain();
+            moved = self.maintain(Instant::now());
         }
         moved | self.poll()
+    }
+
+    /// For simulations: makes progress at the time `now`, which stands until the next such call.
+    #[doc(hidden)]
+    pub fn progress_at(&mut self, now: Instant) -> bool {
+        self.engine.virtual_time = Some(now);
+        self.maintain(now) | self.poll()
     }
 
     #[inline]
@@ -159,8 +174,8 @@ impl Worker {
 
     /// Must be followed by a `poll`, which carries out what it queued.
     #[cold]
-    fn maintain(&mut self) -> bool {
-        let (now, mut moved) = (Instant::now(), false);
+    fn maintain(&mut self, now: Instant) -> bool {
+        let mut moved = false;
         self.idle_polls = 0;
         for (at, port) in self.ports.iter_mut().enumerate() {
             self.engine.polling = at;

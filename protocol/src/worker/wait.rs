@@ -161,12 +161,9 @@ impl Worker {
 
     /// Returns for how long the worker may sleep. The next progress is a thorough one.
     fn arm_ports(&mut self, now: Instant) -> Duration {
-        self.tick = Timespec::default();
-        let own = if self.engine.is_watching() {
-            NAP
-        } else {
-            self.reception.as_ref().map_or(Duration::MAX, Reception::patience)
-        };
+        self.tick = 0;
+        let reception = self.reception.as_ref().map_or(Duration::MAX, Reception::patience);
+        let own = self.engine.patience(now, NAP).min(reception);
         self.ports.iter_mut().map(|port| port.arm(now)).fold(own, Duration::min)
     }
 

@@ -1,0 +1,131 @@
+//! The real protocol in virtual time, from a seed.
+//!
+//! A *schedule* is a few workers on a [`network`] whose links delay, die and come back. They post random operations,
+//! pause, close, abort and die, and then all links heal and the rest drains. The [`model`] judges what came of it.
+//! Nothing reads a clock or shares a thread, so a seed always gives the same run.
+
+mod actor;
+mod model;
+mod network;
+mod port;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+
+use self::actor::Actor;
+use self::model::Model;
+pub use self::model::Tally;
+use self::network::{Fate, Kind, Link, World};
+
+/// After this long without news, no timer of the protocol or the network is still to come.
+const QUIET: Duration = Duration::from_secs(60);
+const MOST_ROUNDS: usize = 100_000;
+
+/// Runs the schedule of `seed`, and panics if a promise is broken. With `trace`, it prints each step.
+pub fn run(seed: u64, trace: bool) -> Tally {
+    let mut schedule = Schedule::new(seed, trace);
+    let longest = 16 << schedule.random.u32(..5);
+    (0..schedule.random.usize(longest / 2..longest)).for_each(|_| schedule.step());
+    schedule.drain();
+    schedule.actors.iter_mut().for_each(|actor| actor.account(&mut schedule.model));
+    schedule.model.judge()
+}
+
+struct Schedule {
+    random: Rng,
+    world: Arc<Mutex<World>>,
+    actors: Vec<Actor>,
+    model: Model,
+    /// The links that may be cut.
+    frail: Vec<Link>,
+}
+
+impl Schedule {
+    fn new(seed: u64, trace: bool) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let count = if random.u8(..16) == 0 { random.usize(4..=12) } else { random.usize(2..=3) };
+        let rails = [[1, 0], [2, 0], [0, 1], [0, 2], [1, 1], [1, 1], [2, 1], [1, 2]][random.usize(..8)];
+        let world = Arc::new(Mutex::new(World::new(count, rails, random.fork())));
+        let mut actors: Vec<_> = (0..count).map(|host| Actor::new(host, &world, &mut random)).collect();
+        let cards: Vec<_> = actors.iter().map(Actor::card).collect();
+        actors.iter_mut().for_each(|actor| actor.meet(&cards));
+        let mut frail: Vec<_> = [Kind::Socket, Kind::Device]
+            .into_iter()
+            .flat_map(|kind| (0..rails[kind as usize]).map(move |rail| Link { kind, rail }))
+            .collect();
+        // In a calm schedule one link is safe and nobody leaves, so nothing may fail.
+        let calm = random.bool();
+        frail.drain(..usize::from(calm));
+        let model = Model::new(count, calm, trace);
+        model.trace(format_args!("{count} workers, rails {rails:?}, calm: {calm}"));
+        Self { random, world, actors, model, frail }
+    }
+
+    fn step(&mut self) {
+        let (random, model) = (&mut self.random, &mut self.model);
+        let (host, other) = (random.usize(..self.actors.len()), random.usize(..self.actors.len()));
+        let actor = &mut self.actors[host];
+        match random.u8(..100) {
+            0..30 => actor.operate(other, random, model),
+            30..34 => {
+                let Some(link) = random.choice(self.frail.iter().copied()) else { return };
+                let up = self.world.lock().toggle(host, link);
+                model.trace(format_args!("{host}: {link:?} is up: {up}"));
+            }
+            34..37 if !model.calm => actor.disturb(other, random, model),
+            37 if !model.calm && random.u8(..3) == 0 => {
+                let fate = if random.bool() { Fate::Killed } else { Fate::Vanished };
+                model.trace(format_args!("{host}: {fate:?}"));
+                self.world.lock().end(host, fate);
+                actor.die(model);
+            }
+            // Nobody makes progress meanwhile, as if all were computing.
+            38..44 => {
+                let time = Duration::from_millis([1, 600, 1500, 4000, 31_000, 3_600_000][random.usize(..6)]);
+                self.pass(time);
+            }
+            44..64 => _ = self.round(),
+            _ => _ = self.turn(host),
+        }
+    }
+
+    fn pass(&mut self, time: Duration) {
+        let now = self.world.lock().advance(time);
+        self.model.now = now;
+    }
+
+    fn turn(&mut self, host: usize) -> bool {
+        let time = Duration::from_micros(self.random.u64(..200));
+        self.pass(time);
+        let now = self.world.lock().instant();
+        self.actors[host].progress(now, &mut self.model)
+    }
+
+    fn round(&mut self) -> bool {
+        (0..self.actors.len()).fold(false, |moved, host| self.turn(host) | moved)
+    }
+
+    /// Heals the links, and receives whatever comes until all is quiet.
+    fn drain(&mut self) {
+        self.model.trace(format_args!("all links heal"));
+        self.world.lock().heal();
+        let mut quiet = Duration::ZERO;
+        for _ in 0..MOST_ROUNDS {
+            let received =
+                self.actors.iter_mut().fold(false, |any, actor| actor.receive_the_rest(&mut self.model) | any);
+            if self.round() | received {
+                quiet = Duration::ZERO;
+            } else if quiet > QUIET {
+                return;
+            } else {
+                let time = (7 * quiet).clamp(Duration::from_millis(1), QUIET / 2);
+                quiet += time;
+                self.pass(time);
+            }
+        }
+        panic!("the workers never come to rest");
+    }
+}

@@ -1,0 +1,415 @@
+//! The transports over the simulated [`World`].
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use weftline::{Address, Error, ErrorKind, Result};
+use weftline_core::WorkerId;
+use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
+use weftline_core::settings::Settings;
+use weftline_core::transport::{
+    Accessed, Domain, Fetch, LaneId, LaneInfo, Native, Outcome, Port, Sink, Slot, Transport, Urgency,
+};
+
+use super::network::{CONNECT_TIMEOUT, Call, Fate, Kind, World};
+use crate::sim::deliver_piece;
+
+/// The bytes that one direction of a wire holds.
+const CAPACITY: usize = 40 << 10;
+
+/// One host's transport of one kind.
+#[derive(Clone)]
+pub struct Adapter {
+    pub world: Arc<Mutex<World>>,
+    pub host: usize,
+    pub kind: Kind,
+}
+
+impl Adapter {
+    fn max_reserve(&self) -> usize {
+        [1200, 3000][self.kind as usize]
+    }
+}
+
+impl Transport for Adapter {
+    fn name(&self) -> &'static str {
+        ["device", "socket"][self.kind as usize]
+    }
+
+    fn wire_id(&self) -> u8 {
+        200 + self.kind as u8
+    }
+
+    fn open(&self, _settings: &Settings) -> Result<Box<dyn Domain>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Domain for Adapter {
+    fn capabilities(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    fn memory(&self) -> Option<&dyn MemoryDomain> {
+        (self.kind == Kind::Device).then_some(self)
+    }
+
+    fn port(&self, _worker: WorkerId) -> Result<Box<dyn Port>> {
+        let room = vec![0; self.max_reserve()];
+        Ok(Box::new(WorldPort { adapter: self.clone(), room, lanes: Vec::new(), jobs: Vec::new() }))
+    }
+}
+
+struct Pinned(Arc<Mutex<World>>, [u8; 8]);
+
+impl Registration for Pinned {
+    fn key(&self) -> &[u8] {
+        &self.1
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // A registration may end within a poll, which holds no lock while it calls its sink.
+        self.0.lock().regions.remove(&u64::from_le_bytes(self.1));
+    }
+}
+
+impl MemoryDomain for Adapter {
+    unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
+        let world = &mut *self.world.lock();
+        world.keys += 1;
+        world.regions.insert(world.keys, (region, access));
+        Ok(Box::new(Pinned(self.world.clone(), world.keys.to_le_bytes())))
+    }
+
+    unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
+        // SAFETY: the caller's promise is the stronger one.
+        unsafe { self.register(region, access) }.map(Some)
+    }
+}
+
+struct Lane {
+    wire: usize,
+    side: usize,
+    id: LaneId,
+    staged: VecDeque<(Vec<u8>, Option<Region>)>,
+    marks: u64,
+    partial: Option<(Vec<u8>, usize)>,
+    stalled: bool,
+    lost: bool,
+}
+
+impl Lane {
+    fn reclaim(&mut self) {
+        for (frame, body) in &mut self.staged {
+            // SAFETY: a staged body is lent until it is flushed or reclaimed.
+            frame.extend_from_slice(body.take().map_or(&[], |body| unsafe { body.bytes() }));
+        }
+    }
+
+    fn transmit(&mut self, world: &mut World) {
+        self.reclaim();
+        let wire = &mut world.wires[self.wire];
+        let (due, far) = (world.now + wire.latency, &mut wire.ends[1 - self.side]);
+        for (frame, _) in self.staged.drain(..) {
+            far.bytes += frame.len();
+            far.flying.push_back((due, frame));
+        }
+    }
+
+    fn is_full(&self, world: &mut World) -> bool {
+        world.random.u8(..32) == 0
+            || self.staged.len() > 8
+            || world.wires[self.wire].ends[1 - self.side].bytes > CAPACITY
+    }
+}
+
+/// A fetch or an access. It takes effect in one poll and is reported in a later one, and its path may die between.
+struct Job {
+    token: u64,
+    wire: usize,
+    side: usize,
+    key: u64,
+    offset: usize,
+    operation: Native,
+    is_fetch: bool,
+    outcome: Option<Accessed>,
+}
+
+impl Job {
+    fn carry_out(&self, world: &World) -> Accessed {
+        let Some((region, _)) = world.regions.get(&self.key) else { return Accessed::Undone };
+        let far = region.part(self.offset, usize::MAX);
+        // SAFETY: a registration and a job each keep their memory valid, and the simulation has one thread.
+        unsafe {
+            match self.operation {
+                Native::Put(bytes) => far.bytes_mut()[..bytes.len].copy_from_slice(bytes.bytes()),
+                Native::Get(bytes) => bytes.bytes_mut().copy_from_slice(&far.bytes()[..bytes.len]),
+                Native::Atomic(code, operand, _) => {
+                    let old = far.start.cast::<u64>().read();
+                    far.start.cast::<u64>().write(code.combine(old, operand, 64));
+                    return Accessed::Done(old);
+                }
+                _ => return Accessed::Undone,
+            }
+        }
+        Accessed::Done(0)
+    }
+
+    /// Returns how it ended, once it has.
+    fn step(&mut self, world: &mut World) -> Option<Accessed> {
+        let wire = &world.wires[self.wire];
+        if wire.broken || wire.ends[self.side].closed || wire.ends[self.side].hung_up {
+            let reads = matches!(self.operation, Native::Get(_));
+            return Some(if reads { Accessed::Undone } else { Accessed::Unknown("the wire broke".into()) });
+        }
+        if wire.down_since.is_some() || wire.ends[1 - self.side].closed {
+            return None;
+        }
+        self.outcome.take().or_else(|| self.outcome.replace(self.carry_out(world)))
+    }
+}
+
+struct WorldPort {
+    adapter: Adapter,
+    room: Vec<u8>,
+    lanes: Vec<Option<Lane>>,
+    jobs: Vec<Job>,
+}
+
+fn lane(lanes: &mut [Option<Lane>], slot: Slot) -> &mut Lane {
+    lanes[slot.0].as_mut().expect("no call names a closed slot")
+}
+
+impl WorldPort {
+    /// Opens the next wire that has been laid to this port and is up, and closes those that broke before that.
+    fn open_one(&mut self, sink: &mut dyn Sink) -> bool {
+        let (Adapter { host, kind, .. }, mut guard) = (self.adapter.clone(), self.adapter.world.lock());
+        let world = &mut *guard;
+        let is_due = |&at: &usize| {
+            let wire = &world.wires[at];
+            wire.link.kind == kind && (wire.broken || wire.down_since.is_none())
+        };
+        let Some(place) = world.hosts[host].unopened.iter().position(is_due) else { return false };
+        let at = world.hosts[host].unopened.remove(place);
+        let wire = &mut world.wires[at];
+        let side = usize::from(wire.ends[1].host == host);
+        if wire.broken {
+            wire.ends[side].closed = true;
+            return true;
+        }
+        let peer = wire.ends[1 - side].host;
+        let address = world.hosts[peer].address.clone().expect("its port has started");
+        let mut info = LaneInfo::new(address, at as u64, format!("{:?}", wire.link), self.adapter.max_reserve());
+        info.has_siblings = world.rails[kind as usize] > 1;
+        match kind {
+            Kind::Device => (info.fails_alone, info.fetchable, info.fetch_from) = (true, true, 8000),
+            Kind::Socket => (info.lend_from, info.eager_limit) = (2000, 20_000),
+        }
+        world.calls.retain(|call| (call.kind, call.from, call.to) != (kind, host, peer));
+        drop(guard);
+        let (id, staged) = (sink.opened(Slot(self.lanes.len()), info), VecDeque::new());
+        self.lanes.push(Some(Lane {
+            wire: at,
+            side,
+            id,
+            staged,
+            marks: 0,
+            partial: None,
+            stalled: false,
+            lost: false,
+        }));
+        true
+    }
+
+    /// Ends the calls that have come to nothing. A peer that a link reaches is waited for, however busy it is.
+    fn give_up_calls(&mut self, sink: &mut dyn Sink) -> bool {
+        let (host, kind, mut guard) = (self.adapter.host, self.adapter.kind, self.adapter.world.lock());
+        let (world, mut unreachable) = (&mut *guard, Vec::new());
+        let mut calls = std::mem::take(&mut world.calls);
+        calls.retain(|call| {
+            let (to, links) = (call.to, || world.links(kind));
+            if (call.from, call.kind) != (host, kind) {
+                return true;
+            }
+            let reached = links().any(|link| world.is_up(link, [host, to]) && !world.holds(host, to, link));
+            let over = if reached { world.hosts[to].fate == Fate::Killed } else { world.now > call.deadline };
+            let opened = |lane: &Lane| !lane.lost && world.wires[lane.wire].hosts().contains(&to);
+            if over && !self.lanes.iter().flatten().any(opened) {
+                unreachable.extend(world.hosts[to].address.as_ref().map(Address::id));
+            }
+            !over
+        });
+        world.calls = calls;
+        drop(guard);
+        unreachable.iter().for_each(|&peer| sink.unreachable(peer));
+        !unreachable.is_empty()
+    }
+
+    fn poll_lane(adapter: &Adapter, lane: &mut Lane, sink: &mut dyn Sink) -> bool {
+        let (mut world, mut moved) = (adapter.world.lock(), !lane.staged.is_empty());
+        lane.transmit(&mut world);
+        let (mut random, wire) = (world.random.fork(), &world.wires[lane.wire]);
+        let (broken, hung_up) = (wire.broken, wire.ends[lane.side].hung_up);
+        let stalled = adapter.kind == Kind::Socket && wire.is_stalled(lane.side, world.now);
+        drop(world);
+        sink.flushed(lane.id, lane.marks);
+        let next = |lane: &mut Lane| {
+            let mut world = adapter.world.lock();
+            let end = &mut world.wires[lane.wire].ends[lane.side];
+            end.arrived.pop_front().inspect(|frame| end.bytes -= frame.len()).map(|frame| (frame, 0))
+        };
+        for _ in 0..if broken || hung_up { usize::MAX } else { random.usize(1..20) } {
+            let Some(frame) = lane.partial.take().or_else(|| next(lane)) else { break };
+            (lane.partial, moved) = (deliver_piece(lane.id, frame, &mut random, sink), true);
+        }
+        lane.lost = broken || hung_up;
+        match (hung_up, broken, adapter.kind) {
+            (true, ..) => sink.lost(lane.id, Error::new(ErrorKind::PeerFailed, "the other end has gone")),
+            (_, true, Kind::Device) => sink.lost(lane.id, Error::new(ErrorKind::Unreachable, "the retries ran out")),
+            (_, true, Kind::Socket) => sink.lost(lane.id, Error::new(ErrorKind::PeerFailed, "its host is silent")),
+            _ if std::mem::replace(&mut lane.stalled, stalled) != stalled => {
+                sink.stalled(lane.id, stalled.then(|| "nothing is acknowledged".into()))
+            }
+            _ => {}
+        }
+        moved || lane.lost
+    }
+
+    fn start_job(&mut self, slot: Slot, key: &[u8], (offset, operation): (usize, Native), token: u64, is_fetch: bool) {
+        assert_eq!(self.adapter.kind, Kind::Device, "a key went to the wrong transport");
+        let (lane, key) = (lane(&mut self.lanes, slot), u64::from_le_bytes(key.try_into().expect("a key of ours")));
+        self.jobs.push(Job {
+            token,
+            wire: lane.wire,
+            side: lane.side,
+            key,
+            offset,
+            operation,
+            is_fetch,
+            outcome: None,
+        });
+    }
+}
+
+impl Port for WorldPort {
+    fn hints(&self) -> Vec<Vec<u8>> {
+        vec![Vec::new()]
+    }
+
+    fn start(&mut self, own: &Address) {
+        self.adapter.world.lock().hosts[self.adapter.host].address = Some(own.clone());
+    }
+
+    fn connect(&mut self, peer: &Address, _now: Instant) {
+        let (from, kind, mut world) = (self.adapter.host, self.adapter.kind, self.adapter.world.lock());
+        let (to, deadline) = (world.host_at(peer.id()).expect("a host's address"), world.now + CONNECT_TIMEOUT);
+        let is_new = !world.calls.iter().any(|call| (call.kind, call.from, call.to) == (kind, from, to));
+        if is_new && world.hosts[from].fate == Fate::Alive {
+            world.calls.push(Call { kind, from, to, deadline });
+        }
+    }
+
+    fn stop_connecting(&mut self, peer: WorkerId) {
+        let (host, kind, world) = (self.adapter.host, self.adapter.kind, &mut *self.adapter.world.lock());
+        let Some(to) = world.host_at(peer).filter(|&to| to != host) else { return };
+        world.calls.retain(|call| (call.kind, call.from, call.to) != (kind, host, to));
+        world.hosts[host].unopened.retain(|&wire| {
+            let wire = &mut world.wires[wire];
+            let is_this = wire.link.kind == kind && wire.hosts().contains(&to);
+            wire.ends.iter_mut().filter(|end| is_this && end.host == host).for_each(|end| end.closed = true);
+            !is_this
+        });
+    }
+
+    fn reserve(&mut self, slot: Slot, len: usize) -> Option<&mut [u8]> {
+        (!lane(&mut self.lanes, slot).is_full(&mut self.adapter.world.lock())).then(|| &mut self.room[..len])
+    }
+
+    fn commit(&mut self, slot: Slot, len: usize, urgency: Urgency) -> Outcome {
+        let (lane, world) = (lane(&mut self.lanes, slot), &mut *self.adapter.world.lock());
+        if world.hosts[self.adapter.host].fate != Fate::Alive {
+            return Outcome::Sent;
+        }
+        lane.staged.push_back((self.room[..len].to_vec(), None));
+        lane.marks += 1;
+        if urgency != Urgency::Now && world.random.bool() {
+            return Outcome::Staged(lane.marks);
+        }
+        lane.transmit(world);
+        Outcome::Sent
+    }
+
+    unsafe fn lend(&mut self, slot: Slot, head: &[u8], body: Region) -> Outcome {
+        let lane = lane(&mut self.lanes, slot);
+        if lane.is_full(&mut self.adapter.world.lock()) {
+            return Outcome::Full;
+        }
+        lane.staged.push_back((head.to_vec(), Some(body)));
+        lane.marks += 1;
+        Outcome::Staged(lane.marks)
+    }
+
+    fn reclaim(&mut self, slot: Slot) {
+        lane(&mut self.lanes, slot).reclaim();
+    }
+
+    unsafe fn fetch(&mut self, slot: Slot, key: &[u8], target: Region, token: u64) -> Fetch {
+        self.start_job(slot, key, (0, Native::Get(target)), token, true);
+        Fetch::Started(None)
+    }
+
+    unsafe fn access(&mut self, slot: Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
+        self.start_job(slot, key, (offset as usize, operation), token, false);
+        true
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut world = self.adapter.world.lock();
+        if world.hosts[self.adapter.host].fate != Fate::Alive {
+            return false;
+        }
+        world.answer(self.adapter.host, self.adapter.kind);
+        let setting_up = !world.calls.is_empty() || !world.hosts[self.adapter.host].unopened.is_empty();
+        drop(world);
+        let mut moved = false;
+        while setting_up && self.open_one(sink) {
+            moved = true;
+        }
+        for lane in self.lanes.iter_mut().flatten().filter(|lane| !lane.lost) {
+            moved |= Self::poll_lane(&self.adapter, lane, sink);
+        }
+        self.jobs.retain_mut(|job| {
+            let ended = job.step(&mut self.adapter.world.lock());
+            moved |= ended.is_some();
+            match ended {
+                Some(outcome) if job.is_fetch => sink.fetched(job.token, matches!(outcome, Accessed::Done(_))),
+                Some(outcome) => sink.accessed(job.token, outcome),
+                None => return true,
+            }
+            false
+        });
+        moved | (setting_up && self.give_up_calls(sink))
+    }
+
+    fn maintain(&mut self, _now: Instant, _sink: &mut dyn Sink) -> bool {
+        false
+    }
+
+    fn is_settled(&mut self, slot: Slot) -> bool {
+        let lane = lane(&mut self.lanes, slot);
+        lane.staged.is_empty() && self.adapter.world.lock().wires[lane.wire].ends[1 - lane.side].flying.is_empty()
+    }
+
+    /// What had not arrived is lost, as when a socket is reset.
+    fn close(&mut self, slot: Slot) {
+        let (Some(lane), mut world) = (self.lanes[slot.0].take(), self.adapter.world.lock()) else { return };
+        let loses = world.random.bool();
+        let wire = &mut world.wires[lane.wire];
+        wire.ends[lane.side].closed = true;
+        wire.ends[1 - lane.side].flying.retain(|_| !loses);
+    }
+}

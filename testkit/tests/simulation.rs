@@ -1,0 +1,31 @@
+//! The deterministic simulation. `SEEDS=0..1000000` runs other schedules than the usual; `SEEDS=17` traces one.
+
+use weftline_testkit::simulation::{Tally, run};
+
+#[test]
+fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..10000".into());
+    let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number, or FIRST..END");
+    let Some((first, end)) = seeds.split_once("..") else { return println!("{:?}", run(number(&seeds), true)) };
+    let (mut total, mut failed) = (Tally::default(), Vec::new());
+    for seed in number(first)..number(end) {
+        match std::panic::catch_unwind(|| run(seed, false)) {
+            Ok(tally) => total += tally,
+            Err(_) => {
+                eprintln!("SEEDS={seed} replays that");
+                failed.push(seed);
+                assert!(failed.len() < 10, "seeds {failed:?} fail, and perhaps more");
+            }
+        }
+    }
+    println!("{total:?}");
+    assert!(failed.is_empty(), "seeds {failed:?} fail");
+    assert!(total.unknown > 0 && total.failures > 0 && total.failovers > 0, "the schedules are too tame");
+}
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    let [first, second] = [(); 2].map(|()| (0..200).map(|seed| run(seed, false)).collect::<Vec<_>>());
+    assert_eq!(first, second);
+    assert_ne!(first[0].digest, first[1].digest);
+}
