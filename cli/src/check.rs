@@ -234,7 +234,7 @@ impl Account<'_> {
 fn state_name(path: &PathReport) -> &'static str {
     match path.state {
         PathState::Trying => "trying",
-        PathState::Failed => "failed",
+        PathState::Failed | PathState::Exhausted => "failed",
         _ => "rejected",
     }
 }

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
 /// The result of a weftline call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -45,7 +48,7 @@ pub enum ErrorKind {
     NotPermitted,
     /// The word of an atomic operation is not aligned to its size.
     Misaligned,
-    /// A stated limit was reached. What was accepted before goes on.
+    /// A stated limit was reached, or descriptors, ports or memory ran out. What was accepted before goes on.
     Limit,
     /// No transport could connect to the peer.
     Unreachable,
@@ -70,13 +73,14 @@ impl Error {
         Self(Arc::new(Failure { kind, message: message.into(), outcome_unknown: false }))
     }
 
-    /// Reports that a system call failed while trying to do `what`.
+    /// Reports that a system call failed while trying to do `what`. Running out of something is a `Limit`.
     #[cold]
     pub fn system(what: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
         let cause = cause.into();
-        let out_of_descriptors = cause.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error());
-        let advice = if out_of_descriptors { "; raise `ulimit -n`" } else { "" };
-        Self::new(ErrorKind::System, format!("cannot {what}: {cause}{advice}"))
+        match Errno::from_io_error(&cause).and_then(limit_behind) {
+            Some(limit) => Self::new(ErrorKind::Limit, format!("cannot {what}: {cause}; {limit}")),
+            None => Self::new(ErrorKind::System, format!("cannot {what}: {cause}")),
+        }
     }
 
     /// The class of this failure.
@@ -96,6 +100,20 @@ impl Error {
         let message = format!("the operation may or may not have taken effect: {self}");
         Self(Arc::new(Failure { kind: self.kind(), message, outcome_unknown: true }))
     }
+}
+
+/// The limit that a system call has run into, if that is what `cause` means.
+fn limit_behind(cause: Errno) -> Option<String> {
+    let limit = |resource| getrlimit(resource).current;
+    Some(match cause {
+        Errno::MFILE | Errno::TOOMANYREFS => format!("raise `ulimit -n`, which is {}", limit(Resource::Nofile)?),
+        Errno::NFILE => "the host's limit is fs.file-max".into(),
+        Errno::NOMEM | Errno::NOBUFS => match limit(Resource::As) {
+            Some(bytes) => format!("raise `ulimit -v`, which is {}", bytes >> 10),
+            None => "the limit is the free memory of the host or the cgroup, or vm.max_map_count".into(),
+        },
+        _ => return None,
+    })
 }
 
 impl fmt::Display for Error {

@@ -1,4 +1,4 @@
-//! Lingering at `exit`, for a port whose sends die with its process.
+//! Lingering at `exit`, for a port or a socket whose sends may die with its process.
 //!
 //! The exiting thread has to use a port that another thread may own. The two exclude each other as in Dekker's
 //! algorithm: the owner sets `busy` and then reads `EXITING`, and the exiting thread does the reverse. The
@@ -51,7 +51,11 @@ impl<T: Settle> Lingering<T> {
         let (busy, process) = (AtomicBool::new(false), std::process::id());
         let cell = Arc::new(Cell { busy, process, linger, port: UnsafeCell::new(port) });
         let mut ports = PORTS.lock();
-        ports.retain(|port| port.strong_count() > 0);
+        if ports.len() == ports.capacity() {
+            ports.retain(|port| port.strong_count() > 0);
+            let live = ports.len();
+            ports.reserve(live);
+        }
         ports.push(Arc::<Cell<T>>::downgrade(&cell));
         Self(cell, PhantomData)
     }

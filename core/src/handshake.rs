@@ -8,17 +8,19 @@
 //! | introduction | caller | a length, then enciphered: a note and the caller's address; a proof |
 //! | verdict | called | accepted or not, a note, a proof |
 //!
-//! Nothing is written to a caller until its hello is proven. The caller's id derives from the secret in the
+//! Until its hello is proven, a caller is told nothing, except `FULL` by a side that has no descriptor for it. The caller's id derives from the secret in the
 //! address that it hands over, so it can claim no worker whose address it lacks. No read goes past the
 //! handshake's last byte. The transport decides when to introduce and what to answer, which lets it settle
 //! calls that cross: see [`leads`].
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 
+use crate::fork::Private;
 use crate::{Address, Error, ErrorKind, Result, Seal, Secret, WorkerId, random};
 
 /// Its last byte is the version of everything that follows on the wire.
@@ -27,6 +29,8 @@ const NONCE: usize = 16;
 const PROOF: usize = 32;
 /// The length of the address in a welcome, and its complement.
 const WELCOME_LEN: usize = 4;
+/// In place of those: the called process is out of descriptors.
+const FULL: [u8; WELCOME_LEN] = *b"FULL";
 const NOTE: usize = size_of::<Note>();
 
 /// A few bytes that each side's transport tells the other.
@@ -40,6 +44,37 @@ pub fn leads(own: WorkerId, peer: WorkerId) -> bool {
 
 /// How many accepted connections may be waiting to prove themselves.
 pub const MAX_UNPROVEN: usize = 256;
+
+/// How many may have said a right hello and no more. Anyone can, who has recorded one.
+pub const MAX_UNFINISHED: usize = 4096;
+
+/// Takes a call, without blocking.
+pub fn accept<T: From<OwnedFd> + std::os::fd::AsFd>(listener: BorrowedFd<'_>) -> std::io::Result<Private<T>> {
+    Private::open(|| Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?.into()))
+}
+
+/// A descriptor that is set aside, so that a process that has no other can still tell its callers so.
+pub struct Spare(Option<OwnedFd>);
+
+impl Spare {
+    /// Sets one aside, if there is one.
+    pub fn take() -> Self {
+        Self(eventfd(0, EventfdFlags::CLOEXEC).ok())
+    }
+
+    /// Refuses a batch of the calls that wait at `listener`. Returns whether it could.
+    pub fn turn_away(&mut self, listener: BorrowedFd<'_>) -> bool {
+        self.0 = None;
+        let refused = (0..MAX_UNPROVEN / 4).try_for_each(|_| {
+            let socket = accept::<OwnedFd>(listener)?;
+            // A caller that has gone needs no answer.
+            _ = rustix::net::send(&socket, &FULL, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            Ok(())
+        });
+        *self = Self::take();
+        !refused.is_err_and(|cause| is_scarcity(&cause))
+    }
+}
 
 /// Whether `accept` failed for want of descriptors or memory, and so would fail again at once.
 pub fn is_scarcity(cause: &std::io::Error) -> bool {
@@ -55,6 +90,19 @@ pub fn excess<K>(silent: impl Iterator<Item = (Instant, K)>, scarce: bool, now: 
     let expendable = |place, accepted| place >= MAX_UNPROVEN || (scarce && now - accepted > Duration::from_millis(100));
     let chosen = silent.into_iter().enumerate().filter(|(place, (accepted, _))| expendable(*place, *accepted));
     chosen.map(|(_, (_, key))| key).collect()
+}
+
+/// Which of these answered calls to hang up on: the [`excess`] of the silent, and the oldest of too many unfinished.
+pub fn overflow<'a, K>(
+    calls: impl Iterator<Item = (&'a Handshake, Instant, K)> + Clone,
+    scarce: bool,
+    now: Instant,
+) -> Vec<K> {
+    let at = |stage| calls.clone().filter(move |call| call.0.stage == stage).map(|call| (call.1, call.2));
+    let mut unfinished: Vec<_> = at(Stage::AwaitingIntroduction).collect();
+    unfinished.sort_by_key(|(accepted, _)| std::cmp::Reverse(*accepted));
+    let oldest = unfinished.into_iter().skip(MAX_UNFINISHED).map(|call| call.1);
+    excess(at(Stage::AwaitingHello), scarce, now).into_iter().chain(oldest).collect()
 }
 
 /// How far a handshake is.
@@ -192,6 +240,8 @@ impl Handshake {
                 Ok(written) => drop(self.outbox.drain(..written)),
                 Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => break,
+                // The read that follows finds either a refusal or the same end.
+                Err(Errno::PIPE | Errno::CONNRESET) if self.stage == Stage::AwaitingWelcome => self.outbox.clear(),
                 Err(cause) => return Err(hung_up(cause)),
             }
         }
@@ -205,6 +255,10 @@ impl Handshake {
                 return Err(stranger());
             }
             (Stage::AwaitingHello, _) => MAGIC.len() + NONCE + PROOF,
+            (Stage::AwaitingWelcome, start) if start == FULL => {
+                let message = "the peer has no descriptor left for another connection; raise its `ulimit -n`";
+                return Err(Error::new(ErrorKind::Limit, message));
+            }
             // Its length is checked first, so that a stranger's greeting is not taken for a long one.
             (Stage::AwaitingWelcome, &[low, high, not_low, not_high, ..]) => match u16::from_le_bytes([low, high]) {
                 len if [!low, !high] == [not_low, not_high] => WELCOME_LEN + NONCE + usize::from(len) + PROOF,
@@ -354,6 +408,14 @@ mod tests {
         let (mut caller, mut called) = (Handshake::call(&address(3)).unwrap(), Handshake::answer(&address(2)));
         assert_eq!(run(&mut caller, &mut called).unwrap_err().kind(), ErrorKind::Protocol);
         assert!(!called.has_output());
+    }
+
+    #[test]
+    fn only_the_oldest_of_too_many_unfinished_calls_are_hung_up_on() {
+        let (start, silent) = (Instant::now(), Handshake::answer(&address(2)));
+        let unfinished = Handshake { stage: Stage::AwaitingIntroduction, ..Handshake::answer(&address(2)) };
+        let call = |at| (if at == 0 { &silent } else { &unfinished }, start + Duration::from_nanos(at as u64), at);
+        assert_eq!(overflow((0..MAX_UNFINISHED + 3).map(call), false, start), [2, 1]);
     }
 
     #[test]

@@ -4,9 +4,11 @@
 
 mod activity;
 mod address;
+mod attempts;
 mod copy;
 mod error;
 pub mod exit;
+pub mod fork;
 pub mod handshake;
 mod identity;
 pub mod memory;
@@ -18,6 +20,7 @@ pub mod transport;
 
 pub use activity::Activity;
 pub use address::{Address, Hint, checksum};
+pub use attempts::Attempts;
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Secret, WorkerId, random};
 pub use seal::Seal;

@@ -4,8 +4,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const BATCH: usize = 64;
 
@@ -22,8 +23,10 @@ impl Poller {
 
     /// Watches `fd` for input, and for room to write if `writable`.
     pub fn add(&self, fd: impl AsFd, key: u64, writable: bool) -> Result<()> {
-        epoll::add(&self.0, fd, epoll::EventData::new_u64(key), interest(writable))
-            .map_err(|cause| Error::system("watch a descriptor", cause))
+        epoll::add(&self.0, fd, epoll::EventData::new_u64(key), interest(writable)).map_err(|cause| match cause {
+            Errno::NOSPC => Error::new(ErrorKind::Limit, "cannot watch a descriptor: raise fs.epoll.max_user_watches"),
+            _ => Error::system("watch a descriptor", cause),
+        })
     }
 
     /// Changes the key and the interest of a descriptor in the set.

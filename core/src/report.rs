@@ -29,6 +29,8 @@ pub enum PathState {
     Rejected,
     /// It was tried or used, and failed.
     Failed,
+    /// It was tried, and one end had run out of descriptors, ports or memory.
+    Exhausted,
 }
 
 /// A path to a peer that is not in use, and why.
@@ -49,6 +51,12 @@ impl PathReport {
     /// Describes a path.
     pub fn new(transport: &'static str, path: impl Into<String>, state: PathState, reason: impl Into<String>) -> Self {
         Self { transport, path: path.into(), state, reason: reason.into() }
+    }
+
+    /// Describes a path that was tried, and failed with `error`.
+    pub fn failed(transport: &'static str, path: impl Into<String>, error: &crate::Error) -> Self {
+        let state = if error.kind() == crate::ErrorKind::Limit { PathState::Exhausted } else { PathState::Failed };
+        Self::new(transport, path, state, error.to_string())
     }
 }
 

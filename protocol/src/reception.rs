@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use slab::Slab;
+use weftline_core::fork::Private;
 use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Stage};
 use weftline_core::poller::Poller;
 use weftline_core::{Address, Error, ErrorKind, Result, Secret};
@@ -19,14 +20,14 @@ const LISTENER: u64 = u64::MAX;
 
 /// One side of a trade.
 struct Trade {
-    socket: TcpStream,
+    socket: Private<TcpStream>,
     handshake: Handshake,
     second: bool,
     started: Instant,
 }
 
 impl Trade {
-    fn new(socket: TcpStream, handshake: Handshake) -> Result<Self> {
+    fn new(socket: Private<TcpStream>, handshake: Handshake) -> Result<Self> {
         socket.set_nodelay(true).map_err(|cause| Error::system("set a socket's options", cause))?;
         Ok(Self { socket, handshake, second: false, started: Instant::now() })
     }
@@ -66,13 +67,14 @@ impl Call {
         let handshake = Handshake::call(&make_believe(key)?)?;
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)
-            .map_err(|cause| Error::system("open a socket", cause))?;
+        let socket =
+            Private::open(|| rustix::net::socket_with(family, SocketType::STREAM, flags, None).map(TcpStream::from))
+                .map_err(|cause| Error::system("open a socket", cause))?;
         match rustix::net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => {}
             Err(cause) => return Err(cannot_call(address, ErrorKind::Unreachable, cause)),
         }
-        Ok(Self { address, trade: Trade::new(socket.into(), handshake)?, connected: false })
+        Ok(Self { address, trade: Trade::new(socket, handshake)?, connected: false })
     }
 
     /// Whether the server's host has taken the call, so that only the server's making progress is awaited.
@@ -117,7 +119,7 @@ fn make_believe(key: &[u8]) -> Result<Address> {
 
 /// A worker's listener for clients.
 pub struct Reception {
-    listener: TcpListener,
+    listener: Private<TcpListener>,
     believed: Address,
     trades: Slab<Trade>,
     poller: Poller,
@@ -128,7 +130,7 @@ pub struct Reception {
 impl Reception {
     pub fn open(address: SocketAddr, key: &[u8]) -> Result<(Self, SocketAddr)> {
         let listen = || {
-            let listener = TcpListener::bind(address)?;
+            let listener = Private::open(|| TcpListener::bind(address))?;
             listener.set_nonblocking(true)?;
             rustix::net::listen(&listener, i32::MAX)?;
             listener.local_addr().map(|bound| (listener, bound))
@@ -166,7 +168,8 @@ impl Reception {
     fn accept(&mut self, now: Instant) {
         let mut scarce = false;
         for _ in 0..MAX_UNPROVEN / 4 {
-            let Ok((socket, _)) = self.listener.accept().inspect_err(|cause| scarce = handshake::is_scarcity(cause))
+            let Ok(socket) =
+                handshake::accept(self.listener.as_fd()).inspect_err(|cause| scarce = handshake::is_scarcity(cause))
             else {
                 break;
             };

@@ -26,7 +26,7 @@ pub enum Fixture {
     /// Each rank is a process, whose context comes from this builder.
     Processes(&'static str, fn() -> Builder),
     /// As `Processes`, on a device that is too slow for gigabytes. The scenarios that move so much move a 64th of
-    /// it, unless the variable `CONFORMANCE_FULL` is set, and a dead peer may take five times as long to be noticed.
+    /// it, unless the variable `CONFORMANCE_FULL` is set.
     Emulated(&'static str, fn() -> Builder),
     /// Each rank is a thread on a simulated network with this many rails. All but one are cut along the way.
     Simulated(&'static str, usize),
@@ -50,7 +50,16 @@ pub fn own_rank() -> usize {
     std::env::var(ROLE).ok().and_then(|role| role.split(' ').nth(1)?.parse().ok()).unwrap_or(0)
 }
 
-pub fn is_full_size() -> bool {
+/// Whether gigabytes become megabytes. The variable `CONFORMANCE_SMALL` asks for that on any fixture, as under valgrind.
+pub fn is_small(slow: bool) -> bool {
+    (slow && !is_full_size()) || std::env::var_os("CONFORMANCE_SMALL").is_some()
+}
+
+fn patience() -> Duration {
+    if is_full_size() || is_small(false) { 10 * PATIENCE } else { PATIENCE }
+}
+
+fn is_full_size() -> bool {
     std::env::var_os("CONFORMANCE_FULL").is_some()
 }
 
@@ -101,7 +110,7 @@ fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
             }
             false
         });
-        if start.elapsed() > if is_full_size() { 10 * PATIENCE } else { PATIENCE } {
+        if start.elapsed() > patience() {
             fault = Some(format!("ranks {:?} hang", running.iter().map(|(rank, _)| rank).collect::<Vec<_>>()));
         }
     }
@@ -123,20 +132,25 @@ fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
 }
 
 fn in_threads(scenario: Scenario, rails: usize, folder: &Path) -> Result<(), Failed> {
-    let (network, (report, reports)) = (sim::Network::new(rails, fastrand::u64(..)), mpsc::channel());
+    // The same seed cuts the same rails after as many frames, though the threads may take other turns.
+    let seed = std::env::var("CONFORMANCE_SEED").map_or(Ok(fastrand::u64(..)), |seed| seed.parse())?;
+    let (network, (report, reports)) = (sim::Network::new(rails, seed), mpsc::channel());
     network.cut_spare_rails_at_random();
+    let mut threads = Vec::new();
     for rank in 0..scenario.ranks {
         let (host, folder, report) = (network.host(), folder.to_owned(), report.clone());
-        std::thread::spawn(move || {
+        threads.push(std::thread::spawn(move || {
             let run = || (scenario.run)(&mut Rank::join(Origin::Simulated(host), rank, scenario.ranks, &folder));
             let failed = catch_unwind(AssertUnwindSafe(run)).is_err_and(|panic| !panic.is::<Died>());
             // After a failure nobody listens.
             let _ = report.send((rank, failed));
-        });
+        }));
     }
-    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(PATIENCE) {
+    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(patience()) {
         Ok((_, false)) => Ok(()),
-        Ok((rank, true)) => Err(format!("rank {rank} panicked").into()),
-        Err(_) => Err("a rank hangs".into()),
-    })
+        Ok((rank, true)) => Err(format!("rank {rank} panicked, with CONFORMANCE_SEED={seed}")),
+        Err(_) => Err(format!("a rank hangs, with CONFORMANCE_SEED={seed}")),
+    })?;
+    threads.into_iter().for_each(|thread| thread.join().expect("its panic was caught"));
+    Ok(())
 }

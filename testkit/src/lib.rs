@@ -7,8 +7,10 @@ pub mod fuzz;
 mod harness;
 mod rank;
 mod scenarios;
+mod seccomp;
 pub mod sim;
 pub mod simulation;
 
 pub use harness::{Fixture, conformance, own_rank, skip};
 pub use rank::bytes;
+pub use seccomp::deny;

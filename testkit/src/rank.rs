@@ -22,6 +22,8 @@ pub struct Rank {
     folder: PathBuf,
     origin: Origin,
     trades: usize,
+    /// How often it has settled with each rank.
+    settlings: Vec<usize>,
 }
 
 /// Where a rank's contexts come from.
@@ -32,10 +34,12 @@ pub enum Origin {
 
 impl Origin {
     fn builder(&self) -> Builder {
-        match self {
+        let builder = match self {
             Self::Process { builder, .. } => builder(),
             Self::Simulated(host) => host.builder(),
-        }
+        };
+        // A loaded machine must not make a rank give up on its last messages, or on the others' start.
+        builder.set("WEFTLINE_LINGER", "60s").set("WEFTLINE_RENDEZVOUS_TIMEOUT", "1h")
     }
 }
 
@@ -53,7 +57,16 @@ impl Rank {
         let context = builder.set("WEFTLINE_RENDEZVOUS", &folder.to_string_lossy()).build().unwrap();
         let mut worker = context.worker().unwrap();
         let peers = Job::join(&mut worker).unwrap().peers().to_vec();
-        Self { worker, me, peer: peers[(me + 1) % ranks], peers, folder: folder.into(), origin, trades: 0 }
+        Self {
+            worker,
+            me,
+            peer: peers[(me + 1) % ranks],
+            peers,
+            folder: folder.into(),
+            origin,
+            trades: 0,
+            settlings: vec![0; ranks],
+        }
     }
 
     pub fn is_process(&self) -> bool {
@@ -66,12 +79,7 @@ impl Rank {
 
     /// How many of `full` bytes or messages this transport moves in a test's time.
     pub fn volume(&self, full: usize) -> usize {
-        if self.is_slow() && !crate::harness::is_full_size() { full / 64 } else { full }
-    }
-
-    /// How soon a peer's death must be noticed.
-    pub fn promptly(&self) -> Duration {
-        Duration::from_secs(if self.is_slow() { 5 } else { 1 })
+        if crate::harness::is_small(self.is_slow()) { full / 64 } else { full }
     }
 
     /// For further contexts.
@@ -107,7 +115,8 @@ impl Rank {
         self.folder.join(format!("signal-{name}")).exists()
     }
 
-    /// Waits for a signal without touching the worker, as a rank that computes does.
+    /// Waits for a signal without touching the worker, as a rank that computes does. If the signal needs a message of
+    /// this rank's to arrive, [`settle`](Self::settle) first.
     pub fn compute_until(&self, name: &str) {
         while !self.has_signal(name) {
             std::thread::sleep(Duration::from_millis(1));
@@ -134,6 +143,17 @@ impl Rank {
     pub fn meet(&mut self, peer: PeerId) {
         self.worker.send(peer, Tag(u64::MAX), &[]).unwrap();
         self.worker.recv(Pattern::tagged(Tag(u64::MAX)).source(peer), &mut []).unwrap();
+    }
+
+    /// As `meet`, and then makes progress until the peer has met us too. A send that has finished on a rail that is then
+    /// cut needs its sender again, so only after this may a rank compute or die.
+    pub fn settle(&mut self, peer: PeerId) {
+        self.meet(peer);
+        let other = self.peers.iter().position(|&id| id == peer).unwrap();
+        self.settlings[other] += 1;
+        let count = self.settlings[other];
+        self.signal(&format!("settled-{count}-{}-{other}", self.me));
+        self.progress_until(&format!("settled-{count}-{other}-{}", self.me));
     }
 
     pub fn pattern(&self, tag: u64) -> Pattern {

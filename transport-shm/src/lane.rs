@@ -68,7 +68,7 @@ impl Memory for Segment {
 pub struct Doorbell {
     pub bell: Bell,
     pub bit: usize,
-    pub socket: OwnedFd,
+    pub socket: weftline_core::fork::Private<OwnedFd>,
 }
 
 impl Doorbell {

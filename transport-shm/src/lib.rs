@@ -49,6 +49,12 @@ impl Transport for Shm {
 
     fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
         let exposer = settings.get(&DIRECT_COPY)?.then(copy::Exposer::new).transpose()?;
+        // Where that is forbidden, memory must come from the heap.
+        if let Err(error) = segment::create_sealed("weftline", 4096)
+            && error.kind() != ErrorKind::Limit
+        {
+            return Err(error);
+        }
         let barriers = membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
         Ok(Box::new(ShmDomain(Arc::new(Host { exposer, barriers }))))
     }

@@ -1,5 +1,8 @@
 //! Setting up lanes: the handshake on an abstract Unix socket, and then one message each way with the
 //! descriptors of a segment and a bell. Of two calls that cross, one becomes the lane.
+//!
+//! The called side passes its memory first. The caller passes its own once it has mapped that, and the called side
+//! confirms with a byte. So neither opens a lane that the other lacks the descriptors or the memory for.
 
 use std::collections::HashMap;
 use std::io::{IoSlice, IoSliceMut};
@@ -9,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use slab::Slab;
-use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Stage};
+use weftline_core::fork::Private;
+use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Spare, Stage};
 use weftline_core::poller::Poller;
-use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
+use weftline_core::{Address, Attempts, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
 use crate::bell::{BITS, Bell};
@@ -24,17 +27,22 @@ pub const KEYS: u64 = 1 << 32;
 /// How often a call is made when the other end keeps hanging up, as it does on the oldest of too many.
 const CALLS: u32 = 3;
 
+/// In place of the memory or the confirmation.
+const EXHAUSTED: u8 = 1;
+
 struct Attempt {
-    socket: OwnedFd,
+    socket: Private<OwnedFd>,
     handshake: Handshake,
     started: Instant,
     /// The segment and the bit that we sent, once the handshake is accepted.
     offered: Option<(Segment, usize)>,
+    /// The segment, the bell, the bit and the witness that the peer sent.
+    taken: Option<(Segment, Bell, usize, Witness)>,
 }
 
 impl Attempt {
-    fn is_with(&self, peer: WorkerId) -> bool {
-        self.handshake.peer().is_some_and(|address| address.id() == peer)
+    fn new(socket: Private<OwnedFd>, handshake: Handshake, started: Instant) -> Self {
+        Self { socket, handshake, started, offered: None, taken: None }
     }
 }
 
@@ -42,7 +50,7 @@ impl Attempt {
 struct Wish {
     address: Address,
     calls: u32,
-    failure: Option<String>,
+    failure: Option<Error>,
 }
 
 /// A finished set-up.
@@ -55,13 +63,14 @@ pub struct Linked {
 }
 
 pub struct Linker {
-    listener: OwnedFd,
+    listener: Private<OwnedFd>,
+    spare: Spare,
     bell: OwnedFd,
     pub own: Option<Address>,
-    attempts: Slab<Attempt>,
+    attempts: Attempts<Attempt>,
     wishes: HashMap<WorkerId, Wish>,
     /// Why the last call to each peer came to nothing.
-    pub failures: HashMap<WorkerId, String>,
+    pub failures: HashMap<WorkerId, Error>,
     next_bit: usize,
     /// Set while the listener is not watched, because accepting failed.
     deaf: bool,
@@ -71,8 +80,9 @@ fn socket_name(worker: WorkerId) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new_abstract_name(format!("weftline-{:032x}", worker.bits()).as_bytes())
 }
 
-fn new_socket() -> Result<OwnedFd, Errno> {
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
+fn new_socket() -> Result<Private<OwnedFd>, Errno> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None))
 }
 
 impl Linker {
@@ -84,11 +94,24 @@ impl Linker {
         };
         let listener = listen().map_err(|cause| Error::system("listen on a Unix socket", cause))?;
         poller.add(&listener, KEYS, false)?;
-        let (attempts, wishes, failures) = (Slab::new(), HashMap::new(), HashMap::new());
-        Ok(Self { listener, bell, own: None, attempts, wishes, failures, next_bit: 0, deaf: false })
+        let (attempts, wishes, failures) = (Attempts::default(), HashMap::new(), HashMap::new());
+        Ok(Self {
+            listener,
+            spare: Spare::take(),
+            bell,
+            own: None,
+            attempts,
+            wishes,
+            failures,
+            next_bit: 0,
+            deaf: false,
+        })
     }
 
     pub fn connect(&mut self, peer: &Address, poller: &Poller, now: Instant) {
+        if self.is_calling(peer.id()) {
+            return;
+        }
         self.failures.remove(&peer.id());
         self.wishes.insert(peer.id(), Wish { address: peer.clone(), calls: 0, failure: None });
         self.call(peer.id(), poller, now);
@@ -96,15 +119,7 @@ impl Linker {
 
     pub fn stop_connecting(&mut self, peer: WorkerId, poller: &Poller) {
         self.wishes.remove(&peer);
-        self.drop_attempts(poller, |attempt| attempt.is_with(peer));
-    }
-
-    fn drop_attempts(&mut self, poller: &Poller, chosen: impl Fn(&Attempt) -> bool) {
-        self.attempts
-            .iter()
-            .filter(|(_, attempt)| chosen(attempt))
-            .for_each(|(_, attempt)| poller.remove(&attempt.socket));
-        self.attempts.retain(|_, attempt| !chosen(attempt));
+        self.attempts.keys_with(peer).into_iter().for_each(|key| poller.remove(&self.attempts.remove(key).socket));
     }
 
     pub fn is_calling(&self, peer: WorkerId) -> bool {
@@ -119,7 +134,7 @@ impl Linker {
 
     /// How long until something is due that no descriptor reports.
     pub fn patience(&self) -> Duration {
-        let idle = |peer: &WorkerId| !self.attempts.iter().any(|(_, attempt)| attempt.is_with(*peer));
+        let idle = |peer: &WorkerId| self.attempts.with(*peer).next().is_none();
         if self.deaf || self.wishes.keys().any(idle) { Duration::from_millis(5) } else { Duration::MAX }
     }
 
@@ -136,7 +151,7 @@ impl Linker {
             Err(cause) => Err(Error::system("call the peer's Unix socket", cause)),
             Ok(socket) => Handshake::call(&wish.address).and_then(|mut handshake| {
                 handshake.advance(socket.as_fd())?;
-                Ok(Attempt { socket, handshake, started: now, offered: None })
+                Ok(Attempt::new(socket, handshake, now))
             }),
         };
         wish.calls += 1;
@@ -147,14 +162,14 @@ impl Linker {
 
     fn watch(&mut self, attempt: Attempt, poller: &Poller) -> Result<usize> {
         poller.add(&attempt.socket, KEYS + 1 + self.attempts.vacant_key() as u64, false)?;
-        Ok(self.attempts.insert(attempt))
+        Ok(self.attempts.insert(attempt.handshake.peer().map(Address::id), attempt))
     }
 
     fn note_failure(&mut self, peer: WorkerId, error: &Error) {
         if let Some(wish) = self.wishes.get_mut(&peer)
             && (error.kind() != ErrorKind::Closed || wish.calls >= CALLS)
         {
-            wish.failure = Some(error.to_string());
+            wish.failure = Some(error.clone());
         }
     }
 
@@ -177,11 +192,15 @@ impl Linker {
         let mut linked: Vec<Linked> = Vec::new();
         for key in due {
             let taken = |peer| has_lane(peer) || linked.iter().any(|link| link.peer.id() == peer);
-            match self.attempts.contains(key).then(|| self.step(key, host, poller, taken)) {
+            match self.attempts.get(key).is_some().then(|| self.step(key, host, poller, taken)) {
                 Some(Ok(link)) => linked.extend(link),
                 Some(Err(error)) => {
                     let attempt = self.attempts.remove(key);
                     poller.remove(&attempt.socket);
+                    if error.kind() == ErrorKind::Limit && attempt.handshake.stage() == Stage::Accepted {
+                        // If this fails, the peer still sees the socket close.
+                        _ = net::send(&attempt.socket, &[EXHAUSTED], net::SendFlags::NOSIGNAL);
+                    }
                     if let Some(peer) = attempt.handshake.peer() {
                         self.note_failure(peer.id(), &error);
                     }
@@ -195,8 +214,8 @@ impl Linker {
 
     /// Calls again, or gives up, for each wish that has no set-up under way.
     fn settle_wishes(&mut self, poller: &Poller, now: Instant) -> Vec<WorkerId> {
-        let mut idle: std::collections::HashSet<_> = self.wishes.keys().copied().collect();
-        idle.retain(|peer| !self.attempts.iter().any(|(_, attempt)| attempt.is_with(*peer)));
+        let idle: Vec<_> =
+            self.wishes.keys().copied().filter(|&peer| self.attempts.with(peer).next().is_none()).collect();
         let mut unreachable = Vec::new();
         for peer in idle {
             match self.wishes.get_mut(&peer).and_then(|wish| wish.failure.take()) {
@@ -215,21 +234,21 @@ impl Linker {
         let Some(own) = self.own.clone() else { return };
         let mut failed = false;
         for _ in 0..MAX_UNPROVEN / 4 {
-            match net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                Ok(socket) => {
-                    let attempt = Attempt { socket, handshake: Handshake::answer(&own), started: now, offered: None };
-                    due.extend(self.watch(attempt, poller));
-                }
+            match handshake::accept(self.listener.as_fd()) {
+                Ok(socket) => due.extend(self.watch(Attempt::new(socket, Handshake::answer(&own), now), poller)),
                 Err(cause) => {
-                    failed = handshake::is_scarcity(&cause.into());
+                    failed = handshake::is_scarcity(&cause);
                     break;
                 }
             }
         }
-        self.deaf = poller.pause([(KEYS, self.listener.as_fd())], self.deaf, failed);
-        let silent = self.attempts.iter().filter(|(_, attempt)| attempt.handshake.stage() == Stage::AwaitingHello);
-        let excess = handshake::excess(silent.map(|(key, attempt)| (attempt.started, key)), failed, now);
-        excess.into_iter().for_each(|key| poller.remove(&self.attempts.remove(key).socket));
+        // A silent caller is about to prove itself or to free its descriptor, so the others can wait for that.
+        let hopeless = failed && self.attempts.iter().all(|(_, other)| other.handshake.stage() != Stage::AwaitingHello);
+        let stuck = failed && !(hopeless && self.spare.turn_away(self.listener.as_fd()));
+        self.deaf = poller.pause([(KEYS, self.listener.as_fd())], self.deaf, stuck);
+        let calls = self.attempts.iter().map(|(key, attempt)| (&attempt.handshake, attempt.started, key));
+        let overflow = handshake::overflow(calls, failed, now);
+        overflow.into_iter().for_each(|key| poller.remove(&self.attempts.remove(key).socket));
     }
 
     fn step(
@@ -242,6 +261,7 @@ impl Linker {
         let attempt = &mut self.attempts[key];
         let mut stage = attempt.handshake.advance(attempt.socket.as_fd())?;
         let (Some(own), Some(peer)) = (&self.own, attempt.handshake.peer().cloned()) else { return Ok(None) };
+        self.attempts.identify(key, peer.id());
         if stage == Stage::Proven {
             let rival = |other: &Attempt| matches!(other.handshake.stage(), Stage::AwaitingVerdict | Stage::Accepted);
             if handshake::leads(own.id(), peer.id()) {
@@ -251,7 +271,7 @@ impl Linker {
                     attempt.handshake.decline(attempt.socket.as_fd());
                     return Ok(None);
                 }
-                if self.attempts.iter().any(|(_, other)| other.is_with(peer.id()) && rival(other)) {
+                if self.attempts.with(peer.id()).any(|(_, other)| rival(other)) {
                     return Ok(None);
                 }
             }
@@ -267,32 +287,55 @@ impl Linker {
     }
 
     fn exchange(&mut self, key: usize, peer: Address, host: &Host, poller: &Poller) -> Result<Option<Linked>> {
-        let attempt = &mut self.attempts[key];
-        if attempt.offered.is_none() {
+        let Attempt { socket, handshake, offered, taken, .. } = &mut self.attempts[key];
+        let (socket, calling) = (socket.as_fd(), handshake.is_calling());
+        let mut offer = || {
             let (inbox, fd) = Segment::create()?;
             let witness = host.exposer.as_ref().map_or(Witness { address: 0, value: 0 }, |exposer| exposer.witness());
-            let words = [self.next_bit as u64, witness.address, witness.value];
-            send_terms(attempt.socket.as_fd(), words, [fd.as_fd(), self.bell.as_fd()])?;
-            attempt.offered = Some((inbox, self.next_bit));
-            self.next_bit = (self.next_bit + 1) % BITS;
+            let bit = self.next_bit;
+            self.next_bit = (bit + 1) % BITS;
+            send_terms(socket, [bit as u64, witness.address, witness.value], [fd.as_fd(), self.bell.as_fd()])?;
+            Result::Ok(Some((inbox, bit)))
+        };
+        if offered.is_none() && !calling {
+            *offered = offer()?;
         }
-        let Some(([bit, address, value], [outbox, bell])) = receive_terms(attempt.socket.as_fd())? else {
-            return Ok(None);
+        if taken.is_none() {
+            let Some(([bit, address, value], [outbox, bell])) = receive_terms(socket)? else { return Ok(None) };
+            let (outbox, bell) = (Segment::map(outbox.as_fd())?, Bell::map(bell.as_fd())?);
+            *taken = Some((outbox, bell, bit as usize % BITS, Witness { address, value }));
+        }
+        if offered.is_none() {
+            *offered = offer()?;
+        }
+        let mut byte = [0];
+        let confirmation = match calling {
+            true => net::recv(socket, &mut byte, net::RecvFlags::empty()).map(|read| read.0),
+            false => net::send(socket, &byte, net::SendFlags::NOSIGNAL),
         };
-        let (outbox, bell) = (Segment::map(outbox.as_fd())?, Bell::map(bell.as_fd())?);
-        let neighbour = match (&host.exposer, address) {
-            (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
-            (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
-            _ => Neighbour::probe(peer_process(attempt.socket.as_fd()), Witness { address, value }),
-        };
-        let Attempt { socket, handshake, offered, .. } = self.attempts.remove(key);
+        match confirmation {
+            Ok(1) if byte == [EXHAUSTED] => return Err(exhausted()),
+            Ok(1) => {}
+            Err(Errno::AGAIN | Errno::INTR) if calling => return Ok(None),
+            _ => return Err(Error::new(ErrorKind::Unreachable, "the peer is gone, or could not map shared memory")),
+        }
+        let Attempt { socket, handshake, offered, taken, .. } = self.attempts.remove(key);
         poller.remove(&socket);
-        Ok(offered.map(|(inbox, own_bit)| {
-            let mut lane = Lane::new(inbox, outbox, Doorbell { bell, bit: bit as usize % BITS, socket }, neighbour);
+        Ok(offered.zip(taken).map(|((inbox, own_bit), (outbox, bell, bit, witness))| {
+            let neighbour = match (&host.exposer, witness.address) {
+                (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
+                (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
+                _ => Neighbour::probe(peer_process(socket.as_fd()), witness),
+            };
+            let mut lane = Lane::new(inbox, outbox, Doorbell { bell, bit, socket }, neighbour);
             lane.may_skip_bell = host.barriers && handshake.note() == 1;
             Linked { lane, peer, token: handshake.token(), bit: own_bit }
         }))
     }
+}
+
+fn exhausted() -> Error {
+    Error::new(ErrorKind::Limit, "the peer has run out of descriptors (`ulimit -n`) or of memory for another lane")
 }
 
 /// The id, as we see it, of the process at the other end; 0 if it has none in our namespace.
@@ -342,6 +385,7 @@ fn receive_terms(socket: BorrowedFd<'_>) -> Result<Option<([u64; 3], [OwnedFd; 2
     }
     match fds.try_into() {
         Ok(fds) if len == size_of_val(&bytes) => Ok(Some((bytes.map(u64::from_le_bytes), fds))),
+        _ if len == 1 && bytes[0][0] == EXHAUSTED => Err(exhausted()),
         _ => Err(Error::new(
             ErrorKind::Unreachable,
             "the peer passed no shared memory: it is gone, or could not make any",

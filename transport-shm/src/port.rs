@@ -285,12 +285,16 @@ impl Port for ShmPort {
         self.linker.stop_connecting(peer, &self.poller);
     }
 
+    fn forget(&mut self, peer: WorkerId) {
+        self.linker.failures.remove(&peer);
+    }
+
     fn paths(&self, peer: &Address) -> Vec<PathReport> {
         let peer = peer.id();
-        let waiting =
-            self.linker.is_calling(peer).then_some((PathState::Trying, "waiting for the peer to make progress"));
-        let failed = self.linker.failures.get(&peer).map(|why| (PathState::Failed, why.as_str()));
-        waiting.or(failed).map(|(state, reason)| PathReport::new(NAME, "", state, reason)).into_iter().collect()
+        if self.linker.is_calling(peer) {
+            return vec![PathReport::new(NAME, "", PathState::Trying, "waiting for the peer to make progress")];
+        }
+        self.linker.failures.get(&peer).map(|why| PathReport::failed(NAME, "", why)).into_iter().collect()
     }
 
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use weftline_core::fork::Private;
 use weftline_core::settings::Settings;
 use weftline_core::transport::Sink;
 use weftline_core::{Address, Error, Result};
@@ -32,7 +33,8 @@ pub fn plan(include: &str, exclude: &str, peer: &Address) -> Result<usize> {
 pub fn read<'a>(mut writes: impl Iterator<Item = &'a [u8]>, sink: &mut dyn Sink) -> Error {
     let (ours, mut theirs) = UnixStream::pair().expect("there are descriptors left");
     ours.set_nonblocking(true).expect("it is a socket");
-    let mut stream = Stream::new(OwnedFd::from(ours).into(), Duration::ZERO, Instant::now());
+    let Ok(socket) = Private::open(|| Ok::<_, std::convert::Infallible>(OwnedFd::from(ours).into()));
+    let mut stream = Stream::new(socket, Duration::ZERO, Instant::now());
     let mut scratch = vec![0; SCRATCH];
     loop {
         match stream.read(&mut scratch, sink) {

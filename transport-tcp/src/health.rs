@@ -6,9 +6,12 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use socket2::{Socket, TcpKeepalive};
+use weftline_core::exit::Settle;
 
 /// Timeouts in a row, without a byte acknowledged, that make a stall: 1.4 seconds on a local network.
 const STALL_TIMEOUTS: u8 = 3;
+/// The kernel counts time in ticks of up to 10 ms.
+const CLOCK_SLACK: Duration = Duration::from_millis(20);
 const ESTABLISHED: u8 = 1;
 const CLOSE_WAIT: u8 = 8;
 
@@ -24,7 +27,10 @@ pub struct Info {
     last_ack_recv_ms: u32,
     _to_bytes_acked: [u32; 15],
     pub bytes_acked: u64,
-    _to_snd_wnd: [u32; 25],
+    bytes_received: u64,
+    _segs_out: u32,
+    segs_in: u32,
+    _to_snd_wnd: [u32; 21],
     /// It keeps its starting value on kernels before 5.4, which do not report it.
     pub snd_wnd: u32,
 }
@@ -73,10 +79,14 @@ pub fn written(socket: &Socket) -> u64 {
     }
 }
 
-impl Info {
-    /// Whether written bytes can still be delivered.
-    pub fn can_send(&self) -> bool {
-        matches!(self.state, ESTABLISHED | CLOSE_WAIT)
+/// A lane's socket at exit. The kernel resets a closed socket that has unread input, and throws away what it had not
+/// yet delivered. A finished send lies within the peer's window, so waiting for it takes network time, never the peer's.
+pub struct Undelivered(pub RawFd);
+
+impl Settle for Undelivered {
+    fn settle(&mut self) -> bool {
+        let info = info(self.0);
+        !matches!(info.state, ESTABLISHED | CLOSE_WAIT) || info.snd_wnd == 0 || unacknowledged(self.0) == 0
     }
 }
 
@@ -101,10 +111,37 @@ pub enum Verdict {
 pub struct Watch {
     /// Since when it has been retrying, and how much was acknowledged then.
     stuck: Option<(Instant, u64)>,
+    /// The last look, if it found the peer's window closed and nothing to read.
+    closed: Option<(Instant, Info)>,
+    /// When the peer's host was last heard, once it has shown that its own keepalives get here.
+    heard: Option<Instant>,
+    /// The silence that the peer allows, within which it sends several keepalives.
+    pub peer_silence: Duration,
 }
 
 impl Watch {
-    pub fn judge(&mut self, info: &Info, silence: Duration, now: Instant) -> Verdict {
+    /// While the peer's window is closed, our kernel ends up probing only every two minutes. But the peer's has nothing
+    /// to send once we have read it all, and so sends keepalives. Returns for how long those have stayed away.
+    fn missing_keepalives(&mut self, info: &Info, has_input: bool, now: Instant) -> Duration {
+        let before = std::mem::replace(&mut self.closed, (!has_input && info.snd_wnd == 0).then_some((now, *info)));
+        let counts = |info: &Info| (info.bytes_received, info.bytes_acked);
+        match before.filter(|(_, before)| self.closed.is_some() && counts(before) == counts(info)) {
+            None => self.heard = None,
+            Some((then, before)) if before.segs_in != info.segs_in => {
+                // Unlike the answer to a probe, a keepalive does not count as an acknowledgement.
+                let unasked = Duration::from_millis(info.last_ack_recv_ms.into()) > now - then + CLOCK_SLACK;
+                self.heard = (unasked || self.heard.is_some()).then_some(now);
+            }
+            Some(_) => {}
+        }
+        self.heard.map_or(Duration::ZERO, |heard| now - heard)
+    }
+
+    pub fn judge(&mut self, info: &Info, has_input: bool, silence: Duration, now: Instant) -> Verdict {
+        let missing = self.missing_keepalives(info, has_input, now);
+        if missing >= silence.max(self.peer_silence) {
+            return Verdict::Dead(format!("its host has sent no keepalive for {} s", missing.as_secs()));
+        }
         let unanswered = Duration::from_millis(info.last_ack_recv_ms.into());
         let retransmitting = info.retransmits > 0 && info.snd_wnd > 0;
         let stuck = self.stuck.filter(|&(_, acked)| acked == info.bytes_acked).unwrap_or((now, info.bytes_acked));
@@ -139,10 +176,30 @@ mod tests {
             ..info(-1)
         };
         let mut watch = Watch::default();
-        assert_eq!(watch.judge(&state(0, 1, 0, 120_000), silence, start), Verdict::Delivering);
-        assert!(matches!(watch.judge(&state(0, 3, 0, 120_000), silence, start), Verdict::Dead(_)));
+        assert_eq!(watch.judge(&state(0, 1, 0, 120_000), false, silence, start), Verdict::Delivering);
+        assert!(matches!(watch.judge(&state(0, 3, 0, 120_000), false, silence, start), Verdict::Dead(_)));
         // Small packets still come back while large ones vanish.
-        assert!(matches!(watch.judge(&state(3, 0, 9000, 5), silence, start), Verdict::Stalled(_)));
-        assert!(matches!(watch.judge(&state(7, 0, 9000, 5), silence, start + silence), Verdict::Dead(_)));
+        assert!(matches!(watch.judge(&state(3, 0, 9000, 5), false, silence, start), Verdict::Stalled(_)));
+        assert!(matches!(watch.judge(&state(7, 0, 9000, 5), false, silence, start + silence), Verdict::Dead(_)));
+    }
+
+    #[test]
+    fn behind_a_closed_window_only_keepalives_that_came_before_are_missed() {
+        let (start, silence) = (Instant::now(), Duration::from_secs(30));
+        // Each look is its second, the segments so far, the seconds since an acknowledgement, and whether input waits.
+        let is_dead = |peer_silence, looks: &[(u64, u32, u32, bool)]| {
+            let mut watch = Watch { peer_silence: Duration::from_secs(peer_silence), ..Watch::default() };
+            looks.iter().any(|&(second, segs_in, unanswered, has_input)| {
+                let info = Info { segs_in, last_ack_recv_ms: 1000 * unanswered, snd_wnd: 0, ..info(-1) };
+                watch.judge(&info, has_input, silence, start + Duration::from_secs(second)) != Verdict::Delivering
+            })
+        };
+        let keepalive_then_nothing = [(9, 5, 9, false), (10, 6, 10, false), (40, 6, 40, false)];
+        assert!(is_dead(30, &keepalive_then_nothing) && !is_dead(60, &keepalive_then_nothing));
+        assert!(!is_dead(30, &[(9, 5, 9, false), (10, 6, 10, false), (3600, 400, 50, false), (3629, 400, 79, false)]));
+        // A proxy answers probes, and may send no keepalive.
+        assert!(!is_dead(30, &[(9, 5, 9, false), (10, 6, 0, false), (100, 6, 90, false)]));
+        // With our own window closed, what came was a probe, and the next may be minutes away.
+        assert!(!is_dead(30, &[(9, 5, 9, true), (10, 6, 10, true), (11, 6, 11, false), (100, 6, 100, false)]));
     }
 }

@@ -5,7 +5,6 @@
 
 mod advert;
 mod discover;
-mod exit;
 mod filter;
 #[doc(hidden)]
 pub mod fuzzing;

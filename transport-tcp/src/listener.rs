@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use socket2::{Domain, Socket, Type};
+use weftline_core::fork::Private;
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::network::Network;
@@ -26,12 +27,12 @@ pub fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, String> {
     }
 }
 
-pub fn new_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+pub fn new_socket(address: SocketAddr) -> io::Result<Private<Socket>> {
+    Private::open(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))
 }
 
 /// Returns the sockets and their port.
-pub fn listen(host: &Host) -> Result<(Vec<Socket>, u16)> {
+pub fn listen(host: &Host) -> Result<(Vec<Private<Socket>>, u16)> {
     let ports = host.ports.clone().cycle().take(if host.ports == (0..=0) { PICKS } else { host.ports.len() });
     for port in ports {
         match listen_on(&host.network, port) {
@@ -41,7 +42,7 @@ pub fn listen(host: &Host) -> Result<(Vec<Socket>, u16)> {
     }
     let (first, last) = (host.ports.start(), host.ports.end());
     let ports = if *first == 0 {
-        "no port is free".into()
+        "no port of net.ipv4.ip_local_port_range is free".into()
     } else {
         format!("each port of {}={first}-{last} is in use", PORT_RANGE.name)
     };
@@ -49,7 +50,7 @@ pub fn listen(host: &Host) -> Result<(Vec<Socket>, u16)> {
 }
 
 /// With a filter each allowed address is bound, so that a ruled-out one has no listener.
-fn listen_on(network: &Network, mut port: u16) -> io::Result<(Vec<Socket>, u16)> {
+fn listen_on(network: &Network, mut port: u16) -> io::Result<(Vec<Private<Socket>>, u16)> {
     let mut addresses: Vec<SocketAddr> = match network.usable().any(|(_, address)| address.ip().is_ipv6()) {
         _ if network.filtered => {
             network.usable().map(|(device, address)| socket_address(address.ip(), 0, device.scope)).collect()

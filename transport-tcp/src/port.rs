@@ -155,7 +155,8 @@ impl TcpPort {
             // Within a host nothing is ever congested, and an algorithm that paces only costs time.
             let _ = link.socket.set_tcp_congestion(b"reno");
         }
-        let stream = Stream::new(link.socket, self.host.linger, now);
+        let mut stream = Stream::new(link.socket, self.host.linger, now);
+        stream.watch.peer_silence = link.silence;
         let slot = self.lanes.insert(Lane { stream, peer: link.peer.id(), rail: link.rail });
         let mut info = LaneInfo::new(link.peer, link.token, link.path, stream::MAX_RESERVE);
         (info.lend_from, info.eager_limit) = (stream::LEND_FROM, stream::EAGER_LIMIT);
@@ -175,7 +176,8 @@ impl TcpPort {
             }
             if stream.has_unacknowledged() {
                 let info = stream.look();
-                match stream.watch.judge(&info, self.host.silence, now) {
+                let has_input = info.snd_wnd == 0 && rustix::io::ioctl_fionread(&stream.socket) != Ok(0);
+                match stream.watch.judge(&info, has_input, self.host.silence, now) {
                     Verdict::Dead(evidence) => lose(stream, Error::new(ErrorKind::PeerFailed, evidence), sink),
                     Verdict::Stalled(evidence) if !std::mem::replace(&mut stream.stalled, true) => {
                         sink.stalled(stream.id, Some(evidence))
@@ -212,6 +214,10 @@ impl Port for TcpPort {
 
     fn stop_connecting(&mut self, peer: WorkerId) {
         self.linker.stop_connecting(peer, &self.poller);
+    }
+
+    fn forget(&mut self, peer: WorkerId) {
+        self.linker.forget(peer);
     }
 
     fn paths(&self, peer: &Address) -> Vec<PathReport> {

@@ -10,12 +10,13 @@ use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 use socket2::Socket;
+use weftline_core::exit::Lingering;
+use weftline_core::fork::Private;
 use weftline_core::memory::Region;
 use weftline_core::transport::{LaneId, MAX_FRAME, Outcome, Sink, Urgency, WHOLE_FRAME};
 use weftline_core::{Activity, Error, ErrorKind};
 
-use crate::exit::Listed;
-use crate::health::{self, Watch};
+use crate::health::{self, Undelivered, Watch};
 
 const PREFIX: usize = 4;
 /// A lent body starts this far into its write. The kernel copies it to the same offset of a page, and on some
@@ -43,8 +44,8 @@ pub enum Read {
 
 pub struct Stream {
     pub id: LaneId,
-    _listed: Listed,
-    pub socket: Socket,
+    _at_exit: Lingering<Undelivered>,
+    pub socket: Private<Socket>,
     /// `stage[unwritten..filled]` goes first, and then `lent`.
     stage: Vec<u8>,
     unwritten: usize,
@@ -83,11 +84,11 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(socket: Socket, linger: std::time::Duration, now: Instant) -> Self {
+    pub fn new(socket: Private<Socket>, linger: std::time::Duration, now: Instant) -> Self {
         let start = health::written(&socket);
         Self {
             id: LaneId(0),
-            _listed: Listed::new(socket.as_raw_fd(), linger),
+            _at_exit: Lingering::new(Undelivered(socket.as_raw_fd()), linger),
             socket,
             stage: Vec::new(),
             unwritten: 0,

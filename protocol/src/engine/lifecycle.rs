@@ -69,7 +69,8 @@ impl Engine {
             message +=
                 &format!("\n  and {} more paths, which the endpoint's report lists", paths.len() - PATHS_IN_ERROR);
         }
-        self.end(index, Error::new(ErrorKind::Unreachable, message));
+        let exhausted = paths.iter().any(|path| path.state == PathState::Exhausted);
+        self.end(index, Error::new(if exhausted { ErrorKind::Limit } else { ErrorKind::Unreachable }, message));
     }
 
     pub(super) fn is_offered_by(&self, index: u32, transport: usize) -> bool {
@@ -162,6 +163,7 @@ impl Engine {
             }
         }
         self.fail_operations(index, &error, |state| state != State::Staged);
+        self.acknowledge_soon(index);
         self.tell(index, Frame::Goodbye);
         let peer = &mut self.peers[index as usize];
         (peer.phase, peer.error, peer.connection.express) =
@@ -215,8 +217,12 @@ impl Engine {
         // After a `connect` during the parting, what was posted since belongs to the next connection.
         let again = parted && peer.error.is_none() && !self.leaving;
         // Finished sends may be lost with the path, which must not pass for a close in good order.
-        let broken = peer.phase == Phase::Parting { heard: 0 } && peer.connection.cut_off;
-        let broken = broken && cause.kind() == ErrorKind::PeerFailed;
+        let broken = cause.kind() == ErrorKind::PeerFailed
+            && match peer.phase {
+                Phase::Parting { heard: 0 } => peer.connection.cut_off,
+                Phase::Parting { heard: 1 } => peer.connection.replay.as_ref().is_some_and(|kept| kept.holds_message()),
+                _ => false,
+            };
         let error = peer.error.clone().filter(|_| !broken).unwrap_or(cause);
         self.fail_operations(index, &error, |state| !(again && matches!(state, State::Queued | State::Posted)));
         let peer = &mut self.peers[index as usize];

@@ -95,7 +95,12 @@ impl Engine {
             &joined[..head.bytes().len() + header.len()]
         };
         let outcome = put(ports, &mut self.lanes[lane], start, body, replay, urgency)?;
-        connection.next_out = connection.next_out.wrapping_add(u32::from(outcome != Outcome::Full));
+        if outcome != Outcome::Full {
+            connection.next_out = connection.next_out.wrapping_add(1);
+            if let (Frame::Eager(_), Some(replay)) = (frame, &mut connection.replay) {
+                replay.note_message();
+            }
+        }
         Ok(outcome)
     }
 

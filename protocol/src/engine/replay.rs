@@ -19,6 +19,8 @@ pub struct Replay {
     unsent: (usize, usize),
     /// How much of the first of those it has had in pieces.
     taken: usize,
+    /// How many of the oldest frames it takes to include the last whole message.
+    to_last_message: usize,
 }
 
 impl Replay {
@@ -40,6 +42,15 @@ impl Replay {
         self.lengths.push_back(frame.len());
     }
 
+    /// Notes that the newest frame is a whole message, whose send does not wait for it to arrive.
+    pub fn note_message(&mut self) {
+        self.to_last_message = self.lengths.len();
+    }
+
+    pub fn holds_message(&self) -> bool {
+        self.to_last_message > 0
+    }
+
     /// Forgets the frames before `sequence`. Returns their bytes, or `None` if that is more than was sent.
     pub fn acknowledge(&mut self, sequence: u32) -> Option<usize> {
         // An acknowledgement that was overtaken on another lane is older than what is known.
@@ -47,7 +58,7 @@ impl Replay {
         let left = self.lengths.len().checked_sub(count)?;
         let len: usize = self.lengths.drain(..count).sum();
         self.bytes.drain(..len);
-        self.first = sequence;
+        (self.first, self.to_last_message) = (sequence, self.to_last_message.saturating_sub(count));
         if left < self.unsent.0 {
             self.rewind();
         }

@@ -77,9 +77,14 @@ impl Worker {
 
     pub(crate) fn new(context: &Context, secret: Secret, credit: usize) -> Result<Self> {
         let (mut ports, mut opened, mut refusals, mut hints) = (Ports::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut kind = ErrorKind::Unavailable;
         for (at, transport) in context.0.transports.iter().enumerate() {
+            let explain = |error: Error| {
+                kind = if error.kind() == ErrorKind::Limit { ErrorKind::Limit } else { kind };
+                error.to_string()
+            };
             let domain = transport.domain.as_ref().map_err(String::clone);
-            match domain.and_then(|domain| domain.port(secret.id()).map_err(|error| error.to_string())) {
+            match domain.and_then(|domain| domain.port(secret.id()).map_err(explain)) {
                 Ok(port) => {
                     hints.extend(port.hints().into_iter().map(|bytes| Hint { transport: transport.wire_id, bytes }));
                     ports.push(port);
@@ -92,7 +97,7 @@ impl Worker {
         if ports.is_empty() {
             let reasons = context.0.transports.iter().zip(refusals.iter().flatten());
             let reasons: String = reasons.map(|(transport, why)| format!("\n  {}: {why}", transport.name)).collect();
-            return Err(Error::new(ErrorKind::Unavailable, format!("no transport can be used{reasons}")));
+            return Err(Error::new(kind, format!("no transport can be used{reasons}")));
         }
         let address = Address::new(secret, &hints);
         ports.iter_mut().for_each(|port| port.start(&address));

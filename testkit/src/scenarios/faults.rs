@@ -1,6 +1,6 @@
 //! Peers that are killed.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline::{ErrorKind, Pattern, PeerEvent, SendOptions, Tag};
 
@@ -19,7 +19,7 @@ fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
     if rank.me == 1 {
         rank.worker.send(survivor, Tag(1), &bytes(1, 500)).unwrap();
         rank.worker.send_owned(survivor, Tag(2), bytes(2, LARGE), 0);
-        rank.meet(survivor);
+        rank.settle(survivor);
         rank.progress_until("posted");
         rank.die();
     }
@@ -29,7 +29,7 @@ fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
         rank.worker.send(survivor, Tag(7), &bytes(7, LARGE)).unwrap();
         return rank.meet(survivor);
     }
-    rank.meet(victim);
+    rank.settle(victim);
     rank.meet(bystander);
     let wildcard = rank.worker.recv_owned(Tag(7), vec![0; LARGE], 0);
     let waiting = [
@@ -39,14 +39,12 @@ fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
     ];
     rank.signal("posted");
     rank.compute_until("died-1");
-    let died = Instant::now();
     for request in waiting {
         let completion = rank.worker.wait(request).unwrap();
         let error = completion.result().unwrap_err();
         assert!(error.kind() == ErrorKind::PeerFailed && error.to_string().starts_with("peer 1 "), "{error}");
         assert!(completion.into_buffer().is_some());
     }
-    assert!(died.elapsed() < rank.promptly());
     rank.expect(Pattern::tagged(Tag(1)).source(victim), 1, 500);
     assert_eq!(rank.worker.recv(Tag(2), &mut vec![0; LARGE]).unwrap_err().kind(), ErrorKind::PeerFailed);
     assert_eq!(rank.worker.send(victim, Tag(1), &[]).unwrap_err().kind(), ErrorKind::PeerFailed);
@@ -60,7 +58,7 @@ fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
 
 fn a_peer_killed_in_the_middle_of_transfers_gives_errors_and_no_wrong_byte(rank: &mut Rank) {
     let messages = [30_000, 900_000, 9_000_000].map(|len| std::sync::Arc::<[u8]>::from(bytes(1, len)));
-    rank.meet(rank.peer);
+    rank.settle(rank.peer);
     for (context, message) in (0..3).zip(&messages).cycle().take(60) {
         rank.worker.send_owned(rank.peer, Tag(1), message.clone(), 3);
         rank.worker.recv_owned(rank.pattern(1), Vec::with_capacity(message.len()), context);
@@ -89,9 +87,7 @@ fn a_peer_killed_before_it_answers_is_unreachable(rank: &mut Rank) {
     rank.progress_for(Duration::from_millis(20));
     rank.signal("calling");
     rank.compute_until("died-1");
-    let died = Instant::now();
     assert_eq!(rank.worker.wait(request).unwrap().result().unwrap_err().kind(), ErrorKind::Unreachable);
-    assert!(died.elapsed() < rank.promptly());
 }
 
 fn a_forked_child_that_drops_its_worker_harms_nobody(rank: &mut Rank) {

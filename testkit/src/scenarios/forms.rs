@@ -193,7 +193,7 @@ fn a_failing_callback_fails_its_own_operation_alone(rank: &mut Rank) {
 
 /// The buffer is overwritten after the panic. The receiver must get the old bytes or an error, never the new.
 fn a_panicking_scope_lets_go_of_its_send_buffers(rank: &mut Rank) {
-    rank.meet(rank.peer);
+    rank.settle(rank.peer);
     for (round, len) in [LARGE, 30_000, 900_000, 40_000_000].into_iter().cycle().take(12).enumerate() {
         let mut buffer = bytes(1, len);
         if rank.me == 0 {
@@ -208,14 +208,14 @@ fn a_panicking_scope_lets_go_of_its_send_buffers(rank: &mut Rank) {
             assert!(catch_unwind(AssertUnwindSafe(panicking)).is_err());
             buffer.fill(0);
             rank.signal(&format!("aborted-{round}"));
-            rank.meet(rank.peer);
+            rank.settle(rank.peer);
             continue;
         }
         if round < 4 {
             rank.compute_until(&format!("aborted-{round}"));
         }
         let request = rank.worker.recv_owned(Tag(round as u64), Vec::with_capacity(len), 0);
-        rank.meet(rank.peer);
+        rank.settle(rank.peer);
         // A send that had not left at all is simply gone.
         rank.worker.cancel(request);
         let completion = rank.worker.wait(request).unwrap();

@@ -45,7 +45,7 @@ fn calls_that_cross_make_one_connection(rank: &mut Rank) {
 /// The receiver computes while the last sends are made, and the sender has input that it never reads.
 fn send_and_leave(rank: &mut Rank) {
     const COUNT: u64 = 3000;
-    rank.meet(rank.peer);
+    rank.settle(rank.peer);
     if rank.me == 0 {
         (0..COUNT).for_each(|seed| rank.worker.send(rank.peer, Tag(1), &bytes(seed, 900)).unwrap());
         rank.signal("nearly-done");
@@ -100,7 +100,9 @@ fn closing_flushes_and_either_side_may_connect_again(rank: &mut Rank) {
         assert_eq!(rank.worker.wait(unmatched).unwrap().result().unwrap_err().kind(), ErrorKind::Closed);
         assert_eq!(rank.worker.send(rank.peer, Tag(1), &[]).unwrap_err().kind(), ErrorKind::Closed);
         rank.signal(&format!("closed-{round}-{}", rank.me));
-        rank.compute_until(&format!("closed-{round}-{}", 1 - rank.me));
+        // Only a lost rail needs this rank again. Without it, the next round connects during the parting.
+        let closed = format!("closed-{round}-{}", 1 - rank.me);
+        if rank.is_process() { rank.compute_until(&closed) } else { rank.progress_until(&closed) }
     }
 }
 

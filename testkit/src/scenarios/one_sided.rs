@@ -280,6 +280,7 @@ fn a_number_leads_to_the_memory_that_has_it_now(rank: &mut Rank) {
 
 fn a_killed_target_ends_one_sided_operations(rank: &mut Rank) {
     let (_memory, key, _) = share(rank, 1, &[0; 64], Access::ALL, false);
+    rank.settle(rank.peer);
     if rank.me == 1 {
         rank.signal("computing");
         rank.compute_until("posted");

@@ -1,21 +1,15 @@
 //! System calls that a container may deny.
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use weftline::Tag;
 
 use super::{LARGE, scenarios};
+use crate::deny;
 use crate::rank::{Rank, bytes};
 
 scenarios! {
     2: large_messages_arrive_when_cross_process_copies_are_denied in processes,
     2: large_messages_arrive_when_cross_process_copies_stop_working in processes,
     2: a_sleeper_is_woken_when_membarrier_stops_working in processes,
-}
-
-fn deny(call: libc::c_long) {
-    let (rules, refusal) = ([(call, Vec::new())].into(), SeccompAction::Errno(libc::EPERM.unsigned_abs()));
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into().unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 }
 
 fn trade_large_messages(rank: &mut Rank) {
@@ -29,19 +23,19 @@ fn trade_large_messages(rank: &mut Rank) {
 }
 
 fn large_messages_arrive_when_cross_process_copies_are_denied(rank: &mut Rank) {
-    deny(libc::SYS_process_vm_readv);
-    deny(libc::SYS_process_vm_writev);
+    deny(libc::SYS_process_vm_readv, None);
+    deny(libc::SYS_process_vm_writev, None);
     trade_large_messages(rank);
 }
 
 fn large_messages_arrive_when_cross_process_copies_stop_working(rank: &mut Rank) {
     trade_large_messages(rank);
-    deny([libc::SYS_process_vm_writev, libc::SYS_process_vm_readv][rank.me]);
+    deny([libc::SYS_process_vm_writev, libc::SYS_process_vm_readv][rank.me], None);
     trade_large_messages(rank);
 }
 
 fn a_sleeper_is_woken_when_membarrier_stops_working(rank: &mut Rank) {
-    deny(libc::SYS_membarrier);
+    deny(libc::SYS_membarrier, None);
     for _ in 0..5 {
         (0..100).for_each(|_| rank.meet(rank.peer));
         std::thread::sleep(std::time::Duration::from_millis(10) * rank.me as u32);

@@ -16,11 +16,11 @@ impl Linker {
             let path = candidate.to_string();
             let is_this =
                 |attempt: &&Attempt| attempt.dialled.as_ref().is_some_and(|dialled| dialled.0.to_string() == path);
-            let attempt = self.attempts.iter().map(|(_, attempt)| attempt).find(is_this);
+            let attempt = self.attempts.with(peer.id()).map(|(_, attempt)| attempt).find(is_this);
             let rival = record.lanes.iter().find(|lane| lane.0.conflicts(candidate.rail));
             let (state, reason) = match (attempt, record.failures.iter().find(|failure| failure.0 == path), rival) {
                 (_, _, Some(lane)) if lane.1 == path => return None,
-                (None, Some(failure), _) => (PathState::Failed, failure.1.clone()),
+                (None, Some(failure), _) => return Some(PathReport::failed(NAME, path, &failure.1)),
                 (_, _, Some(lane)) => {
                     (PathState::Rejected, format!("one device is one rail, and {} is in use", lane.1))
                 }

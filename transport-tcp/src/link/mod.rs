@@ -11,11 +11,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
 use socket2::Socket;
-use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Note, Stage};
+use weftline_core::fork::Private;
+use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Note, Spare, Stage};
 use weftline_core::poller::Poller;
-use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
+use weftline_core::{Address, Attempts, Error, ErrorKind, Result, WorkerId};
 
 use crate::advert::{self, Advert};
 use crate::network::is_link_local;
@@ -32,9 +32,12 @@ const FAIR_TRY: Duration = Duration::from_millis(3500);
 /// When the peer's host refuses every call, the peer is most likely gone. It gets this long to call us.
 const REFUSED_GRACE: Duration = Duration::from_millis(700);
 
+/// The longest silence that a note holds. Keepalives are never that far apart.
+const MAX_SECONDS: u64 = (1 << 23) - 1;
+
 /// A socket on its way to being a lane.
 struct Attempt {
-    socket: Socket,
+    socket: Private<Socket>,
     handshake: Handshake,
     started: Instant,
     /// What we dialled, and for which time; `None` for a call that we answered.
@@ -57,21 +60,25 @@ struct Call {
     /// The candidates that have not started, with their times.
     waiting: Vec<(Instant, Candidate, u32)>,
     several_rails: bool,
-    /// Whether each candidate that has failed so far was turned away by a live host; `None` before the first.
+    /// Whether each candidate that has failed so far was turned away, by a live host or by this one; `None` before the first.
     all_refused: Option<bool>,
     /// Whether the peer can only be on this host.
     local: bool,
+    /// Whether it is for the rails that a peer with lanes lacks.
+    further: bool,
 }
 
 /// A finished set-up.
 pub struct Linked {
-    pub socket: Socket,
+    pub socket: Private<Socket>,
     pub peer: Address,
     pub token: u64,
     pub path: String,
     pub rail: Rail,
     pub speed: u32,
     pub several_rails: bool,
+    /// The silence that the peer allows.
+    pub silence: Duration,
 }
 
 /// What is known of one peer's paths.
@@ -81,15 +88,16 @@ struct Record {
     whole: Option<Address>,
     lanes: Vec<(Rail, String)>,
     /// Each path that failed, with the reason.
-    failures: Vec<(String, String)>,
+    failures: Vec<(String, Error)>,
 }
 
 pub struct Linker {
     host: Arc<Host>,
-    listeners: Vec<Socket>,
+    listeners: Vec<Private<Socket>>,
+    spare: Spare,
     pub advert: Advert,
     pub own: Option<Address>,
-    attempts: Slab<Attempt>,
+    attempts: Attempts<Attempt>,
     calls: HashMap<WorkerId, Call>,
     records: HashMap<WorkerId, Record>,
     /// Set while the listeners are not watched, because accepting failed.
@@ -100,16 +108,19 @@ pub struct Linker {
 struct End {
     rail: u8,
     several_rails: bool,
+    silence: Duration,
     speed: u32,
 }
 
 impl End {
     fn to_note(&self) -> Note {
-        u64::from(self.rail) | u64::from(self.several_rails) << 8 | u64::from(self.speed) << 32
+        let seconds = self.silence.as_secs().min(MAX_SECONDS);
+        u64::from(self.rail) | u64::from(self.several_rails) << 8 | seconds << 9 | u64::from(self.speed) << 32
     }
 
     fn from_note(note: Note) -> Self {
-        Self { rail: note as u8, several_rails: note & 1 << 8 != 0, speed: (note >> 32) as u32 }
+        let silence = Duration::from_secs(note >> 9 & MAX_SECONDS);
+        Self { rail: note as u8, several_rails: note & 1 << 8 != 0, silence, speed: (note >> 32) as u32 }
     }
 }
 
@@ -125,10 +136,11 @@ impl Linker {
     pub fn new(host: Arc<Host>, poller: &Poller) -> Result<Self> {
         let (listeners, port) = listener::listen(&host)?;
         (KEYS..).zip(&listeners).try_for_each(|(key, socket)| poller.add(socket, key, false))?;
-        let (advert, attempts) = (Advert::of(&host.network, port), Slab::new());
+        let (advert, attempts) = (Advert::of(&host.network, port), Attempts::default());
         Ok(Self {
             host,
             listeners,
+            spare: Spare::take(),
             advert,
             own: None,
             attempts,
@@ -149,15 +161,26 @@ impl Linker {
         }
     }
 
+    /// Dials each pair that is not being tried already, and that no lane makes needless.
     pub fn connect(&mut self, peer: &Address, poller: &Poller, now: Instant) {
+        let lanes = self.lanes(peer.id());
+        if lanes.is_empty() && self.calls.get(&peer.id()).is_some_and(|call| !call.further) {
+            return;
+        }
         let plan = self.plan(peer);
+        let is_tried = |candidate: &Candidate| {
+            let mut dialled = self.attempts.with(peer.id()).filter_map(|(_, attempt)| attempt.dialled.as_ref());
+            dialled.any(|(other, _)| (other.local, other.remote) == (candidate.local, candidate.remote))
+        };
+        let wanted = plan.candidates.iter().filter(|candidate| !is_needless(candidate, lanes) && !is_tried(candidate));
         let call = Call {
             address: peer.clone(),
             started: now,
             several_rails: plan.has_several_rails(),
             all_refused: None,
             local: matches!(&plan.candidates[..], [only] if only.rail == Rail::LOCAL),
-            waiting: plan.candidates.into_iter().map(|candidate| (now + candidate.start, candidate, 1)).collect(),
+            further: !lanes.is_empty(),
+            waiting: wanted.map(|candidate| (now + candidate.start, candidate.clone(), 1)).collect(),
         };
         self.records.entry(peer.id()).or_default().failures.clear();
         self.calls.insert(peer.id(), call);
@@ -183,14 +206,24 @@ impl Linker {
 
     pub fn stop_connecting(&mut self, peer: WorkerId, poller: &Poller) {
         self.calls.remove(&peer);
-        for key in self.keys(|attempt| attempt.peer() == Some(peer)) {
+        for key in self.attempts.keys_with(peer) {
             self.remove(key, poller);
         }
     }
 
+    pub fn forget(&mut self, peer: WorkerId) {
+        // The peer may have called again since.
+        if self.lanes(peer).is_empty() {
+            self.records.remove(&peer);
+        }
+    }
+
     pub fn lane_closed(&mut self, peer: WorkerId, rail: Rail) {
-        if let Some(record) = self.records.get_mut(&peer) {
-            record.lanes.retain(|lane| lane.0 != rail);
+        // A rail's next lane may open before its last is closed.
+        if let Some(record) = self.records.get_mut(&peer)
+            && let Some(at) = record.lanes.iter().position(|lane| lane.0 == rail)
+        {
+            record.lanes.remove(at);
         }
     }
 
@@ -226,10 +259,10 @@ impl Linker {
     }
 
     fn dial_due(&mut self, peer: WorkerId, poller: &Poller, now: Instant) {
-        let Some(call) = self.calls.get_mut(&peer) else { return };
+        let Some(call) = self.calls.get_mut(&peer).filter(|call| !call.waiting.is_empty()) else { return };
         let address = call.address.clone();
         for (_, candidate, dials) in call.waiting.extract_if(.., |waiting| waiting.0 <= now).collect::<Vec<_>>() {
-            let dialled = dial(&candidate).map_err(failure_to_connect).and_then(|socket| {
+            let dialled = dial(&candidate).and_then(|socket| {
                 let (rail, dialled) = (Some(candidate.rail), Some((candidate.clone(), dials)));
                 self.watch(
                     Attempt {
@@ -258,13 +291,13 @@ impl Linker {
             .and(socket.set_tcp_user_timeout(Some(silence.max(self.host.connect_timeout))));
         options.map_err(|cause| Error::system("set a socket's options", cause))?;
         poller.add(socket, ATTEMPTS + self.attempts.vacant_key() as u64, !attempt.connected)?;
-        Ok(self.attempts.insert(attempt))
+        Ok(self.attempts.insert(attempt.peer(), attempt))
     }
 
     fn note_failure(&mut self, peer: WorkerId, candidate: &Candidate, error: &Error) {
-        self.records.entry(peer).or_default().failures.push((candidate.to_string(), error.to_string()));
+        self.records.entry(peer).or_default().failures.push((candidate.to_string(), error.clone()));
         if let Some(call) = self.calls.get_mut(&peer).filter(|_| !candidate.last_resort) {
-            let refused = matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerFailed);
+            let refused = matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerFailed | ErrorKind::Limit);
             call.all_refused = Some(call.all_refused.unwrap_or(true) && refused);
         }
     }
@@ -290,7 +323,7 @@ impl Linker {
     }
 
     fn try_step(&mut self, key: usize, poller: &Poller, now: Instant) -> Option<Linked> {
-        let error = match self.attempts.contains(key).then(|| self.step(key, poller))? {
+        let error = match self.attempts.get(key).is_some().then(|| self.step(key, poller))? {
             Ok(linked) => return linked,
             Err(error) => error,
         };
@@ -307,16 +340,15 @@ impl Linker {
 
     /// Starts, drops and times out a call's candidates, and ends the call. Returns whether it has failed.
     fn tend(&mut self, peer: WorkerId, poller: &Poller, now: Instant) -> bool {
-        let lanes: Vec<Rail> = self.lanes(peer).iter().map(|lane| lane.0).collect();
+        let lanes = self.lanes(peer).to_vec();
         let Some(call) = self.calls.get_mut(&peer) else { return false };
-        let needless =
-            |candidate: &Candidate| lanes.iter().any(|lane| candidate.last_resort || lane.conflicts(candidate.rail));
+        let needless = |candidate: &Candidate| is_needless(candidate, &lanes);
         call.waiting.retain(|waiting| !needless(&waiting.1));
         let (started, timeout) = (call.started, self.host.connect_timeout);
         let deadline = if lanes.is_empty() { started + timeout } else { started };
         self.dial_due(peer, poller, now);
         let (mut essential, mut any) = (false, false);
-        for key in self.keys(|attempt| attempt.peer() == Some(peer)) {
+        for key in self.attempts.keys_with(peer) {
             let attempt = &self.attempts[key];
             let Some((candidate, _)) = attempt.dialled.clone() else {
                 (essential, any) = (true, true);
@@ -356,8 +388,8 @@ impl Linker {
         let (mut accepted, mut failed) = (Vec::new(), false);
         for listener in &self.listeners {
             while accepted.len() < MAX_UNPROVEN / 4 {
-                match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-                    Ok((socket, _)) => accepted.push(socket),
+                match handshake::accept(listener.as_fd()) {
+                    Ok(socket) => accepted.push(socket),
                     Err(cause) => {
                         failed |= handshake::is_scarcity(&cause);
                         break;
@@ -376,9 +408,12 @@ impl Linker {
             };
             due.extend(self.watch(attempt, poller));
         }
-        self.deaf = poller.pause((KEYS..).zip(self.listeners.iter().map(Socket::as_fd)), self.deaf, failed);
-        let silent = self.attempts.iter().filter(|(_, attempt)| attempt.handshake.stage() == Stage::AwaitingHello);
-        for key in handshake::excess(silent.map(|(key, attempt)| (attempt.started, key)), failed, now) {
+        // A silent caller is about to prove itself or to free its descriptor, so the others can wait for that.
+        let hopeless = failed && self.attempts.iter().all(|(_, other)| other.handshake.stage() != Stage::AwaitingHello);
+        let stuck = failed && !(hopeless && self.listeners.iter().all(|socket| self.spare.turn_away(socket.as_fd())));
+        self.deaf = poller.pause((KEYS..).zip(self.listeners.iter().map(AsFd::as_fd)), self.deaf, stuck);
+        let calls = self.attempts.iter().map(|(key, attempt)| (&attempt.handshake, attempt.started, key));
+        for key in handshake::overflow(calls, failed, now) {
             self.remove(key, poller);
         }
     }
@@ -400,7 +435,11 @@ impl Linker {
         if !matches!(stage, Stage::Proven | Stage::Accepted | Stage::Declined) {
             return Ok(None);
         }
-        self.learn(&peer);
+        self.attempts.identify(key, peer.id());
+        // Of a caller that never gets a lane nobody hears, so nobody would have it forgotten.
+        if self.calls.contains_key(&peer.id()) {
+            self.learn(&peer);
+        }
         let (path, rail, speed) = self.describe(&self.attempts[key])?;
         self.attempts[key].rail = Some(rail);
         let several_rails = match self.calls.get(&peer.id()) {
@@ -418,12 +457,14 @@ impl Linker {
                     other.handshake.stage() == Stage::AwaitingVerdict
                         && other.rail.is_some_and(|other| other.conflicts(rail))
                 };
-                if self.attempts.iter().any(|(_, other)| other.peer() == Some(peer.id()) && rival(other)) {
+                if self.attempts.with(peer.id()).any(|(_, other)| rival(other)) {
                     return Ok(None);
                 }
             }
             let attempt = &mut self.attempts[key];
-            attempt.handshake.proceed(&own, End { rail: rail.local, several_rails, speed }.to_note());
+            attempt
+                .handshake
+                .proceed(&own, End { rail: rail.local, several_rails, silence: self.host.silence, speed }.to_note());
             stage = attempt.handshake.advance(attempt.socket.as_fd())?;
         }
         if stage == Stage::Declined {
@@ -435,10 +476,20 @@ impl Linker {
         }
         let _ = self.attempts[key].socket.set_tcp_user_timeout(None);
         let Attempt { socket, handshake, .. } = self.remove(key, poller);
+        self.learn(&peer);
         self.records.entry(peer.id()).or_default().lanes.push((rail, path.clone()));
         let far = End::from_note(handshake.note());
         let (speed, several_rails) = (plan::slower(speed, far.speed), several_rails || far.several_rails);
-        Ok(Some(Linked { socket, peer, token: handshake.token(), path, rail, speed, several_rails }))
+        Ok(Some(Linked {
+            socket,
+            peer,
+            token: handshake.token(),
+            path,
+            rail,
+            speed,
+            several_rails,
+            silence: far.silence,
+        }))
     }
 
     /// The path, the rail and the speed of a proven attempt. Its source address serves only for the report.
@@ -461,21 +512,29 @@ impl Linker {
     }
 }
 
+fn is_needless(candidate: &Candidate, lanes: &[(Rail, String)]) -> bool {
+    lanes.iter().any(|lane| candidate.last_resort || lane.0.conflicts(candidate.rail))
+}
+
 fn has_connected(attempt: &Attempt) -> bool {
     attempt.socket.peer_addr().is_ok()
 }
 
 /// Starts to connect from the local half of the pair, and from nowhere else.
-fn dial(candidate: &Candidate) -> io::Result<Socket> {
-    let socket = listener::new_socket(candidate.remote)?;
+fn dial(candidate: &Candidate) -> Result<Private<Socket>> {
+    let socket = listener::new_socket(candidate.remote).map_err(|cause| Error::system("open a socket", cause))?;
     let on: libc::c_int = 1;
     // SAFETY: the option is one int. It lets one port serve many peers; without it `bind` only takes a port early.
     unsafe {
         libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, (&raw const on).cast(), 4)
     };
-    socket.bind(&candidate.local.into())?;
+    socket.bind(&candidate.local.into()).map_err(|cause| Error::system("use the local address", cause))?;
     match socket.connect(&candidate.remote.into()) {
-        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
+        // The address is bound, so it is the port that is not available.
+        Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => {
+            Err(Error::new(ErrorKind::Limit, "cannot connect: no port of net.ipv4.ip_local_port_range is free"))
+        }
+        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(failure_to_connect(cause)),
         _ => Ok(socket),
     }
 }
