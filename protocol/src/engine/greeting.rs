@@ -53,8 +53,12 @@ impl Engine {
         at
     }
 
+    pub(super) fn greet_applicants(&mut self, index: u32) {
+        self.peers[index as usize].applicants.clone().into_iter().for_each(|lane| self.say_hello(index, lane));
+    }
+
     /// Tells the lane's other end how things stand here.
-    pub(super) fn say_hello(&mut self, index: u32, at: usize) {
+    fn say_hello(&mut self, index: u32, at: usize) {
         let (peer, lane) = (&self.peers[index as usize], &mut self.lanes[at]);
         lane.wanted = !matches!(peer.phase, Phase::Idle | Phase::Ended);
         let (epoch, yours, ended) = (peer.epoch, peer.connection.far_epoch, peer.ended_epoch);
@@ -90,6 +94,10 @@ impl Engine {
         let known = peer.connection.far_epoch;
         if peer.is_live() && (hello.ended >= peer.epoch || (known != 0 && hello.epoch > known)) {
             self.end(index, Error::new(ErrorKind::PeerFailed, format!("{peer} has dropped the connection")));
+        } else if hello.ended >= peer.epoch {
+            // The other side has opened and ended a connection with this epoch, which never opened here.
+            self.peers[index as usize].epoch = self.roster.next_epoch();
+            self.greet_applicants(index);
         }
         let (peer, lane) = (&self.peers[index as usize], &self.lanes[at]);
         let stale = hello.epoch <= peer.ended_epoch
@@ -129,7 +137,6 @@ impl Engine {
         }
         (self.lanes[at].peer, self.lanes[at].applicant, peer.recalls) = (index, NO_PEER, 0);
         peer.connection.lanes.push(at);
-        peer.connection.cut_off = false;
         if !peer.is_live() {
             (peer.phase, peer.error, peer.is_known) = (Phase::Open, None, true);
             peer.openings = peer.openings.wrapping_add(1);

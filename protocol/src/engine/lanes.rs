@@ -117,7 +117,6 @@ impl Engine {
             peer.lost_paths.push(report);
         }
         let connection = &mut peer.connection;
-        connection.cut_off = connection.lanes == [at] && cause.kind() == ErrorKind::Unreachable;
         if (connection.lanes == [at] && !hopeful) || broke_protocol {
             return self.end(index, error);
         }

@@ -219,17 +219,21 @@ impl Engine {
         // Finished sends may be lost with the path, which must not pass for a close in good order.
         let broken = cause.kind() == ErrorKind::PeerFailed
             && match peer.phase {
-                Phase::Parting { heard: 0 } => peer.connection.cut_off,
+                Phase::Parting { heard: 0 } => !peer.connection.delivered,
                 Phase::Parting { heard: 1 } => peer.connection.replay.as_ref().is_some_and(|kept| kept.holds_message()),
                 _ => false,
             };
         let error = peer.error.clone().filter(|_| !broken).unwrap_or(cause);
         self.fail_operations(index, &error, |state| !(again && matches!(state, State::Queued | State::Posted)));
         let peer = &mut self.peers[index as usize];
-        let connection = std::mem::take(&mut peer.connection);
+        let mut connection = std::mem::take(&mut peer.connection);
         if peer.is_live() {
             (peer.epoch, peer.ended_epoch) = (self.roster.next_epoch(), peer.ended_epoch.max(connection.far_epoch));
             peer.stranded += connection.ledger.held() + connection.offers * credit::cost(0);
+            if connection.far_epoch == 0 {
+                // These may have joined it at the other end, and without its epoch nothing could tell.
+                connection.lanes.append(&mut peer.applicants);
+            }
         }
         peer.recalls = 0;
         peer.connections = peer.connections.wrapping_add(1);
@@ -254,7 +258,7 @@ impl Engine {
         } else {
             self.peers[index as usize].queue = Default::default();
         }
-        self.peers[index as usize].applicants.clone().into_iter().for_each(|lane| self.say_hello(index, lane));
+        self.greet_applicants(index);
     }
 
     fn fail_operations(&mut self, index: u32, error: &Error, chosen: impl Fn(State) -> bool) {

@@ -81,8 +81,8 @@ pub struct Connection {
     pub doomed: Option<(Instant, Error)>,
     /// The peer's epoch for this connection, or 0 until its hello has come.
     pub far_epoch: u64,
-    /// Whether the last lane went with its path, rather than by the peer's doing.
-    pub cut_off: bool,
+    /// Whether a close has seen all that was sent arrive, so that the rest of the parting is a formality.
+    pub delivered: bool,
     /// Present once a lane has stalled or was lost.
     pub recovery: Option<Box<Recovery>>,
 }

@@ -145,7 +145,8 @@ impl Endpoint<'_> {
         self.start_close();
         let left = linger.saturating_sub(start.elapsed());
         let arrived = self.worker.wait_for_kernel(left, |worker| worker.engine.is_settled(&mut worker.ports, index));
-        let peer = &self.worker.engine.peers[index as usize];
+        let peer = &mut self.worker.engine.peers[index as usize];
+        peer.connection.delivered = arrived && peer.is_live();
         match &peer.error {
             Some(error) if error.kind() != ErrorKind::Closed => Err(error.clone()),
             _ if finished && arrived => Ok(()),
@@ -159,7 +160,7 @@ impl Endpoint<'_> {
     }
 
     /// Starts to close without waiting. Unfinished operations fail; sends that had finished arrive as the worker
-    /// goes on making progress.
+    /// goes on making progress, or else a [`Failed`](crate::PeerEvent::Failed) event follows.
     pub fn start_close(&mut self) {
         self.worker.engine.close(self.index);
         self.worker.pump();

@@ -124,7 +124,7 @@ impl Actor {
             _ => endpoint.start_connect(),
         }
         if choice < 2 {
-            model.note_abort(self.host, other);
+            model.note_rupture(self.host, other);
         }
         self.observe(model);
         self.peers[other].1 = self.worker.add_peer(&self.peers[other].0);
@@ -158,8 +158,7 @@ impl Actor {
             let peer = self.host_of(event.peer()).expect("an event names a peer");
             model.trace(format_args!("{}: of {peer}: {event:?}", self.host));
             match event {
-                PeerEvent::Arrived(_) => {}
-                PeerEvent::Closed(_) => model.note_close(self.host, peer),
+                PeerEvent::Arrived(_) | PeerEvent::Closed(_) => {}
                 PeerEvent::Failed(_, error) => model.note_failure(self.host, peer, &error),
                 _ => panic!("{event:?}"),
             }

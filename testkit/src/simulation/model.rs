@@ -4,7 +4,7 @@
 //! earlier one. A finished send is received unless an error or an abort says that its connection broke. A put or an
 //! atomic takes effect once if it succeeds, and not at all if it fails without saying that its outcome is unknown.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -97,8 +97,6 @@ pub struct Model {
     slots: Vec<usize>,
     /// For a pair of hosts whose connection has broken, how many operations had begun when it last did.
     ruptures: HashMap<[usize; 2], usize>,
-    /// Each host whose peer has dropped their connection, until its own side of that has closed.
-    unaware: HashSet<[usize; 2]>,
     /// The last active message of each sender that each host has handled.
     handled: HashMap<[usize; 2], u64>,
     tally: Tally,
@@ -114,7 +112,6 @@ impl Model {
             dead: vec![false; hosts],
             slots: vec![0; hosts],
             ruptures: HashMap::new(),
-            unaware: HashSet::new(),
             handled: HashMap::new(),
             tally: Tally::default(),
         }
@@ -138,26 +135,13 @@ impl Model {
         Some(self.slots[host] - 1).filter(|&slot| slot < SLOTS)
     }
 
-    pub fn note_abort(&mut self, host: usize, peer: usize) {
-        self.unaware.insert([peer, host]);
-        self.note_rupture(host, peer);
-    }
-
-    /// A host that closes before it hears of an abort never does.
-    pub fn note_close(&mut self, host: usize, peer: usize) {
-        if self.unaware.remove(&[host, peer]) {
-            self.note_rupture(host, peer);
-        }
-    }
-
-    fn note_rupture(&mut self, host: usize, peer: usize) {
+    pub fn note_rupture(&mut self, host: usize, peer: usize) {
         self.ruptures.insert([host.min(peer), host.max(peer)], self.operations.len());
     }
 
     pub fn note_failure(&mut self, host: usize, peer: usize, error: &Error) {
         assert!(!self.calm && error.kind() != ErrorKind::Protocol, "{host} failed {peer}: {error}");
         self.tally.failures += 1;
-        self.unaware.remove(&[host, peer]);
         self.note_rupture(host, peer);
     }
 
