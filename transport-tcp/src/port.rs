@@ -239,7 +239,7 @@ impl Port for TcpPort {
 
     unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
         // SAFETY: the caller's promise is the same.
-        let outcome = unsafe { self.lanes[slot].stream.lend(head, body) };
+        let outcome = unsafe { self.lanes[slot].stream.lend(head, body, self.polls) };
         self.after_send(slot, outcome)
     }
 

@@ -1,9 +1,12 @@
 //! Frames over one connected socket, each behind a prefix: its length (3 bytes, little-endian) and the
-//! number of padding bytes that come before it (1).
+//! number of padding bytes that come before it (1, whose top bit is [`IN_BURST`]).
 //!
 //! A frame counts as sent only when the kernel has it *and* it lies within the peer's receive window. From
 //! then on its delivery needs nothing of either process, however long the receiver computes. The window's
 //! edge is asked for only when a frame passes the last known one.
+//!
+//! A packet costs several times what a write does. So in a long run of short writes the kernel gathers them, by
+//! Nagle's rule, while the receiver acknowledges each read at once: they wait for a round trip, and never for a timer.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -34,6 +37,12 @@ const DIRECT_FROM: usize = 8 << 10;
 /// More than the kernel charges a socket's buffer for one packet's bookkeeping.
 const WRITE_OVERHEAD: usize = 2 << 10;
 const READS_A_POLL: usize = 16;
+/// After this many short writes with no answer and no idle poll, the kernel gathers the next.
+const BURST: u32 = 8;
+/// Marks a frame whose followers may be waiting for its acknowledgement.
+const IN_BURST: u8 = 0x80;
+/// After this many lent bodies in one poll, the end of each waits to share a packet with the start of the next.
+const BODIES: u32 = 2;
 
 /// What a read of a socket found.
 pub enum Read {
@@ -61,6 +70,14 @@ pub struct Stream {
     reported: u64,
     /// The poll during which it last wrote.
     wrote_in: u64,
+    /// Short writes in a row, up to `BURST`, and whether there was one since the socket was last found empty.
+    burst: u32,
+    bursting: bool,
+    /// Whether the last frame to arrive was `IN_BURST`.
+    peer_gathers: bool,
+    /// The bodies that were lent in the poll `wrote_in`, and whether the kernel holds back the end of the last.
+    bodies: u32,
+    corked: bool,
     /// The last write found the socket full.
     pub blocked: bool,
     /// How much the socket's buffer is known to take, less what each write since may have used of it.
@@ -101,6 +118,11 @@ impl Stream {
             staged: 0,
             reported: 0,
             wrote_in: 0,
+            burst: 0,
+            bursting: false,
+            peer_gathers: false,
+            bodies: 0,
+            corked: false,
             blocked: false,
             room: 0,
             refused: false,
@@ -138,8 +160,9 @@ impl Stream {
                 || (urgency == Urgency::Batch && self.wrote_in != poll)
                 || self.filled >= STAGE_LIMIT)
         {
-            self.wrote_in = poll;
+            (self.wrote_in, self.bodies) = (poll, 0);
             self.write();
+            self.cork(false);
         }
         self.outcome()
     }
@@ -147,24 +170,49 @@ impl Stream {
     /// Takes reserved bytes as padding and the first `len` of a frame that has `body` more.
     #[inline]
     fn accept(&mut self, padding: usize, len: usize, body: usize) {
-        self.stage[self.filled..][..PREFIX].copy_from_slice(&(((len + body) | padding << 24) as u32).to_le_bytes());
+        let last = padding | usize::from(if self.burst >= BURST - 1 { IN_BURST } else { 0 });
+        self.stage[self.filled..][..PREFIX].copy_from_slice(&(((len + body) | last << 24) as u32).to_le_bytes());
         self.filled += PREFIX + padding + len;
         self.accepted += (PREFIX + padding + len + body) as u64;
     }
 
     /// # Safety
     /// As for `Port::lend`.
-    pub unsafe fn lend(&mut self, head: &[u8], body: Region) -> Outcome {
+    pub unsafe fn lend(&mut self, head: &[u8], body: Region, poll: u64) -> Outcome {
         let padding = BODY_OFFSET.saturating_sub(PREFIX + head.len());
         let Some(room) = (if self.blocked { None } else { self.reserve(padding + head.len()) }) else {
             return Outcome::Full;
         };
         room[..padding].fill(0);
         room[padding..].copy_from_slice(head);
+        self.end_burst();
         self.accept(padding, head.len(), body.len);
+        self.bodies =
+            if std::mem::replace(&mut self.wrote_in, poll) == poll { self.bodies.saturating_add(1) } else { 1 };
+        self.cork(self.bodies > BODIES);
         self.lent = Some(body);
         self.write();
         self.outcome()
+    }
+
+    /// A corked socket sends only full packets, so what it took counts as staged until the next flush.
+    fn cork(&mut self, corked: bool) {
+        if std::mem::replace(&mut self.corked, corked) != corked {
+            self.set(libc::TCP_CORK, corked.into());
+        }
+    }
+
+    fn end_burst(&mut self) {
+        if std::mem::take(&mut self.burst) == BURST {
+            self.set(libc::TCP_NODELAY, 1);
+        }
+    }
+
+    /// These options fail only on a socket that has ended, which reading reports.
+    fn set(&self, option: libc::c_int, value: libc::c_int) {
+        let len = size_of_val(&value) as libc::socklen_t;
+        // SAFETY: the kernel reads one int.
+        unsafe { libc::setsockopt(self.socket.as_raw_fd(), libc::IPPROTO_TCP, option, (&raw const value).cast(), len) };
     }
 
     pub fn reclaim(&mut self) {
@@ -178,7 +226,7 @@ impl Stream {
 
     #[inline]
     fn outcome(&mut self) -> Outcome {
-        if self.written == self.accepted && self.safe() == self.accepted {
+        if self.written == self.accepted && !self.corked && self.safe() == self.accepted {
             return Outcome::Sent;
         }
         self.staged = self.accepted;
@@ -239,7 +287,8 @@ impl Stream {
             Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
             Err(cause) => return self.broken = Some(cause),
         };
-        let from_stage = len.min(staged.len());
+        let (from_stage, short) =
+            (len.min(staged.len()), len == staged.len() && len < LEND_FROM && self.lent.is_none());
         self.lent = self.lent.map(|body| body.part(len - from_stage, usize::MAX)).filter(|body| body.len > 0);
         self.unwritten += from_stage;
         if self.unwritten == self.filled {
@@ -251,6 +300,15 @@ impl Stream {
         if len > 0 {
             self.activity.touch();
         }
+        self.bursting = short;
+        if !short {
+            self.end_burst();
+        } else if self.burst < BURST {
+            self.burst += 1;
+            if self.burst == BURST {
+                self.set(libc::TCP_NODELAY, 0);
+            }
+        }
     }
 
     /// Writes what waits, and reports what has become safe. Returns whether anything moved.
@@ -259,6 +317,7 @@ impl Stream {
         if self.written < self.accepted {
             self.write();
         }
+        self.cork(false);
         let safe = self.safe();
         let news = safe > self.reported && self.reported < self.staged;
         if news {
@@ -305,12 +364,16 @@ impl Stream {
                 Ok(0) => return Read::Ended(self.ending(None)),
                 Ok(len) => len,
                 Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                    if !std::mem::take(&mut self.bursting) {
+                        self.end_burst();
+                    }
                     return if self.broken.is_some() { Read::Ended(self.ending(None)) } else { found };
                 }
                 Err(cause) => return Read::Ended(self.ending(Some(cause))),
             };
             found = Read::Something;
             self.activity.touch();
+            self.end_burst();
             let offered = direct.map_or(0, |region| region.len);
             let landed = len.min(offered);
             self.left -= landed;
@@ -320,6 +383,10 @@ impl Stream {
             match self.deliver(&scratch[..kept + len - landed], sink) {
                 Ok(more) => go_on &= more,
                 Err(error) => return Read::Ended(error),
+            }
+            if self.peer_gathers {
+                // An even value acknowledges now, and leaves later acknowledgements to ride with replies.
+                self.set(libc::TCP_QUICKACK, 2);
             }
             if len < offered + room || !go_on {
                 break;
@@ -347,7 +414,9 @@ impl Stream {
             (self.left, bytes) = (self.left - piece.len(), rest);
             go_on = sink.more(self.id, piece);
         }
-        while let Some((&[low, middle, high, padding], rest)) = bytes.split_first_chunk() {
+        while let Some((&[low, middle, high, last], rest)) = bytes.split_first_chunk() {
+            let padding = last & !IN_BURST;
+            self.peer_gathers = last != padding;
             let len = u32::from_le_bytes([low, middle, high, 0]) as usize;
             if len > MAX_FRAME {
                 return Err(Error::new(
