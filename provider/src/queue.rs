@@ -160,13 +160,18 @@ pub unsafe extern "C" fn open(
     })
 }
 
-/// A blocking send that finished at once is followed by a read, which then need not pay for a poll.
+/// A read that has entries to give without a poll need not pay for one, unless a send waits for it.
 #[inline(always)]
 fn may_skip_progress(state: &mut State, index: usize) -> bool {
+    let idle = state.bound.queues[index].ready.is_empty();
+    for (_, endpoint) in &mut state.endpoints {
+        if endpoint.is_transmitting() {
+            return false;
+        }
+        endpoint.take_arrived(&mut state.bound, idle);
+    }
     let entries = &mut state.bound.queues[index];
-    let skips = !entries.ready.is_empty()
-        && entries.short_cuts < SHORT_CUTS
-        && state.endpoints.iter().all(|(_, endpoint)| !endpoint.is_transmitting());
+    let skips = !entries.ready.is_empty() && entries.short_cuts < SHORT_CUTS;
     entries.short_cuts = if skips { entries.short_cuts + 1 } else { 0 };
     skips
 }

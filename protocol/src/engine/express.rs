@@ -9,6 +9,18 @@ use crate::message::{Label, Space};
 use crate::{Pattern, Status, wire};
 
 impl Engine {
+    #[inline(always)]
+    pub fn receive_if_next(
+        &mut self,
+        ports: &mut Ports,
+        pattern: &Pattern,
+        data: &Data,
+        linger: bool,
+    ) -> Option<Status> {
+        (self.unexpected.is_empty() && self.is_open(pattern.source?))
+            .then(|| self.pull(ports, pattern, data, linger))?
+    }
+
     /// With both queues empty, the next frame of the named source is the only candidate. If it is a whole eager
     /// message that fits, this takes it straight from its lane, with no operation and no poll.
     #[inline(always)]

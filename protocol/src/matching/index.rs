@@ -5,6 +5,7 @@
 use std::hash::BuildHasher;
 
 use hashbrown::HashTable;
+use hashbrown::hash_table::OccupiedEntry;
 
 use super::Key;
 use super::links::{Links, NONE};
@@ -20,18 +21,27 @@ fn hash(key: Key) -> u64 {
 }
 
 impl Index {
-    pub fn new(mask: Key) -> Self {
-        Self { mask, heads: HashTable::new() }
+    /// A table with room for this many keys.
+    pub fn new(mask: Key, room: usize) -> Self {
+        Self { mask, heads: HashTable::with_capacity(room) }
     }
 
     pub fn is_empty(&self) -> bool {
         self.heads.is_empty()
     }
 
+    /// The oldest node for `key`, and the bucket that holds it until the table changes.
     #[inline(always)]
-    pub fn oldest(&self, nodes: &impl Links, key: Key) -> Option<u32> {
+    pub fn locate(&self, nodes: &impl Links, key: Key) -> Option<(u32, usize)> {
         let key = key.under(self.mask);
-        self.heads.find(hash(key), |&head| nodes.key(head).under(self.mask) == key).copied()
+        let bucket = self.heads.find_bucket_index(hash(key), |&head| nodes.key(head).under(self.mask) == key)?;
+        Some((*self.heads.get_bucket(bucket)?, bucket))
+    }
+
+    #[inline(always)]
+    pub fn remove_oldest(&mut self, nodes: &mut impl Links, bucket: usize) {
+        let entry = self.heads.get_bucket_entry(bucket).expect("the bucket was just found");
+        unlink(nodes, *entry.get(), entry);
     }
 
     /// Most likely the oldest node for `key`, found without a look at any node.
@@ -52,10 +62,14 @@ impl Index {
     pub fn remove(&mut self, nodes: &mut impl Links, node: u32) {
         let key = nodes.key(node).under(self.mask);
         let found = self.heads.find_entry(hash(key), |&head| head == node || nodes.key(head).under(self.mask) == key);
-        let mut entry = found.expect("each queued node is in its tables");
-        nodes.unlink(entry.get_mut(), node);
-        if *entry.get() == NONE {
-            entry.remove();
-        }
+        unlink(nodes, node, found.expect("each queued node is in its tables"));
+    }
+}
+
+#[inline(always)]
+fn unlink(nodes: &mut impl Links, node: u32, mut head: OccupiedEntry<'_, u32>) {
+    nodes.unlink(head.get_mut(), node);
+    if *head.get() == NONE {
+        head.remove();
     }
 }

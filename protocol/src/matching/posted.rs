@@ -32,6 +32,8 @@ pub struct PostedQueue {
     /// What the tables know of each receive, by its number.
     nodes: Vec<Node>,
     posted: u64,
+    /// The table and the bucket of the last search.
+    found: (usize, usize),
 }
 
 impl PostedQueue {
@@ -59,25 +61,47 @@ impl PostedQueue {
         if self.tables.is_empty() { self.list.push_back((filter, receive)) } else { self.add_to_table(receive, filter) }
     }
 
-    /// A short cut for messages that come in the order expected: the first of the list, if it takes `key`.
+    /// A short cut: the receive that takes `key`, if it is the first of the list or is in a table.
     #[inline(always)]
-    pub fn first_if_it_takes(&self, key: Key) -> Option<u32> {
-        self.list.front().filter(|(filter, _)| filter.fits(key)).map(|&(_, receive)| receive)
+    pub fn first_if_it_takes(&mut self, key: Key) -> Option<u32> {
+        match self.list.front() {
+            Some((filter, receive)) => filter.fits(key).then_some(*receive),
+            None => self.find_in_tables(key.tag, key.origin),
+        }
     }
 
     /// Removes the receive that `first_if_it_takes` gave.
     #[inline(always)]
     pub fn drop_first(&mut self) {
-        self.list.pop_front();
+        if self.list.pop_front().is_none() {
+            self.drop_found();
+        }
     }
 
     /// Removes the oldest receive that takes `key`.
     pub fn take(&mut self, key: Key) -> Option<u32> {
-        if let Some(receive) = self.take_from_list(|&(filter, _)| filter.fits(key)) {
-            return Some(receive);
+        self.take_from_list(|&(filter, _)| filter.fits(key))
+            .or_else(|| self.find_in_tables(key.tag, key.origin).inspect(|_| self.drop_found()))
+    }
+
+    #[inline(never)]
+    fn find_in_tables(&mut self, tag: u64, origin: u32) -> Option<u32> {
+        let mut oldest = None;
+        for (at, table) in self.tables.iter().enumerate() {
+            if let Some((node, bucket)) = table.locate(&self.nodes, Key { tag, origin })
+                && oldest.is_none_or(|other| self.nodes[node as usize].order < self.nodes[other as usize].order)
+            {
+                (oldest, self.found) = (Some(node), (at, bucket));
+            }
         }
-        let candidates = self.tables.iter().filter_map(|table| table.oldest(&self.nodes, key));
-        candidates.min_by_key(|&node| self.nodes[node as usize].order).inspect(|&found| self.remove_from_table(found))
+        oldest
+    }
+
+    #[inline(never)]
+    fn drop_found(&mut self) {
+        let (at, bucket) = self.found;
+        self.tables[at].remove_oldest(&mut self.nodes, bucket);
+        self.drop_if_empty(at);
     }
 
     /// Removes a receive that is in the queue.
@@ -98,6 +122,7 @@ impl PostedQueue {
         self.list.remove(found?).map(|(_, receive)| receive)
     }
 
+    #[inline(always)]
     fn add_to_table(&mut self, receive: u32, filter: Filter) {
         if receive as usize >= self.nodes.len() {
             self.nodes.resize(receive as usize + 1, Node::default());
@@ -105,7 +130,8 @@ impl PostedQueue {
         self.posted += 1;
         self.nodes[receive as usize] = Node { filter, order: self.posted, link: Link::default() };
         let at = self.tables.iter().position(|table| table.mask == filter.mask).unwrap_or_else(|| {
-            self.tables.push(Index::new(filter.mask));
+            // Most of a list has one mask, and growing a table visits each node again.
+            self.tables.push(Index::new(filter.mask, if self.tables.is_empty() { self.list.len() + 1 } else { 0 }));
             self.tables.len() - 1
         });
         self.tables[at].push(&mut self.nodes, receive);
@@ -115,6 +141,11 @@ impl PostedQueue {
         let mask = self.nodes[receive as usize].filter.mask;
         let at = self.tables.iter().position(|table| table.mask == mask).expect("a queued receive has a table");
         self.tables[at].remove(&mut self.nodes, receive);
+        self.drop_if_empty(at);
+    }
+
+    #[inline(always)]
+    fn drop_if_empty(&mut self, at: usize) {
         if self.tables[at].is_empty() {
             self.tables.swap_remove(at);
         }

@@ -156,7 +156,7 @@ impl<T> UnexpectedQueue<T> {
             let start = std::ptr::from_ref(node).cast::<u8>();
             (0..size_of::<Node<T>>() + 63).step_by(64).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
         }
-        self.tables[at].index.oldest(&Through(&mut self.nodes, at), filter.key)
+        self.tables[at].index.locate(&Through(&mut self.nodes, at), filter.key).map(|(node, _)| node)
     }
 
     /// Makes a table for `mask`, in place of the one that has gone unused for longest if need be.
@@ -164,7 +164,7 @@ impl<T> UnexpectedQueue<T> {
     fn build_table(&mut self, mask: Key) -> usize {
         let stalest = (0..self.tables.len()).min_by_key(|&at| self.tables[at].last_used);
         let at = stalest.filter(|_| self.tables.len() == MAX_TABLES).unwrap_or(self.tables.len());
-        let mut table = Table { index: Index::new(mask), last_used: 0 };
+        let mut table = Table { index: Index::new(mask, 0), last_used: 0 };
         self.in_order().into_iter().for_each(|node| table.index.push(&mut Through(&mut self.nodes, at), node));
         self.list = NONE;
         self.tables.splice(at..self.tables.len().min(at + 1), [table]);

@@ -6,8 +6,8 @@ use weftline_core::transport::Urgency;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::engine::{Begun, Owner};
-use crate::{Completion, PeerId, Posted, Request, Selector, SendOptions, Source, Target};
+use crate::engine::{Begun, Owner, State};
+use crate::{Completion, Pattern, PeerId, Posted, Request, Selector, SendOptions, Source, Status, Target};
 
 impl Worker {
     /// Starts a send, behind all earlier ones to this peer. After an error nothing was sent.
@@ -52,6 +52,22 @@ impl Worker {
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.engine.ops.take_oldest()
+    }
+
+    /// A short cut for a caller that polls: receives a short message if it is the very next from the pattern's source,
+    /// and no other message or receive waits. With `linger` it watches for one for about a microsecond.
+    ///
+    /// It makes no progress, and `None` says nothing about what has arrived: post the receive then.
+    #[inline(always)]
+    pub fn recv_if_next<'a>(&mut self, pattern: Pattern, data: impl Into<Target<'a>>, linger: bool) -> Option<Status> {
+        self.engine.receive_if_next(&mut self.ports, &pattern, &data.into().0, linger)
+    }
+
+    /// The raw and the owned operations whose completions have not been taken, each with its context, in no order.
+    pub fn requests(&self) -> impl Iterator<Item = (Request, u64)> {
+        let ops = &self.engine.ops;
+        let open = ops.indices().filter(|&at| ops[at].owner == Owner::Queue && ops[at].state != State::Free);
+        open.map(|at| (Request(ops.id(at)), ops[at].context))
     }
 
     /// Makes progress until a completion is ready, and takes the oldest; `None` once `timeout` has passed.

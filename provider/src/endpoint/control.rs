@@ -206,6 +206,8 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
             account: Default::default(),
             polls: 0,
             moved: false,
+            has_sent: false,
+            deferred: Default::default(),
         };
         let handle = Handle {
             calls: &CALLS,
@@ -231,10 +233,9 @@ unsafe extern "C" fn getname(ep: &Ep, out: *mut u8, room: &mut usize) -> c_int {
 /// An operation that is over, or too far along, is no error: its own completion says how it went.
 extern "C" fn cancel(ep: &Ep, context: Cookie) -> isize {
     ep.transfer(|(endpoint, bound)| {
-        if !endpoint.cancel_in_lobby(bound, context)
-            && let Some(request) = endpoint.ops.find(context)
-        {
-            endpoint.worker.cancel(request);
+        endpoint.post_deferred(bound);
+        if !endpoint.cancel_in_lobby(bound, context) {
+            endpoint.ops.cancel(context, &mut endpoint.worker);
         }
         Ok(())
     })

@@ -2,6 +2,7 @@
 
 mod account;
 mod control;
+mod deferred;
 mod messages;
 mod multi;
 mod one_sided;
@@ -21,6 +22,7 @@ pub use one_sided::query_atomic;
 use weftline::{Claim, ErrorKind, PeerEvent, Worker};
 
 use self::account::Account;
+use self::deferred::Deferred;
 use self::multi::Lobby;
 use self::ops::Ops;
 use self::peers::Peers;
@@ -68,6 +70,7 @@ pub struct Endpoint {
     enabled: bool,
     /// Whether a receive's source counts.
     directed: bool,
+    deferred: Deferred,
     lobby: Lobby,
     claims: HashMap<Cookie, Claim>,
     /// The data of peers' writes, where the endpoint takes any.
@@ -76,11 +79,14 @@ pub struct Endpoint {
     polls: u32,
     /// Whether anything has moved since the last look around.
     moved: bool,
+    /// Whether it has sent since it last watched for an answer.
+    has_sent: bool,
 }
 
 impl Endpoint {
     #[inline]
     pub fn progress(&mut self, bound: &mut Bound) {
+        self.post_deferred(bound);
         self.moved |= self.worker.progress();
         if !self.lobby.is_empty() {
             self.serve_lobby(bound);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use weftline::{Completion, Error, ErrorKind, Request, Status};
+use weftline::{Completion, Error, ErrorKind, Request, Status, Worker};
 
 use super::{Endpoint, Kind};
 use crate::abi::{self, Cookie, Entry};
@@ -10,14 +10,20 @@ use crate::domain::Bound;
 use crate::fault::Fault;
 use crate::queue::Failure;
 
+/// Marks a context of the worker's that is a [packed](Note::pack) note, and no index.
+const PACKED: u64 = 1 << 63;
+/// The bits of a packed note that hold its context. No ordinary pointer is wider.
+const CONTEXT_BITS: u32 = 48;
+
 /// What to say when an operation is over.
 #[derive(Clone, Copy)]
 pub struct Note {
     pub context: Cookie,
     /// The flags of its entry.
     pub flags: u64,
-    /// A receive's buffer and its length, or the length of anything else.
+    /// Where a plain receive's bytes go, which the entries of multi-receive buffers must say.
     pub buf: usize,
+    /// A receive's room, or the length of anything else.
     pub len: usize,
     pub(super) kind: Kind,
     /// Whether a success makes an entry. A failure always does.
@@ -41,21 +47,21 @@ pub enum Extra {
 /// fields were stored, would wait for every earlier store, those to a peer's ring included.
 struct Op {
     note: Note,
-    /// Absent while the place is free.
-    request: Option<Request>,
     extra: Extra,
     next_free: usize,
 }
 
-/// An operation's index here is its context in the worker.
+/// An operation's index here is its context in the worker, unless its note is packed.
 #[derive(Default)]
 pub struct Ops {
     all: Vec<Op>,
     /// The first of a chain of free places, which ends just past the last place.
     free: usize,
+    /// How many receives the worker has, and how many other operations.
+    pub receiving: usize,
     pub transmitting: usize,
-    /// Where each context was when the table was last searched.
-    found: HashMap<Cookie, usize>,
+    /// The operations that could be cancelled at the last search.
+    found: HashMap<Cookie, Request>,
 }
 
 impl Ops {
@@ -66,13 +72,13 @@ impl Ops {
     }
 
     #[inline(always)]
-    pub fn add(&mut self, note: Note, request: Request, extra: Extra) {
+    pub fn add(&mut self, note: Note, extra: Extra) {
         if self.free >= self.all.len() {
             self.grow();
         }
-        self.transmitting += usize::from(note.kind != Kind::Receive);
+        *if note.kind == Kind::Receive { &mut self.receiving } else { &mut self.transmitting } += 1;
         let op = &mut self.all[self.free];
-        (op.note, op.request, self.free) = (note, Some(request), op.next_free);
+        (op.note, self.free) = (note, op.next_free);
         if !matches!(extra, Extra::None) {
             op.extra = extra;
         }
@@ -81,7 +87,7 @@ impl Ops {
     #[cold]
     fn grow(&mut self) {
         let note = Note { context: 0, flags: 0, buf: 0, len: 0, kind: Kind::Send, reports: false };
-        self.all.push(Op { note, request: None, extra: Extra::None, next_free: self.all.len() + 1 });
+        self.all.push(Op { note, extra: Extra::None, next_free: self.all.len() + 1 });
     }
 
     /// Frees a place. The caller takes any extra from it.
@@ -89,23 +95,22 @@ impl Ops {
     fn release(&mut self, completion: &Completion) -> &mut Op {
         let index = completion.context() as usize;
         let op = &mut self.all[index];
-        self.transmitting -= usize::from(op.note.kind != Kind::Receive);
-        (op.request, op.next_free) = (None, std::mem::replace(&mut self.free, index));
+        *if op.note.kind == Kind::Receive { &mut self.receiving } else { &mut self.transmitting } -= 1;
+        op.next_free = std::mem::replace(&mut self.free, index);
         op
     }
 
     /// One search serves a whole run of cancellations, and posting pays nothing for them.
-    pub fn find(&mut self, context: Cookie) -> Option<Request> {
-        let cancellable = |op: &Op| op.request.is_some() && matches!(op.extra, Extra::None | Extra::Fetch(_));
-        let known = |this: &mut Self| {
-            let op = &this.all[this.found.remove(&context)?];
-            op.request.filter(|_| op.note.context == context && cancellable(op))
+    pub fn cancel(&mut self, context: Cookie, worker: &mut Worker) {
+        if self.found.remove(&context).is_some_and(|request| worker.cancel(request)) {
+            return;
+        }
+        let cookie = |word: u64| match self.all.get(word as usize) {
+            Some(op) => matches!(op.extra, Extra::None | Extra::Fetch(_)).then_some(op.note.context),
+            None => Some(Note::unpack(word).context),
         };
-        known(self).or_else(|| {
-            let all = self.all.iter().enumerate().filter(|(_, op)| cancellable(op));
-            self.found = all.map(|(index, op)| (op.note.context, index)).collect();
-            known(self)
-        })
+        self.found = worker.requests().filter_map(|(request, word)| Some((cookie(word)?, request))).collect();
+        self.found.remove(&context).map(|request| worker.cancel(request));
     }
 
     /// How many injects the caller counts as done that are not.
@@ -115,11 +120,27 @@ impl Ops {
 
     /// Forgets an operation. Returns whether it was an inject.
     pub fn discard(&mut self, completion: &Completion) -> bool {
-        matches!(std::mem::take(&mut self.release(completion).extra), Extra::Copy(_))
+        completion.context() & PACKED == 0
+            && matches!(std::mem::take(&mut self.release(completion).extra), Extra::Copy(_))
     }
 }
 
 impl Note {
+    /// The note of an ordinary short tagged receive fits the worker's context, and then needs no place in [`Ops`].
+    #[inline(always)]
+    pub fn pack(&self) -> Option<u64> {
+        let (context, len) = (self.context as u64, self.len as u64);
+        let fits = context >> CONTEXT_BITS == 0 && len < PACKED >> CONTEXT_BITS;
+        (fits && self.reports && self.flags == abi::RECV | abi::TAGGED)
+            .then_some(PACKED | len << CONTEXT_BITS | context)
+    }
+
+    #[inline(always)]
+    pub fn unpack(word: u64) -> Self {
+        let (context, len) = ((word % (1 << CONTEXT_BITS)) as Cookie, ((word & !PACKED) >> CONTEXT_BITS) as usize);
+        Self { context, flags: abi::RECV | abi::TAGGED, buf: 0, len, kind: Kind::Receive, reports: true }
+    }
+
     #[inline(always)]
     fn entry(&self, message: Option<Status>) -> Entry {
         let Some(Status { tag, len, user_data, .. }) = message else {
@@ -131,8 +152,23 @@ impl Note {
 }
 
 impl Endpoint {
+    /// Records an unfinished send or one-sided operation.
+    #[inline(always)]
+    pub(super) fn await_end(&mut self, addr: u64, note: Note, extra: Extra) {
+        self.ops.add(note, extra);
+        self.peers.await_peer(addr);
+        if !note.reports && (note.kind == Kind::Send || self.counters[note.kind as usize].is_none()) {
+            // Nobody will poll for this one, so it must not wait for company.
+            self.worker.progress();
+        }
+    }
+
     #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion, bound: &mut Bound) {
+        if completion.context() & PACKED != 0 {
+            self.ops.receiving -= 1;
+            return self.report(&Note::unpack(completion.context()), &completion, bound);
+        }
         let op = self.ops.release(&completion);
         let note = op.note;
         match (&op.extra, completion.result()) {

@@ -2,6 +2,7 @@
 
 use weftline::{Pattern, Posted, Selector, Tag};
 
+use super::deferred::Held;
 use super::ops::{Extra, Note};
 use super::pieces::Pieces;
 use super::{Endpoint, Kind};
@@ -27,28 +28,45 @@ impl Endpoint {
         context: Cookie,
         flags: u64,
     ) -> Result {
-        let note = Note {
+        // Each way out makes its own, so that the quick ones store none.
+        let note = |endpoint: &Self| Note {
             context,
             flags: abi::RECV | if from.tag.is_some() { abi::TAGGED } else { abi::MSG },
-            buf: data.single().map_or(0, |only| only.start.expose_provenance()),
+            buf: data.single().filter(|_| from.tag.is_none()).map_or(0, |only| only.start.expose_provenance()),
             len: data.len(),
             kind: Kind::Receive,
-            reports: self.rx.reports(flags),
+            reports: endpoint.rx.reports(flags),
         };
-        if flags & (abi::PEEK | abi::CLAIM | abi::DISCARD) != 0 {
-            return self.peek_or_claim(bound, from, data, note, flags);
+        let ordinary = flags & (abi::PEEK | abi::CLAIM | abi::DISCARD) == 0;
+        if let (Some((tag, ignore)), Some(only), Some(note)) = (from.tag, data.single(), note(self).pack())
+            && ordinary
+            && self.names_source(from)
+            && self.may_defer()
+        {
+            let source = self.peers.get(from.addr, &mut self.worker, bound)?;
+            self.deferred.push_back(Held { source, tag, ignore, start: only.start.expose_provenance(), note });
+            return Ok(());
+        }
+        self.post_deferred(bound);
+        if !ordinary {
+            return self.peek_or_claim(bound, from, data, note(self), flags);
         }
         let pattern = self.pattern(bound, from)?;
         if from.tag.is_none() && (flags & abi::MULTI_RECV != 0 || !self.lobby.is_empty()) {
-            return self.enter_lobby(bound, pattern, data, note, flags & abi::MULTI_RECV != 0);
+            return self.enter_lobby(bound, pattern, data, note(self), flags & abi::MULTI_RECV != 0);
         }
-        self.post_receive(bound, pattern, data, note, Extra::None)
+        self.post_receive(bound, pattern, data, note(self), Extra::None)
+    }
+
+    #[inline(always)]
+    fn names_source(&self, from: Incoming) -> bool {
+        self.directed && from.addr != abi::ADDR_UNSPEC
     }
 
     #[inline(always)]
     fn pattern(&mut self, bound: &Bound, from: Incoming) -> Result<Pattern> {
         let pattern = from.tag.map_or(Pattern::plain(), |(tag, ignore)| Pattern::tagged(Tag(tag)).mask(!ignore));
-        if self.directed && from.addr != abi::ADDR_UNSPEC {
+        if self.names_source(from) {
             return Ok(pattern.source(self.peers.get(from.addr, &mut self.worker, bound)?).patient());
         }
         self.peers.awaits_anyone = true;
@@ -64,11 +82,13 @@ impl Endpoint {
         note: Note,
         extra: Extra,
     ) -> Result {
+        let packed = note.pack();
         // SAFETY: the caller lends the buffers until the operation is over.
-        match (unsafe { self.worker.post_recv(selector, data.target(), self.ops.next()) }?, extra) {
+        match (unsafe { self.worker.post_recv(selector, data.target(), packed.unwrap_or(self.ops.next())) }?, extra) {
             (Posted::Done(completion), Extra::Part(buffer)) => self.finish_part(buffer, note, &completion, bound),
             (Posted::Done(completion), _) => self.report(&note, &completion, bound),
-            (Posted::Pending(request), extra) => self.ops.add(note, request, extra),
+            (Posted::Pending(_), _) if packed.is_some() => self.ops.receiving += 1,
+            (Posted::Pending(_), extra) => self.ops.add(note, extra),
         }
         Ok(())
     }

@@ -53,11 +53,12 @@ impl Endpoint {
         context: Cookie,
         flags: u64,
     ) -> Result {
-        let note = to.note(context, data.len(), self.tx.reports(flags));
+        let reports = self.tx.reports(flags);
         let peer = self.peers.get(to.addr, &mut self.worker, bound)?;
         if flags & (abi::INJECT | SYNCHRONOUS) != 0 {
-            return self.send_rarely(bound, (to, peer), data, note, flags);
+            return self.send_rarely(bound, (to, peer), data, to.note(context, data.len(), reports), flags);
         }
+        let note = to.note(context, data.len(), reports);
         self.post_send(bound, (to.addr, peer), to.options(), data.source(), note, Extra::None)
     }
 
@@ -89,17 +90,11 @@ impl Endpoint {
         note: Note,
         extra: Extra,
     ) -> Result {
+        self.has_sent = true;
         // SAFETY: the bytes are the caller's until the operation is over, or else `extra` holds them.
         match unsafe { self.worker.post_send(peer, options, data, self.ops.next()) } {
             Ok(Posted::Done(())) => self.succeed(&note, None, bound),
-            Ok(Posted::Pending(request)) => {
-                self.ops.add(note, request, extra);
-                self.peers.await_peer(addr);
-                if !note.reports {
-                    // Nobody will poll for this one, so it must not wait for company.
-                    self.worker.progress();
-                }
-            }
+            Ok(Posted::Pending(_)) => self.await_end(addr, note, extra),
             Err(error) => return Err(self.peers.refusal(addr, error, &mut self.worker)),
         }
         Ok(())
@@ -122,6 +117,7 @@ impl Endpoint {
         note: Note,
     ) -> Result {
         check_inject(note.len)?;
+        self.has_sent = true;
         if self.worker.is_refused_credit(peer) {
             return self.send_copy(bound, (to.addr, peer), to.options(), data, note);
         }

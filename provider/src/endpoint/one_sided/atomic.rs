@@ -122,7 +122,7 @@ impl Endpoint {
         let (key, next) = (RemoteKey::numbered(errand.key), self.ops.next());
         let word = key.at(errand.offset as usize);
         // SAFETY: the caller's promise, and the type has that width.
-        let request = unsafe {
+        unsafe {
             match len {
                 4 => self.worker.post_atomic(peer, word, operation::<u32>((datatype, op), operand, family)?, next),
                 _ => self.worker.post_atomic(peer, word, operation::<u64>((datatype, op), operand, family)?, next),
@@ -131,7 +131,7 @@ impl Endpoint {
         let (injects, reports) = errand.injects_and_reports(&self.tx);
         let extra = if injects && kind == Kind::Write { Extra::Copy(Vec::new()) } else { extra };
         let note = Note { context: errand.context, flags: abi::ATOMIC | flags, buf: 0, len, kind, reports };
-        self.await_answer(errand, note, request, extra);
+        self.await_end(errand.addr, note, extra);
         Ok(())
     }
 }

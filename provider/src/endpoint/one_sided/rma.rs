@@ -43,18 +43,9 @@ impl Endpoint {
         let note = Note { context: errand.context, flags: abi::RMA | flags, buf: 0, len, kind, reports };
         match posted.map_err(|error| self.peers.refusal(errand.addr, error, &mut self.worker))? {
             Posted::Done(()) => self.succeed(&note, None, bound),
-            Posted::Pending(request) => self.await_answer(errand, note, request, extra),
+            Posted::Pending(_) => self.await_end(errand.addr, note, extra),
         }
         Ok(())
-    }
-
-    pub(super) fn await_answer(&mut self, errand: Errand, note: Note, request: weftline::Request, extra: Extra) {
-        self.ops.add(note, request, extra);
-        self.peers.await_peer(errand.addr);
-        if !note.reports && self.counters[note.kind as usize].is_none() {
-            // Nobody will poll for this one, so it must not wait for company.
-            self.worker.progress();
-        }
     }
 }
 
