@@ -3,18 +3,12 @@
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::thread::{CpuSet, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 use weftline::{Job, Pattern, PeerId, Result, Tag, Worker};
+use weftline_benches::{median, pin};
 
 /// Tells a process which rank's job to do.
 const ROLE: &str = "WAITING_ROLE";
-
-fn pin(cpus: &[usize]) {
-    let mut set = CpuSet::new();
-    cpus.iter().for_each(|&cpu| set.set(cpu));
-    sched_setaffinity(None, &set).expect("CPUs 0 and 1 may be used");
-}
 
 /// Passes a token round the ring for a while, and returns the microseconds of a hop.
 fn ring(worker: &mut Worker, rank: usize, peers: &[PeerId], laps: usize) -> Result<f64> {
@@ -86,12 +80,6 @@ fn pair_in_threads(transport: &str) -> Result<f64> {
     })
 }
 
-fn median(figures: impl Iterator<Item = f64>) -> f64 {
-    let mut figures: Vec<f64> = figures.collect();
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
-
 fn main() -> Result<()> {
     if let Ok(role) = std::env::var(ROLE) {
         return play(&role);
@@ -101,7 +89,7 @@ fn main() -> Result<()> {
         let hop = median((0..5).map(|_| in_processes("ring", 8, transport)));
         println!("{transport}: 8 ranks on 2 cores pass a token in {hop:.1} us a hop (median of 5)");
         let ratio = |_| Ok(pair_in_threads(transport)? / in_processes("pair", 2, transport));
-        let ratio = median((0..21).map(ratio).collect::<Result<Vec<_>>>()?.into_iter());
+        let ratio = median((0..21).map(ratio).collect::<Result<Vec<_>>>()?);
         println!(
             "{transport}: a hop between two threads' workers takes {ratio:.2}x one between processes (median of 21 turns)"
         );

@@ -1,5 +1,8 @@
 //! Workloads that the benchmarks share.
 
+mod turns;
+
+pub use turns::{median, pin};
 use weftline_protocol::matching::{Filter, Key, PostedQueue, UnexpectedQueue};
 
 /// Entry `number` has a communicator of its own in the tag's upper half, so that just one entry fits each match.

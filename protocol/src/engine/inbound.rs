@@ -131,6 +131,14 @@ impl Engine {
         false
     }
 
+    /// As `refuse`, for a frame that there is no room to gather.
+    #[cold]
+    fn run_out_of_memory(&mut self, index: u32, len: usize) -> bool {
+        let what = format!("hold {len} bytes from {}", self.peers[index as usize]);
+        self.end(index, Error::system(what, rustix::io::Errno::NOMEM));
+        false
+    }
+
     #[inline(never)]
     fn on_frame(&mut self, at: usize, bytes: &[u8], rest: usize) -> bool {
         let index = self.lanes[at].peer;
@@ -163,7 +171,10 @@ impl Engine {
             Frame::Eager(_) if !stamp.kept && !connection.ledger.covers(credit::cost(len)) => {
                 return Err(OVERDRAWN.into());
             }
-            _ => Destination::Buffer(stamp, frame, self.pool.take(len)),
+            _ => match self.pool.take(len) {
+                Some(buffer) => Destination::Buffer(stamp, frame, buffer),
+                None => return Ok(self.run_out_of_memory(index, len)),
+            },
         };
         self.lanes[at].partial = Partial { left: len, destination };
         self.continue_frame(at, index, payload.len(), Some(payload))

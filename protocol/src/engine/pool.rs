@@ -8,7 +8,7 @@ const MAX_SPARE: usize = 8 << 20;
 pub enum Payload {
     Inline(u8, [u8; INLINE]),
     Pooled(Vec<u8>),
-    /// A caller's buffer, whose size fits no class.
+    /// A buffer whose size fits no class.
     Foreign(Box<[u8]>),
 }
 
@@ -47,11 +47,12 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// An empty buffer with room for `len` bytes, which is at most a frame's.
-    pub fn take(&mut self, len: usize) -> Vec<u8> {
+    /// An empty buffer with room for `len` bytes, which is at most a frame's, unless memory has run out.
+    pub fn take(&mut self, len: usize) -> Option<Vec<u8>> {
         let capacity = len.max(SMALLEST_CLASS).next_power_of_two();
         let reused = self.classes[capacity.ilog2() as usize].pop().inspect(|buffer| self.spare -= buffer.capacity());
-        reused.unwrap_or_else(|| Vec::with_capacity(capacity))
+        let mut buffer = reused.unwrap_or_default();
+        buffer.try_reserve_exact(capacity).is_ok().then_some(buffer)
     }
 
     /// Takes back what `take` gave.
@@ -72,11 +73,13 @@ impl Pool {
                 inline[..bytes.len()].copy_from_slice(bytes);
                 Payload::Inline(bytes.len() as u8, inline)
             }
-            Incoming::Lent(bytes) => {
-                let mut buffer = self.take(bytes.len());
-                buffer.extend_from_slice(bytes);
-                Payload::Pooled(buffer)
-            }
+            Incoming::Lent(bytes) => match self.take(bytes.len()) {
+                Some(mut buffer) => {
+                    buffer.extend_from_slice(bytes);
+                    Payload::Pooled(buffer)
+                }
+                None => Payload::Foreign(bytes.into()),
+            },
         }
     }
 

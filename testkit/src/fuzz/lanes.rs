@@ -44,7 +44,7 @@ impl Sink for Collector {
     }
     fn landing(&mut self, _: LaneId) -> Option<Region> {
         self.landing.resize(self.left.min(10_000), 0);
-        (self.left % 3 != 0).then(|| Region::host(self.landing.as_mut_ptr(), self.landing.len()))
+        (!self.left.is_multiple_of(3)).then(|| Region::host(self.landing.as_mut_ptr(), self.landing.len()))
     }
     unsafe fn landed(&mut self, lane: LaneId, len: usize) -> bool {
         let landing = std::mem::take(&mut self.landing);

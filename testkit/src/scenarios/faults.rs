@@ -1,11 +1,14 @@
 //! Peers that are killed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weftline::{ErrorKind, Pattern, PeerEvent, SendOptions, Tag};
 
 use super::{LARGE, scenarios};
 use crate::rank::{Rank, bytes};
+
+/// A death must be noticed by itself, and not as a silence of 30 seconds.
+const BEFORE_ANY_TIMEOUT: Duration = Duration::from_secs(25);
 
 scenarios! {
     3: a_killed_peer_ends_all_that_waits_on_it_and_nothing_else,
@@ -39,12 +42,14 @@ fn a_killed_peer_ends_all_that_waits_on_it_and_nothing_else(rank: &mut Rank) {
     ];
     rank.signal("posted");
     rank.compute_until("died-1");
+    let died = Instant::now();
     for request in waiting {
         let completion = rank.worker.wait(request).unwrap();
         let error = completion.result().unwrap_err();
         assert!(error.kind() == ErrorKind::PeerFailed && error.to_string().starts_with("peer 1 "), "{error}");
         assert!(completion.into_buffer().is_some());
     }
+    assert!(died.elapsed() < BEFORE_ANY_TIMEOUT);
     rank.expect(Pattern::tagged(Tag(1)).source(victim), 1, 500);
     assert_eq!(rank.worker.recv(Tag(2), &mut vec![0; LARGE]).unwrap_err().kind(), ErrorKind::PeerFailed);
     assert_eq!(rank.worker.send(victim, Tag(1), &[]).unwrap_err().kind(), ErrorKind::PeerFailed);
