@@ -19,10 +19,14 @@ const PIECE: usize = 64 << 20;
 /// How long to wait for more rails while a path is still being tried.
 const TO_JOIN: Duration = Duration::from_millis(600);
 
+const EXAMPLES: &str = "Examples:
+  weftline check -n 4
+  mpirun weftline check   # or mpiexec, or srun --mpi=pmi2
+  weftline check --rank 0 --ranks 2 --rendezvous /shared/job   # on one host
+  weftline check --rank 1 --ranks 2 --rendezvous /shared/job   # on the other";
+
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  weftline check -n 4\n  mpirun weftline check   # or mpiexec, or srun --mpi=pmi2\n  weftline check --rank 0 --ranks 2 --rendezvous /shared/job   # on one host\n  weftline check --rank 1 --ranks 2 --rendezvous /shared/job   # on the other"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Start this many ranks on this host [default: 2, unless this is a rank of a job]
     #[arg(short = 'n', value_name = "N", conflicts_with_all = ["rank", "ranks", "rendezvous"])]

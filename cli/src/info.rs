@@ -8,7 +8,12 @@ use weftline::{DeviceInfo, SettingInfo, TransportInfo};
 
 use crate::output;
 
+const EXAMPLES: &str = "Examples:
+  weftline info
+  WEFTLINE_TCP_IF_INCLUDE='ib*' weftline info    # what a setting leaves to use";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Print one JSON object
     #[arg(long)]

@@ -1,6 +1,7 @@
 //! The `weftline` command. It exits 0 on success, 1 on failure, and 2 on wrong usage or settings.
 
 mod check;
+mod completions;
 mod info;
 mod output;
 mod pattern;
@@ -12,9 +13,17 @@ use std::process::ExitCode;
 use clap::Parser;
 use weftline::ErrorKind;
 
+const EXAMPLES: &str = "Examples:
+  weftline info                  # what can be used on this host
+  weftline perf                  # how fast it is
+  mpirun weftline check          # whether a cluster works
+  weftline run -n 4 -- ./solver
+
+Settings are WEFTLINE_* variables; `weftline info` lists them.";
+
 /// Measure, inspect and test weftline's transports.
 #[derive(Parser)]
-#[command(name = "weftline", version, after_help = "Settings are WEFTLINE_* variables; `weftline info` lists them.")]
+#[command(name = "weftline", version, after_help = EXAMPLES)]
 enum Command {
     /// Measure latency, message rate and bandwidth between two processes
     Perf(perf::Arguments),
@@ -24,6 +33,8 @@ enum Command {
     Check(check::Arguments),
     /// Start local ranks of a program, and end them all when one fails
     Run(run::Arguments),
+    /// Print the script with which a shell completes this command
+    Completions(completions::Arguments),
 }
 
 /// Wrong usage that only shows once the command runs.
@@ -49,6 +60,7 @@ fn main() -> ExitCode {
         Command::Info(arguments) => info::main(&arguments),
         Command::Check(arguments) => check::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),
+        Command::Completions(arguments) => completions::main(&arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if error.is::<output::ReaderLeft>() {

@@ -33,6 +33,16 @@ pub fn verify(bytes: &[u8], len: usize, seed: u64) -> Result<()> {
     }
 }
 
+/// Reads one byte of each cache line of a buffer that was filled with `mark`.
+pub fn skim(bytes: &[u8], mark: u8) -> Result<()> {
+    let wrong = bytes.chunks(64).fold(0, |wrong, line| wrong | line[0] ^ mark);
+    if wrong == 0 {
+        Ok(())
+    } else {
+        bail!("a message of {} bytes arrived with other bytes than were sent", bytes.len())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -48,5 +58,13 @@ mod tests {
             assert!(verify(&bytes, 21, 5).unwrap_err().to_string().starts_with(&format!("byte {at} of 21")));
             bytes[at] ^= 1;
         }
+    }
+
+    #[test]
+    fn skimming_reads_the_last_line_too() {
+        let mut bytes = [3; 129];
+        skim(&bytes, 3).unwrap();
+        bytes[128] = 2;
+        assert!(skim(&bytes, 3).is_err());
     }
 }

@@ -1,26 +1,12 @@
 //! The command as a user runs it.
 
+mod common;
+
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
+use common::{objects, weftline};
 use serde_json::Value;
-
-/// Leading `NAME=value` words are settings.
-fn weftline(line: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_weftline"));
-    let (settings, arguments): (Vec<_>, Vec<_>) = line.split(' ').partition(|word| word.starts_with("WEFTLINE_"));
-    command
-        .env("WEFTLINE_TCP_IF_INCLUDE", "lo")
-        .envs(settings.iter().map(|word| word.split_once('=').unwrap()))
-        .args(arguments);
-    command
-}
-
-fn objects(line: &str) -> Vec<Value> {
-    let output = weftline(line).output().unwrap();
-    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
-    output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
-}
 
 #[test]
 fn perf_verifies_and_reports_each_transport_test_and_size() {
@@ -46,16 +32,27 @@ fn perf_verifies_and_reports_each_transport_test_and_size() {
 
 #[test]
 fn perf_verifies_every_test_in_every_thread_mode() {
-    let tests =
-        "tag-latency,tag-stream,am-latency,am-stream,put-latency,put-stream,get-latency,get-stream,fetch-add-latency";
+    let tests = "tag-latency,tag-stream,tag-exchange,tag-posted,tag-unexpected,\
+        am-latency,am-stream,put-latency,put-stream,get-latency,get-stream,fetch-add-latency";
     for (threads, mode) in [(1, "worker-each"), (3, "shared-worker"), (2, "worker-each"), (2, "context-each")] {
         let rows = objects(&format!(
             "perf --test {tests} --size 8,1100k --iterations 12 --threads {threads} --thread-mode {mode} --verify --json"
         ));
-        assert_eq!(rows.len(), 2 * (2 * 8 + 1));
+        assert_eq!(rows.len(), 2 * (2 * 11 + 1));
         assert!(
             rows.iter().all(|row| row["threads"] == threads && row["thread_mode"] == mode && row["verified"] == true)
         );
+    }
+}
+
+#[test]
+fn perf_checks_the_bytes_of_many_senders_and_of_windows_that_do_not_divide_the_count() {
+    let tests = "tag-fan-in,tag-exchange,tag-posted,tag-unexpected";
+    for (flag, field) in [("--verify", "verified"), ("--touch", "touched")] {
+        let rows =
+            objects(&format!("perf --test {tests} --size 0,70k --senders 3 --window 7 --iterations 20 {flag} --json"));
+        assert_eq!(rows.len(), 2 * 4 * 2);
+        assert!(rows.iter().all(|row| row[field] == true && row["window"] == 7) && rows[0]["senders"] == 3);
     }
 }
 
@@ -128,6 +125,15 @@ fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
         ("perf --iterations 0", 2, "--iterations"),
         ("perf --cpus 0", 2, "two numbers"),
         ("perf --cpus 0,99999", 2, "CPU 99999"),
+        ("perf --test put-stream --touch", 2, "not for put-stream"),
+        ("perf --test tag-fan-in --threads 2", 2, "neither --connect nor --threads"),
+        ("perf --plot curves.png", 2, "must end in .svg"),
+        ("perf --plot /no/such/curves.svg", 2, "there is no folder /no/such"),
+        ("perf --compare absent.json", 2, "--compare: cannot read absent.json"),
+        ("perf --load /dev/zero", 2, "longer than 16 MiB"),
+        ("perf --load samples/perf-1.json --size 8", 2, "cannot be used with"),
+        ("perf --test tag-stream --size 64GiB --window 100000", 1, "lower --size, --window or --threads"),
+        ("completions csh", 2, "bash"),
         ("perf --transport ib", 2, "there is no ib"),
         ("perf --connect nowhere", 2, "HOST:PORT"),
         ("check --rank 2 --ranks 2 --rendezvous .", 2, "the job has 2"),
@@ -153,4 +159,13 @@ fn run_gives_each_rank_its_place_and_ends_all_when_one_fails() {
     lines.sort();
     assert_eq!((lines.join(" ").as_str(), output.status.code()), ("0/3 1/3 2/3", Some(1)));
     assert!(String::from_utf8_lossy(&output.stderr).contains("rank 1 exited with status 7"));
+}
+
+#[test]
+fn bash_completes_jobs_flags_and_values() {
+    let script = String::from_utf8(weftline("completions bash").output().unwrap().stdout).unwrap();
+    let calls = r#"try() { COMP_WORDS=(weftline "$@") COMP_CWORD=$#; _weftline weftline "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
+        echo "${COMPREPLY[@]}"; }; try pe; try perf --pl; try perf --test put"#;
+    let output = Command::new("bash").arg("-c").arg(script + calls).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "perf\n--plot\nput-latency put-stream\n");
 }

@@ -1,7 +1,15 @@
 //! The few things that the timed loops do, on a worker of their own or on a shared one. All of it is safe API.
 
+use std::mem::take;
+
 use anyhow::{Context, Result};
-use weftline::{Atomic, Operation, Pattern, PeerId, RemoteKey, SendOptions, SharedWorker, Worker};
+use weftline::{Atomic, Operation, Pattern, PeerId, RemoteKey, SendOptions, SharedWorker, Tag, Worker};
+
+/// One tagged operation of a batch.
+pub enum Post<'a> {
+    Send(PeerId, Tag, &'a mut Vec<u8>),
+    Recv(Pattern, &'a mut Vec<u8>),
+}
 
 /// Operations on a batch of buffers are all posted before any is waited for.
 pub trait Link: Send {
@@ -11,6 +19,7 @@ pub trait Link: Send {
     fn recv(&mut self, pattern: Pattern, buffer: &mut Vec<u8>) -> Result<usize>;
     fn send_all(&mut self, to: PeerId, options: SendOptions<'_>, buffers: &mut [Vec<u8>]) -> Result<()>;
     fn recv_all(&mut self, pattern: Pattern, buffers: &mut [Vec<u8>]) -> Result<()>;
+    fn post_all<'a>(&mut self, posts: impl Iterator<Item = Post<'a>>) -> Result<()>;
     /// The buffers go side by side from the start of the memory; likewise for `get_all`.
     fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()>;
     fn get_all(&mut self, from: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()>;
@@ -87,6 +96,19 @@ impl Link for Worker {
     }
 
     #[inline(always)]
+    fn post_all<'a>(&mut self, mut posts: impl Iterator<Item = Post<'a>>) -> Result<()> {
+        Ok(self.scope(|scope| {
+            posts.try_for_each(
+                #[inline(always)]
+                |post| match post {
+                    Post::Send(to, tag, buffer) => scope.send(to, tag, &*buffer).map(drop),
+                    Post::Recv(pattern, buffer) => scope.recv(pattern, buffer).map(drop),
+                },
+            )
+        })?)
+    }
+
+    #[inline(always)]
     fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
         let mut numbered = buffers.iter().enumerate();
         Ok(self.scope(|scope| {
@@ -110,9 +132,13 @@ impl Link for Worker {
 
 /// Starts an operation on each buffer, with its offset, and then waits for each to come back.
 fn on_each(buffers: &mut [Vec<u8>], mut start: impl FnMut(usize, Vec<u8>) -> Operation) -> Result<()> {
-    let started: Vec<_> =
-        buffers.iter_mut().enumerate().map(|(at, buffer)| start(at * buffer.len(), std::mem::take(buffer))).collect();
-    for (buffer, operation) in buffers.iter_mut().zip(started) {
+    let numbered = buffers.iter_mut().enumerate();
+    wait_all(numbered.map(|(at, buffer)| (start(at * buffer.len(), take(buffer)), buffer)).collect())
+}
+
+/// Puts each operation's buffer back in its place.
+fn wait_all(started: Vec<(Operation, &mut Vec<u8>)>) -> Result<()> {
+    for (operation, buffer) in started {
         let completion = operation.wait();
         completion.result()?;
         *buffer = completion.into_vec().context("a buffer did not come back")?;
@@ -139,6 +165,14 @@ impl Link for SharedWorker {
 
     fn recv_all(&mut self, pattern: Pattern, buffers: &mut [Vec<u8>]) -> Result<()> {
         on_each(buffers, |_, buffer| SharedWorker::recv(self, pattern, buffer))
+    }
+
+    fn post_all<'a>(&mut self, posts: impl Iterator<Item = Post<'a>>) -> Result<()> {
+        let start = |post| match post {
+            Post::Send(to, tag, buffer) => (SharedWorker::send(self, to, tag, take(buffer)), buffer),
+            Post::Recv(pattern, buffer) => (SharedWorker::recv(self, pattern, take(buffer)), buffer),
+        };
+        wait_all(posts.map(start).collect())
     }
 
     fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {

@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hdrhistogram::Histogram;
 use weftline::{Access, ActiveMessage, Claim, HandlerId, Memory, Pattern, PeerId, RemoteKey, SendOptions, Tag};
 
-use super::link::Link;
-use super::trial::{NotConnected, Test, Trial};
+use super::link::{Link, Post};
+use super::trial::{Bytes, NotConnected, Test, Trial};
 use crate::pattern;
 
 /// One iteration in this many, at most, is timed by itself. It is prime, so as to meet every phase of a ring.
@@ -21,6 +21,8 @@ enum Topic {
     /// A key, a round's count, or an empty answer.
     Control,
     Data,
+    /// Places in a deep queue, which fill the lower bits.
+    Queue,
 }
 
 /// What the handler of active messages has seen.
@@ -51,7 +53,12 @@ pub struct Side<L> {
 }
 
 fn tag(thread: u16, topic: Topic) -> Tag {
-    Tag(u64::from(thread) << 8 | topic as u64)
+    Tag(u64::from(thread) << 40 | (topic as u64) << 32)
+}
+
+/// Each buffer with a tag of its own.
+fn queue(thread: u16, buffers: &mut [Vec<u8>]) -> impl DoubleEndedIterator<Item = (Tag, &mut Vec<u8>)> {
+    buffers.iter_mut().enumerate().map(move |(at, buffer)| (Tag(tag(thread, Topic::Queue).0 | at as u64), buffer))
 }
 
 /// Counts a payload that is here, having checked it if `verify` gives its size, and keeps one that is not.
@@ -76,16 +83,16 @@ impl<L: Link> Side<L> {
     pub fn new(mut link: L, thread: u16, address: &str, trial: &Trial, leads: bool) -> Result<Self> {
         let (address, inbox) = (address.parse()?, Arc::<Inbox>::default());
         let (peer, context) = link.with(|worker| {
-            worker.set_handler(HandlerId(thread), handler(inbox.clone(), trial.verify.then_some(trial.size)));
+            worker.set_handler(HandlerId(thread), handler(inbox.clone(), trial.verifies().then_some(trial.size)));
             (worker.add_peer(&address), worker.context().clone())
         });
         let window = trial.window();
-        let mut buffers: Vec<_> = (0..window.max(2)).map(|_| pattern::buffer(trial.size)).collect::<Result<_>>()?;
+        let mut buffers = trial.buffers(if trial.test == Test::TagExchange { 2 * window } else { window.max(2) })?;
         let memory =
             context.allocate(if trial.test.is_one_sided() { window * trial.size.max(8) } else { 0 }, Access::ALL)?;
         if matches!(trial.test, Test::GetLatency | Test::GetStream) {
             for at in 0..window {
-                pattern::fill(&mut buffers[0], at as u64);
+                trial.fill(at as u64, &mut buffers[..1]);
                 memory.write(at * trial.size, &buffers[0])?;
             }
         }
@@ -135,6 +142,10 @@ impl<L: Link> Side<L> {
             (Test::TagStream, true) => self.send_stream(count, |thread| tag(thread, Topic::Data).into())?,
             (Test::AmStream, true) => self.send_stream(count, |thread| SendOptions::active(HandlerId(thread), &[]))?,
             (Test::TagStream, false) => self.receive_stream(count)?,
+            (Test::TagExchange, _) => self.exchange(count)?,
+            (Test::TagPosted, _) => self.posted(count)?,
+            (Test::TagUnexpected, _) => self.unexpected(count)?,
+            (Test::TagFanIn, _) => bail!("tag-fan-in has no pairs"),
             (Test::AmStream, false) => self.await_active(self.first + count).and_then(|()| self.tell(0))?,
             (Test::PutStream, true) => self.put_stream(count)?,
             (Test::GetLatency, true) => self.repeat(count, |side, _| side.get(1))?,
@@ -192,19 +203,14 @@ impl<L: Link> Side<L> {
 
     #[inline(always)]
     fn fill(&mut self, first: u64, len: usize) {
-        if self.trial.verify {
-            (first..).zip(&mut self.buffers[..len]).for_each(|(number, buffer)| pattern::fill(buffer, number));
+        if self.trial.bytes != Bytes::Untouched {
+            self.trial.fill(first, &mut self.buffers[..len]);
         }
     }
 
-    /// Checks these buffers, and wipes them so that a transfer that does nothing shows.
     #[inline(always)]
     fn verify(&mut self, first: u64, buffers: std::ops::Range<usize>) -> Result<()> {
-        for (number, buffer) in (first..).zip(&mut self.buffers[if self.trial.verify { buffers } else { 0..0 }]) {
-            pattern::verify(buffer, self.trial.size, number)?;
-            buffer.fill(0);
-        }
-        Ok(())
+        if self.trial.bytes == Bytes::Untouched { Ok(()) } else { self.trial.check(first, &mut self.buffers[buffers]) }
     }
 
     #[inline(never)]
@@ -235,14 +241,14 @@ impl<L: Link> Side<L> {
                 let (number, claim) =
                     inbox.claims.lock().expect("no holder panics").pop_front().context("a claim is lost")?;
                 let len = link.with(|worker| worker.recv(claim, &mut *buffer))?.len;
-                if trial.verify {
+                if trial.verifies() {
                     pattern::verify(&buffer[..len], trial.size, number)?;
                 }
                 *fetched += 1;
             }
             Ok(inbox.handled.load(Ordering::Acquire) + *fetched >= total)
         })?;
-        if trial.verify { inbox.fault.lock().expect("no holder panics").take().map_or(Ok(()), Err) } else { Ok(()) }
+        if trial.verifies() { inbox.fault.lock().expect("no holder panics").take().map_or(Ok(()), Err) } else { Ok(()) }
     }
 
     /// Each side watches the last byte of its memory, as is usual for this test. The order in which one put's
@@ -262,7 +268,7 @@ impl<L: Link> Side<L> {
                 |link| link.with(weftline::Worker::progress),
                 |_| Ok(memory.read(last, &mut seen).map(|()| seen[0] == mark(number))?),
             )?;
-            let (start, buffer) = (side.trial.verify.then(Instant::now), &mut side.buffers[1][..last]);
+            let (start, buffer) = (side.trial.verifies().then(Instant::now), &mut side.buffers[1][..last]);
             while let Some(start) = start {
                 memory.read(0, buffer)?;
                 match pattern::verify(buffer, last, number) {
@@ -294,12 +300,70 @@ impl<L: Link> Side<L> {
         self.tell(0)
     }
 
+    /// The first window of buffers is sent, and the second received into.
+    #[inline(never)]
+    fn exchange(&mut self, count: u64) -> Result<()> {
+        let (peer, data, from_peer) = (self.peer, tag(self.thread, Topic::Data), self.pattern(Topic::Data));
+        let window = self.trial.window();
+        for (first, len) in self.batches(count) {
+            self.fill(first, len);
+            let (sent, received) = self.buffers.split_at_mut(window);
+            let receives = received[..len].iter_mut().map(|buffer| Post::Recv(from_peer, buffer));
+            self.link.post_all(receives.chain(sent[..len].iter_mut().map(|buffer| Post::Send(peer, data, buffer))))?;
+            self.verify(first, window..window + len)?;
+        }
+        if self.leads { self.hear().map(drop) } else { self.tell(0) }
+    }
+
+    /// The server posts a window of receives and says so. The leader sends their messages, last first.
+    #[inline(never)]
+    fn posted(&mut self, count: u64) -> Result<()> {
+        let (peer, control, mut ready) = (self.peer, tag(self.thread, Topic::Control), vec![0; 8]);
+        for (first, len) in self.batches(count) {
+            if self.leads {
+                self.fill(first, len);
+                self.hear()?;
+                let places = queue(self.thread, &mut self.buffers[..len]).rev();
+                self.link.post_all(places.map(|(tag, buffer)| Post::Send(peer, tag, buffer)))?;
+            } else {
+                let places = queue(self.thread, &mut self.buffers[..len]);
+                let receives = places.map(|(tag, buffer)| Post::Recv(Pattern::tagged(tag).source(peer), buffer));
+                self.link.post_all(receives.chain([Post::Send(peer, control, &mut ready)]))?;
+                self.verify(first, 0..len)?;
+            }
+        }
+        if self.leads { self.hear().map(drop) } else { self.tell(0) }
+    }
+
+    /// The leader sends a window of messages and says so. The server receives them, last first, and answers.
+    #[inline(never)]
+    fn unexpected(&mut self, count: u64) -> Result<()> {
+        let (peer, control, mut sent) = (self.peer, tag(self.thread, Topic::Control), vec![0; 8]);
+        for (first, len) in self.batches(count) {
+            if self.leads {
+                self.fill(first, len);
+                let places = queue(self.thread, &mut self.buffers[..len]);
+                let sends = places.map(|(tag, buffer)| Post::Send(peer, tag, buffer));
+                self.link.post_all(sends.chain([Post::Send(peer, control, &mut sent)]))?;
+                self.hear()?;
+            } else {
+                self.hear()?;
+                let places = queue(self.thread, &mut self.buffers[..len]).rev();
+                self.link
+                    .post_all(places.map(|(tag, buffer)| Post::Recv(Pattern::tagged(tag).source(peer), buffer)))?;
+                self.verify(first, 0..len)?;
+                self.tell(0)?;
+            }
+        }
+        Ok(())
+    }
+
     #[inline(never)]
     fn put_stream(&mut self, count: u64) -> Result<()> {
         for (first, len) in self.batches(count) {
             self.fill(first, len);
             self.link.put_all(self.peer, &self.key, &mut self.buffers[..len])?;
-            if self.trial.verify {
+            if self.trial.verifies() {
                 self.buffers.iter_mut().for_each(|buffer| buffer.fill(0));
                 self.link.get_all(self.peer, &self.key, &mut self.buffers[..len])?;
                 self.verify(first, 0..len)?;

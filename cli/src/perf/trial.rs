@@ -1,23 +1,19 @@
-//! One measurement: fresh workers, a warm-up, and a timed round. Each thread has a partner in the other process.
+//! What one measurement is: its test, its buffers and its workers.
 
-use std::sync::Barrier;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 use weftline::Worker;
 
-use super::control::Control;
-use super::link::Link;
-use super::side::Side;
+use crate::pattern;
 
-/// How long a round takes when no count is given.
-const ROUND_TIME: Duration = Duration::from_millis(200);
-/// A stream keeps at most this many messages in flight, and beyond two, at most this many bytes.
-const WINDOW: usize = 64;
-const WINDOW_BYTES: usize = 1 << 20;
+/// Unless told otherwise, a stream keeps at most this many messages in flight, and beyond two, this many bytes.
+const WINDOW: (usize, usize) = (64, 1 << 20);
+/// The same for a deep queue.
+const DEPTH: (usize, usize) = (4096, 16 << 20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -26,6 +22,14 @@ pub enum Test {
     TagLatency,
     /// Tagged messages one way, until the receiver has the last
     TagStream,
+    /// Tagged messages both ways at once
+    TagExchange,
+    /// Tagged messages from several processes to one, which names no source
+    TagFanIn,
+    /// A deep queue of receives, whose messages come last first
+    TagPosted,
+    /// A deep queue of messages, whose receives come last first
+    TagUnexpected,
     /// Ping-pong of active messages; half a round trip
     AmLatency,
     /// Active messages one way, until the handler has had the last
@@ -44,16 +48,18 @@ pub enum Test {
 
 impl Test {
     pub fn is_stream(self) -> bool {
-        matches!(self, Self::TagStream | Self::AmStream | Self::PutStream | Self::GetStream)
+        !matches!(
+            self,
+            Self::TagLatency | Self::AmLatency | Self::PutLatency | Self::GetLatency | Self::FetchAddLatency
+        )
     }
 
     pub fn is_one_sided(self) -> bool {
-        !matches!(self, Self::TagLatency | Self::TagStream | Self::AmLatency | Self::AmStream)
+        matches!(self, Self::PutLatency | Self::PutStream | Self::GetLatency | Self::GetStream | Self::FetchAddLatency)
     }
 
-    /// How many messages one iteration's time is shared among.
-    pub fn messages_each(self) -> u64 {
-        if matches!(self, Self::TagLatency | Self::AmLatency | Self::PutLatency) { 2 } else { 1 }
+    pub fn is_tagged(self) -> bool {
+        !self.is_one_sided() && !matches!(self, Self::AmLatency | Self::AmStream)
     }
 
     pub fn takes(self, size: usize) -> bool {
@@ -71,15 +77,31 @@ impl std::fmt::Display for Test {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ThreadMode {
     /// All threads use one worker
     SharedWorker,
     /// Each thread has a worker, on one context
+    #[default]
     WorkerEach,
     /// Each thread has a context
     ContextEach,
+}
+
+impl std::fmt::Display for ThreadMode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.to_possible_value().unwrap_or_default().get_name())
+    }
+}
+
+/// What the timed loop does with a message's bytes.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Bytes {
+    Untouched,
+    /// The sender writes them all, and the receiver reads each cache line.
+    Touched,
+    Verified,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -87,27 +109,68 @@ pub struct Trial {
     pub transport: String,
     pub test: Test,
     pub size: usize,
-    pub verify: bool,
+    pub bytes: Bytes,
+    pub window: Option<u32>,
+    pub senders: u16,
     pub threads: u16,
     pub thread_mode: ThreadMode,
 }
 
 impl Trial {
     pub fn window(&self) -> usize {
-        if self.test.is_stream() { (WINDOW_BYTES / self.size.max(1)).clamp(2, WINDOW) } else { 1 }
+        let (most, bytes) = if matches!(self.test, Test::TagPosted | Test::TagUnexpected) { DEPTH } else { WINDOW };
+        let usual = (bytes / self.size.max(1)).clamp(2, most);
+        if self.test.is_stream() { self.window.map_or(usual, |asked| asked as usize) } else { 1 }
+    }
+
+    /// How many messages one iteration's time is shared among.
+    pub fn messages_each(&self) -> u16 {
+        match self.test {
+            Test::TagLatency | Test::AmLatency | Test::PutLatency | Test::TagExchange => 2,
+            Test::TagFanIn => self.senders,
+            _ => 1,
+        }
+    }
+
+    /// How many processes take part besides the leader.
+    pub fn servers(&self) -> usize {
+        if self.test == Test::TagFanIn { self.senders.into() } else { 1 }
+    }
+
+    pub fn verifies(&self) -> bool {
+        self.bytes == Bytes::Verified
+    }
+
+    pub fn buffers(&self, count: usize) -> Result<Vec<Vec<u8>>> {
+        // Each allocation might succeed, and the kernel then kill some process for their sum.
+        let all = count as u128 * self.size as u128 * u128::from(self.threads);
+        let fits = all * (1 + self.servers() as u128) <= host_memory();
+        ensure!(fits, "cannot allocate {all} bytes of buffers in each process; lower --size, --window or --threads");
+        (0..count).map(|_| pattern::buffer(self.size)).collect()
+    }
+
+    /// Writes the messages that are numbered from `first`.
+    pub fn fill(&self, first: u64, buffers: &mut [Vec<u8>]) {
+        for (number, buffer) in (first..).zip(buffers) {
+            if self.verifies() { pattern::fill(buffer, number) } else { buffer.fill(number as u8) }
+        }
+    }
+
+    /// Reads them. Verified ones are wiped, so that a transfer that does nothing shows.
+    pub fn check(&self, first: u64, buffers: &mut [Vec<u8>]) -> Result<()> {
+        (first..).zip(buffers).try_for_each(|(number, buffer)| match self.verifies() {
+            true => pattern::verify(buffer, self.size, number).map(|()| buffer.fill(0)),
+            false => pattern::skim(buffer, number as u8),
+        })
     }
 
     /// A worker for each thread, or the one that they share.
-    fn open(&self) -> Result<Vec<Worker>> {
+    pub fn open(&self) -> Result<Vec<Worker>> {
         // The transport is opened alone, since another may take its place, but only if the user's list allows it.
-        let listed = weftline::context()?.settings().iter().any(|setting| {
-            setting.name == "WEFTLINE_TRANSPORTS"
-                && weftline_core::settings::list(&setting.value.to_lowercase())
-                    .any(|name| name == "all" || name == self.transport)
-        });
-        if !listed {
-            return Err(anyhow!("{} cannot be used: WEFTLINE_TRANSPORTS leaves it out", self.transport));
-        }
+        let list = std::env::var("WEFTLINE_TRANSPORTS").unwrap_or_default().to_lowercase();
+        let mut names = weftline_core::settings::list(&list).peekable();
+        let listed = names.peek().is_none() || names.any(|name| name == "all" || name == self.transport);
+        ensure!(listed, "{} cannot be used: WEFTLINE_TRANSPORTS leaves it out", self.transport);
         let context = || weftline::builder().set("WEFTLINE_TRANSPORTS", &self.transport).build();
         let common = context()?;
         let worker =
@@ -116,6 +179,12 @@ impl Trial {
             .map(worker)
             .collect::<Result<_, _>>()?)
     }
+}
+
+fn host_memory() -> u128 {
+    // SAFETY: the call takes no pointer. Its failure, -1, reads as plenty.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as u64;
+    u128::from(pages) * rustix::param::page_size() as u128
 }
 
 pub struct Measured {
@@ -135,103 +204,4 @@ impl std::fmt::Display for NotConnected {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("not connected")
     }
-}
-
-/// Runs `work` on each item, on a thread each if there are several.
-fn side_by_side<I: Send, T: Send>(
-    items: impl IntoIterator<Item = I>,
-    work: impl Fn(I) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    let items: Vec<I> = items.into_iter().collect();
-    if items.len() == 1 {
-        return items.into_iter().map(work).collect();
-    }
-    std::thread::scope(|scope| {
-        let start =
-            |item| std::thread::Builder::new().spawn_scoped(scope, || work(item)).context("cannot start a thread");
-        let threads: Vec<_> = items.into_iter().map(start).collect::<Result<_>>()?;
-        threads.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?).collect()
-    })
-}
-
-/// Leads a round of `count` iterations on every side, and returns its time.
-fn round<L: Link>(sides: &mut [Side<L>], count: u64) -> Result<Duration> {
-    let barrier = Barrier::new(sides.len());
-    let spans = side_by_side(sides, |side| {
-        let announced = side.announce(count);
-        barrier.wait();
-        let start = Instant::now();
-        announced.and_then(|()| side.run(count)).map(|()| (start, Instant::now()))
-    })?;
-    let (start, end) = spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).context("there is no thread")?;
-    Ok(end - start)
-}
-
-/// How many iterations take `ROUND_TIME`.
-fn calibrate<L: Link>(sides: &mut [Side<L>]) -> Result<u64> {
-    let mut count = 2;
-    loop {
-        let time = round(sides, count)?;
-        if time >= ROUND_TIME / 16 {
-            return Ok(((count as f64 * ROUND_TIME.div_duration_f64(time)) as u64).max(4));
-        }
-        count *= 3;
-    }
-}
-
-/// What this process does in a trial: lead it, perhaps with a given count, or serve.
-#[derive(Clone, Copy)]
-enum Role {
-    Lead(Option<u64>),
-    Serve,
-}
-
-fn play<L: Link>(links: Vec<L>, addresses: &[String], trial: &Trial, role: Role) -> Result<Option<Measured>> {
-    anyhow::ensure!(!addresses.is_empty(), "the other process has no worker");
-    let seats = (0..).zip(links).zip(addresses.iter().cycle());
-    let mut sides = side_by_side(seats, |((thread, link), address)| {
-        Side::new(link, thread, address, trial, matches!(role, Role::Lead(_)))
-    })?;
-    let Role::Lead(iterations) = role else {
-        return side_by_side(sides, |mut side| side.follow()).map(|_| None);
-    };
-    let iterations = iterations.map_or_else(|| calibrate(&mut sides), Ok)?;
-    round(&mut sides, iterations.div_ceil(10))?;
-    let (time, mut samples) = (round(&mut sides, iterations)?, Histogram::new(3)?);
-    sides.iter().try_for_each(|side| samples.add(&side.samples))?;
-    side_by_side(sides, |mut side| side.announce(0))?;
-    Ok(Some(Measured { iterations, time, samples }))
-}
-
-fn play_with(mut workers: Vec<Worker>, addresses: &[String], trial: &Trial, role: Role) -> Result<Option<Measured>> {
-    match workers.pop_if(|_| trial.thread_mode == ThreadMode::SharedWorker) {
-        Some(worker) => play(vec![worker.into_shared()?; trial.threads.into()], addresses, trial, role),
-        None => play(workers, addresses, trial, role),
-    }
-}
-
-fn addresses(workers: &[Worker]) -> Vec<String> {
-    workers.iter().map(|worker| worker.address().to_string()).collect()
-}
-
-pub fn lead(control: &mut Control, trial: &Trial, iterations: Option<u64>) -> Result<Measured> {
-    let workers = trial.open()?;
-    control.send(&(trial, addresses(&workers)))?;
-    let answer: Result<Vec<String>, String> = control.receive()?.context("the other process has gone")?;
-    let theirs = answer.map_err(|why| anyhow!("the other process: {why}").context(NotConnected))?;
-    play_with(workers, &theirs, trial, Role::Lead(iterations))?.context("nothing was measured")
-}
-
-/// Serves trials until the leader hangs up.
-pub fn serve(control: &mut Control) -> Result<()> {
-    while let Some((trial, theirs)) = control.receive::<(Trial, Vec<String>)>()? {
-        let workers = trial.open();
-        control.send(&workers.as_deref().map(addresses).map_err(|why| format!("{why:#}")))?;
-        match workers.map(|workers| play_with(workers, &theirs, &trial, Role::Serve)) {
-            Ok(Err(error)) if !error.is::<NotConnected>() => return Err(error.context("the serving process")),
-            // The leader has been told, or finds the same.
-            _ => {}
-        }
-    }
-    Ok(())
 }
