@@ -1,0 +1,89 @@
+"""What is raced, and what each row is to reach."""
+
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+KIB, MIB = 1 << 10, 1 << 20
+SENDERS = 4
+
+
+class Row(NamedTuple):
+    transport: str
+    test: str
+    size: int
+    touch: bool = False
+
+    @property
+    def curve(self) -> str:
+        return f"{self.transport}/{self.test}{'+touch' * self.touch}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.curve}/{self.size}"
+
+    @property
+    def window(self) -> int:
+        """The defaults of `weftline perf`."""
+        most, room = (4096, 16 * MIB) if self.test in ("tag-posted", "tag-unexpected") else (64, MIB)
+        return 1 if self.test.endswith("latency") else max(2, min(most, room // self.size))
+
+    @property
+    def messages_each(self) -> int:
+        """How many messages share the time of one iteration."""
+        twice = self.test in ("tag-latency", "am-latency", "put-latency", "tag-exchange")
+        return SENDERS if self.test == "tag-fan-in" else 2 if twice else 1
+
+    def fits(self, wanted: str) -> bool:
+        """`wanted` is a name, the first parts of one, or a glob."""
+        return fnmatch(self.name, wanted) or fnmatch(self.name, wanted.rstrip("/") + "/*")
+
+
+# The least ratio of ucx_perftest's time to ours.
+PERFTEST_TARGETS = {
+    Row("shm", "tag-latency", 8): 1.2,
+    Row("shm", "tag-latency", 4 * KIB): 1.1,
+    Row("shm", "tag-stream", 8): 2.0,
+    Row("shm", "tag-stream", 256): 1.5,
+    Row("shm", "tag-stream", 64 * KIB): 1.3,
+    Row("shm", "tag-stream", MIB): 1.5,
+    Row("shm", "am-latency", 8): 1.2,
+    Row("shm", "am-stream", 8): 2.0,
+    Row("shm", "put-latency", 8): 1.0,
+    Row("shm", "put-stream", 8): 1.2,
+    Row("tcp", "tag-latency", 8): 1.1,
+    Row("tcp", "tag-stream", 8): 10.0,
+    Row("tcp", "tag-stream", 64 * KIB): 1.2,
+    Row("tcp", "tag-stream", MIB): 1.1,
+    Row("tcp", "put-stream", 8): 10.0,
+    Row("tcp", "get-latency", 8): 1.1,
+    Row("tcp", "fetch-add-latency", 8): 1.1,
+}
+# The figure of floor.c that bounds a row, and the least share of that speed.
+LIMITS: dict[Row, tuple[str, float | None]] = {
+    Row("shm", "tag-latency", 8): ("shm_ring_latency_us", 1 / 1.3),
+    Row("shm", "tag-stream", 8): ("shm_ring_mmsg_per_s", None),
+    Row("shm", "tag-stream", MIB): ("both_sides_copy_gb_per_s", 0.9),
+    Row("tcp", "tag-latency", 8): ("tcp_latency_us", 1 / 1.1),
+    Row("tcp", "tag-stream", MIB): ("tcp_gb_per_s", 0.9),
+}
+
+# Each transport's curve has a size on either side of each of its protocol switches.
+COMMON = [8, 64, 256, KIB, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 36 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 64 * MIB]
+CURVES = {
+    "shm": sorted([*COMMON, 896, 5 * KIB, 128 * KIB, 16 * MIB]),
+    "tcp": sorted([*COMMON, 7 * KIB, 14 * KIB, 128 * KIB, 1152 * KIB]),
+}
+PATTERNS = [
+    ("tag-latency", True, [4 * KIB, 32 * KIB, 64 * KIB, MIB]),
+    ("tag-stream", True, [256, 4 * KIB, 32 * KIB, 64 * KIB, MIB]),
+    ("tag-exchange", False, [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB]),
+    ("tag-fan-in", False, [8, 4 * KIB, 256 * KIB]),
+    ("tag-posted", False, [8, KIB]),
+    ("tag-unexpected", False, [8, KIB]),
+]
+ROWS = [
+    Row(transport, test, size, touch)
+    for transport, curve in CURVES.items()
+    for test, touch, sizes in [("tag-latency", False, curve), ("tag-stream", False, curve), *PATTERNS]
+    for size in sizes
+] + [row for row in PERFTEST_TARGETS if not row.test.startswith("tag")]
