@@ -54,8 +54,11 @@ fn serve(mut worker: Worker) -> Result<()> {
             }
         }
         while let Some(event) = worker.next_event() {
-            if let PeerEvent::Failed(_, error) = event {
+            if let PeerEvent::Failed(_, error) = &event {
                 eprintln!("{error}");
+            }
+            if let PeerEvent::Closed(client) | PeerEvent::Failed(client, _) = event {
+                worker.endpoint(client)?.forget();
             }
         }
     }
