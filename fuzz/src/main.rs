@@ -12,4 +12,6 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| {
     found.unwrap_or_else(|| panic!("FUZZ_TARGET must be one of {:?}", TARGETS.map(|target| target.0))).1
 });
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = TARGET(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    TARGET(bytes);
+});
