@@ -61,6 +61,9 @@ impl Sink for Collector {
 
 static FILLER: LazyLock<Vec<u8>> = LazyLock::new(|| crate::bytes(1, 1 << 17));
 
+/// The bits of a prefix's last byte that count padding.
+const PADDING: u8 = 0x7F;
+
 /// However a stream is cut into reads, it gives the frames that a plain reading of the whole of it gives.
 pub fn prefixes(bytes: &[u8]) -> bool {
     let (mut input, mut stream) = (Input::new(bytes), Vec::new());
@@ -71,7 +74,7 @@ pub fn prefixes(bytes: &[u8]) -> bool {
             stream.extend(input.bytes(10));
         } else {
             stream.extend((u32::from(len) | u32::from(padding) << 24).to_le_bytes());
-            stream.extend(&FILLER[stream.len() % 1000..][..usize::from(len) + usize::from(padding)]);
+            stream.extend(&FILLER[stream.len() % 1000..][..usize::from(len) + usize::from(padding & PADDING)]);
         }
     }
     let (mut rest, mut sink) = (&stream[..], Collector::default());
@@ -81,7 +84,7 @@ pub fn prefixes(bytes: &[u8]) -> bool {
     while let Some((&[low, middle, high, padding], tail)) = rest.split_first_chunk() {
         let len = u32::from_le_bytes([low, middle, high, 0]) as usize;
         kind = if len > MAX_FRAME { ErrorKind::Protocol } else { kind };
-        match tail.get(padding.into()..) {
+        match tail.get((padding & PADDING).into()..) {
             Some(tail) if len <= MAX_FRAME && tail.len() >= len.min(WHOLE_FRAME) => rest = tail,
             _ => break,
         }
