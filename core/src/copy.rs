@@ -1,5 +1,8 @@
 //! Copying to and from a transport's buffers.
 
+/// From this length on, it matters how bytes are copied.
+pub const LONG: usize = 2048;
+
 /// Starts to fetch the cache line of `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch_for_write(address: *const u8) {
@@ -41,6 +44,21 @@ pub fn kernel_copies_slowly(from: u64, to: u64) -> bool {
     affected && (1..32).contains(&(to.wrapping_sub(from) % 4096))
 }
 
+/// As [`copy`], to lines that another core has lately read.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline]
+pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= LONG && x86::has_quick_strings(from, to) {
+        // SAFETY: the caller's promise.
+        return unsafe { x86::by_string(from, to, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy(from, to, len) }
+}
+
 /// `memcpy`, without the call for up to 32 bytes.
 ///
 /// # Safety
@@ -61,15 +79,15 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         0 => {}
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the caller's promise.
-        2048.. => unsafe { x86::copy_long(from, to, len) },
+        LONG.. => unsafe { x86::copy_long(from, to, len) },
         // SAFETY: the caller's promise.
         _ => unsafe { std::ptr::copy_nonoverlapping(from, to, len) },
     }
 }
 
-/// From 2 KiB on, the C library copies with `rep movsb`. On AMD's processors a vector loop is a tenth faster
-/// on lines that another core holds, and twenty times faster when the target lies 1 to 31 bytes after the
-/// source, modulo a page.
+/// On AMD's processors the C library's choice between `rep movsb` and a vector loop is often the worse one. The first
+/// takes whole lines from another core without reading them, which is a third faster. The second starts sooner, and is
+/// twenty times faster when the target lies 1 to 31 bytes after the source, modulo a page.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_storeu_si256};
@@ -79,13 +97,38 @@ mod x86 {
     pub static PREFERS_VECTORS: LazyLock<bool> =
         LazyLock::new(|| is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx"));
 
+    /// Up to here, the sooner start counts for more.
+    const SHORT_FOR_STRINGS: usize = (8 << 10) + 64;
+
+    #[inline]
+    pub fn has_quick_strings(from: *const u8, to: *mut u8) -> bool {
+        *PREFERS_VECTORS && is_x86_feature_detected!("ermsb") && !super::kernel_copies_slowly(from as u64, to as u64)
+    }
+
+    /// # Safety
+    /// As for `ptr::copy_nonoverlapping`.
+    #[inline]
+    pub unsafe fn by_string(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise. Its stores may pass each other, but no later store passes them.
+        unsafe {
+            std::arch::asm!(
+                "rep movsb", inout("rcx") len => _, inout("rsi") from => _, inout("rdi") to => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+
     /// # Safety
     /// As for `ptr::copy_nonoverlapping`, with at least 32 bytes.
     #[inline(never)]
     pub unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's promise, and AVX was detected.
         unsafe {
-            if *PREFERS_VECTORS { by_vectors(from, to, len) } else { std::ptr::copy_nonoverlapping(from, to, len) }
+            match *PREFERS_VECTORS {
+                true if len > SHORT_FOR_STRINGS && has_quick_strings(from, to) => by_string(from, to, len),
+                true => by_vectors(from, to, len),
+                false => std::ptr::copy_nonoverlapping(from, to, len),
+            }
         }
     }
 
@@ -118,12 +161,14 @@ mod x86 {
 mod tests {
     #[test]
     fn every_length_and_alignment_copies_just_its_bytes() {
-        let source: Vec<u8> = (0..2200u32).map(|at| (at % 251) as u8 + 1).collect();
-        for (len, shift) in (0..70).chain(2040..2120).flat_map(|len| (0..33).map(move |shift| (len, shift))) {
-            let (mut target, mut expected) = (vec![0; 2200], vec![0; 2200]);
+        let source: Vec<u8> = (0..8400u32).map(|at| (at % 251) as u8 + 1).collect();
+        let cases = (0..70).chain(2040..2120).chain(8250..8260).flat_map(|len| (0..66).map(move |shift| (len, shift)));
+        for (len, shift) in cases {
+            let (mut target, mut expected) = (vec![0; 8400], vec![0; 8400]);
             expected[shift..][..len].copy_from_slice(&source[1..][..len]);
+            let copy = if shift < 33 { super::copy } else { super::overwrite };
             // SAFETY: both vectors are long enough.
-            unsafe { super::copy(source[1..].as_ptr(), target[shift..].as_mut_ptr(), len) };
+            unsafe { copy(source[1..].as_ptr(), target[shift..].as_mut_ptr(), len) };
             assert_eq!(target, expected, "{len} bytes at {shift}");
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-pub use crate::copy::{copy, kernel_copies_slowly, prefetch_for_copy, prefetch_for_write};
+pub use crate::copy::{LONG, copy, kernel_copies_slowly, overwrite, prefetch_for_copy, prefetch_for_write};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a region's bytes live.

@@ -292,7 +292,10 @@ impl Board {
 /// What a step of a fetch did.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Step {
-    Copied,
+    Copied {
+        len: usize,
+        time: Duration,
+    },
     /// The sender holds a chunk.
     Waiting,
     Ended {
@@ -351,10 +354,11 @@ impl Job {
     fn copy(&mut self) -> Step {
         let offset = self.front * self.chunks.len;
         let (source, target) = (self.source.wrapping_add(offset as u64), self.target.part(offset, self.chunks.len));
+        let start = Instant::now();
         // SAFETY: the caller of `Port::fetch` keeps the target valid until the job has ended.
         self.whole = unsafe { read(self.pid, source, target, self.witness) }.is_ok();
         self.front += 1;
-        Step::Copied
+        Step::Copied { len: target.len, time: start.elapsed() }
     }
 
     /// Gives the fetch up. It still ends only once the sender holds no chunk.

@@ -19,11 +19,12 @@ use std::time::Instant;
 
 use rustix::net::SendFlags;
 use weftline_core::Activity;
-use weftline_core::memory::{Region, copy, prefetch_for_copy, prefetch_for_write};
+use weftline_core::memory::{Region, copy, overwrite, prefetch_for_copy, prefetch_for_write};
 use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
 
 use crate::bell::Bell;
 use crate::copy::{BOARD_COUNT, Neighbour};
+use crate::pace::Pace;
 use crate::ring::{Consumer, Damaged, HEADER, Kind, LINE, Memory, Producer, Record, Shape};
 
 const POLLED: usize = 256;
@@ -42,6 +43,8 @@ pub const EAGER_LIMIT: usize = 32 << 10;
 const NARROW_FRAME: usize = 1 << 10;
 /// The ring fetches the lines of shorter records by itself.
 const LONG_RECORD: usize = 1 << 10;
+/// On the wide ring a lent frame of up to this is one record, as pieces would cost more than they overlap.
+const WHOLE_UP_TO: usize = (8 << 10) + LINE;
 /// Records that one poll takes from one lane.
 const BATCH: usize = 64;
 /// Looks, with a pause each, that take about a microsecond.
@@ -131,6 +134,7 @@ pub struct Lane {
     pub sent: Activity,
     pub received: Activity,
     pub lost: bool,
+    pub pace: Pace,
 }
 
 impl Lane {
@@ -156,6 +160,7 @@ impl Lane {
             sent: Activity::new(now),
             received: Activity::new(now),
             lost: false,
+            pace: Pace::default(),
         }
     }
 
@@ -253,13 +258,23 @@ impl Lane {
     /// # Safety
     /// As for `Port::lend`.
     pub unsafe fn lend(&mut self, head: &[u8], body: Region, spare_wide: &mut usize) -> Outcome {
+        if self.width == Width::Wide && head.len() + body.len <= WHOLE_UP_TO {
+            let prepared = self.replied_at == self.producers[0].next_offset();
+            let Some(room) = self.reserve(head.len() + body.len, spare_wide) else { return Outcome::Full };
+            let (start, rest) = room.split_at_mut(head.len());
+            start.copy_from_slice(head);
+            // SAFETY: the caller lends the body.
+            unsafe { (if prepared { copy } else { overwrite })(body.start, rest.as_mut_ptr(), body.len) };
+            self.commit(head.len() + body.len);
+            return Outcome::Sent;
+        }
         let first = body.part(0, self.piece(body.len) - 8 - head.len());
         let (rest, len) = (body.part(first.len, usize::MAX), 8 + head.len() + first.len);
         let Some(room) = self.reserve(len, spare_wide) else { return Outcome::Full };
         room[..8].copy_from_slice(&(rest.len as u64).to_le_bytes());
         room[8..8 + head.len()].copy_from_slice(head);
         // SAFETY: the caller lends the body.
-        unsafe { copy(first.start, room[8 + head.len()..].as_mut_ptr(), first.len) };
+        unsafe { overwrite(first.start, room[8 + head.len()..].as_mut_ptr(), first.len) };
         self.publish(Kind::First, len);
         self.backlog = Some(Backlog { left: rest, copy: None });
         self.push(spare_wide);
@@ -276,7 +291,7 @@ impl Lane {
             let next = left.part(0, if left.len < piece + piece / 4 { left.len } else { piece });
             let Some(room) = self.reserve(next.len, spare_wide) else { break };
             // SAFETY: a backlog is lent until it is flushed, or else lies in `kept`.
-            unsafe { copy(next.start, room.as_mut_ptr(), next.len) };
+            unsafe { overwrite(next.start, room.as_mut_ptr(), next.len) };
             self.publish(Kind::More, next.len);
             left = left.part(next.len, usize::MAX);
         }
@@ -400,6 +415,8 @@ impl Lane {
     #[inline(never)]
     fn read_other(&mut self, sink: &mut dyn Sink) -> Result<bool, Damaged> {
         let Some(record) = self.consumers[0].peek(&*self.inbox).transpose()? else { return Ok(false) };
+        let wide = self.consumers[0].size() == WIDE.size;
+        let timed = (record.kind == Kind::More).then(|| self.pace.begin_piece(wide, Instant::now)).flatten();
         let bytes = self.payload(&record);
         let go_on = match record.kind {
             Kind::Whole => sink.frame(self.id, bytes, 0),
@@ -410,6 +427,9 @@ impl Lane {
             Kind::More => sink.more(self.id, bytes),
             Kind::Switch | Kind::Pad => true,
         };
+        if let Some(start) = timed.filter(|_| record.len > WHOLE_UP_TO) {
+            self.pace.note_piece(record.len, start.elapsed());
+        }
         self.consume(&record);
         Ok(go_on)
     }

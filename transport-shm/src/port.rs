@@ -184,7 +184,10 @@ impl ShmPort {
         let (mut at, mut moved) = (0, false);
         while let Some(fetch) = self.fetches.get_mut(at) {
             match fetch.job.step() {
-                Step::Copied => return true,
+                Step::Copied { len, time } => {
+                    fetch.slot.inspect(|&slot| self.lanes[slot].pace.note_direct(len, time));
+                    return true;
+                }
                 Step::Waiting => at += 1,
                 Step::Ended { whole } => {
                     if let Some(Ok(neighbour)) = fetch.slot.map(|slot| &mut self.lanes[slot].neighbour) {
@@ -218,7 +221,7 @@ impl ShmPort {
         let slot = self.lanes.insert(lane);
         let lane = &mut self.lanes[slot];
         let path = match &lane.neighbour {
-            Ok(_) => "rings, and direct copies for large messages".into(),
+            Ok(_) => "rings, and direct copies for large messages while those are faster".into(),
             Err(why) => format!("rings alone ({why})"),
         };
         self.peers.insert(slot, peer.id());
@@ -321,6 +324,9 @@ impl Port for ShmPort {
 
     unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
         let lane = &mut self.lanes[slot];
+        if lane.neighbour.is_ok() && lane.pace.prefers_ring(Instant::now()) {
+            return Fetch::Declined;
+        }
         let begun = lane
             .neighbour
             .as_mut()

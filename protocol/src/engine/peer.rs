@@ -58,6 +58,8 @@ pub struct Connection {
     pub ledger: Ledger,
     pub next_out: u32,
     pub next_in: u32,
+    /// What `next_in` was at the last long send on the express lane.
+    pub answered: u32,
     pub lanes: Vec<usize>,
     /// The lane of the ordered frames.
     pub primary: Option<usize>,

@@ -1,6 +1,6 @@
 //! Posting a send, and choosing its protocol when it reaches the head of its peer's queue.
 
-use weftline_core::memory::{Access, Region, copy};
+use weftline_core::memory::{Access, LONG, Region, copy, overwrite};
 use weftline_core::transport::{LaneInfo, Outcome, Urgency, WHOLE_FRAME};
 use weftline_core::{Error, ErrorKind, Result};
 
@@ -75,7 +75,14 @@ impl Engine {
         // SAFETY: the caller lends `data`, and the reserved room is the port's own memory.
         unsafe {
             copy(header.as_ptr(), payload.as_mut_ptr(), header.len());
-            copy(data.start, payload.as_mut_ptr().add(header.len()), data.len);
+            let target = payload.as_mut_ptr().add(header.len());
+            // In a conversation the port has used the wait to take the lines from the peer's core. In a stream it has not.
+            if data.len >= LONG && std::mem::replace(&mut connection.answered, connection.next_in) == connection.next_in
+            {
+                overwrite(data.start, target, data.len);
+            } else {
+                copy(data.start, target, data.len);
+            }
         }
         let outcome = port.commit(express.slot, len, urgency);
         connection.next_out = connection.next_out.wrapping_add(1);
@@ -96,6 +103,9 @@ impl Engine {
         (mut outcome, urgency): (Outcome, Urgency),
     ) -> Result<Begun<()>> {
         if outcome == Outcome::Full {
+            outcome = self.send_lent(ports, to, &options, &data);
+        }
+        if outcome == Outcome::Full {
             outcome = self.send_kept(ports, to, &options, &data, urgency);
         }
         let options = match outcome {
@@ -109,6 +119,33 @@ impl Engine {
             _ => self.enqueue(ports, to.index, id, urgency),
         }
         Ok(Begun::Pending(id))
+    }
+
+    /// The common case for an eager message that is too long to be written in place.
+    #[inline(always)]
+    fn send_lent(&mut self, ports: &mut Ports, to: PeerId, options: &SendOptions, data: &Data) -> Outcome {
+        let is_clear = |peer: &&mut Peer| peer.id == to && peer.queue.is_empty() && peer.sending < MAX_UNFINISHED_SENDS;
+        let (Some(peer), Some(body)) = (self.peers.get_mut(to.index as usize).filter(is_clear), data.contiguous())
+        else {
+            return Outcome::Full;
+        };
+        let connection = &mut peer.connection;
+        let Some(lane) = connection.primary.filter(|_| connection.express.below != 0) else { return Outcome::Full };
+        let (lane, simple) = (&mut self.lanes[lane], !options.synchronous && options.header.is_empty());
+        let fits = (lane.info.lend_from..=lane.info.eager_limit).contains(&body.len);
+        if !simple || !fits || connection.wallet.balance < credit::cost(body.len) {
+            return Outcome::Full;
+        }
+        let mut head = [0; MAX_HEAD];
+        let head = &mut head[..wire::eager_head_len(&options.label)];
+        wire::write_eager(head, &options.label, connection.next_out);
+        // SAFETY: the caller lends `data` until the send has finished, which a staged one does when it is flushed.
+        let outcome = lane.note(head.len() + body.len, unsafe { ports[lane.port].lend(lane.slot, head, body) });
+        if outcome != Outcome::Full {
+            connection.next_out = connection.next_out.wrapping_add(1);
+            connection.wallet.balance -= credit::cost(body.len);
+        }
+        outcome
     }
 
     /// The common case on a connection that keeps its frames.

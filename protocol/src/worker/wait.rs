@@ -207,16 +207,23 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        done(self, false)
-            || (timeout != Some(Duration::ZERO) && self.linger() && done(self, true))
-            || self.keep_waiting(timeout, longest_sleep, done)
+        if done(self, false) {
+            return true;
+        }
+        if timeout != Some(Duration::ZERO) {
+            self.lingers = (self.lingers + 1) % LINGERS;
+            // An answer takes longer than a poll, which therefore comes first.
+            let moved = (self.lingers == 0 && self.progress_out_of_line()) || self.engine.linger(&mut self.ports);
+            if moved && done(self, true) {
+                return true;
+            }
+        }
+        self.keep_waiting(timeout, longest_sleep, done)
     }
 
-    /// Lets a few waits in a row end without a poll of every port.
-    #[inline(always)]
-    fn linger(&mut self) -> bool {
-        self.lingers = (self.lingers + 1) % LINGERS;
-        self.lingers != 0 && self.engine.linger(&mut self.ports)
+    #[inline(never)]
+    fn progress_out_of_line(&mut self) -> bool {
+        self.progress()
     }
 
     #[inline(never)]

@@ -190,6 +190,10 @@ impl Consumer {
         Self { shape, head: 0, published: 0 }
     }
 
+    pub fn size(&self) -> usize {
+        self.shape.size
+    }
+
     /// The next record, if it is a whole frame: the common case, in a few instructions.
     #[inline(always)]
     pub fn peek_whole(&self, memory: &impl Memory) -> Option<Record> {

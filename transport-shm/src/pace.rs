@@ -1,0 +1,115 @@
+//! Whether a lane's large messages come sooner by a direct copy or through its ring.
+//!
+//! The ring takes two copies, which the two cores make at once, and is as fast as they can trade cache lines. A direct
+//! copy is one, which they share, and pays the kernel for each page. Either can be twice as fast as the other, and a
+//! thread that moves to another core can turn the order round. So the receiver times its own copying on both ways.
+
+use std::time::{Duration, Instant};
+
+/// One message in this many takes the slower way, to keep its figure fresh.
+const TRIAL_EVERY: u32 = 48;
+/// One record in this many is timed.
+const SAMPLE_EVERY: u32 = 8;
+/// The ring needs the sender's progress. One that takes this long to start is taken to be computing.
+const AWAY: Duration = Duration::from_micros(500);
+/// For how many messages the ring is then left alone.
+const PENALTY: u32 = 32;
+
+/// Nanoseconds for each byte, or 0 until there is a figure.
+#[derive(Clone, Copy, Default)]
+struct Cost(f32);
+
+impl Cost {
+    /// Page faults and preemption only ever add time, so a figure falls faster than it rises.
+    fn note(&mut self, len: usize, time: Duration) {
+        let new = time.as_nanos().max(1) as f32 / len.max(1) as f32;
+        self.0 = match self.0 {
+            0.0 => new,
+            old if new < old => (old + new) / 2.0,
+            old => old + (new.min(2.0 * old) - old) / 4.0,
+        };
+    }
+}
+
+#[derive(Default)]
+pub struct Pace {
+    direct: Cost,
+    ring: Cost,
+    messages: u32,
+    records: u32,
+    penalty: u32,
+    /// When a message was left to the ring, until a long record comes.
+    awaited: Option<Instant>,
+}
+
+impl Pace {
+    /// Chooses for the next large message.
+    pub fn prefers_ring(&mut self, now: Instant) -> bool {
+        self.messages += 1;
+        let ring = if self.penalty > 0 {
+            self.penalty -= 1;
+            false
+        } else {
+            let faster = self.direct.0 > 0.0 && self.ring.0 < self.direct.0 / 2.0;
+            self.messages %= TRIAL_EVERY;
+            faster != (self.messages == 0)
+        };
+        if ring {
+            self.awaited.get_or_insert(now);
+        }
+        ring
+    }
+
+    pub fn note_direct(&mut self, len: usize, time: Duration) {
+        self.direct.note(len, time);
+    }
+
+    /// Notes that a piece of a long frame is about to be read. Returns the time, if that is to be timed.
+    #[inline]
+    pub fn begin_piece(&mut self, wide: bool, now: impl Fn() -> Instant) -> Option<Instant> {
+        if self.awaited.take().is_some_and(|since| !wide || now() - since > AWAY) {
+            self.penalty = PENALTY;
+        }
+        self.records = (self.records + 1) % SAMPLE_EVERY;
+        (self.records == 0 && wide).then(now)
+    }
+
+    pub fn note_piece(&mut self, len: usize, time: Duration) {
+        self.ring.note(len, time);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 480 messages take the ring, given each way's nanoseconds for a KiB and the sender's delay.
+    fn through_ring(pace: &mut Pace, (direct, ring): (u64, u64), delay: Duration, wide: bool) -> usize {
+        let (now, time) = (Instant::now(), Duration::from_nanos);
+        let mut choose = || {
+            let chosen = pace.prefers_ring(now);
+            for _ in 0..if chosen { 16 } else { 0 } {
+                pace.begin_piece(wide, || now + delay).inspect(|_| pace.note_piece(1024, time(ring)));
+            }
+            if !chosen {
+                pace.note_direct(1024, time(direct));
+            }
+            chosen
+        };
+        (0..480).filter(|_| choose()).count()
+    }
+
+    #[test]
+    fn the_faster_way_is_taken_and_a_change_is_noticed() {
+        let (mut pace, near, far) = (Pace::default(), (90, 25), (100, 90));
+        assert!(through_ring(&mut pace, near, Duration::ZERO, true) > 460);
+        assert!(through_ring(&mut pace, far, Duration::ZERO, true) < 20);
+        assert!(through_ring(&mut pace, near, Duration::ZERO, true) > 350);
+    }
+
+    #[test]
+    fn a_sender_that_computes_or_has_no_wide_ring_is_seldom_waited_for() {
+        assert!(through_ring(&mut Pace::default(), (90, 25), 2 * AWAY, true) < 20);
+        assert!(through_ring(&mut Pace::default(), (90, 25), Duration::ZERO, false) < 20);
+    }
+}
