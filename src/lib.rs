@@ -1,4 +1,35 @@
-#![doc = include_str!("../README.md")]
+//! Tagged messages, active messages and one-sided operations for HPC, over shared memory, TCP and RDMA.
+//!
+//! A process opens a [`Context`], and makes a [`Worker`] for each thread that communicates. Workers meet through
+//! [`Job::join`], or trade their [`Address`]es by other means. Nothing moves unless a worker is called.
+//!
+//! ```
+//! use weftline::{Job, Tag};
+//!
+//! let mut worker = weftline::context()?.worker()?;
+//! let job = Job::join(&mut worker)?;
+//! worker.send(job.peers()[(job.rank() + 1) % job.size()], Tag(7), b"hello")?;
+//! let mut room = [0; 64];
+//! let status = worker.recv(Tag(7), &mut room)?;
+//! assert_eq!(&room[..status.len], b"hello");
+//! # Ok::<_, weftline::Error>(())
+//! ```
+//!
+//! | to | see the example of |
+//! |---|---|
+//! | send and receive | [`Worker::send`], [`Worker::scope`], [`Worker::recv_owned`], [`Worker::post_recv`] |
+//! | receive a message of unknown length | [`Worker::claim`] |
+//! | send from several pieces | [`Source::gather`] |
+//! | run a handler at the peer | [`Worker::set_handler`] |
+//! | read and write a peer's memory | [`Worker::put`], [`Worker::fetch_atomic`] |
+//! | share a worker among threads or tasks | [`Worker::into_shared`] |
+//!
+//! The features `shm` and `tcp` are on by default; `verbs`, `mlx5` and `udapl` add the RDMA transports. The manual
+//! is in this package's `docs/` folder.
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 mod job;
 
@@ -7,7 +38,12 @@ pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
 pub use weftline_core::settings::SettingInfo;
 pub use weftline_core::{Address, Error, ErrorKind, Result};
-pub use weftline_protocol::*;
+pub use weftline_protocol::{
+    ActiveMessage, Atomic, Buffer, Builder, Call, CallbackError, Claim, Completion, Context, Counters, Endpoint,
+    EndpointReport, EndpointState, HandlerId, ImportedMemory, LaneReport, MAX_UNFINISHED_SENDS, Memory, Operation,
+    Pack, Pattern, PeerEvent, PeerId, Pending, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions,
+    SharedWorker, Source, Status, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
+};
 
 /// Opens every built-in transport that works here, with the settings of the environment.
 pub fn context() -> Result<Context> {

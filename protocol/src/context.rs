@@ -60,7 +60,7 @@ impl Builder {
         Self { transports: Vec::new(), declared, settings: Settings::from_environment() }
     }
 
-    /// Adds a transport. For each peer, those added earlier are tried first.
+    /// Adds a transport. For each peer, those added earlier are tried first. The trait is in the `weftline-core` crate.
     pub fn transport(mut self, transport: impl Transport + 'static) -> Self {
         self.declared.extend(transport.settings());
         self.transports.push(Box::new(transport));
@@ -217,5 +217,11 @@ impl std::fmt::Debug for Context {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let usable = self.0.transports.iter().filter(|opened| opened.domain.is_ok());
         f.debug_tuple("Context").field(&usable.map(|opened| opened.name).collect::<Vec<_>>()).finish()
+    }
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
     }
 }

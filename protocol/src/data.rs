@@ -37,6 +37,20 @@ pub struct Target<'a>(pub(crate) Data, PhantomData<&'a mut [u8]>);
 
 impl<'a> Source<'a> {
     /// The pieces, one after another. The list itself is copied.
+    ///
+    /// ```
+    /// # use weftline::{Source, Tag, Target};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// # use std::io::{IoSlice, IoSliceMut};
+    /// worker.send(peer, Tag(7), Source::gather(&[IoSlice::new(b"he"), IoSlice::new(b"llo")]))?;
+    ///
+    /// let (mut head, mut tail) = ([0; 4], [0; 1]);
+    /// worker.recv(Tag(7), Target::scatter(&mut [IoSliceMut::new(&mut head), IoSliceMut::new(&mut tail)]))?;
+    /// assert_eq!((&head, &tail), (b"hell", b"o"));
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     pub fn gather(pieces: &[IoSlice<'a>]) -> Self {
         let regions = pieces.iter().map(|piece| Region::host(piece.as_ptr().cast_mut(), piece.len()));
         Self(Data::list(regions), PhantomData)
@@ -247,4 +261,16 @@ fn guard(name: &str, len: usize, callback: impl FnOnce() -> Result<(), CallbackE
 pub(crate) fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
     owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("(no message)")
+}
+
+impl std::fmt::Debug for Source<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Source of {} bytes", self.0.len())
+    }
+}
+
+impl std::fmt::Debug for Target<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Target of {} bytes", self.0.len())
+    }
 }

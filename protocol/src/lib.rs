@@ -3,6 +3,8 @@
 //! [`Worker`] is the public face. It owns its ports and an `engine`, which holds all protocol state and
 //! owns no socket.
 
+#![warn(missing_debug_implementations)]
+
 mod buffer;
 mod completion;
 mod context;
@@ -10,6 +12,7 @@ mod data;
 mod engine;
 mod loopback;
 #[doc(hidden)]
+#[expect(missing_debug_implementations, reason = "it is public for the benchmarks alone")]
 pub mod matching;
 mod memory;
 mod message;

@@ -176,3 +176,12 @@ impl Engine {
         }
     }
 }
+
+impl std::fmt::Debug for ActiveMessage<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ActiveMessage")
+            .field("peer", &self.peer())
+            .field("payload_len", &self.payload_len())
+            .finish_non_exhaustive()
+    }
+}

@@ -226,3 +226,12 @@ impl Endpoint<'_> {
         EndpointReport { lanes: connection.lanes.iter().map(describe).collect(), unused }
     }
 }
+
+impl std::fmt::Debug for Endpoint<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("context", &self.context())
+            .field("state", &self.state())
+            .finish_non_exhaustive()
+    }
+}

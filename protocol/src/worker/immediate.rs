@@ -14,6 +14,19 @@ impl Worker {
     /// That says nothing of the receiver, unless the send is [synchronous](SendOptions::synchronous). As in
     /// MPI, it may block until the message is received: a large one does, and so does any once the receiver
     /// holds its fill of unmatched messages. The first send to a peer waits for that peer to make progress.
+    ///
+    /// ```
+    /// # use weftline::{Pattern, Tag};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// worker.send(peer, Tag(7), b"hello")?;
+    ///
+    /// let mut room = [0; 64];
+    /// let status = worker.recv(Pattern::tagged(Tag(7)).source(peer), &mut room)?;
+    /// assert_eq!(&room[..status.len], b"hello");
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     #[inline(always)]
     pub fn send<'a, 'h>(
         &mut self,

@@ -199,6 +199,23 @@ impl Worker {
 
     /// Calls `handler` for each active message with this id, from within the calls that make progress.
     /// It replaces the id's earlier handler. Its panic is caught, and reported as an event.
+    ///
+    /// ```
+    /// # use weftline::{HandlerId, SendOptions, Tag};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// worker.set_handler(HandlerId(1), |mut message| {
+    ///     let answer = message.header().to_ascii_uppercase();
+    ///     _ = message.reply(Tag(7), answer);
+    /// });
+    ///
+    /// worker.send(peer, SendOptions::active(HandlerId(1), b"hello"), &[])?;
+    /// let mut answer = [0; 5];
+    /// worker.recv(Tag(7), &mut answer)?;
+    /// assert_eq!(&answer, b"HELLO");
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     pub fn set_handler(&mut self, id: HandlerId, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.engine.set_handler(id, Some(Box::new(handler)));
     }
@@ -226,6 +243,25 @@ impl Worker {
     }
 
     /// As [`probe`](Self::probe), and sets the message aside for a receive that is given the claim.
+    ///
+    /// ```
+    /// # use weftline::{Pattern, Tag};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// # worker.send(peer, Tag(7), b"hello")?;
+    /// // Receives a message whose length is not known beforehand.
+    /// let claim = loop {
+    ///     match worker.claim(Pattern::any_tag())? {
+    ///         Some(claim) => break claim,
+    ///         None => _ = worker.wait_for_activity(None),
+    ///     }
+    /// };
+    /// let mut message = vec![0; claim.status().len];
+    /// worker.recv(claim, &mut message)?;
+    /// assert_eq!(message, b"hello");
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     pub fn claim(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
         self.progress();
         self.claim_arrived(pattern)

@@ -29,6 +29,23 @@ impl Worker {
     }
 
     /// Writes `data` to the peer's memory, and blocks until it is there.
+    ///
+    /// ```
+    /// # use weftline::Access;
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// // The owner sends the packed key by any means.
+    /// let memory = context.allocate(4096, Access::READ | Access::WRITE)?;
+    /// let packed = memory.pack_key();
+    ///
+    /// let key = context.unpack_key(&packed)?;
+    /// worker.put(peer, key.at(64), b"hello")?;
+    /// let mut back = [0; 4];
+    /// worker.get(peer, key.at(65), &mut back)?;
+    /// assert_eq!(&back, b"ello");
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     #[inline(always)]
     pub fn put<'a>(&mut self, peer: PeerId, to: Remote<'_>, data: impl Into<Source<'a>>) -> Result<()> {
         self.access_now((peer, to), Verb::Put, data.into().0).map(drop)
@@ -41,6 +58,18 @@ impl Worker {
     }
 
     /// Applies an atomic operation, and blocks until it has the word's old value.
+    ///
+    /// ```
+    /// # use weftline::{Access, Atomic};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// # let memory = context.allocate(8, Access::ATOMIC)?;
+    /// # let key = context.unpack_key(&memory.pack_key())?;
+    /// assert_eq!(worker.fetch_atomic(peer, key.at(0), Atomic::add(5u64))?, 0);
+    /// assert_eq!(worker.fetch_atomic(peer, key.at(0), Atomic::compare_swap(5u64, 9))?, 5);
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     #[inline(always)]
     pub fn fetch_atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<W> {
         let status = self.access_now((peer, word), Verb::Atomic(atomic.0), Data::default())?;

@@ -43,6 +43,20 @@ impl Worker {
     /// Starts a receive. Exactly one completion follows, with the buffer and with any error.
     ///
     /// A `Vec` is filled up to its capacity, and comes back with the length that was received.
+    ///
+    /// ```
+    /// # use weftline::Tag;
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let request = worker.recv_owned(Tag(7), Vec::with_capacity(64), 42);
+    /// worker.send_owned(peer, Tag(7), b"hello".to_vec(), 43);
+    ///
+    /// let completion = worker.wait(request)?;
+    /// assert_eq!((completion.context(), completion.result()?.len), (42, 5));
+    /// assert_eq!(completion.into_vec(), Some(b"hello".to_vec()));
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     #[inline(always)]
     pub fn recv_owned(&mut self, selector: impl Into<Selector>, buffer: impl Into<Buffer>, context: u64) -> Request {
         Request(self.recv_owned_for(selector.into().0, buffer.into(), (Owner::Queue, context)))

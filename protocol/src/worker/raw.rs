@@ -31,6 +31,22 @@ impl Worker {
 
     /// Starts a receive. After an error no message was taken.
     ///
+    /// ```
+    /// # use weftline::{Posted, Tag};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// # worker.send(peer, Tag(7), b"hello")?;
+    /// let mut room = [0; 64];
+    /// // SAFETY: `room` is left alone until the completion is here.
+    /// let completion = match unsafe { worker.post_recv(Tag(7), &mut room, 0) }? {
+    ///     Posted::Done(completion) => completion,
+    ///     Posted::Pending(request) => worker.wait(request)?,
+    /// };
+    /// assert_eq!(&room[..completion.result()?.len], b"hello");
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// What `data` describes stays valid and otherwise untouched until the receive is done, its completion
     /// is ready, or the worker has been dropped. If a peer on this host may be stopped in the middle of a

@@ -39,6 +39,21 @@ impl Worker {
     /// The result is the body's, or else the first error of an operation that the body did not wait for.
     /// If the body fails or panics, its unfinished operations are aborted instead. A receive that matches
     /// an aborted send fails with `Cancelled`.
+    ///
+    /// ```
+    /// # use weftline::Tag;
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let (outgoing, mut incoming) = (vec![1; 1 << 20], vec![0; 1 << 20]);
+    /// // Two ranks may both do this at once, whereas two blocking sends might wait for each other.
+    /// worker.scope(|scope| {
+    ///     scope.send(peer, Tag(7), &outgoing)?;
+    ///     scope.recv(Tag(7), &mut incoming).map(drop)
+    /// })?;
+    /// assert_eq!(incoming, outgoing);
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     #[inline(always)]
     pub fn scope<'env, T, E: From<Error>>(
         &mut self,
@@ -178,5 +193,11 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// As [`Worker::claim`].
     pub fn claim(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
         self.worker.claim(pattern)
+    }
+}
+
+impl std::fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
     }
 }

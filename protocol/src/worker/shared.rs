@@ -74,6 +74,20 @@ pub struct Operation {
 
 impl Worker {
     /// Puts this worker behind a lock.
+    ///
+    /// ```
+    /// # use weftline::Tag;
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let worker = worker.into_shared()?;
+    /// let other = worker.clone();
+    /// std::thread::spawn(move || other.send(peer, Tag(7), b"hello".to_vec()).wait());
+    ///
+    /// let completion = worker.recv(Tag(7), Vec::with_capacity(64)).wait();
+    /// assert_eq!(completion.into_vec(), Some(b"hello".to_vec()));
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
     pub fn into_shared(mut self) -> Result<SharedWorker> {
         let beds = [Bed::new(&mut self, Waker::new()?)?, Bed::new(&mut self, Waker::new()?)?];
         let shared = Shared { worker: self, tasks: Vec::new(), receives: 0, has_leader: false, asleep: [false; 2] };
@@ -310,5 +324,17 @@ impl Drop for Operation {
                 shared.bury(id.index, receive);
             }
         });
+    }
+}
+
+impl std::fmt::Debug for SharedWorker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SharedWorker").finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for Operation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! The real protocol in virtual time, from a seed.
 //!
-//! A *schedule* is a few workers on a [`network`] whose links delay, die and come back. They post random operations,
-//! pause, close, abort and die, and then all links heal and the rest drains. The [`model`] judges what came of it.
+//! A *schedule* is a few workers on a `network` whose links delay, die and come back. They post random operations,
+//! pause, close, abort and die, and then all links heal and the rest drains. The `model` judges what came of it.
 //! Nothing reads a clock or shares a thread, so a seed always gives the same run.
 
 mod actor;
