@@ -11,7 +11,7 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use crate::dat::abi::Remote;
 use crate::dat::{Buffer, Completion, Work};
-use crate::exchange::{Exchange, Id, Tag};
+use crate::exchange::{Exchange, Id, Tag, severed};
 use crate::wire::{FRAME_HEAD, Kind, MESSAGE, MESSAGE_HEAD};
 
 const CREDITS: u8 = 30;
@@ -225,6 +225,6 @@ impl Channel {
         }
         let why =
             format!("its adapter has acknowledged nothing for {timeout:?} ({})", crate::settings::PEER_TIMEOUT.name);
-        Err(Error::new(ErrorKind::PeerFailed, why))
+        Err(severed(why))
     }
 }

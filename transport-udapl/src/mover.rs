@@ -258,7 +258,6 @@ impl Mover {
         let outcome = match job.verb {
             // A fence that fails does so after the peer's device has carried out the writes that it acknowledged.
             _ if whole => Accessed::Done(0),
-
             Verb::Put if job.posted > 0 && !refused => Accessed::Unknown(
                 self.failure.map_or("the put was stopped on its way".into(), |status| status.to_string()),
             ),

@@ -43,6 +43,10 @@ impl Port for UdaplPort {
         self.links.turn().stop_connecting(peer);
     }
 
+    fn forget(&mut self, peer: WorkerId) {
+        self.links.turn().forget(peer);
+    }
+
     fn paths(&self, peer: &Address) -> Vec<PathReport> {
         self.links.look(|links| links.paths(peer))
     }

@@ -29,7 +29,7 @@ pub static PORTS: Setting<Ports> = Setting {
 
 pub static PEER_TIMEOUT: Setting<Duration> = Setting {
     name: "WEFTLINE_UDAPL_PEER_TIMEOUT",
-    default: "20s",
+    default: "10s",
     help: "How long a connected peer's adapter may acknowledge nothing before the peer counts as failed. \
            The adapter of a busy peer does acknowledge.",
     parse: |text| {

@@ -121,8 +121,9 @@ mod tests {
     }
 
     #[test]
-    fn a_key_reaches_its_own_bytes_with_its_own_rights() {
-        assert_eq!(Key::from_bytes(&KEY.to_bytes()), Some(KEY));
+    fn a_stored_key_reaches_its_own_bytes_with_its_own_rights() {
+        let stored = [1, 1, 9, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 0, 16, 0, 0, 0, 0, 0, 0, 100, 0, 0, 0, 0, 0, 0, 0];
+        assert_eq!((Key::from_bytes(&stored), KEY.to_bytes()), (Some(KEY), stored));
         assert!((0..Key::LEN).all(|len| Key::from_bytes(&KEY.to_bytes()[..len]).is_none()));
         assert_eq!(Key::from_bytes(&Key { len: u64::MAX, ..KEY }.to_bytes()), None);
         assert_eq!(KEY.narrow(Access::READ, 60, 40), Some(Key { start: 0x1000 + 60, len: 40, ..KEY }));

@@ -1,4 +1,4 @@
-//! Registered buffers of one size, for messages and for bytes that are not worth a registration of their own.
+//! Registered buffers, for messages and for bytes that are not worth a registration of their own.
 
 use std::sync::Arc;
 
@@ -11,9 +11,12 @@ use crate::work::Local;
 
 /// The longest send, which is part of the wire format: 8 KiB of payload and its heads.
 pub const BUFFER: usize = (8 << 10) + 128;
-const GROWTH: usize = 16;
-/// Beyond this many, the pool grows only for a lane that has none.
-const PLENTY: usize = 256;
+/// The longest read or write that is copied.
+pub const BULK: usize = 64 << 10;
+/// A pool grows by about this many bytes.
+const GROWTH: usize = 16 * BUFFER;
+/// Beyond this many slabs, a pool grows only for a lane that has no buffer.
+const PLENTY: usize = 16;
 
 /// Pages of their own, so that fork safety hides nothing else from a child.
 struct Pages(*mut u8, usize);
@@ -48,8 +51,8 @@ impl Slab {
         }
     }
 
-    pub fn of_buffers(adapter: &Arc<Adapter>, count: usize) -> Result<Self> {
-        Self::new(adapter, count * BUFFER, ibv_access_flags(0))
+    pub fn of_buffers(adapter: &Arc<Adapter>, count: usize, size: usize) -> Result<Self> {
+        Self::new(adapter, count * size, ibv_access_flags(0))
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -57,13 +60,13 @@ impl Slab {
     }
 
     #[inline(always)]
-    pub fn buffer(&self, index: usize) -> Buffer {
-        assert!(index < self.pages.1 / BUFFER);
-        Buffer { start: self.pages.0.wrapping_add(index * BUFFER), key: self.pinned.local_key }
+    pub fn buffer(&self, index: usize, size: usize) -> Buffer {
+        assert!(size >= BUFFER && (index + 1) * size <= self.pages.1);
+        Buffer { start: self.pages.0.wrapping_add(index * size), key: self.pinned.local_key }
     }
 }
 
-/// `BUFFER` bytes of a slab.
+/// At least `BUFFER` bytes of a slab.
 pub struct Buffer {
     pub start: *mut u8,
     key: u32,
@@ -87,24 +90,24 @@ impl Buffer {
     }
 }
 
-/// The buffers that a rail's lanes share. The one given back last is taken first, while it is in the cache.
+/// Buffers of one size that a rail's lanes share. The one given back last is taken first, while it is in the cache.
 pub struct Pool {
     free: Vec<Buffer>,
     slabs: Vec<Slab>,
+    size: usize,
     /// Whether it could not grow for a taker that had none.
     pub refused: bool,
     adapter: Arc<Adapter>,
 }
 
 impl Pool {
-    pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
-        let mut pool = Self { free: Vec::new(), slabs: Vec::new(), refused: false, adapter: adapter.clone() };
-        pool.grow().map(|()| pool)
+    pub fn new(adapter: &Arc<Adapter>, size: usize) -> Self {
+        Self { free: Vec::new(), slabs: Vec::new(), size, refused: false, adapter: adapter.clone() }
     }
 
-    fn grow(&mut self) -> Result<()> {
-        let slab = Slab::of_buffers(&self.adapter, GROWTH)?;
-        self.free.extend((0..GROWTH).map(|index| slab.buffer(index)));
+    pub fn grow(&mut self) -> Result<()> {
+        let slab = Slab::of_buffers(&self.adapter, GROWTH / self.size, self.size)?;
+        self.free.extend((0..GROWTH / self.size).map(|index| slab.buffer(index, self.size)));
         self.slabs.push(slab);
         Ok(())
     }
@@ -117,7 +120,7 @@ impl Pool {
 
     #[cold]
     fn take_new(&mut self, needy: bool) -> Option<Buffer> {
-        if needy || self.slabs.len() * GROWTH < PLENTY {
+        if needy || self.slabs.len() < PLENTY {
             self.refused |= self.grow().is_err() && needy;
         }
         self.free.pop()

@@ -30,6 +30,8 @@ pub struct Device {
     pub max_transfer: usize,
     /// The bytes of reads and writes that one lane may have in flight.
     pub window: usize,
+    /// Whether the kernel does the work of an adapter, on the CPU.
+    pub software: bool,
     pub bandwidth: u64,
     pub reads: u8,
     pub atomics: ibv_atomic_cap::Type,
@@ -74,6 +76,7 @@ impl Device {
         let window = if software { SOFTWARE_PACKETS * mtu_bytes(attributes.active_mtu) } else { WINDOW };
         Ok(Self {
             window,
+            software,
             name: format!("{}:{port}", adapter.name),
             port,
             origins,
@@ -94,11 +97,18 @@ impl Device {
         })
     }
 
+    /// Where the origin is in the GID table now. An address that is taken away may come back in another entry.
+    pub fn gid_index(&self, origin: &Origin) -> Result<u8> {
+        let holds = |&index: &u8| discover::holds(&self.adapter, self.port, index, &origin.location);
+        let gone = || Error::new(ErrorKind::Unreachable, format!("{} has lost {}", self.name, origin.location));
+        std::iter::once(origin.index).chain(0..=255).find(holds).ok_or_else(gone)
+    }
+
     pub fn way(&self, origin: &Origin, to: &Location) -> Result<Destination> {
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: to.gid.octets() },
             flow_label: 0,
-            sgid_index: origin.index,
+            sgid_index: self.gid_index(origin)?,
             hop_limit: 64,
             traffic_class: self.tuning.traffic_class,
         };

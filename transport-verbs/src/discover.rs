@@ -120,15 +120,7 @@ pub fn origins(adapter: &Adapter, number: u8, port: &ibv_port_attr, chosen: Opti
         return Ok(vec![Origin { location: Location { kind: Kind::Lid, lid: port.lid, gid }, index: 0, prefix: 0 }]);
     }
     let origin = |index: u8| {
-        let entry = gid_entry(adapter, number, index)?;
-        // SAFETY: both views of a GID are plain bytes.
-        let gid = Some(Ipv6Addr::from(unsafe { entry.gid.raw })).filter(|gid| !gid.is_unspecified())?;
-        let kind = match entry.gid_type {
-            _ if !ethernet => Kind::Gid,
-            IBV_GID_TYPE_ROCE_V2 if gid.to_ipv4_mapped().is_some() => Kind::RoceV2Ipv4,
-            IBV_GID_TYPE_ROCE_V2 => Kind::RoceV2Ipv6,
-            _ => Kind::RoceV1,
-        };
+        let (kind, gid) = gid_entry(adapter, number, index)?;
         let prefix = interfaces.iter().find(|known| known.ip() == gid.to_canonical()).map(|known| match &known.addr {
             IfAddr::V4(address) => 96 + u32::from(address.prefixlen),
             IfAddr::V6(address) => address.prefixlen.into(),
@@ -147,14 +139,26 @@ pub fn origins(adapter: &Adapter, number: u8, port: &ibv_port_attr, chosen: Opti
     if origins.is_empty() { Err("its GID table is empty; give its interface an address".into()) } else { Ok(origins) }
 }
 
-fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<ibv_gid_entry> {
-    // SAFETY: the context is open, and the structure's size goes with it.
-    unsafe {
+/// Whether this entry of the port's GID table is what the location needs.
+pub fn holds(adapter: &Adapter, port: u8, index: u8, location: &Location) -> bool {
+    location.kind == Kind::Lid || gid_entry(adapter, port, index) == Some((location.kind, location.gid))
+}
+
+fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<(Kind, Ipv6Addr)> {
+    // SAFETY: the context is open, and the structure's size goes with it. Both views of a GID are plain bytes.
+    let (kind, gid) = unsafe {
         let mut entry: ibv_gid_entry = blank();
         let code =
             _ibv_query_gid_ex(adapter.context.raw(), port.into(), index.into(), &mut entry, 0, size_of_val(&entry));
-        checked(code).ok().map(|()| entry)
-    }
+        checked(code).ok().map(|()| (entry.gid_type, Ipv6Addr::from(entry.gid.raw)))?
+    };
+    let kind = match kind {
+        IBV_GID_TYPE_IB => Kind::Gid,
+        IBV_GID_TYPE_ROCE_V2 if gid.to_ipv4_mapped().is_some() => Kind::RoceV2Ipv4,
+        IBV_GID_TYPE_ROCE_V2 => Kind::RoceV2Ipv6,
+        _ => Kind::RoceV1,
+    };
+    (!gid.is_unspecified()).then_some((kind, gid))
 }
 
 /// The IPv4 address of an interface on the device, or else zeros.

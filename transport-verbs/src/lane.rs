@@ -49,6 +49,7 @@ pub struct Lane {
     /// Set while the protocol wants its events.
     pub id: Option<LaneId>,
     pub stage: Stage,
+    pub was_open: bool,
     /// Whether anything has arrived since the last round.
     pub heard: bool,
     /// The poll after which a frame last left, and the newest mark.
@@ -84,6 +85,7 @@ impl Lane {
             rail,
             id: None,
             stage,
+            was_open: false,
             heard: true,
             sent_at: 0,
             mark: 0,

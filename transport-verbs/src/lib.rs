@@ -85,7 +85,7 @@ impl Domain for VerbsDomain {
         let patience = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
         vec![
             ("eager limit", format!("{} bytes", outbox::MAX_RECORD)),
-            ("large messages", format!("read by the receiver's device, from {} bytes", registrar.worth_from())),
+            ("large messages", format!("read by the receiver's device, from {} bytes", registrar.offer_from())),
             ("registrations", registrar.describe().into()),
             ("locked-memory limit", ibv::lock_limit().map_or("none".into(), |limit| format!("{limit} bytes"))),
             ("one-sided operations", "puts and gets by the device; atomics as each port says".into()),

@@ -185,6 +185,22 @@ mod tests {
     }
 
     #[test]
+    fn stored_hints_keep_their_meaning() {
+        let gid = |last| format!("fd0000000000000000000000000000{last}");
+        for (stored, rail, text) in [
+            ("10abcdef0fa000090a010203".into(), 1, "LID 9"),
+            (format!("01abcdef0fa00009{}", gid("07")), 0, "LID 9 GID fd00::7"),
+            ("72abcdef0fa00a010203".into(), 7, "10.1.2.3"),
+            (format!("03abcdef0fa0{}", gid("08")), 0, "fd00::8"),
+            (format!("04abcdef0fa0{}", gid("09")), 0, "fd00::9 (RoCE v1)"),
+        ] {
+            let place = Place::decode(&hex::decode(&stored).unwrap()).unwrap();
+            assert_eq!((place.rail, place.queue_pair, place.beacon), (rail, 0xab_cdef, 4000));
+            assert_eq!([place.location.to_string(), hex::encode(place.encode())], [text, &stored]);
+        }
+    }
+
+    #[test]
     fn a_hint_of_each_kind_is_read_back_and_a_cut_one_is_refused() {
         let (v4, v6) = (location("10.1.2.3").gid, location("fd00::7").gid);
         for (kind, lid, gid, len) in

@@ -66,6 +66,12 @@ impl Port for VerbsPort {
         self.state.turn().stop_dialling(peer.bits());
     }
 
+    fn forget(&mut self, peer: WorkerId) {
+        let mut state = self.state.turn();
+        state.stop_dialling(peer.bits());
+        state.dials.remove(&peer.bits());
+    }
+
     fn paths(&self, peer: &Address) -> Vec<PathReport> {
         self.state.look(|state| state.paths(peer))
     }

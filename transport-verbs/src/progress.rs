@@ -172,7 +172,10 @@ impl State {
             let (tries, each) = (terms.retries + 1, timeout_of(terms.timeout));
             message += &format!(", after {tries} tries of {each:.0?}: the peer or the path is dead");
         }
-        self.fail(slot, Error::new(ErrorKind::PeerFailed, message + &self.registrar.devices[*rail].ailment()));
+        // Only these come from the peer's device. Silence does not tell a dead peer from a dead path.
+        let answered = matches!(status, IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
+        let kind = if answered { ErrorKind::PeerFailed } else { ErrorKind::Unreachable };
+        self.fail(slot, Error::new(kind, message + &self.registrar.devices[*rail].ailment()));
     }
 
     /// Posts what the listed lanes have gathered. Those that still owe a record stay listed.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use weftline_core::Result;
 
-use crate::buffers::{BUFFER, Buffer, Pool, Slab};
+use crate::buffers::{BUFFER, BULK, Buffer, Pool, Slab};
 use crate::device::Device;
 use crate::ibv::{self, QueuePair, Queues, Role};
 #[cfg(feature = "mlx5")]
@@ -46,6 +46,8 @@ pub struct Rail {
     pub direct: Option<mlx5::Direct>,
     pub queues: Arc<Queues>,
     pub pool: Pool,
+    /// Empty until a long read or write is copied.
+    pub bulk: Pool,
     /// Where the reads that only flush put their bytes.
     pub scratch: Buffer,
     inbox: Slab,
@@ -62,7 +64,7 @@ impl Rail {
         let (adapter, completions) =
             (&device.adapter, COMPLETIONS.min(32 * receives.max(2 * REFILL) - 1).min(device.max_completions));
         let queues = Arc::new(Queues::new(adapter, completions, receives)?);
-        let inbox = Slab::of_buffers(adapter, receives + 1)?;
+        let inbox = Slab::of_buffers(adapter, receives + 1, BUFFER)?;
         let mut rail = Self {
             pending: VecDeque::new(),
             owners: HashMap::default(),
@@ -73,10 +75,12 @@ impl Rail {
             #[cfg(feature = "mlx5")]
             direct: device.mlx5.as_ref().and_then(|extras| extras.direct(&queues)).transpose()?,
             queues,
-            pool: Pool::new(adapter)?,
-            scratch: inbox.buffer(receives),
+            pool: Pool::new(adapter, BUFFER),
+            bulk: Pool::new(adapter, BULK),
+            scratch: inbox.buffer(receives, BUFFER),
             inbox,
         };
+        rail.pool.grow()?;
         (0..receives as u16).for_each(|index| rail.recycle(index));
         rail.refill();
         Ok(rail)
@@ -195,7 +199,7 @@ impl Rail {
     /// The slice is not used after the buffer is recycled.
     #[inline(always)]
     pub unsafe fn unhandled<'a>(&self, done: &Completion) -> &'a [u8] {
-        let start = self.inbox.buffer(done.id.into()).start;
+        let start = self.inbox.buffer(done.id.into(), BUFFER).start;
         // SAFETY: the device has finished with the buffer, and the caller's promise.
         let whole = unsafe { std::slice::from_raw_parts(start, BUFFER.min(done.len as usize)) };
         whole.get(done.handled as usize..).unwrap_or_default()
@@ -203,7 +207,7 @@ impl Rail {
 
     #[inline(always)]
     pub fn recycle(&mut self, index: u16) {
-        let buffer = self.inbox.buffer(index.into()).first(BUFFER);
+        let buffer = self.inbox.buffer(index.into(), BUFFER).first(BUFFER);
         self.unoffered += 1;
         #[cfg(feature = "mlx5")]
         if let Some(direct) = &mut self.direct {

@@ -19,6 +19,7 @@ use crate::rail::Rail;
 use crate::setup::Name;
 use crate::setup::beacon::{Beacon, KNOCKED};
 use crate::setup::desk::Desk;
+use crate::setup::detour::Detour;
 use crate::setup::dial::Dial;
 use crate::transfer::Jobs;
 
@@ -44,6 +45,7 @@ pub struct State {
     pub dials: HashMap<Name, Dial>,
     /// The dials that go on. The others remain for their reports.
     pub dialling: HashSet<Name>,
+    pub detours: HashMap<Name, Detour>,
     pub unproven: usize,
     pub desks: Vec<Desk>,
     pub rails: Vec<Rail>,
@@ -67,6 +69,7 @@ impl State {
             halted: Vec::new(),
             dials: HashMap::new(),
             dialling: HashSet::new(),
+            detours: HashMap::new(),
             unproven: 0,
             desks: Vec::new(),
             rails: Vec::new(),
@@ -161,6 +164,13 @@ impl State {
         siblings.retain(|&other| other != slot);
         if siblings.is_empty() {
             self.by_peer.remove(&lane.peer);
+            if lane.was_open && !self.dialling.contains(&lane.peer) {
+                self.dials.remove(&lane.peer);
+            }
+        }
+        if matches!(&lane.stage, Stage::Halted(_, cause) if lane.id.is_some() && cause.kind() == ErrorKind::Unreachable)
+        {
+            self.detours.entry(lane.peer).or_default().remember(&lane);
         }
         lane.outbox.destroy(&mut self.rails[lane.rail]);
         match (lane.id, lane.stage) {
@@ -211,7 +221,9 @@ impl State {
         }
         for (slot, refusal) in failed {
             match refusal {
-                Some(cause) => self.fail(slot, Error::system("post a send", cause)),
+                Some(cause) => {
+                    self.fail(slot, Error::new(ErrorKind::Unreachable, format!("cannot post a send: {cause}")))
+                }
                 None => self.close(slot),
             }
         }
@@ -223,13 +235,14 @@ impl State {
             return Duration::ZERO;
         }
         let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.are_starved();
-        if starved || !self.halted.is_empty() || !self.dialling.is_empty() {
+        let chores = if starved || !self.halted.is_empty() {
             NAP
-        } else if self.lanes.is_empty() && !self.beacon.is_paused() {
+        } else if self.lanes.is_empty() && self.dialling.is_empty() && !self.beacon.is_paused() {
             Duration::MAX
         } else {
             self.next_round.saturating_duration_since(now)
-        }
+        };
+        self.dialling.iter().map(|name| self.dials[name].patience(now)).fold(chores, Duration::min)
     }
 }
 

@@ -13,14 +13,19 @@ use weftline_core::Result;
 use weftline_core::memory::{Region, copy};
 use weftline_core::transport::{Accessed, AtomicCode, Native};
 
-use crate::buffers::{BUFFER, Buffer};
+use crate::buffers::{BUFFER, BULK, Buffer};
 use crate::ibv::{Destination, Reliability};
 use crate::memory::{Key, Lease, Registrar};
 use crate::rail::{Pair, Rail};
 use crate::setup::Name;
 use crate::work::{Local, Remote, Ticket, Verb, Work};
 
-const MAX_BUFFERS: usize = 24;
+/// The whole pages of an ordinary buffer.
+const SHORT: usize = BUFFER & !0xfff;
+/// The bytes of buffers that one channel may hold.
+const MAX_BOUNCED: usize = 4 * BULK;
+/// A long transfer is registered this much at a time, while earlier pieces move.
+const SPAN: usize = 1 << 20;
 /// With several lanes, a transfer is cut so that each gets a share, but no finer than this.
 const MIN_STRIPE: usize = 128 << 10;
 
@@ -37,11 +42,14 @@ pub struct Job {
     /// Of an atomic: the word's old value, or the guess at it for an operation that the device lacks.
     value: u64,
     failure: Option<Accessed>,
+    /// That of the last piece, which may cover the next.
+    lease: Option<Lease>,
 }
 
 enum Memory {
     None,
-    Bounce(Buffer),
+    /// With its size, `SHORT` or `BULK`.
+    Bounce(Buffer, usize),
     Leased(#[expect(dead_code, reason = "it is kept for its drop")] Lease),
 }
 
@@ -61,7 +69,7 @@ pub struct Channel {
     flush: Remote,
     pieces: VecDeque<Piece>,
     bytes: usize,
-    buffers: usize,
+    bounced: usize,
     /// Whether the last piece is a write.
     unflushed: bool,
     /// The jobs of the writes that went ahead of a refused piece. They are in memory once the peer has done the repair.
@@ -80,7 +88,7 @@ impl Channel {
             flush,
             pieces,
             bytes: 0,
-            buffers: 0,
+            bounced: 0,
             unflushed: false,
             written,
             carried: [0; 2],
@@ -109,7 +117,6 @@ impl Channel {
     ) {
         let Some(pair) = &mut self.pair else { return };
         self.bytes += range.len();
-        self.buffers += usize::from(matches!(memory, Memory::Bounce(_)));
         self.unflushed = !work.signalled;
         // SAFETY: the caller's promise.
         self.pieces.push_back(Piece { ticket: unsafe { rail.post(pair, work) }, job, range, memory });
@@ -131,11 +138,19 @@ impl Channel {
         self.pair.as_mut().map_or(Ok(()), |pair| rail.ring(pair))
     }
 
+    /// A buffer for all or the start of `len` bytes, and its size.
+    fn bounce(&mut self, rail: &mut Rail, len: usize) -> Option<(Buffer, usize)> {
+        let wanted = if len > SHORT { BULK } else { SHORT };
+        (self.bounced + wanted <= MAX_BOUNCED).then_some(())?;
+        let bulk = (wanted == BULK).then(|| rail.bulk.take(false)).flatten().map(|buffer| (buffer, BULK));
+        bulk.or_else(|| Some((rail.pool.take(self.bounced == 0)?, SHORT))).inspect(|(_, size)| self.bounced += size)
+    }
+
     fn release(&mut self, rail: &mut Rail, piece: Piece) {
         self.bytes -= piece.range.len();
-        if let Memory::Bounce(buffer) = piece.memory {
-            self.buffers -= 1;
-            rail.pool.give(buffer);
+        if let Memory::Bounce(buffer, size) = piece.memory {
+            self.bounced -= size;
+            if size == BULK { rail.bulk.give(buffer) } else { rail.pool.give(buffer) }
         }
     }
 }
@@ -171,7 +186,18 @@ impl Job {
             _ => return None,
         }
         let unposted = std::iter::once(0..len).collect();
-        Some(Self { token, is_fetch, peer, operation, key, unposted, in_flight: 0, value: 0, failure: None })
+        Some(Self {
+            token,
+            is_fetch,
+            peer,
+            operation,
+            key,
+            unposted,
+            in_flight: 0,
+            value: 0,
+            failure: None,
+            lease: None,
+        })
     }
 
     /// Whether a lane to this rail of the peer can carry it.
@@ -210,19 +236,22 @@ impl Jobs {
         let stripe = whole.len.div_ceil(site.lanes).max(MIN_STRIPE);
         let mut part = whole.part(left.start, left.len().min(channel.max_transfer).min(stripe));
         let inline = is_put && part.len <= pair.handle.max_inline;
-        let lease = (!inline).then(|| site.registrar.lease(site.index, whole, part, !is_put)).flatten();
-        let (local, memory) = match lease {
+        job.lease.take_if(|lease| !lease.covers(site.index, part));
+        if job.lease.is_none() && !inline {
+            let span = if site.lanes == 1 { whole.part(left.start, SPAN.max(part.len)) } else { part };
+            job.lease = site.registrar.lease(site.index, whole, span, !is_put);
+        }
+        let (local, memory) = match job.lease.clone() {
             _ if inline => (Local { start: part.start, len: part.len, key: 0 }, Memory::None),
             Some(lease) => (Local { start: part.start, len: part.len, key: lease.key() }, Memory::Leased(lease)),
             None => {
-                let buffer = (channel.buffers < MAX_BUFFERS).then(|| rail.pool.take(channel.buffers == 0));
-                let Some(buffer) = buffer.flatten() else { return false };
-                part = part.part(0, BUFFER & !0xfff);
+                let Some((buffer, size)) = channel.bounce(rail, part.len) else { return false };
+                part = part.part(0, size);
                 if is_put {
                     // SAFETY: a job's bytes are lent until it ends, and they fit the free buffer.
                     unsafe { copy(part.start, buffer.start, part.len) };
                 }
-                (buffer.first(part.len), Memory::Bounce(buffer))
+                (buffer.first(part.len), Memory::Bounce(buffer, size))
             }
         };
         let (range, leased) = (left.start..left.start + part.len, matches!(memory, Memory::Leased(_)));
@@ -281,10 +310,10 @@ impl Jobs {
         let job = &mut self.jobs[index];
         match (job.operation, &piece.memory) {
             // SAFETY: the device has filled the buffer, and the job's bytes are still lent.
-            (Native::Get(bytes), Memory::Bounce(buffer)) => unsafe {
+            (Native::Get(bytes), Memory::Bounce(buffer, _)) => unsafe {
                 copy(buffer.start, bytes.start.add(piece.range.start), piece.range.len());
             },
-            (Native::Atomic(code, ..), Memory::Bounce(buffer)) => {
+            (Native::Atomic(code, ..), Memory::Bounce(buffer, _)) => {
                 // SAFETY: the device has put the old value there, and a buffer starts on a cache line.
                 let old = unsafe { buffer.start.cast::<u64>().read() };
                 let guess = std::mem::replace(&mut job.value, old);

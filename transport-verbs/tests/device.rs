@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use common::{End, carry, check_carry, ends, on, ports};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
-use weftline::{Access, Atomic, Builder, ErrorKind};
+use weftline::{Access, Atomic, Builder, ErrorKind, Tag};
 use weftline_testkit::bytes;
 
 /// Ends on the first port and on the last, which have met.
@@ -140,6 +140,41 @@ fn memory_that_is_mapped_again_is_never_sent_stale() {
         });
         let stale = pins_pages && (policy, tells) == ("invalidate", false);
         assert_eq!(fresh.collect::<Vec<_>>(), [true, !stale, !stale, !stale], "{policy}");
+    }
+}
+
+/// The second round is the control: it shows that the first round's registrations were kept.
+#[test]
+fn registrations_within_registered_memory_last_until_it_is_revoked() {
+    const LEN: usize = 40_000;
+    let Some(mut ends) = connected(|builder| builder.set("WEFTLINE_VERBS_CACHE", "none")) else { return };
+    let pins_pages = weftline_connectx::counters().is_err();
+    let map = |at, flags| {
+        // SAFETY: it makes a fresh mapping, or replaces one of which no slice is in use.
+        unsafe { rustix::mm::mmap_anonymous(at, LEN, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | flags) }
+    };
+    for registered in [0, 1] {
+        let starts = [(); 2].map(|()| map(std::ptr::null_mut(), MapFlags::empty()).unwrap());
+        let context = ends[registered].worker.context();
+        // SAFETY: the addresses stay mapped, and no peer gets the key.
+        let mut memory = Some(unsafe { context.register_raw(starts[registered].cast(), LEN, Access::READ) }.unwrap());
+        let fresh = [0, 1, 2].map(|round| {
+            memory.take_if(|_| round == 2);
+            if round > 0 {
+                map(starts[registered], MapFlags::FIXED).unwrap();
+            }
+            // SAFETY: both are mapped, and the slices end with the round.
+            let [message, room] =
+                starts.map(|start| unsafe { std::slice::from_raw_parts_mut(start.cast::<u8>(), LEN) });
+            message.copy_from_slice(&bytes(round, LEN));
+            let [from, to] = &mut ends;
+            std::thread::scope(|scope| {
+                scope.spawn(|| from.worker.send(from.peer, Tag(1), &*message).unwrap());
+                to.worker.recv(Tag(1), &mut *room).unwrap();
+            });
+            room == message
+        });
+        assert_eq!(fresh, [true, !pins_pages, true], "end {registered}");
     }
 }
 

@@ -82,6 +82,13 @@ impl fmt::Display for Ending {
     }
 }
 
+/// The error for the end of a connection. The peer may live: one that has found the path dead disconnects just as
+/// one that has exited, and only a new call tells them apart.
+#[cold]
+pub fn severed(why: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Unreachable, why.to_string())
+}
+
 /// What happened to an endpoint.
 #[derive(Debug)]
 pub enum Change {
@@ -263,7 +270,7 @@ impl Exchange {
     pub unsafe fn post(&mut self, id: Id, tag: Tag, work: Work) -> Result<()> {
         let Some(entry) = self.entry(id).filter(|entry| !matches!(entry.state, State::Disconnecting | State::Ended))
         else {
-            return Err(Error::new(ErrorKind::PeerFailed, Ending::Disconnected.to_string()));
+            return Err(severed(Ending::Disconnected));
         };
         // SAFETY: the caller's promise.
         unsafe { entry.endpoint.post(work, u64::from(id.serial) << 32 | u64::from(id.index) << 2 | tag as u64) }?;

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use weftline_core::handshake::leads;
 use weftline_core::report::{PathReport, PathState};
 use weftline_core::transport::{LaneInfo, Sink, Slot};
-use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, random};
+use weftline_core::{Address, Error, Result, WorkerId, random};
 
 use super::access::Reach;
 use super::{Link, Links};
 use crate::channel::{self, Channel, violation};
 use crate::dat::Request;
-use crate::exchange::{Ending, Id, Owner};
+use crate::exchange::{Ending, Id, Owner, severed};
 use crate::handshake::{Call, Form, Name, Proofs, Reason};
 use crate::wire::{self, Key, Kind};
 use crate::{FETCH_FROM, NAME, WIRE_ID};
@@ -53,12 +53,16 @@ impl Links {
     }
 
     pub fn connect(&mut self, peer: &Address, now: Instant) {
+        let name = peer.id().bits();
+        if self.wishes.contains_key(&name) || self.by_peer.get(&name).is_some_and(|&at| self.links[at].lane.is_some()) {
+            return;
+        }
         self.failures.remove(&peer.id());
         match service_of(peer) {
             Ok(service) => {
                 let wish = Wish { address: peer.clone(), service, due: now, pause: FIRST_PAUSE, broken_off: 0 };
-                self.wishes.insert(peer.id().bits(), wish);
-                self.grant(peer.id().bits(), now);
+                self.wishes.insert(name, wish);
+                self.grant(name, now);
             }
             Err(why) => self.give_up(peer, why),
         }
@@ -70,6 +74,11 @@ impl Links {
         if let Some(&at) = self.by_peer.get(&peer.bits()).filter(|&&at| self.links[at].lane.is_none()) {
             self.remove(at);
         }
+    }
+
+    pub fn forget(&mut self, peer: WorkerId) {
+        self.stop_connecting(peer);
+        self.failures.remove(&peer);
     }
 
     pub fn paths(&self, peer: &Address) -> Vec<PathReport> {
@@ -220,7 +229,7 @@ impl Links {
             self.failures.remove(&address.id());
             let path = self.path(&address);
             let mut info = LaneInfo::new(address, link.call.nonce as u64, path, wire::MAX_FRAME);
-            (info.fetchable, info.fetch_from) = (true, FETCH_FROM);
+            (info.fails_alone, info.fetchable, info.fetch_from) = (true, true, FETCH_FROM);
             self.links[at].lane = Some(sink.opened(Slot(at), info));
         }
     }
@@ -239,7 +248,7 @@ impl Links {
             Ending::Refused | Ending::Silent(_) => return self.call_failed(at, ending.to_string()),
             Ending::Disconnected | Ending::Broken => {}
         }
-        self.fail(at, Error::new(ErrorKind::PeerFailed, ending.to_string()));
+        self.fail(at, severed(ending));
     }
 
     /// The peer may have given up just this handshake, so a broken one is tried again.

@@ -19,7 +19,7 @@ use self::access::Reach;
 use self::calls::Wish;
 use crate::channel::{Channel, violation};
 use crate::dat::Completion;
-use crate::exchange::{Change, Exchange, Id, Owner, Tag};
+use crate::exchange::{Change, Exchange, Id, Owner, Tag, severed};
 use crate::handshake::{Call, Name, Proofs};
 use crate::memory::Realm;
 use crate::mover::{Mover, Report};
@@ -182,7 +182,7 @@ impl Links {
         let (owner, tag, completion) = self.exchange.next_completion()?;
         match owner {
             Owner::Link(at) if !completion.status.is_success() => {
-                self.fail(at, Error::new(ErrorKind::PeerFailed, completion.status.to_string()));
+                self.fail(at, severed(completion.status));
             }
             Owner::Link(at) if tag == Tag::Receive => return Some(self.receive(at, completion, sink)),
             Owner::Link(at) => _ = self.with_channel(at, |channel, exchange| channel.acknowledged(exchange, tag)),

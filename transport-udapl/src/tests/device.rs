@@ -151,3 +151,20 @@ fn the_locked_memory_limit_costs_speed_or_is_named() {
     let why = builder(&format!("{provider}0")).build().unwrap().transports().remove(0).unavailable.unwrap();
     assert!(why.contains("the locked-memory limit is 65536"), "{why}");
 }
+
+/// The providers leave their pipes and sockets open. Ours and the device's are neither.
+#[test]
+fn no_descriptor_of_ours_or_of_a_device_outlasts_exec() {
+    on_each_provider(|provider| {
+        let [mut caller, mut called] = [0, 1].map(|device| worker(provider, device, &[]));
+        deliver(&mut caller, &mut called, 1);
+        called.descriptor().unwrap();
+        let [own, inherited] = [std::process::id().to_string(), "self".into()].map(|process| {
+            let listing = std::process::Command::new("ls").args(["-l", &format!("/proc/{process}/fd")]).output();
+            String::from_utf8(listing.unwrap().stdout).unwrap()
+        });
+        for kind in ["anon_inode:", "/dev/infiniband"] {
+            assert!(own.contains(kind) && !inherited.contains(kind), "{own}\n{inherited}");
+        }
+    });
+}

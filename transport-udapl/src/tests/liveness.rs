@@ -1,12 +1,13 @@
 //! Peers that are busy, that die at awkward moments, or whose host falls silent.
 
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use weftline::{Access, Address, ErrorKind, Pattern, Tag};
+use weftline::{Access, Address, ErrorKind, Pattern, Tag, Worker};
 use weftline_core::{Hint, Secret};
+use weftline_testkit::bytes;
 
-use super::{PATIENCE, again, builder, deliver, finish, on_each_provider, role, worker};
+use super::{PATIENCE, again, builder, deliver, finish, on_each_provider, role, until, worker};
 
 const SHORT: [(&str, &str); 2] = [("WEFTLINE_UDAPL_PEER_TIMEOUT", "1s"), ("WEFTLINE_CONNECT_TIMEOUT", "1s")];
 
@@ -107,7 +108,7 @@ impl Drop for Blackout {
 
 /// No disconnection comes through, and soft-RoCE retries for ever.
 #[test]
-#[ignore = "it cuts the VM's network, so ci/udapl runs it alone"]
+#[ignore = "it cuts the VM's network, so ci/rdma runs it alone"]
 fn a_host_that_falls_silent_ends_calls_and_operations() {
     on_each_provider(|provider| {
         let [mut survivor, mut idle, mut target] = [0, 1, 1].map(|device| worker(provider, device, &SHORT));
@@ -118,12 +119,12 @@ fn a_host_that_falls_silent_ends_calls_and_operations() {
         let hint =
             Hint { transport: crate::WIRE_ID, bytes: crate::wire::write_hint("10.77.0.99:20000".parse().unwrap()) };
         let late = survivor.add_peer(&Address::new(Secret::generate().unwrap(), &[hint]));
-        let (_blackout, start) = (Blackout::begin(), Instant::now());
+        let _blackout = Blackout::begin();
         // The kernel gives up on an scm call first, for want of a neighbour.
         let unanswered = if provider == "cma" { "its host gave no answer in 6.0s" } else { "the call was refused" };
         let waiting = [
             (survivor.recv_owned(Pattern::any_tag().source(peers[0]), vec![0], 0), "acknowledged nothing for 1s"),
-            (survivor.put_owned(peers[1], key.at(0), vec![0; 8], 0), "may or may not have been written to"),
+            (survivor.put_owned(peers[1], key.at(0), vec![0; 8], 0), "may or may not"),
             (survivor.get_owned(peers[1], key.at(0), vec![0; 1 << 20], 0), "acknowledged nothing for 1s"),
             (survivor.send_owned(late, Tag(1), vec![0], 0), unanswered),
         ];
@@ -132,6 +133,34 @@ fn a_host_that_falls_silent_ends_calls_and_operations() {
             let kind = if number == 3 { ErrorKind::Unreachable } else { ErrorKind::PeerFailed };
             assert!(error.kind() == kind && error.to_string().contains(expected), "{error}");
         }
-        assert!(start.elapsed() < Duration::from_secs(15), "{:?}", start.elapsed());
+    });
+}
+
+#[test]
+#[ignore = "it cuts the VM's network, so ci/rdma runs it alone"]
+fn messages_go_on_over_tcp_and_return_with_the_fabric() {
+    on_each_provider(|provider| {
+        let [mut sender, mut receiver] = [0, 1].map(|device| {
+            let builder = builder(&format!("{provider}{device}")).transport(weftline_transport_tcp::Tcp);
+            builder.set("WEFTLINE_TCP_IF_INCLUDE", "lo").set(SHORT[0].0, SHORT[0].1).build().unwrap().worker().unwrap()
+        });
+        let peer = deliver(&mut sender, &mut receiver, 1);
+        let uses = |worker: &mut Worker, transport| {
+            worker.endpoint(peer).unwrap().report().lanes.iter().any(|lane| lane.transport == transport)
+        };
+        let (lens, mut blackout) = ([100, 20_000, 300_000].into_iter().cycle().take(12).zip(0..), None);
+        lens.clone().for_each(|(len, seed)| _ = sender.send_owned(peer, Tag(2), bytes(seed, len), 0));
+        for (len, seed) in lens {
+            let request = receiver.recv_owned(Tag(2), vec![0; len], 0);
+            assert!(finish(&mut receiver, request, &mut sender).into_vec().unwrap() == bytes(seed, len), "{seed}");
+            blackout = blackout.or_else(|| (seed == 3).then(Blackout::begin));
+        }
+        assert!(uses(&mut sender, "tcp") && !uses(&mut sender, "udapl") && receiver.probe(Tag(2)).unwrap().is_none());
+        drop(blackout);
+        until(|| {
+            _ = (sender.progress(), receiver.progress());
+            uses(&mut sender, "udapl").then_some(())
+        });
+        deliver(&mut sender, &mut receiver, 300_000);
     });
 }

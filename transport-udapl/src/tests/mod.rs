@@ -1,4 +1,4 @@
-//! What the conformance suite does not ask. All but `unavailable` need the adapters that `ci/udapl` provides.
+//! What the conformance suite does not ask. All but `unavailable` need the adapters that `ci/rdma` provides.
 
 mod address;
 #[path = "../../tests/common/mod.rs"]
@@ -41,7 +41,7 @@ fn assert_passed(output: std::io::Result<Output>) {
     assert!(output.status.success() && said.contains(" 1 passed"), "{}\n{said}", output.status);
 }
 
-/// `ci/udapl` names one provider for each of its VMs.
+/// `ci/rdma` names one provider for each of its VMs.
 fn on_each_provider(test: impl Fn(&str)) {
     if !lacks_adapters() {
         let only = std::env::var("UDAPL_TEST_PROVIDER");

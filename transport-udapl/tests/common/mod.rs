@@ -1,4 +1,4 @@
-//! What the tests that need an adapter share. `ci/udapl` runs them with the registry `ci/dat.conf`.
+//! What the tests that need an adapter share. `ci/rdma` runs them with the registry `ci/dat.conf`.
 
 use weftline::Builder;
 use weftline_transport_udapl::Udapl;
@@ -12,5 +12,5 @@ pub fn builder(adapter: &str) -> Builder {
 pub fn lacks_adapters() -> bool {
     let reason = |adapter| builder(adapter).build().unwrap().transports().remove(0).unavailable;
     let why = ["cma0", "cma1", "scm0", "scm1"].into_iter().find_map(reason);
-    why.inspect(|why| weftline_testkit::skip(&format!("this needs the VM of ci/udapl: {why}"))).is_some()
+    why.inspect(|why| weftline_testkit::skip(&format!("this needs the VM of ci/rdma: {why}"))).is_some()
 }

@@ -102,7 +102,7 @@ mod tests {
     fn an_extended_queue_opens_on_a_device() {
         let list = DeviceList::new(crate::ibv::fork::settle());
         let Some(listed) = list.iter().flat_map(DeviceList::iter).next() else {
-            return weftline_testkit::skip("there is no RDMA device; ci/verbs runs this on soft-RoCE");
+            return weftline_testkit::skip("there is no RDMA device; ci/rdma runs this on soft-RoCE");
         };
         let adapter = listed.open(std::ptr::null_mut()).unwrap();
         // SAFETY: the queue is dropped first.

@@ -41,8 +41,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_is_read_back_with_its_rails() {
-        let key = Key::decode(&Key::new(1 << 40, 9, 0b10, &[5, 6]).encode()).unwrap();
+    fn a_stored_key_is_read_back_with_its_rails() {
+        let stored = hex::decode("00000000000100000900000000000000020500000006000000").unwrap();
+        assert_eq!(Key::new(1 << 40, 9, 0b10, &[5, 6]).encode(), stored);
+        let key = Key::decode(&stored).unwrap();
         assert_eq!((key.address, key.len), (1 << 40, 9));
         assert_eq!([0, 1, 2, 99].map(|rail| key.on(rail, false)), [Some(5), Some(6), None, None]);
         assert_eq!([0, 1].map(|rail| key.on(rail, true)), [None, Some(6)]);

@@ -3,6 +3,7 @@
 mod cache;
 mod key;
 mod stale;
+mod steady;
 mod watch;
 
 use std::ops::Range;
@@ -17,15 +18,21 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use self::cache::Cache;
 use self::stale::Stale;
+use self::steady::Steady;
 use self::watch::Watcher;
 use crate::device::Device;
 use crate::ibv::{self, Pinned};
 use crate::settings::CACHE;
 
+/// Shorter transfers are cheaper to copy through buffers that are registered already, even with a cache.
+pub const CACHE_FROM: usize = 16 << 10;
+/// The same for a registration that serves one transfer.
+const PIN_FROM: usize = (128 << 10) + 1;
+
 /// What keeps a cached registration from going stale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
-    /// Nothing, so none is cached.
+    /// Nothing, so only those within registered memory are cached.
     None,
     Paging,
     Invalidate,
@@ -50,17 +57,28 @@ struct Pins {
 }
 
 /// Keeps some bytes registered for our own requests.
-pub struct Lease(Arc<Pins>);
+#[derive(Clone)]
+pub struct Lease {
+    pins: Arc<Pins>,
+    rail: usize,
+    span: Range<usize>,
+}
 
 impl Lease {
     pub fn key(&self) -> u32 {
-        self.0.local_key
+        self.pins.local_key
+    }
+
+    pub fn covers(&self, rail: usize, part: Region) -> bool {
+        self.rail == rail && self.span.start <= addresses(part).start && addresses(part).end <= self.span.end
     }
 }
 
 /// A context's ports and their registrations.
 pub struct Registrar {
     cache: Mutex<Cache<Purpose, Arc<Pins>>>,
+    /// It is locked before the cache.
+    steady: Mutex<Steady>,
     stale: Stale,
     watcher: Option<Watcher>,
     policy: Policy,
@@ -83,28 +101,34 @@ impl Registrar {
         let lockable =
             ibv::lock_limit().filter(|_| policy != Policy::Paging).map_or(usize::MAX, |limit| limit as usize / 2);
         let cache = Mutex::new(Cache::new(devices[0].tuning.cache_size.min(lockable)));
-        Ok(Self { cache, stale: Stale::default(), watcher, policy, devices })
+        Ok(Self { cache, steady: Mutex::default(), stale: Stale::default(), watcher, policy, devices })
     }
 
     pub fn describe(&self) -> &'static str {
         match self.policy {
-            Policy::None => "made for each transfer",
+            Policy::None => "cached within registered memory, and elsewhere made for each transfer",
             Policy::Paging => "cached, with on-demand paging",
             Policy::Invalidate => "cached until the program invalidates them",
             Policy::Userfaultfd => "cached until the kernel reports an unmapping",
         }
     }
 
-    /// Shorter transfers are cheaper to copy through buffers that are registered already.
-    pub fn worth_from(&self) -> usize {
-        if self.policy == Policy::None { (128 << 10) + 1 } else { 16 << 10 }
+    /// Shorter messages are cheaper to send in chunks than to register once for their receiver to read. In software
+    /// that ends sooner, since the CPU also pays for each chunk's packets and its acknowledgement.
+    pub fn offer_from(&self) -> usize {
+        match self.policy {
+            Policy::None if self.devices[0].software => 32 << 10,
+            Policy::None => PIN_FROM,
+            _ => CACHE_FROM,
+        }
     }
 
-    /// Registers `part` of a transfer for our own requests on a rail, unless copying is better or the only way.
-    pub fn lease(&self, rail: usize, whole: Region, part: Region, written: bool) -> Option<Lease> {
+    /// Registers `span` of a transfer for our own requests on a rail, unless copying is better or the only way.
+    pub fn lease(&self, rail: usize, whole: Region, span: Region, written: bool) -> Option<Lease> {
         let purpose = if written { Purpose::Target(rail) } else { Purpose::Source(rail) };
-        (whole.len >= self.worth_from()).then_some(())?;
-        self.cached(purpose, whole).or_else(|| self.pin_for(purpose, addresses(part)).ok()).map(Lease)
+        let once = || (whole.len >= PIN_FROM).then(|| self.pin_for(purpose, addresses(span)).ok())?;
+        (whole.len >= CACHE_FROM).then_some(())?;
+        Some(Lease { pins: self.cached(purpose, whole).or_else(once)?, rail, span: addresses(span) })
     }
 
     fn rails_for(&self, purpose: Purpose) -> Range<usize> {
@@ -140,7 +164,7 @@ impl Registrar {
 
     fn cached(&self, purpose: Purpose, region: Region) -> Option<Arc<Pins>> {
         if self.policy == Policy::None {
-            return None;
+            return self.cached_if_steady(purpose, addresses(region));
         }
         let (page, range) = (rustix::param::page_size(), addresses(region));
         let pages = range.start / page * page..range.end.next_multiple_of(page);
@@ -158,6 +182,19 @@ impl Registrar {
         (fits && self.watcher.as_ref().is_none_or(|watcher| watcher.watch(&pages))).then_some(())?;
         let pins = self.pin_for(purpose, pages.clone()).ok()?;
         self.cache.lock().insert(purpose, pages, weight, pins.clone());
+        Some(pins)
+    }
+
+    fn cached_if_steady(&self, purpose: Purpose, range: Range<usize>) -> Option<Arc<Pins>> {
+        let weight = range.len() * self.rails_for(purpose).len();
+        if let Some(pins) = self.cache.lock().find(purpose, &range) {
+            return Some(pins);
+        }
+        // It stays locked, so that no revocation comes between the question and the entry.
+        let steady = self.steady.lock();
+        (steady.covers(&range) && self.cache.lock().could_hold(weight)).then_some(())?;
+        let pins = self.pin_for(purpose, range.clone()).ok()?;
+        self.cache.lock().insert(purpose, range, weight, pins.clone());
         Some(pins)
     }
 }
@@ -197,12 +234,21 @@ impl Drop for Offered {
 
 /// The user's memory.
 struct Exposed {
+    range: Range<usize>,
     key: Key,
     packed: Vec<u8>,
     #[cfg(feature = "mlx5")]
     exported: Mutex<Option<crate::mlx5::Exported>>,
     pins: Vec<Pinned>,
     registrar: Arc<Registrar>,
+}
+
+impl Drop for Exposed {
+    fn drop(&mut self) {
+        let mut steady = self.registrar.steady.lock();
+        steady.remove(&self.range);
+        self.registrar.cache.lock().evict(self.range.clone());
+    }
 }
 
 impl Registration for Exposed {
@@ -235,8 +281,11 @@ impl MemoryDomain for Memory {
         if access != Access::READ {
             return Err(Error::new(ErrorKind::Argument, "a message is registered only to be read"));
         }
-        let pins = self.0.cached(Purpose::Fetched, region);
-        let pins = pins.map_or_else(|| self.0.pin_for(Purpose::Fetched, addresses(region)), Ok)?;
+        let pins = match self.0.cached(Purpose::Fetched, region) {
+            Some(pins) => pins,
+            None if region.len < self.0.offer_from() => return Err(Error::new(ErrorKind::Limit, "it is too short")),
+            None => self.0.pin_for(Purpose::Fetched, addresses(region))?,
+        };
         let key = Key::new(region.start.addr() as u64, region.len as u64, 0, &pins.remote_keys).encode();
         Ok(Box::new(Offered { key, pins: Some(pins), registrar: self.0.clone() }))
     }
@@ -263,7 +312,9 @@ impl MemoryDomain for Memory {
         let pins = self.0.pin(rails, addresses(region), rights)?;
         let remote_keys: Vec<_> = pins.iter().map(|pinned| pinned.remote_key).collect();
         let key = Key::new(region.start.addr() as u64, region.len as u64, atomic_rails, &remote_keys);
+        self.0.steady.lock().add(&addresses(region));
         Ok(Some(Box::new(Exposed {
+            range: addresses(region),
             packed: key.encode(),
             key,
             #[cfg(feature = "mlx5")]

@@ -285,3 +285,15 @@ impl Keys {
         }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_export_keeps_its_meaning() {
+        let stored = hex::decode(format!("02000003000000100000000000000900000000000000{}", "07".repeat(32))).unwrap();
+        let Voucher { function, key, address, len, secret } = Voucher::read_from_bytes(&stored).unwrap();
+        assert_eq!((function.get(), key.get(), address.get(), len.get(), secret), (2, 0x300, 0x1000, 9, [7; 32]));
+    }
+}

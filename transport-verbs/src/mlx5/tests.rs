@@ -182,7 +182,7 @@ fn post_on_both_paths() {
 }
 
 #[test]
-#[ignore = "it counts the instructions of an optimised build, which ci/mlx5 makes"]
+#[ignore = "it counts the instructions of an optimised build, which ci/rdma makes"]
 fn posting_takes_at_most_half_the_instructions_of_libmlx5() {
     let (arguments, inside) = again("posting_takes_at_most_half_the_instructions_of_libmlx5");
     if inside {

@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use weftline_core::fork::Private;
 use weftline_core::handshake::is_scarcity;
 use weftline_core::poller::Poller;
 
@@ -28,16 +29,20 @@ fn socket(domain: Domain) -> io::Result<Socket> {
     Socket::new(domain, Type::STREAM.nonblocking(), None)
 }
 
+fn refused(cause: &io::Error) -> bool {
+    cause.kind() == io::ErrorKind::ConnectionRefused
+}
+
 /// A worker without one is merely timed out while it is busy, so nothing here is an error.
 #[derive(Default)]
 pub struct Beacon {
-    listeners: Vec<Socket>,
+    listeners: Vec<Private<Socket>>,
     paused: bool,
 }
 
 impl Beacon {
     fn listen(&mut self, address: &SockAddr, poller: &Poller) -> io::Result<SockAddr> {
-        let listener = socket(address.domain())?;
+        let listener = Private::open(|| socket(address.domain()))?;
         listener.bind(address)?;
         listener.listen(i32::MAX)?;
         poller.add(&listener, KNOCKED, false).map_err(io::Error::other)?;
@@ -80,6 +85,8 @@ pub enum Sign {
     Busy,
     /// It has made progress, or has just ended.
     Stirred,
+    /// Its host says that nothing listens, and nothing was ever seen to.
+    Refused,
     /// It was there, and is no longer.
     Gone,
 }
@@ -113,7 +120,9 @@ impl Knock {
         let remote =
             place.location.ip().filter(|_| over_ip && place.beacon != 0).map(|ip| SocketAddr::new(ip, place.beacon));
         let outcome = local_address(name).and_then(connect).or_else(|cause| match remote {
-            Some(remote) if cause.kind() == io::ErrorKind::ConnectionRefused => connect(remote.into()),
+            Some(remote) if refused(&cause) => connect(remote.into()),
+            // That no local socket has this name says nothing about a peer on another host.
+            None if refused(&cause) && self.sign == Sign::None => Err(io::ErrorKind::NotFound.into()),
             _ => Err(cause),
         });
         match outcome {
@@ -125,8 +134,12 @@ impl Knock {
     }
 
     fn failed(&mut self, cause: &io::Error) {
-        let gone = self.sign != Sign::None && cause.kind() == io::ErrorKind::ConnectionRefused;
-        (self.socket, self.sign) = (None, if gone { Sign::Gone } else { Sign::None });
+        self.socket = None;
+        self.sign = match self.sign {
+            _ if !refused(cause) => Sign::None,
+            Sign::None | Sign::Refused => Sign::Refused,
+            _ => Sign::Gone,
+        };
     }
 
     pub fn look(&mut self) -> Sign {
@@ -176,6 +189,9 @@ mod tests {
             drop(beacon);
             knock.again(name, &place, true);
             await_sign(&mut knock, Sign::Gone);
+            let mut late = Knock::default();
+            late.again(name, &place, true);
+            await_sign(&mut late, if local { Sign::None } else { Sign::Refused });
         }
     }
 }

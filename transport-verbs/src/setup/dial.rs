@@ -22,6 +22,8 @@ const HEAD_START: Duration = Duration::from_millis(300);
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(320)];
 /// How long the follower leaves a way to the leader's call.
 const DEFERENCE: Duration = Duration::from_secs(1);
+/// How long a peer that has had a lane is called although its host refuses our knocks, which a firewall may do too.
+const LAST_CHANCE: Duration = Duration::from_millis(600);
 const MAX_STARTS: u32 = 3;
 
 struct Call {
@@ -66,11 +68,57 @@ impl Attempt {
     }
 }
 
+impl Call {
+    /// Why its knocks show that the peer's process is gone, if they do.
+    fn finds_gone(&mut self, had_a_lane: bool) -> Option<&'static str> {
+        match self.knock.look() {
+            Sign::Gone => Some("the peer's process ended before it answered"),
+            Sign::Refused if had_a_lane && self.unanswered >= LAST_CHANCE => {
+                Some("the peer's process is gone: it does not answer, and its host says that nothing listens")
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Dial {
+    /// What one way finds out about the peer's process also ends those that know no better, such as link-local ones.
+    fn look_for_an_end(&mut self, had_a_lane: bool) {
+        let mut verdict = None;
+        for attempt in &mut self.attempts {
+            if let Step::Calling(call) = &mut attempt.step {
+                verdict = call.finds_gone(had_a_lane).or(verdict);
+            }
+        }
+        let Some(why) = verdict else { return };
+        for attempt in &mut self.attempts {
+            match &attempt.step {
+                Step::Calling(call) if matches!(call.knock.last(), Sign::Busy | Sign::Stirred) => {}
+                Step::Calling(_) | Step::Waiting(_) => attempt.step = Step::Over(PathState::Failed, why.into()),
+                _ => {}
+            }
+        }
+    }
+
+    /// For how long it needs no look.
+    pub fn patience(&self, now: Instant) -> Duration {
+        let left = |attempt: &Attempt| match &attempt.step {
+            Step::Waiting(due) => Some(due.saturating_duration_since(now)),
+            Step::Calling(call) => Some(call.due.saturating_duration_since(now)),
+            Step::Introduced(_) => Some(Duration::MAX),
+            Step::Open | Step::Over(..) => None,
+        };
+        self.attempts.iter().filter_map(left).min().unwrap_or_default()
+    }
+}
+
 impl State {
+    /// Attempts that are under way go on, and the others start afresh unless one of their ports has a lane.
     pub fn dial(&mut self, peer: &Address, now: Instant) {
         let name = peer.id().bits();
-        self.stop_dialling(name);
-        self.dials.insert(name, Dial { peer: peer.clone(), attempts: Vec::new() });
+        let mut attempts = self.dials.remove(&name).map_or(Vec::new(), |dial| dial.attempts);
+        attempts.retain(Attempt::is_live);
+        self.dials.insert(name, Dial { peer: peer.clone(), attempts });
         self.consider(name, &places_of(peer), now);
         self.dialling.insert(name);
         self.advance(name, now);
@@ -92,6 +140,7 @@ impl State {
 
     pub fn stop_dialling(&mut self, name: Name) {
         self.dialling.remove(&name);
+        self.detours.remove(&name);
         let attempts = self.dials.get_mut(&name).into_iter().flat_map(|dial| &mut dial.attempts);
         let stop = |attempt: &mut Attempt| match std::mem::replace(
             &mut attempt.step,
@@ -121,6 +170,7 @@ impl State {
     fn advance(&mut self, name: Name, now: Instant) -> bool {
         let Some(mut dial) = self.dials.remove(&name) else { return false };
         let seal = Seal::of(dial.peer.secret());
+        dial.look_for_an_end(self.detours.contains_key(&name));
         for attempt in dial.attempts.iter_mut().filter(|attempt| attempt.is_live()) {
             let (rail, remote) = attempt.ends();
             let rival = self.open_lanes(name).find(|(_, lane)| lane.rail == rail || lane.card.place.rail == remote);
@@ -131,7 +181,7 @@ impl State {
                     attempt.step = Step::Over(PathState::Rejected, "one of its ports has a lane already".into())
                 }
                 (Step::Waiting(start), None) if *start <= now => {
-                    let call = self.begin_call(&attempt.pairing, now);
+                    let call = self.begin_call(name, &attempt.pairing, now);
                     attempt.step =
                         call.map_or_else(|error| Step::Over(PathState::Failed, error.to_string()), Step::Calling);
                 }
@@ -148,9 +198,12 @@ impl State {
         live
     }
 
-    fn begin_call(&mut self, &Pairing { rail, origin, place, .. }: &Pairing, now: Instant) -> Result<Box<Call>> {
-        let device = &self.registrar.devices[rail];
-        let way = Arc::new(device.way(&origin, &place.location)?);
+    fn begin_call(&mut self, name: Name, pairing: &Pairing, now: Instant) -> Result<Box<Call>> {
+        let (&Pairing { rail, origin, place, .. }, device) = (pairing, &self.registrar.devices[pairing.rail]);
+        let way = match self.detours.get_mut(&name) {
+            Some(detour) => detour.way(device, pairing)?,
+            None => Arc::new(device.way(&origin, &place.location)?),
+        };
         let pairs = Pairs::new(&mut self.rails[rail], device)?;
         let card = self.card(rail, &origin, place, (u64::from_le_bytes(random()?), 0), pairs.numbers());
         let (knock, pause, unanswered) = (Knock::default(), Duration::ZERO, Duration::ZERO);
@@ -159,10 +212,7 @@ impl State {
 
     fn repeat(&mut self, name: Name, rail: usize, seal: Seal, call: &mut Call, now: Instant) -> Result<(), String> {
         let device = &self.registrar.devices[rail];
-        let sign = call.knock.look();
-        if sign == Sign::Gone {
-            return Err("the peer's process ended before it answered".into());
-        }
+        let sign = call.knock.last();
         if now < call.due {
             return Ok(());
         }
@@ -170,7 +220,7 @@ impl State {
         if sign != Sign::Busy {
             if call.unanswered >= device.tuning.connect_timeout {
                 let why = match sign {
-                    Sign::None => "the peer is gone, cannot be reached, or has made no progress",
+                    Sign::None | Sign::Refused => "the peer is gone, cannot be reached, or has made no progress",
                     _ => "the peer runs, so the fabric does not carry datagrams between these ports",
                 };
                 return Err(format!(

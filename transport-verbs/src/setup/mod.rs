@@ -5,6 +5,7 @@
 
 pub mod beacon;
 pub mod desk;
+pub mod detour;
 pub mod dial;
 mod packet;
 
@@ -20,6 +21,7 @@ use crate::WIRE_ID;
 use crate::device::mtu_bytes;
 use crate::ibv::Destination;
 use crate::lane::{Lane, Pairs, Stage};
+use crate::memory::CACHE_FROM;
 use crate::outbox::{MAX_RECORD, kind};
 use crate::place::{Origin, Pairing, Place};
 use crate::state::State;
@@ -144,8 +146,9 @@ impl State {
         let mut info = LaneInfo::new(peer, lane.card.token, path, MAX_RECORD);
         info.bandwidth = self.registrar.devices[lane.rail].bandwidth;
         info.has_siblings = self.rails.len() > 1 && places.iter().any(|place| place.rail > 0);
-        (info.fetchable, info.fetch_from) = (true, self.registrar.worth_from());
-        lane.id = Some(sink.opened(Slot(slot), info));
+        info.fails_alone = true;
+        (info.fetchable, info.fetch_from) = (true, CACHE_FROM);
+        (lane.id, lane.was_open) = (Some(sink.opened(Slot(slot), info)), true);
         if calling {
             self.call_ended(name, slot, None);
             // The address that was called may have held only some of the peer's places.

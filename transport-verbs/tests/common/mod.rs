@@ -25,7 +25,7 @@ pub fn is_emulated() -> bool {
 }
 
 pub fn skip() {
-    weftline_testkit::skip("there is no RDMA device; ci/verbs runs this on soft-RoCE");
+    weftline_testkit::skip("there is no RDMA device; ci/rdma runs this on soft-RoCE");
 }
 
 /// Verbs alone on these ports, with a timeout that notices a death within the time that the tests allow.
