@@ -39,7 +39,7 @@ const KEPT: u8 = 1;
 const USER_DATA: u8 = 2;
 const PLAIN: u8 = 4;
 /// On an offer: the payload is the message. On credit: this answers an ask. On a put: it notifies.
-/// On an atomic: it is on 64 bits. On a hello: a connection is wanted.
+/// On an atomic: it is on 64 bits. On a hello: a connection is wanted. On a goodbye: the worker leaves.
 const VARIANT: u8 = 8;
 const ACTIVE: u8 = 16;
 const KNOWN_FLAGS: u8 = KEPT | USER_DATA | PLAIN | VARIANT | ACTIVE;
@@ -118,7 +118,10 @@ pub enum Frame {
         token: u64,
     },
     /// The first ends a side's messages. The second says that the other side's first has arrived.
-    Goodbye,
+    Goodbye {
+        /// Its worker is being dropped, and has no use for messages that are on their way.
+        leaving: bool,
+    },
     /// Part of an accepted offer. Unordered, on any lane.
     Chunk {
         receive: u64,
@@ -289,7 +292,7 @@ impl Frame {
             Self::Ask { wanted } => head(ASK, &[wanted]),
             Self::Credit { bytes, answer } => Head::new(CREDIT, flag(answer, VARIANT), stamp, &[bytes]),
             Self::LaneLost { token } => head(LANE_LOST, &[token]),
-            Self::Goodbye => head(GOODBYE, &[]),
+            Self::Goodbye { leaving } => Head::new(GOODBYE, flag(leaving, VARIANT), stamp, &[]),
             Self::Chunk { receive, offset } => head(CHUNK, &[receive, offset]),
             Self::Ack { chunks } => head(ACK, &[chunks]),
             Self::Put { op, span, at, notify: None } => head(PUT, &[op, span.region, span.start, span.len, at]),
@@ -337,7 +340,7 @@ impl Frame {
             ASK => Self::Ask { wanted: next()? },
             CREDIT => Self::Credit { bytes: next()?, answer: variant },
             LANE_LOST => Self::LaneLost { token: next()? },
-            GOODBYE => Self::Goodbye,
+            GOODBYE => Self::Goodbye { leaving: variant },
             CHUNK => Self::Chunk { receive: next()?, offset: next()? },
             ACK => Self::Ack { chunks: next()? },
             PUT | GET => {

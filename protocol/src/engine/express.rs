@@ -2,11 +2,12 @@
 
 use weftline_core::memory::copy;
 
-use super::receive::{Envelope, Kind};
+use super::pool::Incoming;
+use super::receive::{Arrival, Envelope, Kind};
 use super::{Engine, Ports, credit};
 use crate::data::Data;
-use crate::message::{Label, Space};
-use crate::{Pattern, Status, wire};
+use crate::message::{Label, Space, sender_of};
+use crate::{Pattern, Status, Tag, wire};
 
 impl Engine {
     #[inline(always)]
@@ -73,7 +74,9 @@ impl Engine {
         if label.space == Space::Active {
             return self.receive_active_express(index, label.tag, label.user_data, payload);
         }
-        let receive = self.posted.first_if_it_takes(label.key(index))?;
+        let Some(receive) = self.posted.first_if_it_takes(label.key(index)) else {
+            return self.receive_out_of_turn(index, bytes);
+        };
         let op = &mut self.ops[receive];
         let target = op.data.contiguous().filter(|target| target.len >= payload.len())?;
         if !connection.ledger.pass_through(credit::cost(payload.len())) {
@@ -90,6 +93,33 @@ impl Engine {
             copy(payload.as_ptr(), target.start, payload.len());
         }
         Some(!self.posted.is_empty())
+    }
+
+    /// The same for a message that is for a later receive, or for none yet.
+    #[inline(never)]
+    fn receive_out_of_turn(&mut self, index: u32, bytes: &[u8]) -> Option<bool> {
+        let connection = &mut self.peers[index as usize].connection;
+        let (label, payload) = wire::read_eager(bytes, connection.next_in)?;
+        connection.ledger.covers(credit::cost(payload.len())).then_some(())?;
+        connection.next_in = connection.next_in.wrapping_add(1);
+        Some(self.on_eager(index, &label, Incoming::Lent(payload)).unwrap_or(false))
+    }
+
+    /// Takes a message that is here already, if it is eager and fits a contiguous target.
+    #[inline(always)]
+    pub(super) fn receive_kept(&mut self, pattern: &Pattern, data: &Data) -> Option<Status> {
+        let target = data.contiguous().filter(|_| pattern.source.is_none_or(|id| self.is_open(id)))?;
+        let place = self.unexpected.find(&pattern.filter())?;
+        let (key, Arrival { envelope, payload }) = self.unexpected.at(&place);
+        let (peer, bytes) = (&self.peers[sender_of(key) as usize], payload.bytes());
+        let simple = envelope.kind == Kind::Eager && envelope.connection == peer.connections;
+        (simple && bytes.len() <= target.len).then_some(())?;
+        let status = Status { peer: peer.id, tag: Tag(key.tag), len: bytes.len(), user_data: envelope.user_data };
+        // SAFETY: the caller lends the target, which holds the payload.
+        unsafe { copy(bytes.as_ptr(), target.start, bytes.len()) };
+        self.pool.release(self.unexpected.remove(place).payload);
+        self.free_credit(status.peer.index, status.len);
+        Some(status)
     }
 
     #[inline(always)]

@@ -302,7 +302,7 @@ impl Engine {
             Frame::Offer { label, send, len, inline } => {
                 return self.on_offer(index, (label, send, len, inline), payload).map(|()| true);
             }
-            Frame::Goodbye => self.on_goodbye(index),
+            Frame::Goodbye { leaving } => self.on_goodbye(index, leaving),
             Frame::LaneLost { token } => self.on_lane_lost(index, token),
             // The operations that the rest would name ended when the parting began.
             _ if !open => {}

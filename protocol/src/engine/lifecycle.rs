@@ -138,15 +138,18 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_goodbye(&mut self, index: u32) {
+    pub(super) fn on_goodbye(&mut self, index: u32, leaving: bool) {
         let peer = &self.peers[index as usize];
         if peer.phase == Phase::Open {
             self.begin_parting(index, Error::new(ErrorKind::Closed, format!("{peer} closed the connection")));
         }
         let peer = &mut self.peers[index as usize];
+        if let Some(replay) = peer.connection.replay.as_mut().filter(|_| leaving) {
+            replay.write_off_messages();
+        }
         if let Phase::Parting { heard: heard @ ..2 } = &mut peer.phase {
             *heard += 1;
-            peer.connection.controls.extend((*heard == 1).then_some(Frame::Goodbye));
+            peer.connection.controls.extend((*heard == 1).then_some(Frame::Goodbye { leaving: self.leaving }));
             self.mark_dirty(index);
             self.watch(index);
         }
@@ -164,7 +167,7 @@ impl Engine {
         }
         self.fail_operations(index, &error, |state| state != State::Staged);
         self.acknowledge_soon(index);
-        self.tell(index, Frame::Goodbye);
+        self.tell(index, Frame::Goodbye { leaving: self.leaving });
         let peer = &mut self.peers[index as usize];
         (peer.phase, peer.error, peer.connection.express) =
             (Phase::Parting { heard: 0 }, Some(error), Express::default());

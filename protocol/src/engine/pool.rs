@@ -1,5 +1,7 @@
 //! Storage for the payloads of unmatched messages, which in a steady state allocates nothing.
 
+use weftline_core::memory::copy;
+
 const INLINE: usize = 30;
 const SMALLEST_CLASS: usize = 64;
 /// Spare buffers beyond this are freed.
@@ -64,13 +66,14 @@ impl Pool {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn keep(&mut self, incoming: Incoming<'_>) -> Payload {
         match incoming {
             Incoming::Gathered(bytes) => Payload::Pooled(bytes),
             Incoming::Lent(bytes) if bytes.len() <= INLINE => {
                 let mut inline = [0; INLINE];
-                inline[..bytes.len()].copy_from_slice(bytes);
+                // SAFETY: it has room for them.
+                unsafe { copy(bytes.as_ptr(), inline.as_mut_ptr(), bytes.len()) };
                 Payload::Inline(bytes.len() as u8, inline)
             }
             Incoming::Lent(bytes) => match self.take(bytes.len()) {

@@ -96,6 +96,14 @@ impl Engine {
         data: Data,
         poster: (Owner, u64),
     ) -> Result<Begun<Received>> {
+        if let Selection::Matching(pattern) = &selection
+            && let Some(status) = self.receive_kept(pattern, &data)
+        {
+            if self.has_chores() {
+                self.pump(ports);
+            }
+            return Ok(Begun::Done((status, None, status.len)));
+        }
         let begun = match self.receive_waiting(selection, data, poster)? {
             Ok(begun) => begun,
             Err((pattern, data)) => {
@@ -227,6 +235,7 @@ impl Engine {
     }
 
     /// Takes a whole eager message. Returns whether to read on.
+    #[inline(always)]
     pub(super) fn on_eager(&mut self, index: u32, label: &Label, payload: Incoming<'_>) -> Result<bool, Fault> {
         let (peer, len) = (&mut self.peers[index as usize], payload.bytes().len());
         if !peer.connection.ledger.charge(credit::cost(len)) {
@@ -264,7 +273,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>) {
         self.peers[sender_of(key) as usize].counts.unexpected_messages += 1;
         self.unexpected.push(key, Arrival { envelope, payload: self.pool.keep(payload) });

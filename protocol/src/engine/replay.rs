@@ -47,6 +47,11 @@ impl Replay {
         self.to_last_message = self.lengths.len();
     }
 
+    /// Notes that nobody would miss the messages so far.
+    pub fn write_off_messages(&mut self) {
+        self.to_last_message = 0;
+    }
+
     pub fn holds_message(&self) -> bool {
         self.to_last_message > 0
     }

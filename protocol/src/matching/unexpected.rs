@@ -41,6 +41,13 @@ struct Table {
     last_used: u64,
 }
 
+/// Where a search found a message. It holds until the queue is next used.
+pub struct Place {
+    node: u32,
+    /// In the table that was searched.
+    bucket: usize,
+}
+
 /// Messages of type `T`, in order of arrival.
 pub struct UnexpectedQueue<T> {
     nodes: Slab<Node<T>>,
@@ -64,15 +71,20 @@ impl<T> UnexpectedQueue<T> {
     }
 
     /// Adds a message as the newest.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: Key, message: T) {
         self.arrivals += 1;
-        let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message });
+        let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message }) as u32;
         if self.tables.is_empty() {
-            Through(&mut self.nodes, LIST).append(&mut self.list, node as u32);
+            Through(&mut self.nodes, LIST).append(&mut self.list, node);
+        } else {
+            self.add_to_tables(node);
         }
+    }
+
+    fn add_to_tables(&mut self, node: u32) {
         for (link, table) in self.tables.iter_mut().enumerate() {
-            table.index.push(&mut Through(&mut self.nodes, link), node as u32);
+            table.index.push(&mut Through(&mut self.nodes, link), node);
         }
     }
 
@@ -100,31 +112,52 @@ impl<T> UnexpectedQueue<T> {
 
     /// The oldest message that `filter` takes.
     pub fn peek(&mut self, filter: &Filter) -> Option<(Key, &T)> {
-        let node = self.search(filter)? as usize;
-        Some((self.nodes[node].key, &self.nodes[node].message))
+        self.find(filter).map(|place| self.at(&place))
     }
 
     /// Removes the oldest message that `filter` takes.
     #[inline]
     pub fn take(&mut self, filter: &Filter) -> Option<(Key, T)> {
-        let node = self.search(filter)?;
-        let key = self.nodes[node as usize].key;
-        if self.tables.is_empty() {
-            Through(&mut self.nodes, LIST).unlink(&mut self.list, node);
+        self.find(filter).map(|place| (self.at(&place).0, self.remove(place)))
+    }
+
+    /// The message that was just found.
+    #[inline(always)]
+    pub fn at(&self, place: &Place) -> (Key, &T) {
+        let node = &self.nodes[place.node as usize];
+        (node.key, &node.message)
+    }
+
+    /// Removes the message that was just found.
+    #[inline(always)]
+    pub fn remove(&mut self, Place { node, bucket }: Place) -> T {
+        match &mut self.tables[..] {
+            [] => Through(&mut self.nodes, LIST).unlink(&mut self.list, node),
+            [only] => only.index.remove_oldest(&mut Through(&mut self.nodes, 0), bucket),
+            _ => self.remove_from_tables(node),
         }
+        let message = self.nodes.remove(node as usize).message;
+        if self.is_empty() && (!self.tables.is_empty() || self.nodes.capacity() > KEPT_ROOM) {
+            self.shrink();
+        }
+        message
+    }
+
+    fn remove_from_tables(&mut self, node: u32) {
+        let key = self.nodes[node as usize].key;
         // Looking into all the tables first lets them wait for memory together.
         self.tables.iter().for_each(|table| _ = std::hint::black_box(table.index.guess(key)));
         for (link, table) in self.tables.iter_mut().enumerate() {
             table.index.remove(&mut Through(&mut self.nodes, link), node);
         }
-        let message = self.nodes.remove(node as usize).message;
-        if self.is_empty() {
-            self.tables.clear();
-            if self.nodes.capacity() > KEPT_ROOM {
-                *self = Self::default();
-            }
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        self.tables.clear();
+        if self.nodes.capacity() > KEPT_ROOM {
+            *self = Self::default();
         }
-        Some((key, message))
     }
 
     /// The node after `node` in the list, or `NONE` at its end.
@@ -132,8 +165,9 @@ impl<T> UnexpectedQueue<T> {
         Some(self.nodes[node as usize].links[LIST].next).filter(|&next| next != self.list).unwrap_or(NONE)
     }
 
-    #[inline]
-    fn search(&mut self, filter: &Filter) -> Option<u32> {
+    /// Finds the oldest message that `filter` takes.
+    #[inline(always)]
+    pub fn find(&mut self, filter: &Filter) -> Option<Place> {
         let at = match self.tables.iter().position(|table| table.index.mask == filter.mask) {
             Some(at) => at,
             None if !self.tables.is_empty() => self.build_table(filter.mask),
@@ -141,7 +175,7 @@ impl<T> UnexpectedQueue<T> {
                 let mut node = self.list;
                 for _ in 0..LONG_WALK {
                     if filter.fits(self.nodes.get(node as usize)?.key) {
-                        return Some(node);
+                        return Some(Place { node, bucket: 0 });
                     }
                     node = self.after(node);
                 }
@@ -151,23 +185,39 @@ impl<T> UnexpectedQueue<T> {
         };
         self.searches += 1;
         self.tables[at].last_used = self.searches;
-        // A node spans several cache lines, which are best fetched together.
-        if let Some(node) = self.tables[at].index.guess(filter.key).and_then(|node| self.nodes.get(node as usize)) {
+        if self.tables.len() > 1 || self.nodes.len() > KEPT_ROOM {
+            self.prefetch(at, filter.key);
+        }
+        let (node, bucket) = self.tables[at].index.locate(&Through(&mut self.nodes, at), filter.key)?;
+        Some(Place { node, bucket })
+    }
+
+    /// A node spans several cache lines, which are best fetched together.
+    fn prefetch(&self, table: usize, key: Key) {
+        if let Some(node) = self.tables[table].index.guess(key).and_then(|node| self.nodes.get(node as usize)) {
             let start = std::ptr::from_ref(node).cast::<u8>();
             (0..size_of::<Node<T>>() + 63).step_by(64).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
         }
-        self.tables[at].index.locate(&Through(&mut self.nodes, at), filter.key).map(|(node, _)| node)
     }
 
     /// Makes a table for `mask`, in place of the one that has gone unused for longest if need be.
-    #[cold]
+    #[inline(never)]
     fn build_table(&mut self, mask: Key) -> usize {
         let stalest = (0..self.tables.len()).min_by_key(|&at| self.tables[at].last_used);
         let at = stalest.filter(|_| self.tables.len() == MAX_TABLES).unwrap_or(self.tables.len());
-        let mut table = Table { index: Index::new(mask, 0), last_used: 0 };
-        self.in_order().into_iter().for_each(|node| table.index.push(&mut Through(&mut self.nodes, at), node));
-        self.list = NONE;
-        self.tables.splice(at..self.tables.len().min(at + 1), [table]);
+        // Growing a table visits each node again.
+        let mut index = Index::new(mask, self.nodes.len());
+        if self.tables.is_empty() {
+            let mut node = self.list;
+            while node != NONE {
+                let next = self.after(node);
+                index.push(&mut Through(&mut self.nodes, at), std::mem::replace(&mut node, next));
+            }
+            self.list = NONE;
+        } else {
+            self.in_order().into_iter().for_each(|node| index.push(&mut Through(&mut self.nodes, at), node));
+        }
+        self.tables.splice(at..self.tables.len().min(at + 1), [Table { index, last_used: 0 }]);
         at
     }
 }
