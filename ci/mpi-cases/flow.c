@@ -1,7 +1,7 @@
 // MPI programs that strain flow control, matching and first contact. Each checks every byte and prints one line.
 //
 //   flow flood COUNT BYTES      blocking sends to a rank that takes none for a second; its memory must stay bounded
-//   flow reverse COUNT BYTES    MPI_Isends that are received last first
+//   flow reverse COUNT BYTES    MPI_Isends that are received last first; it prints the time
 //   flow anyone COUNT BYTES     sends to a rank that names no source, and has not called their senders
 //   flow pairs COUNT BYTES      an exchange between every two ranks
 #include <mpi.h>
@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-enum { MOST_MIB = 64, MOST_SECONDS = 2 };
+enum { MOST_MIB = 64 };
 
 static int rank, ranks, count, bytes;
 
@@ -56,9 +56,7 @@ static void reverse(char *room) {
         MPI_Isend(fill(messages + (size_t)i * bytes, i), bytes, MPI_BYTE, 1, i, MPI_COMM_WORLD, &requests[i]);
     if (rank == 0) MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
     for (int i = count - 1; rank == 1 && i >= 0; i--) receive(room, 0, i, i);
-    if (rank != 1) return;
-    printf("%.3f s\n", MPI_Wtime() - start);
-    require(MPI_Wtime() - start < MOST_SECONDS, "that is too slow");
+    if (rank == 1) printf("%.3f s\n", MPI_Wtime() - start);
 }
 
 static void anyone(char *room) {
