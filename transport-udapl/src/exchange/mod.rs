@@ -105,6 +105,8 @@ enum State {
     Calling(Vigil),
     Accepting,
     Connected,
+    /// It is to be disconnected, once that is safe.
+    Stranded,
     Disconnecting,
     Ended,
 }
@@ -122,9 +124,12 @@ struct Entry {
     queue: usize,
     /// The room that it has in its queue.
     depth: usize,
-    /// Transfers whose completion has not been dequeued, and the sends among them.
+    /// Transfers whose completion has not been dequeued, and the sends and the receives among them.
     unfinished: usize,
     unfinished_sends: usize,
+    unfinished_receives: usize,
+    /// Whether a transfer has failed, and so every later one will.
+    broken: bool,
 }
 
 struct Queue {
@@ -228,6 +233,8 @@ impl Exchange {
             depth,
             unfinished: 0,
             unfinished_sends: 0,
+            unfinished_receives: 0,
+            broken: false,
         });
         Ok(id)
     }
@@ -268,14 +275,15 @@ impl Exchange {
     /// The local bytes are left to the device until the transfer's completion, or until the endpoint is freed.
     #[inline]
     pub unsafe fn post(&mut self, id: Id, tag: Tag, work: Work) -> Result<()> {
-        let Some(entry) = self.entry(id).filter(|entry| !matches!(entry.state, State::Disconnecting | State::Ended))
-        else {
+        let is_over = |entry: &Entry| matches!(entry.state, State::Stranded | State::Disconnecting | State::Ended);
+        let Some(entry) = self.entry(id).filter(|entry| !is_over(entry)) else {
             return Err(severed(Ending::Disconnected));
         };
         // SAFETY: the caller's promise.
         unsafe { entry.endpoint.post(work, u64::from(id.serial) << 32 | u64::from(id.index) << 2 | tag as u64) }?;
         entry.unfinished += 1;
         entry.unfinished_sends += usize::from(tag == Tag::Send);
+        entry.unfinished_receives += usize::from(tag == Tag::Receive);
         Ok(())
     }
 
@@ -296,6 +304,8 @@ impl Exchange {
             // A post that failed may complete all the same.
             entry.unfinished = entry.unfinished.saturating_sub(1);
             entry.unfinished_sends = entry.unfinished_sends.saturating_sub(usize::from(tag == Tag::Send));
+            entry.unfinished_receives = entry.unfinished_receives.saturating_sub(usize::from(tag == Tag::Receive));
+            entry.broken |= !completion.status.is_success();
             if entry.owner == Owner::Nobody {
                 self.retire(id);
             }

@@ -9,6 +9,8 @@ use crate::dat::Buffer;
 
 /// How long the peer's provider has to confirm an accepted call or a disconnection. It needs no progress for that.
 const CONFIRMATION: Duration = Duration::from_secs(10);
+/// By then the provider's thread has reported a peer's disconnect, if that is what broke the connection.
+const REPORT: Duration = Duration::from_secs(5);
 /// By then, what has not been flushed from an ended endpoint never will be.
 const FLUSH: Duration = Duration::from_millis(500);
 /// Lets the provider's thread leave an endpoint that it has reported on, which freeing would sleep for.
@@ -24,8 +26,23 @@ impl Exchange {
         entry.retired = true;
         match entry.state {
             State::New | State::Ended => self.enter(id, State::Ended),
-            State::Connected => self.disconnect(id),
-            State::Calling(_) | State::Accepting | State::Disconnecting => {}
+            State::Connected => self.leave(id),
+            State::Calling(_) | State::Accepting | State::Stranded | State::Disconnecting => {}
+        }
+    }
+
+    /// A provider's disconnect spins until every receive is flushed, and soft-RoCE flushes none that was posted to a
+    /// broken connection unless that is broken again. The scm provider does not break it again while its thread is
+    /// acting on the peer's disconnect, so such an endpoint waits for that thread's report.
+    fn leave(&mut self, id: Id) {
+        if self.entries[id.index as usize].unfinished_receives > 0 {
+            self.hold_completions();
+        }
+        let entry = &self.entries[id.index as usize];
+        if entry.broken && entry.unfinished_receives > 0 {
+            self.enter(id, State::Stranded)
+        } else {
+            self.disconnect(id)
         }
     }
 
@@ -49,6 +66,7 @@ impl Exchange {
         let age = now.saturating_duration_since(entry.since);
         match entry.state {
             State::Accepting if age >= CONFIRMATION => self.disconnect(id),
+            State::Stranded if entry.unfinished_receives == 0 || age >= REPORT => self.disconnect(id),
             State::Disconnecting if age >= CONFIRMATION => self.end(id, Ending::Broken),
             State::Ended if entry.retired && age >= if entry.unfinished == 0 { COURTESY } else { FLUSH } => {
                 self.free(id)
