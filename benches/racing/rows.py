@@ -70,7 +70,7 @@ LIMITS: dict[Row, tuple[str, float | None]] = {
 # Each transport's curve has a size on either side of each of its protocol switches.
 COMMON = [8, 64, 256, KIB, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 36 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 64 * MIB]
 CURVES = {
-    "shm": sorted([*COMMON, 896, 5 * KIB, 128 * KIB, 16 * MIB]),
+    "shm": sorted([*COMMON, 896, 5 * KIB, 9 * KIB, 128 * KIB, 16 * MIB]),
     "tcp": sorted([*COMMON, 7 * KIB, 14 * KIB, 128 * KIB, 1152 * KIB]),
 }
 PATTERNS = [

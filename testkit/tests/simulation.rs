@@ -23,6 +23,12 @@ fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
     assert!(total.unknown > 0 && total.failures > 0 && total.failovers > 0, "the schedules are too tame");
 }
 
+/// In these a message crosses a close, after which the closing side aborts or fails.
+#[test]
+fn rare_schedules_pass() {
+    assert!([272_453, 334_918, 547_422, 655_577].into_iter().all(|seed| run(seed, false).succeeded > 0));
+}
+
 #[test]
 fn a_seed_always_gives_the_same_run() {
     let [first, second] = [(); 2].map(|()| (0..200).map(|seed| run(seed, false)).collect::<Vec<_>>());

@@ -369,13 +369,14 @@ impl Lane {
     }
 
     /// If we have sent since the last arrival, this is a conversation. Fetching the line for our next record
-    /// now lets that transfer overlap with the handling of this one, provided that this one is short.
+    /// now lets that transfer overlap with the handling of this one, provided that this one is a single line:
+    /// while a second is fetched, the peer's polling takes ours back.
     /// A long one is asked for all at once, which a copy's own loads cannot do.
     #[inline(always)]
     fn expect_reply(&mut self, record: &Record) -> bool {
         let next = self.producers[0].next_offset();
         let conversation = std::mem::replace(&mut self.replied_at, next) != next;
-        if conversation && record.len <= 4 * LINE {
+        if conversation && record.len <= LINE - HEADER {
             self.outbox.prefetch(next);
         } else if conversation && record.len > LONG_RECORD {
             self.payload(record)[LINE - HEADER..].iter().step_by(LINE).for_each(|byte| prefetch_for_copy(byte));

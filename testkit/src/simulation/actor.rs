@@ -158,7 +158,8 @@ impl Actor {
             let peer = self.host_of(event.peer()).expect("an event names a peer");
             model.trace(format_args!("{}: of {peer}: {event:?}", self.host));
             match event {
-                PeerEvent::Arrived(_) | PeerEvent::Closed(_) => {}
+                PeerEvent::Arrived(_) => model.note_arrival(self.host, peer),
+                PeerEvent::Closed(_) => model.note_close(self.host, peer),
                 PeerEvent::Failed(_, error) => model.note_failure(self.host, peer, &error),
                 _ => panic!("{event:?}"),
             }

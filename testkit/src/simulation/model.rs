@@ -4,7 +4,7 @@
 //! earlier one. A finished send is received unless an error or an abort says that its connection broke. A put or an
 //! atomic takes effect once if it succeeds, and not at all if it fails without saying that its outcome is unknown.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -97,6 +97,8 @@ pub struct Model {
     slots: Vec<usize>,
     /// For a pair of hosts whose connection has broken, how many operations had begun when it last did.
     ruptures: HashMap<[usize; 2], usize>,
+    /// A host, and a peer whose newest connection has broken there.
+    deaf: HashSet<[usize; 2]>,
     /// The last active message of each sender that each host has handled.
     handled: HashMap<[usize; 2], u64>,
     tally: Tally,
@@ -112,6 +114,7 @@ impl Model {
             dead: vec![false; hosts],
             slots: vec![0; hosts],
             ruptures: HashMap::new(),
+            deaf: HashSet::new(),
             handled: HashMap::new(),
             tally: Tally::default(),
         }
@@ -137,6 +140,18 @@ impl Model {
 
     pub fn note_rupture(&mut self, host: usize, peer: usize) {
         self.ruptures.insert([host.min(peer), host.max(peer)], self.operations.len());
+        self.deaf.insert([host, peer]);
+    }
+
+    pub fn note_arrival(&mut self, host: usize, peer: usize) {
+        self.deaf.remove(&[host, peer]);
+    }
+
+    /// What crossed the peer's goodbye is lost if the peer has since aborted or failed.
+    pub fn note_close(&mut self, host: usize, peer: usize) {
+        if self.deaf.remove(&[peer, host]) {
+            self.ruptures.insert([host.min(peer), host.max(peer)], self.operations.len());
+        }
     }
 
     pub fn note_failure(&mut self, host: usize, peer: usize, error: &Error) {
