@@ -31,7 +31,7 @@ pub fn posted_matches(depth: u32) -> impl FnMut() {
 /// A message's record is as large as the engine's.
 pub fn unexpected_matches(depth: u32) -> impl FnMut() {
     let (mut queue, mut random) = (UnexpectedQueue::default(), fastrand::Rng::with_seed(1));
-    (0..depth).for_each(|number| queue.push(key(number), [number; 18]));
+    (0..depth).for_each(|number| _ = queue.push(key(number), [number; 16]));
     move || {
         let number = random.u32(..depth);
         let (key, message) = queue.take(&filter(number)).expect("it is there");

@@ -107,6 +107,8 @@ pub enum Read {
     All,
     /// It stopped while there may be more.
     Some,
+    /// As `Some`, because the caller has something to act on first.
+    Enough,
 }
 
 pub struct Lane {
@@ -407,7 +409,7 @@ impl Lane {
                 None => return Ok(Read::All),
             };
             if !go_on {
-                break;
+                return Ok(Read::Enough);
             }
         }
         Ok(Read::Some)

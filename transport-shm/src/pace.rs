@@ -8,10 +8,15 @@ use std::time::{Duration, Instant};
 
 /// One message in this many takes the slower way, to keep its figure fresh.
 const TRIAL_EVERY: u32 = 48;
+/// A direct copy takes this much of the time that the receiver alone would need: half, and the cost of sharing it out.
+const SHARE: f32 = 0.67;
 /// One record in this many is timed.
-const SAMPLE_EVERY: u32 = 8;
-/// The ring needs the sender's progress. One that takes this long to start is taken to be computing.
+const SAMPLE_EVERY: u64 = 8;
+/// The ring needs the sender's progress. One that is this much slower to start than a direct copy is to finish is
+/// taken to be computing.
 const AWAY: Duration = Duration::from_micros(500);
+/// The first pieces fault the ring's pages in, and say nothing of its speed.
+const COLD_PIECES: u64 = 24;
 /// For how many messages the ring is then left alone.
 const PENALTY: u32 = 32;
 
@@ -25,6 +30,7 @@ impl Cost {
         let new = time.as_nanos().max(1) as f32 / len.max(1) as f32;
         self.0 = match self.0 {
             0.0 => new,
+            old if new < old / 2.0 => new,
             old if new < old => (old + new) / 2.0,
             old => old + (new.min(2.0 * old) - old) / 4.0,
         };
@@ -36,26 +42,26 @@ pub struct Pace {
     direct: Cost,
     ring: Cost,
     messages: u32,
-    records: u32,
+    records: u64,
     penalty: u32,
-    /// When a message was left to the ring, until a long record comes.
+    /// By when a message that was left to the ring should start, until a long record comes.
     awaited: Option<Instant>,
 }
 
 impl Pace {
     /// Chooses for the next large message.
-    pub fn prefers_ring(&mut self, now: Instant) -> bool {
+    pub fn prefers_ring(&mut self, len: usize, now: Instant) -> bool {
         self.messages += 1;
         let ring = if self.penalty > 0 {
             self.penalty -= 1;
             false
         } else {
-            let faster = self.direct.0 > 0.0 && self.ring.0 < self.direct.0 / 2.0;
+            let faster = self.direct.0 > 0.0 && self.ring.0 < self.direct.0 * SHARE;
             self.messages %= TRIAL_EVERY;
             faster != (self.messages == 0)
         };
         if ring {
-            self.awaited.get_or_insert(now);
+            self.awaited.get_or_insert(now + AWAY + Duration::from_nanos((self.direct.0 * len as f32) as u64));
         }
         ring
     }
@@ -67,11 +73,11 @@ impl Pace {
     /// Notes that a piece of a long frame is about to be read. Returns the time, if that is to be timed.
     #[inline]
     pub fn begin_piece(&mut self, wide: bool, now: impl Fn() -> Instant) -> Option<Instant> {
-        if self.awaited.take().is_some_and(|since| !wide || now() - since > AWAY) {
+        if self.awaited.take().is_some_and(|due| !wide || now() > due) {
             self.penalty = PENALTY;
         }
-        self.records = (self.records + 1) % SAMPLE_EVERY;
-        (self.records == 0 && wide).then(now)
+        self.records += u64::from(wide);
+        (wide && self.records >= COLD_PIECES && self.records.is_multiple_of(SAMPLE_EVERY)).then(now)
     }
 
     pub fn note_piece(&mut self, len: usize, time: Duration) {
@@ -87,7 +93,7 @@ mod tests {
     fn through_ring(pace: &mut Pace, (direct, ring): (u64, u64), delay: Duration, wide: bool) -> usize {
         let (now, time) = (Instant::now(), Duration::from_nanos);
         let mut choose = || {
-            let chosen = pace.prefers_ring(now);
+            let chosen = pace.prefers_ring(1024, now);
             for _ in 0..if chosen { 16 } else { 0 } {
                 pace.begin_piece(wide, || now + delay).inspect(|_| pace.note_piece(1024, time(ring)));
             }

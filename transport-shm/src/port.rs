@@ -112,7 +112,7 @@ impl ShmPort {
                 };
                 if read != Read::Nothing {
                     moved = true;
-                    self.due |= u64::from(read == Read::Some) << bit;
+                    self.due |= u64::from(read != Read::All) << bit;
                     let lane = &mut self.lanes[slot];
                     lane.visits = lane.visits.saturating_add(1);
                     if lane.visits >= VISITS && self.hot.len() < MAX_HOT {
@@ -324,7 +324,7 @@ impl Port for ShmPort {
 
     unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
         let lane = &mut self.lanes[slot];
-        if lane.neighbour.is_ok() && lane.pace.prefers_ring(Instant::now()) {
+        if lane.neighbour.is_ok() && lane.pace.prefers_ring(target.len, Instant::now()) {
             return Fetch::Declined;
         }
         let begun = lane
@@ -356,7 +356,13 @@ impl Port for ShmPort {
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
         for at in 0..self.hot.len() {
-            moved |= self.read(self.hot[at], sink) != Read::Nothing;
+            let read = self.read(self.hot[at], sink);
+            moved |= read != Read::Nothing;
+            // The other lanes' messages would be copied twice for want of a receive. They come first next time.
+            if read == Read::Enough && at + 1 < self.hot.len() {
+                self.hot.rotate_left(at + 1);
+                break;
+            }
         }
         let bits = self.bell.take() | self.due;
         if bits != 0 {

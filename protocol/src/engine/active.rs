@@ -67,7 +67,7 @@ impl<'a> ActiveMessage<'a> {
 
     /// What the sender gave to [`SendOptions::user_data`].
     pub fn user_data(&self) -> Option<u64> {
-        self.envelope.user_data
+        self.envelope.user_data()
     }
 
     /// Sends the sender an active or a tagged message, as soon as the handlers of this poll have run.

@@ -114,7 +114,7 @@ impl Engine {
         let (peer, bytes) = (&self.peers[sender_of(key) as usize], payload.bytes());
         let simple = envelope.kind == Kind::Eager && envelope.connection == peer.connections;
         (simple && bytes.len() <= target.len).then_some(())?;
-        let status = Status { peer: peer.id, tag: Tag(key.tag), len: bytes.len(), user_data: envelope.user_data };
+        let status = Status { peer: peer.id, tag: Tag(key.tag), len: bytes.len(), user_data: envelope.user_data() };
         // SAFETY: the caller lends the target, which holds the payload.
         unsafe { copy(bytes.as_ptr(), target.start, bytes.len()) };
         self.pool.release(self.unexpected.remove(place).payload);
@@ -128,7 +128,7 @@ impl Engine {
         (label.header_len() <= payload.len() && peer.connection.ledger.charge(credit::cost(payload.len())))
             .then_some(())?;
         peer.connection.next_in = peer.connection.next_in.wrapping_add(1);
-        let envelope = Envelope { kind: Kind::Eager, len: 0, user_data, send: 0, connection: peer.connections };
+        let envelope = Envelope::new(peer, Kind::Eager, 0, user_data, 0);
         Some(self.on_active(index, &label, envelope, payload).is_ok())
     }
 }

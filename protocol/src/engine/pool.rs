@@ -15,6 +15,8 @@ pub enum Payload {
 }
 
 impl Payload {
+    pub const EMPTY: Self = Self::Inline(0, [0; INLINE]);
+
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         match self {
@@ -50,6 +52,7 @@ pub struct Pool {
 
 impl Pool {
     /// An empty buffer with room for `len` bytes, which is at most a frame's, unless memory has run out.
+    #[inline]
     pub fn take(&mut self, len: usize) -> Option<Vec<u8>> {
         let capacity = len.max(SMALLEST_CLASS).next_power_of_two();
         let reused = self.classes[capacity.ilog2() as usize].pop().inspect(|buffer| self.spare -= buffer.capacity());
@@ -66,22 +69,28 @@ impl Pool {
         }
     }
 
-    #[inline(always)]
     pub fn keep(&mut self, incoming: Incoming<'_>) -> Payload {
-        match incoming {
-            Incoming::Gathered(bytes) => Payload::Pooled(bytes),
-            Incoming::Lent(bytes) if bytes.len() <= INLINE => {
-                let mut inline = [0; INLINE];
+        let mut payload = Payload::EMPTY;
+        self.keep_in(&mut payload, incoming);
+        payload
+    }
+
+    /// Fills an empty payload where it lies. Moving one that was just filled would wait for the stores.
+    #[inline(always)]
+    pub fn keep_in(&mut self, payload: &mut Payload, incoming: Incoming<'_>) {
+        match (incoming, payload) {
+            (Incoming::Gathered(bytes), payload) => *payload = Payload::Pooled(bytes),
+            (Incoming::Lent(bytes), Payload::Inline(len, inline)) if bytes.len() <= INLINE => {
+                *len = bytes.len() as u8;
                 // SAFETY: it has room for them.
                 unsafe { copy(bytes.as_ptr(), inline.as_mut_ptr(), bytes.len()) };
-                Payload::Inline(bytes.len() as u8, inline)
             }
-            Incoming::Lent(bytes) => match self.take(bytes.len()) {
+            (Incoming::Lent(bytes), payload) => match self.take(bytes.len()) {
                 Some(mut buffer) => {
                     buffer.extend_from_slice(bytes);
-                    Payload::Pooled(buffer)
+                    *payload = Payload::Pooled(buffer);
                 }
-                None => Payload::Foreign(bytes.into()),
+                None => *payload = Payload::Foreign(bytes.into()),
             },
         }
     }

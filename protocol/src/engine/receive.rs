@@ -33,7 +33,8 @@ pub enum Kind {
 pub struct Envelope {
     pub kind: Kind,
     pub len: usize,
-    pub user_data: Option<u64>,
+    /// As bytes, which need no padding, so that a waiting message fits two cache lines.
+    user_data: Option<[u8; 8]>,
     /// The sender's name for it, unless it is eager.
     pub send: u64,
     /// Which of the peer's connections brought it.
@@ -51,9 +52,20 @@ pub struct Arrival {
 }
 
 impl Envelope {
+    /// For a message that `peer` has just sent.
+    #[inline(always)]
+    pub fn new(peer: &Peer, kind: Kind, len: usize, user_data: Option<u64>, send: u64) -> Self {
+        Self { kind, len, user_data: user_data.map(u64::to_ne_bytes), send, connection: peer.connections }
+    }
+
+    #[inline(always)]
+    pub fn user_data(&self) -> Option<u64> {
+        self.user_data.map(u64::from_ne_bytes)
+    }
+
     /// For a message that is here and holds none of the peer's credit.
     pub fn unpaid(peer: &Peer, len: usize, user_data: Option<u64>) -> Self {
-        Self { kind: Kind::Eager, len, user_data, send: 0, connection: peer.connections.wrapping_sub(1) }
+        Self { connection: peer.connections.wrapping_sub(1), ..Self::new(peer, Kind::Eager, len, user_data, 0) }
     }
 }
 
@@ -218,7 +230,7 @@ impl Engine {
     #[inline]
     fn status(&self, key: Key, envelope: &Envelope) -> Status {
         let peer = self.peers[sender_of(key) as usize].id;
-        Status { peer, tag: Tag(key.tag), len: envelope.len, user_data: envelope.user_data }
+        Status { peer, tag: Tag(key.tag), len: envelope.len, user_data: envelope.user_data() }
     }
 
     #[inline]
@@ -242,8 +254,7 @@ impl Engine {
             return Err(OVERDRAWN.into());
         }
         let (key, status) = (label.key(index), Status::new(peer.id, label, len));
-        let envelope =
-            Envelope { kind: Kind::Eager, len, user_data: label.user_data, send: 0, connection: peer.connections };
+        let envelope = Envelope::new(peer, Kind::Eager, len, label.user_data, 0);
         if label.space == Space::Active {
             return self.on_active_frame(index, label, envelope, payload).map(|()| true);
         }
@@ -276,7 +287,8 @@ impl Engine {
     #[inline(always)]
     fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>) {
         self.peers[sender_of(key) as usize].counts.unexpected_messages += 1;
-        self.unexpected.push(key, Arrival { envelope, payload: self.pool.keep(payload) });
+        let arrival = self.unexpected.push(key, Arrival { envelope, payload: Payload::EMPTY });
+        self.pool.keep_in(&mut arrival.payload, payload);
     }
 
     /// Matches an eager message of `len` bytes that is arriving in pieces, if a receive waits for it.
@@ -308,7 +320,7 @@ impl Engine {
         }
         peer.connection.offers += 1;
         let kind = if inline { Kind::Synchronous } else { Kind::Offered };
-        let envelope = Envelope { kind, len, user_data: label.user_data, send, connection: peer.connections };
+        let envelope = Envelope::new(peer, kind, len, label.user_data, send);
         if label.space == Space::Active {
             return self.on_active_frame(index, &label, envelope, payload);
         }

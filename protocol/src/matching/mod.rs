@@ -5,6 +5,7 @@
 //! a list, and one that is not costs a few lookups however deep it is.
 
 mod index;
+mod line;
 mod links;
 mod posted;
 mod unexpected;

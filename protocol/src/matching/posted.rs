@@ -1,8 +1,7 @@
 //! Receives that wait for a message. They are either all in the list, or each in the table of its mask.
 
-use std::collections::VecDeque;
-
 use super::index::Index;
+use super::line::Line;
 use super::links::{Link, Links};
 use super::{Filter, Key, LONG_WALK};
 
@@ -26,7 +25,7 @@ impl Links for Vec<Node> {
 /// Receives, named by small numbers of the caller's.
 #[derive(Default)]
 pub struct PostedQueue {
-    list: VecDeque<(Filter, u32)>,
+    list: Line<(Filter, u32)>,
     /// None is empty, and while there is any, the list is.
     tables: Vec<Index>,
     /// What the tables know of each receive, by its number.
@@ -46,9 +45,7 @@ impl PostedQueue {
     /// Adds a receive, whose number is not in the queue.
     #[inline(always)]
     pub fn post(&mut self, receive: u32, filter: Filter) {
-        if self.tables.is_empty() && self.list.len() < self.list.capacity() {
-            self.list.push_back((filter, receive));
-        } else {
+        if !(self.tables.is_empty() && self.list.push_quickly((filter, receive))) {
             self.post_slowly(receive, (filter.key.tag, filter.key.origin), (filter.mask.tag, filter.mask.origin));
         }
     }
@@ -58,7 +55,7 @@ impl PostedQueue {
     #[inline(never)]
     fn post_slowly(&mut self, receive: u32, key: (u64, u32), mask: (u64, u32)) {
         let filter = Filter { key: Key { tag: key.0, origin: key.1 }, mask: Key { tag: mask.0, origin: mask.1 } };
-        if self.tables.is_empty() { self.list.push_back((filter, receive)) } else { self.add_to_table(receive, filter) }
+        if self.tables.is_empty() { self.list.push((filter, receive)) } else { self.add_to_table(receive, filter, 0) }
     }
 
     /// A short cut: the receive that takes `key`, if it is the first of the list or is in a table.
@@ -73,13 +70,16 @@ impl PostedQueue {
     /// Removes the receive that `first_if_it_takes` gave.
     #[inline(always)]
     pub fn drop_first(&mut self) {
-        if self.list.pop_front().is_none() {
-            self.drop_found();
-        }
+        if self.list.is_empty() { self.drop_found() } else { self.list.drop_front() }
     }
 
     /// Removes the oldest receive that takes `key`.
+    #[inline]
     pub fn take(&mut self, key: Key) -> Option<u32> {
+        if self.is_empty() { None } else { self.take_slowly(key) }
+    }
+
+    fn take_slowly(&mut self, key: Key) -> Option<u32> {
         self.take_from_list(|&(filter, _)| filter.fits(key))
             .or_else(|| self.find_in_tables(key.tag, key.origin).inspect(|_| self.drop_found()))
     }
@@ -113,25 +113,35 @@ impl PostedQueue {
 
     /// Removes the first entry that is `wanted`. If that would be a long walk, it moves all to tables instead.
     fn take_from_list(&mut self, wanted: impl Fn(&(Filter, u32)) -> bool) -> Option<u32> {
-        let found = self.list.iter().take(LONG_WALK).position(wanted);
-        if found.is_none() && self.list.len() > LONG_WALK {
-            while let Some((filter, receive)) = self.list.pop_front() {
-                self.add_to_table(receive, filter);
-            }
+        let found = self.list.as_slice().iter().take(LONG_WALK).position(wanted);
+        if found.is_none() && self.list.as_slice().len() > LONG_WALK {
+            self.move_to_tables();
         }
-        self.list.remove(found?).map(|(_, receive)| receive)
+        Some(self.list.remove(found?).1)
     }
 
+    #[inline(never)]
+    fn move_to_tables(&mut self) {
+        let mut list = std::mem::take(&mut self.list);
+        // Most of a list has one mask, and growing a table visits each node again.
+        let mut room = list.as_slice().len();
+        for &(filter, receive) in list.as_slice() {
+            self.add_to_table(receive, filter, std::mem::take(&mut room));
+        }
+        list.clear();
+        self.list = list;
+    }
+
+    /// A table that has to be made gets this much room.
     #[inline(always)]
-    fn add_to_table(&mut self, receive: u32, filter: Filter) {
+    fn add_to_table(&mut self, receive: u32, filter: Filter, room: usize) {
         if receive as usize >= self.nodes.len() {
             self.nodes.resize(receive as usize + 1, Node::default());
         }
         self.posted += 1;
         self.nodes[receive as usize] = Node { filter, order: self.posted, link: Link::default() };
         let at = self.tables.iter().position(|table| table.mask == filter.mask).unwrap_or_else(|| {
-            // Most of a list has one mask, and growing a table visits each node again.
-            self.tables.push(Index::new(filter.mask, if self.tables.is_empty() { self.list.len() + 1 } else { 0 }));
+            self.tables.push(Index::new(filter.mask, room));
             self.tables.len() - 1
         });
         self.tables[at].push(&mut self.nodes, receive);

@@ -72,7 +72,7 @@ impl<T> UnexpectedQueue<T> {
 
     /// Adds a message as the newest.
     #[inline(always)]
-    pub fn push(&mut self, key: Key, message: T) {
+    pub fn push(&mut self, key: Key, message: T) -> &mut T {
         self.arrivals += 1;
         let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message }) as u32;
         if self.tables.is_empty() {
@@ -80,6 +80,7 @@ impl<T> UnexpectedQueue<T> {
         } else {
             self.add_to_tables(node);
         }
+        &mut self.nodes[node as usize].message
     }
 
     fn add_to_tables(&mut self, node: u32) {
