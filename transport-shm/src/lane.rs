@@ -43,7 +43,7 @@ pub const EAGER_LIMIT: usize = 32 << 10;
 const NARROW_FRAME: usize = 1 << 10;
 /// The ring fetches the lines of shorter records by itself.
 const LONG_RECORD: usize = 1 << 10;
-/// On the wide ring a lent frame of up to this is one record, as pieces would cost more than they overlap.
+/// On the wide ring a reply of up to this is one record, as pieces would cost more than they overlap.
 const WHOLE_UP_TO: usize = (8 << 10) + LINE;
 /// Records that one poll takes from one lane.
 const BATCH: usize = 64;
@@ -260,8 +260,10 @@ impl Lane {
     /// # Safety
     /// As for `Port::lend`.
     pub unsafe fn lend(&mut self, head: &[u8], body: Region, spare_wide: &mut usize) -> Outcome {
-        if self.width == Width::Wide && head.len() + body.len <= WHOLE_UP_TO {
-            let prepared = self.replied_at == self.producers[0].next_offset();
+        let prepared = self.replied_at == self.producers[0].next_offset();
+        // In a stream, whole frames overlap with each other.
+        let whole_up_to = if prepared { WHOLE_UP_TO } else { EAGER_LIMIT + LINE };
+        if self.width == Width::Wide && head.len() + body.len <= whole_up_to {
             let Some(room) = self.reserve(head.len() + body.len, spare_wide) else { return Outcome::Full };
             let (start, rest) = room.split_at_mut(head.len());
             start.copy_from_slice(head);
