@@ -10,5 +10,10 @@ pub fn deny(call: libc::c_long, first: Option<libc::c_int>) {
     let rules = [(call, first.map(|value| SeccompRule::new(vec![is(value)]).unwrap()).into_iter().collect())].into();
     let refusal = SeccompAction::Errno(libc::EPERM.unsigned_abs());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into().unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    let mut steps = BpfProgram::try_from(filter.unwrap()).unwrap();
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr().cast() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // Valgrind knows this older call, and not `seccomp`.
+    // SAFETY: the steps have the kernel's layout, and it copies them.
+    assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }, 0);
 }

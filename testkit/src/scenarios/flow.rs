@@ -27,8 +27,11 @@ fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: impl FnOnce(&mut 
     let count = count(rank);
     while rank.worker.probe(Tag(count - 1)).unwrap().is_none() {}
     let grown = kibibytes("/proc/self/status", "VmHWM:") - before;
+    // Valgrind shadows the heap, and is slow to reuse it.
+    let under_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload"));
+    let most = if under_valgrind { 192 << 10 } else { 64 << 10 };
     // Threads share their memory with the sender and with other tests.
-    assert!(!rank.is_process() || grown < 64 << 10, "the receiver grew by {grown} KiB");
+    assert!(!rank.is_process() || grown < most, "the receiver grew by {grown} KiB");
     const WINDOW: u64 = 32;
     (0..WINDOW).for_each(|tag| _ = rank.worker.recv_owned(Pattern::any_tag(), Vec::with_capacity(message.len()), tag));
     for next in WINDOW..WINDOW + count {
