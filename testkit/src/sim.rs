@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -20,6 +20,8 @@ use weftline_core::transport::{Domain, LaneId, LaneInfo, Outcome, Port, Sink, Sl
 const MAX_RESERVE: usize = 3000;
 /// The bytes that one direction of a rail holds.
 const CAPACITY: usize = 256 << 10;
+/// A port must give a dead lane up in the end, even one that the protocol leaves open.
+const SILENCE: Duration = Duration::from_secs(2);
 
 /// The network that simulated hosts share.
 #[derive(Clone)]
@@ -166,7 +168,8 @@ struct Lane {
     partial: Option<(Vec<u8>, usize)>,
     /// Set once the network has swallowed a frame of ours, which is how a sender learns of a cut.
     unanswered: bool,
-    stalled: bool,
+    /// Since when it has been stalled.
+    stalled: Option<Instant>,
     lost: bool,
 }
 
@@ -224,13 +227,17 @@ impl Lane {
         let limit = if closed { usize::MAX } else { random.usize(1..20) };
         moved |= (0..limit).take_while(|_| self.deliver(random, sink)).count() > 0;
         let cut = self.wire.lock().fuse == Some(0);
-        if cut && self.unanswered && !std::mem::replace(&mut self.stalled, true) {
+        if cut && self.unanswered && self.stalled.is_none() {
+            self.stalled = Some(Instant::now());
             sink.stalled(self.id, Some("the rail was cut".into()));
         }
         // Over a cut rail, the news of a close comes late, as it would through keepalive.
         self.lost = closed && (!cut || random.u8(..) == 0);
         if self.lost {
             sink.lost(self.id, Error::new(ErrorKind::PeerFailed, "the other end has gone"));
+        } else if self.stalled.is_some_and(|since| since.elapsed() > SILENCE) {
+            self.lost = true;
+            sink.lost(self.id, Error::new(ErrorKind::Unreachable, "the rail has fallen silent"));
         }
         moved || self.lost
     }
@@ -284,7 +291,7 @@ impl SimPort {
                     marks: 0,
                     partial: None,
                     unanswered: false,
-                    stalled: false,
+                    stalled: None,
                     lost: false,
                 };
                 world.ports.entry(ids[end]).or_default().unopened.push(lane);
