@@ -62,16 +62,24 @@ fn with_own_workers(rank: &mut Rank, context: impl Fn(&Rank) -> weftline::Contex
     on_threads((0..THREADS).map(|_| pair_up(rank, context(rank).worker().unwrap())), |(worker, peer), tag, message| {
         let receive = worker.recv_owned(Pattern::tagged(tag).source(*peer), vec![0; 301], 0);
         worker.send(*peer, tag, &message).unwrap();
-        worker.wait(receive).unwrap().into_vec().unwrap()
+        let completion = worker.wait(receive).unwrap();
+        completion.result().unwrap();
+        completion.into_vec().unwrap()
     });
 }
 
+/// On an emulated processor, the threads that are connected can hold up the others' calls for many seconds.
+fn patient_context(rank: &Rank) -> weftline::Context {
+    rank.builder().set("WEFTLINE_CONNECT_TIMEOUT", "120s").build().unwrap()
+}
+
 fn threads_have_a_worker_each(rank: &mut Rank) {
-    with_own_workers(rank, |rank| rank.worker.context().clone());
+    let context = patient_context(rank);
+    with_own_workers(rank, |_| context.clone());
 }
 
 fn threads_have_a_context_each(rank: &mut Rank) {
-    with_own_workers(rank, |rank| rank.builder().build().unwrap());
+    with_own_workers(rank, patient_context);
 }
 
 /// Neither side spins, and each pauses at random, so that messages meet every moment of falling asleep.

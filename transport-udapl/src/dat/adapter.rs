@@ -1,5 +1,6 @@
 //! An open interface adapter, and the one place that looks at the provider's copy of its address.
 
+use std::ffi::CStr;
 use std::net::Ipv4Addr;
 
 use parking_lot::Mutex;
@@ -30,6 +31,20 @@ pub struct Adapter {
     pub max_transfer: usize,
     /// The most reads that an endpoint may have under way, in either direction.
     pub(super) max_reads: i32,
+    /// Whether its provider is libdapl's cma.
+    pub is_cma: bool,
+}
+
+/// DAT does not name an adapter's provider, but that provider's list of attributes lies in its library.
+fn is_cma(provider: &ProviderAttributes) -> bool {
+    // SAFETY: the structure is only pointers, `dladdr` does not follow the address, and a file name that it gives
+    // stays while the library is loaded.
+    unsafe {
+        let mut place: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(provider.provider_specific_attr, &mut place) != 0
+            && !place.dli_fname.is_null()
+            && CStr::from_ptr(place.dli_fname).to_string_lossy().contains("libdaplofa.")
+    }
 }
 
 impl Adapter {
@@ -89,6 +104,7 @@ impl Adapter {
             max_events: adapter.max_evd_qlen.max(1) as usize,
             max_transfer: adapter.max_rdma_size.min(adapter.max_message_size) as usize,
             max_reads,
+            is_cma: is_cma(&provider),
         })
     }
 }

@@ -69,6 +69,10 @@ impl Exchange {
     /// What it means that the provider has given up on this endpoint's call.
     pub(super) fn explain_silence(&mut self, id: Id) -> Ending {
         let waited = self.entries[id.index as usize].since.elapsed();
-        if self.vigil(id).is_some_and(|vigil| vigil.answered) { Ending::Expired } else { Ending::Silent(waited) }
+        match self.vigil(id) {
+            Some(vigil) if vigil.answered => Ending::Expired,
+            Some(vigil) if vigil.knocking.is_none() && waited > FIRST_KNOCK => Ending::Unwatched,
+            _ => Ending::Silent(waited),
+        }
     }
 }

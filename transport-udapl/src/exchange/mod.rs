@@ -5,6 +5,7 @@
 
 mod knock;
 mod retire;
+mod stragglers;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
@@ -17,6 +18,8 @@ use slab::Slab;
 use weftline_core::{Error, ErrorKind, Result, random};
 
 use self::knock::Vigil;
+#[cfg(test)]
+pub use self::retire::LAST_CALL;
 use crate::dat::abi::Handle;
 use crate::dat::{Bell, Buffer, Completion, Dispatcher, Endpoint, Listener, News, Request, Status, Work, Zone};
 use crate::settings::Ports;
@@ -62,6 +65,8 @@ pub enum Ending {
     Silent(Duration),
     /// The provider gave up on a call, although the host answers: the called program is busy.
     Expired,
+    /// The provider gave up on a call before this worker came back to knock, so nothing is known of the host.
+    Unwatched,
     Disconnected,
     Broken,
 }
@@ -75,7 +80,7 @@ impl fmt::Display for Ending {
                  is on another network, or uses another provider",
             ),
             Self::Silent(time) => write!(f, "its host gave no answer in {time:.1?}"),
-            Self::Expired => f.write_str("the provider gave up waiting for the peer"),
+            Self::Expired | Self::Unwatched => f.write_str("the provider gave up waiting for the peer"),
             Self::Disconnected => Status::FLUSHED.fmt(f),
             Self::Broken => f.write_str("the connection broke (DAT_CONNECTION_EVENT_BROKEN)"),
         }
@@ -95,7 +100,7 @@ pub enum Change {
     /// With the private data of the reply, at the side that called.
     Established(Vec<u8>),
     Ended(Ending),
-    /// It was retired and is gone, so the device has let go of everything that was posted to it.
+    /// It was retired, and the device has let go of everything that was posted to it.
     Freed,
 }
 
@@ -133,7 +138,7 @@ struct Entry {
 }
 
 struct Queue {
-    dispatcher: Dispatcher,
+    dispatcher: Arc<Dispatcher>,
     len: usize,
     spare: usize,
 }
@@ -153,7 +158,7 @@ pub struct Exchange {
     changes: VecDeque<(Id, Owner, Change)>,
     requests: VecDeque<Request>,
     listener: Option<Listener>,
-    connections: Dispatcher,
+    connections: Arc<Dispatcher>,
     bell: Arc<Bell>,
     /// Whether completions ring the bell.
     armed: bool,
@@ -166,7 +171,7 @@ pub struct Exchange {
 impl Exchange {
     pub fn new(zone: &Arc<Zone>, ports: &Ports, connect_timeout: Duration) -> Result<Self> {
         let (adapter, bell) = (zone.adapter, Bell::new(zone.adapter)?);
-        let connections = Dispatcher::for_connections(&bell, MAX_NEWS.min(adapter.max_events))?;
+        let connections = Arc::new(Dispatcher::for_connections(&bell, MAX_NEWS.min(adapter.max_events))?);
         let listen = |port| Listener::new(adapter, port, &connections).map(|free| Some((free?, port))).transpose();
         let Some(found) = ports.candidates(u16::from_le_bytes(random()?)).find_map(listen) else {
             let why = format!("every service port that {ports} allows is in use (DAT_CONN_QUAL_IN_USE)");
@@ -205,7 +210,7 @@ impl Exchange {
         }
         let len =
             self.queues.last().map_or(FIRST_QUEUE, |last| 4 * last.len).min(self.zone.adapter.max_events).max(depth);
-        let dispatcher = Dispatcher::for_transfers(&self.bell, len)?;
+        let dispatcher = Arc::new(Dispatcher::for_transfers(&self.bell, len)?);
         dispatcher.set_ringing(self.armed);
         self.queues.push(Queue { dispatcher, len, spare: len });
         Ok(self.queues.len() - 1)
@@ -272,7 +277,7 @@ impl Exchange {
     }
 
     /// # Safety
-    /// The local bytes are left to the device until the transfer's completion, or until the endpoint is freed.
+    /// The local bytes are left to the device until the transfer's completion, or until the owner hears `Freed`.
     #[inline]
     pub unsafe fn post(&mut self, id: Id, tag: Tag, work: Work) -> Result<()> {
         let is_over = |entry: &Entry| matches!(entry.state, State::Stranded | State::Disconnecting | State::Ended);
@@ -419,6 +424,11 @@ impl Exchange {
 
     pub fn has_timers(&self) -> bool {
         !self.watched.is_empty()
+    }
+
+    /// When the last of the timers began.
+    pub fn newest_timer(&self) -> Option<Instant> {
+        self.watched.iter().filter_map(|id| self.entries.get(id.index as usize)).map(|entry| entry.since).max()
     }
 
     fn set_armed(&mut self, armed: bool) {

@@ -246,7 +246,7 @@ impl Links {
             }
             Ending::Expired => return self.call_again(at),
             Ending::Refused | Ending::Silent(_) => return self.call_failed(at, ending.to_string()),
-            Ending::Disconnected | Ending::Broken => {}
+            Ending::Unwatched | Ending::Disconnected | Ending::Broken => {}
         }
         self.fail(at, severed(ending));
     }

@@ -29,8 +29,9 @@ use crate::wire::{self, Kind};
 const BATCH: usize = 32;
 /// How many times within the peer timeout the links are checked.
 const CHECKS: u32 = 8;
-/// The sleep while a call or a retired endpoint has a timer.
-const NAP: Duration = Duration::from_millis(20);
+/// The shortest and the longest sleep while there is a timer. In between it is as long as the wait so far, since
+/// many workers that keep waking hold up the one thread of the provider's that they all wait for.
+const NAPS: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
 
 struct Link {
     /// Absent before an outgoing call is answered, and after the link has failed.
@@ -300,8 +301,10 @@ impl Links {
     pub fn arm(&mut self, now: Instant) -> Duration {
         if !self.exchange.arm() || self.has_chores() || !self.staging.is_empty() || !self.reports.is_empty() {
             Duration::ZERO
-        } else if self.exchange.has_timers() || !self.wishes.is_empty() {
-            NAP
+        } else if self.wishes.keys().any(|peer| !self.by_peer.contains_key(peer)) {
+            NAPS[0]
+        } else if let Some(start) = self.exchange.newest_timer() {
+            now.saturating_duration_since(start).clamp(NAPS[0], NAPS[1])
         } else if self.by_peer.is_empty() {
             Duration::MAX
         } else {

@@ -8,6 +8,7 @@ use weftline_core::{Hint, Secret};
 use weftline_testkit::bytes;
 
 use super::{PATIENCE, again, builder, deliver, finish, on_each_provider, role, until, worker};
+use crate::exchange::LAST_CALL;
 
 const SHORT: [(&str, &str); 2] = [("WEFTLINE_UDAPL_PEER_TIMEOUT", "1s"), ("WEFTLINE_CONNECT_TIMEOUT", "1s")];
 
@@ -45,6 +46,35 @@ fn callers_that_leave_or_die_unanswered_harm_nobody() {
             caller.endpoint(peer).unwrap().start_connect();
         }
         (0..8).for_each(|_| _ = deliver(&mut worker(provider, 1, &[]), &mut busy, 100));
+    });
+}
+
+/// The provider's thread then works on the very endpoint that the caller gives up.
+#[test]
+fn an_answer_may_come_just_as_its_caller_is_dropped() {
+    on_each_provider(|provider| {
+        let mut called = worker(provider, 0, &[]);
+        for round in 0..12 {
+            let callers = [(); 6].map(|()| {
+                let mut caller = worker(provider, 1, &[]);
+                let peer = caller.add_peer(called.address());
+                (caller, peer)
+            });
+            std::thread::scope(|scope| {
+                let leaving = callers.map(|(mut caller, peer)| {
+                    scope.spawn(move || {
+                        caller.endpoint(peer).unwrap().start_connect();
+                        caller.progress();
+                    })
+                });
+                std::thread::sleep(LAST_CALL - Duration::from_millis(40) + round * Duration::from_millis(8));
+                until(|| {
+                    called.progress();
+                    leaving.iter().all(|thread| thread.is_finished()).then_some(())
+                });
+            });
+        }
+        deliver(&mut worker(provider, 1, &[]), &mut called, 100);
     });
 }
 

@@ -29,7 +29,9 @@ impl Stranger {
     fn new(provider: &str) -> Self {
         let library = Library::load("libdat2.so.2").unwrap();
         let entry = library.registry().unwrap().into_iter().find(|entry| entry.name == format!("{provider}1")).unwrap();
-        let realm = Realm::new(Adapter::open(library, &entry).unwrap()).unwrap();
+        let adapter = Adapter::open(library, &entry).unwrap();
+        assert_eq!(adapter.is_cma, adapter.name.starts_with("cma"));
+        let realm = Realm::new(adapter).unwrap();
         let exchange =
             Exchange::new(&realm.zone, &Settings::default().get(&settings::PORTS).unwrap(), PATIENCE).unwrap();
         Self { exchange, buffer: Buffer::new(&realm.zone, 2 * MESSAGE, 0).unwrap(), realm }
