@@ -102,8 +102,10 @@ def run_ranks(launcher: list[str], ranks: int, program: list[str], seconds: floa
 
 
 def forced(mpi: Mpi, transport: str, ranks: int, program: list[str], seconds: float) -> tuple[list[str], int]:
-    """Run on one transport of the provider. Also return how many messages its counters saw."""
-    logs = run_ranks(mpi.on_provider("FI_LOG_LEVEL=info", f"WEFTLINE_TRANSPORTS={transport}"), ranks, program, seconds)
+    """Run on one transport of the provider, which for verbs is soft-RoCE in a VM. Also return how many messages its counters saw."""
+    machine = [str(ROOT / "ci/rxe-vm"), "--"] if transport == "verbs" else []
+    launcher = [*machine, *mpi.on_provider("FI_LOG_LEVEL=info", f"WEFTLINE_TRANSPORTS={transport}")]
+    logs = run_ranks(launcher, ranks, program, seconds)
     total = 0
     for log in logs:
         counted = sum(map(int, re.findall(r"closed: (\d+) sends", log) + re.findall(r"(\d+) receives \(", log)))
@@ -120,8 +122,8 @@ def flow_program(mpi: Mpi) -> str:
     return program
 
 
-def flow(mpi: Mpi, transport: str, arguments: str) -> str:
-    logs, _ = forced(mpi, transport, 2, [flow_program(mpi), *arguments.split()], 60)
+def flow(mpi: Mpi, transport: str, arguments: str, ranks: int = 2, seconds: float = 60) -> str:
+    logs, _ = forced(mpi, transport, ranks, [flow_program(mpi), *arguments.split()], seconds)
     return " ".join(line for line in "".join(logs).splitlines() if not line.startswith("libfabric"))
 
 
@@ -227,6 +229,9 @@ def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
         for name, mpi in (mpis | {"debian": DEBIAN}).items():
             for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
                 yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
+    for name, mpi in (mpis | {"debian": DEBIAN}).items() if args.verbs else []:
+        for program in ["pairs 4 300000", "anyone 200 8"]:
+            yield f"verbs-{name}-{program.replace(' ', '-')}", partial(flow, mpi, "verbs", program, 3, 400)
     yield "hpcc-across-hosts", partial(hpcc_across_hosts, networks.pop("hpcc"))
     for name, case in networks.items() if "mpich" in mpis else []:
         yield f"network-{name}", partial(network, mpis["mpich"], case)
@@ -254,6 +259,7 @@ def main() -> int:
     parser.add_argument("--openmpi", type=os.path.abspath)
     parser.add_argument("--mpi4py", type=os.path.abspath, help="its unpacked source")
     parser.add_argument("--fabtests", type=os.path.abspath, help="the folder in which they were built")
+    parser.add_argument("--verbs", action="store_true", help="the provider has that feature, and ci/rxe-vm has run before")
     parser.add_argument("--baseline", action="store_true", help="also require that mpi4py skips no more than on stock tcp")
     parser.add_argument("--list", action="store_true")
     parser.add_argument("patterns", nargs="*", default=["*"])
