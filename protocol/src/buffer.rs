@@ -7,7 +7,7 @@ use weftline_core::memory::Region;
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::data::Data;
-use crate::{Pack, Source, Target, Unpack};
+use crate::{Pack, Source, Target, Unpack, erased};
 
 /// The buffer of an owned operation. Its [`Completion`](crate::Completion) hands it back.
 #[non_exhaustive]
@@ -22,6 +22,17 @@ pub enum Buffer {
     Pack(Box<dyn Pack>),
     /// A callback that consumes a receive's bytes.
     Unpack(Box<dyn Unpack>),
+}
+
+impl Buffer {
+    /// The [`Pack`] or [`Unpack`] callback as the `T` that it was. Any other buffer comes back as the error.
+    pub fn into_callback<T: 'static>(self) -> Result<Box<T>, Self> {
+        match self {
+            Self::Pack(packer) => erased::downcast(packer).map_err(Self::Pack),
+            Self::Unpack(unpacker) => erased::downcast(unpacker).map_err(Self::Unpack),
+            other => Err(other),
+        }
+    }
 }
 
 /// Every variant keeps its bytes on the heap, so what these return stays valid while the buffer is only moved.

@@ -8,11 +8,13 @@ use std::ptr::NonNull;
 use weftline_core::memory::{Region, copy};
 use weftline_core::{Error, ErrorKind, Result};
 
+use crate::erased::Erased;
+
 /// What a callback returns to fail its operation.
 pub type CallbackError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Produces a message's bytes on demand. An error or a panic fails that one operation.
-pub trait Pack: Send {
+pub trait Pack: Send + Erased {
     /// The message's length. It is asked once.
     fn packed_len(&self) -> usize;
 
@@ -21,7 +23,32 @@ pub trait Pack: Send {
 }
 
 /// Consumes a message's bytes as they arrive. An error or a panic fails that one operation.
-pub trait Unpack: Send {
+///
+/// ```
+/// # use weftline::{CallbackError, Tag, Target, Unpack};
+/// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+/// # let mut worker = context.worker()?;
+/// # let peer = worker.add_peer(&worker.address().clone());
+/// struct FirstColumn<'a>(&'a mut [[u8; 2]]);
+///
+/// impl Unpack for FirstColumn<'_> {
+///     fn capacity(&self) -> usize {
+///         self.0.len()
+///     }
+///
+///     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), CallbackError> {
+///         self.0[offset..].iter_mut().zip(bytes).for_each(|(row, &byte)| row[0] = byte);
+///         Ok(())
+///     }
+/// }
+///
+/// let mut rows = [[0; 2]; 3];
+/// worker.send(peer, Tag(7), &[1, 2, 3])?;
+/// worker.recv(Tag(7), Target::unpacked(&mut FirstColumn(&mut rows)))?;
+/// assert_eq!(rows, [[1, 0], [2, 0], [3, 0]]);
+/// # Ok::<_, weftline::Error>(())
+/// ```
+pub trait Unpack: Send + Erased {
     /// The longest message that it takes. It is asked once.
     fn capacity(&self) -> usize;
 

@@ -10,6 +10,7 @@ mod completion;
 mod context;
 mod data;
 mod engine;
+mod erased;
 mod loopback;
 #[doc(hidden)]
 #[expect(missing_debug_implementations, reason = "it is public for the benchmarks alone")]

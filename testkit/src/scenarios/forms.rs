@@ -14,6 +14,7 @@ scenarios! {
     2: try_send_sends_at_once_or_not_at_all,
     2: any_layout_is_received_into_any_other,
     2: owned_lists_and_shared_bytes_come_back,
+    2: owned_callbacks_come_back_as_their_own_type,
     2: a_failing_callback_fails_its_own_operation_alone,
     2: a_panicking_scope_lets_go_of_its_send_buffers,
     2: a_failing_scope_lets_go_of_its_receive_buffers,
@@ -167,6 +168,23 @@ fn owned_lists_and_shared_bytes_come_back(rank: &mut Rank) {
         }
         assert!(matches!(received.into_buffer(), Some(Buffer::List(pieces)) if pieces.concat() == *shared));
     }
+}
+
+fn owned_callbacks_come_back_as_their_own_type(rank: &mut Rank) {
+    for len in KINDS {
+        let [packer, unpacker] = [bytes(1, len), vec![0; len]].map(|bytes| Box::new(Callbacks::new(bytes, usize::MAX)));
+        let sent = rank.worker.send_owned(rank.peer, Tag(1), Buffer::Pack(packer), 0);
+        let received = rank.worker.recv_owned(Tag(1), Buffer::Unpack(unpacker), 0);
+        for (request, unpacked) in [(sent, 0), (received, len)] {
+            let completion = rank.worker.wait(request).unwrap();
+            completion.result().unwrap();
+            let mistaken = completion.into_buffer().unwrap().into_callback::<String>().unwrap_err();
+            assert_eq!(matches!(mistaken, Buffer::Pack(_)), request == sent);
+            let back = mistaken.into_callback::<Callbacks>().unwrap();
+            assert!(back.bytes == bytes(1, len) && back.unpacked == unpacked, "{len} bytes came back wrong");
+        }
+    }
+    assert!(matches!(Buffer::Vec(vec![7]).into_callback::<Vec<u8>>(), Err(Buffer::Vec(bytes)) if bytes == [7]));
 }
 
 fn a_failing_callback_fails_its_own_operation_alone(rank: &mut Rank) {
