@@ -19,6 +19,10 @@ unsafe impl Sync for Handle {}
 
 impl Handle {
     pub const NULL: Self = Self(std::ptr::null_mut());
+
+    pub fn as_ptr(self) -> *mut c_void {
+        self.0
+    }
 }
 
 pub type AgentFunction = Option<unsafe extern "C" fn(*mut c_void, Handle)>;

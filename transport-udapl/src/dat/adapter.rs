@@ -1,6 +1,5 @@
 //! An open interface adapter, and the one place that looks at the provider's copy of its address.
 
-use std::ffi::CStr;
 use std::net::Ipv4Addr;
 
 use parking_lot::Mutex;
@@ -8,7 +7,8 @@ use weftline_core::Result;
 
 use super::abi::{self, AdapterAttributes, Handle, ProviderAttributes};
 use super::library::{text, unavailable};
-use super::{Entry, Library, PRIVATE_DATA};
+use super::module::Module;
+use super::{Entry, Library, PRIVATE_DATA, quarantine};
 
 /// Adapters stay open for all later contexts: closing the last one unloads a provider whose threads may still run.
 static OPEN: Mutex<Vec<&'static Adapter>> = Mutex::new(Vec::new());
@@ -31,20 +31,10 @@ pub struct Adapter {
     pub max_transfer: usize,
     /// The most reads that an endpoint may have under way, in either direction.
     pub(super) max_reads: i32,
+    /// Whether its provider is one of libdapl's, and so is under quarantine.
+    pub(super) is_libdapl: bool,
     /// Whether its provider is libdapl's cma.
     pub is_cma: bool,
-}
-
-/// DAT does not name an adapter's provider, but that provider's list of attributes lies in its library.
-fn is_cma(provider: &ProviderAttributes) -> bool {
-    // SAFETY: the structure is only pointers, `dladdr` does not follow the address, and a file name that it gives
-    // stays while the library is loaded.
-    unsafe {
-        let mut place: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(provider.provider_specific_attr, &mut place) != 0
-            && !place.dli_fname.is_null()
-            && CStr::from_ptr(place.dli_fname).to_string_lossy().contains("libdaplofa.")
-    }
 }
 
 impl Adapter {
@@ -95,6 +85,10 @@ impl Adapter {
             let needs = format!("{PRIVATE_DATA} bytes of private data, RDMA reads, or coherent memory");
             return Err(unavailable(format!("it lacks {needs}")));
         }
+        // DAT does not name an adapter's provider, but that provider's list of attributes lies in its library.
+        let libdapl =
+            Module::holding(provider.provider_specific_attr).filter(|module| module.name_starts_with("libdaplo"));
+        libdapl.iter().try_for_each(quarantine::impose)?;
         Ok(Self {
             library,
             handle,
@@ -104,7 +98,8 @@ impl Adapter {
             max_events: adapter.max_evd_qlen.max(1) as usize,
             max_transfer: adapter.max_rdma_size.min(adapter.max_message_size) as usize,
             max_reads,
-            is_cma: is_cma(&provider),
+            is_libdapl: libdapl.is_some(),
+            is_cma: libdapl.is_some_and(|module| module.name_starts_with("libdaplofa.")),
         })
     }
 }

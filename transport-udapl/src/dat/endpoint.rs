@@ -7,7 +7,7 @@ use std::sync::Arc;
 use weftline_core::Result;
 
 use super::abi::{self, Cookie, EndpointAttributes, Handle, Local, Remote, RequestParameters};
-use super::{Adapter, Dispatcher, Zone};
+use super::{Adapter, Dispatcher, Zone, quarantine};
 
 /// The most private data that is sent or read. It is all that the cma provider carries in a request.
 pub const PRIVATE_DATA: usize = 56;
@@ -85,15 +85,14 @@ impl Request {
     /// A failure uses the request up too.
     pub fn accept(mut self, endpoint: &Endpoint, reply: &[u8]) -> Result<()> {
         let (library, handle) = (self.adapter.library, self.handle.take().unwrap_or(Handle::NULL));
+        let (dat, _lock) = library.exclusive();
         // SAFETY: the request is unanswered, the endpoint is live, and the reply is only read.
-        let code = unsafe {
-            (library.exclusive().0.cr_accept)(
-                handle,
-                endpoint.handle,
-                reply.len() as i32,
-                reply.as_ptr().cast_mut().cast(),
-            )
-        };
+        let code =
+            unsafe { (dat.cr_accept)(handle, endpoint.handle, reply.len() as i32, reply.as_ptr().cast_mut().cast()) };
+        if code != abi::SUCCESS && self.adapter.is_libdapl {
+            // SAFETY: such a provider's handle is the address of its record, which was live until that call.
+            unsafe { quarantine::spare_referents(handle.as_ptr()) };
+        }
         library.check(code, "accept a call")
     }
 

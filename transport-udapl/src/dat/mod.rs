@@ -11,9 +11,13 @@ mod events;
 mod headers;
 mod library;
 mod memory;
+mod module;
+mod quarantine;
 
 pub use adapter::Adapter;
 pub use endpoint::{Endpoint, Listener, PRIVATE_DATA, Request, Work};
 pub use events::{Bell, Completion, Dispatcher, News, Status};
 pub use library::{Entry, Library};
 pub use memory::{Buffer, Pinned, Zone};
+#[cfg(test)]
+pub use quarantine::lift as lift_quarantine;

@@ -1,7 +1,7 @@
 //! Peers that are busy, that die at awkward moments, or whose host falls silent.
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weftline::{Access, Address, ErrorKind, Pattern, Tag, Worker};
 use weftline_core::{Hint, Secret};
@@ -26,20 +26,31 @@ fn a_busy_peer_outlasts_every_timeout() {
     });
 }
 
+/// Starts a process that calls `called` from this many workers, and is killed before any has an answer.
+fn let_callers_die(provider: &str, count: usize, called: &Worker) {
+    let output = again(&format!("{provider} {count} {}", called.address())).output().unwrap();
+    assert_eq!(output.status.code(), None, "{output:?}");
+}
+
+/// Plays that process, if this is it.
+fn call_and_die_if_asked() {
+    let role = role().unwrap_or_default();
+    let [provider, count, address] = role.split(' ').collect::<Vec<_>>()[..] else { return };
+    let mut callers: Vec<_> = (0..count.parse().unwrap()).map(|_: usize| worker(provider, 1, &[])).collect();
+    for caller in &mut callers {
+        let peer = caller.add_peer(&address.parse().unwrap());
+        caller.send_owned(peer, Tag(1), vec![0], 0);
+    }
+    std::thread::sleep(Duration::from_millis(300));
+    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
+}
+
 #[test]
 fn callers_that_leave_or_die_unanswered_harm_nobody() {
-    if let Some(role) = role() {
-        let (provider, address) = role.split_once(' ').unwrap();
-        let mut caller = worker(provider, 1, &[]);
-        let peer = caller.add_peer(&address.parse().unwrap());
-        let request = caller.send_owned(peer, Tag(1), vec![0], 0);
-        caller.wait_timeout(request, Duration::from_millis(300)).unwrap();
-        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
-    }
+    call_and_die_if_asked();
     on_each_provider(|provider| {
         let mut busy = worker(provider, 0, &[]);
-        let output = again(&format!("{provider} {}", busy.address())).output().unwrap();
-        assert_eq!(output.status.code(), None, "{output:?}");
+        let_callers_die(provider, 1, &busy);
         for _ in 0..3 {
             let mut caller = worker(provider, 1, &[]);
             let peer = caller.add_peer(busy.address());
@@ -47,6 +58,27 @@ fn callers_that_leave_or_die_unanswered_harm_nobody() {
         }
         (0..8).for_each(|_| _ = deliver(&mut worker(provider, 1, &[]), &mut busy, 100));
     });
+}
+
+/// Without glibc's caches, a freed block is soon used again, and a write to it is soon noticed.
+#[test]
+fn answering_dead_callers_spoils_neither_the_heap_nor_later_calls() {
+    call_and_die_if_asked();
+    let Some(provider) = role() else {
+        let uncached = |provider: &str| again(provider).env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0").output();
+        return on_each_provider(|provider| super::assert_passed(uncached(provider)));
+    };
+    let mut called = worker(&provider, 0, &[]);
+    for _ in 0..3 {
+        let_callers_die(&provider, 8, &called);
+        let start = Instant::now();
+        until(|| {
+            called.progress();
+            (start.elapsed() > Duration::from_millis(500)).then_some(())
+        });
+        crate::dat::lift_quarantine();
+        (0..3).for_each(|_| _ = deliver(&mut worker(&provider, 1, &[]), &mut called, 100));
+    }
 }
 
 /// The provider's thread then works on the very endpoint that the caller gives up.
