@@ -421,7 +421,9 @@ impl Lane {
     fn read_other(&mut self, sink: &mut dyn Sink) -> Result<bool, Damaged> {
         let Some(record) = self.consumers[0].peek(&*self.inbox).transpose()? else { return Ok(false) };
         let wide = self.consumers[0].size() == WIDE.size;
-        let timed = (record.kind == Kind::More).then(|| self.pace.begin_piece(wide, Instant::now)).flatten();
+        if record.kind == Kind::More {
+            self.pace.begin_piece(wide, Instant::now);
+        }
         let bytes = self.payload(&record);
         let go_on = match record.kind {
             Kind::Whole => sink.frame(self.id, bytes, 0),
@@ -432,8 +434,9 @@ impl Lane {
             Kind::More => sink.more(self.id, bytes),
             Kind::Switch | Kind::Pad => true,
         };
-        if let Some(start) = timed.filter(|_| record.len > WHOLE_UP_TO) {
-            self.pace.note_piece(record.len, start.elapsed());
+        if matches!(record.kind, Kind::First | Kind::More) {
+            let counts = wide && record.kind == Kind::More && record.len > WHOLE_UP_TO;
+            self.pace.end_piece(counts.then_some(record.len), Instant::now);
         }
         self.consume(&record);
         Ok(go_on)

@@ -2,7 +2,8 @@
 //!
 //! The ring takes two copies, which the two cores make at once, and is as fast as they can trade cache lines. A direct
 //! copy is one, which they share, and pays the kernel for each page. Either can be twice as fast as the other, and a
-//! thread that moves to another core can turn the order round. So the receiver times its own copying on both ways.
+//! thread that moves to another core can turn the order round. So the receiver times both ways. A piece of
+//! the ring is timed from the end of the one before, since the sender's copy can be several times the slower.
 
 use std::time::{Duration, Instant};
 
@@ -46,6 +47,8 @@ pub struct Pace {
     penalty: u32,
     /// By when a message that was left to the ring should start, until a long record comes.
     awaited: Option<Instant>,
+    /// When the last piece ended, if the next is to be timed.
+    timed: Option<Instant>,
 }
 
 impl Pace {
@@ -70,18 +73,22 @@ impl Pace {
         self.direct.note(len, time);
     }
 
-    /// Notes that a piece of a long frame is about to be read. Returns the time, if that is to be timed.
+    /// Notes that a later piece of a long frame is about to be read.
     #[inline]
-    pub fn begin_piece(&mut self, wide: bool, now: impl Fn() -> Instant) -> Option<Instant> {
+    pub fn begin_piece(&mut self, wide: bool, now: impl Fn() -> Instant) {
         if self.awaited.take().is_some_and(|due| !wide || now() > due) {
             self.penalty = PENALTY;
         }
         self.records += u64::from(wide);
-        (wide && self.records >= COLD_PIECES && self.records.is_multiple_of(SAMPLE_EVERY)).then(now)
     }
 
-    pub fn note_piece(&mut self, len: usize, time: Duration) {
-        self.ring.note(len, time);
+    /// Notes that a piece has been read, with its length if its time counts. That of a frame's first does not.
+    #[inline]
+    pub fn end_piece(&mut self, len: Option<usize>, now: impl Fn() -> Instant) {
+        if let Some((start, len)) = self.timed.take().zip(len) {
+            self.ring.note(len, now() - start);
+        }
+        self.timed = (self.records >= COLD_PIECES && self.records.is_multiple_of(SAMPLE_EVERY)).then(now);
     }
 }
 
@@ -89,15 +96,20 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// How many of 480 messages take the ring, given each way's nanoseconds for a KiB and the sender's delay.
-    fn through_ring(pace: &mut Pace, (direct, ring): (u64, u64), delay: Duration, wide: bool) -> usize {
+    /// How many of 480 messages take the ring, given the sender's delay and the nanoseconds for a KiB: of a direct
+    /// copy, of a read from the ring, and of the wait for the sender before that.
+    fn through_ring(pace: &mut Pace, (direct, read, wait): (u64, u64, u64), delay: Duration, wide: bool) -> usize {
         let (now, time) = (Instant::now(), Duration::from_nanos);
         let mut choose = || {
             let chosen = pace.prefers_ring(1024, now);
-            for _ in 0..if chosen { 16 } else { 0 } {
-                pace.begin_piece(wide, || now + delay).inspect(|_| pace.note_piece(1024, time(ring)));
-            }
-            if !chosen {
+            if chosen {
+                let end_of = |piece: u64| now + delay + time(piece * (wait + read));
+                pace.end_piece(None, || end_of(0));
+                for piece in 1..=16 {
+                    pace.begin_piece(wide, || end_of(piece) - time(read));
+                    pace.end_piece(wide.then_some(1024), || end_of(piece));
+                }
+            } else {
                 pace.note_direct(1024, time(direct));
             }
             chosen
@@ -107,15 +119,20 @@ mod tests {
 
     #[test]
     fn the_faster_way_is_taken_and_a_change_is_noticed() {
-        let (mut pace, near, far) = (Pace::default(), (90, 25), (100, 90));
+        let (mut pace, near, far) = (Pace::default(), (90, 25, 0), (100, 90, 0));
         assert!(through_ring(&mut pace, near, Duration::ZERO, true) > 460);
         assert!(through_ring(&mut pace, far, Duration::ZERO, true) < 20);
         assert!(through_ring(&mut pace, near, Duration::ZERO, true) > 350);
     }
 
     #[test]
+    fn a_ring_that_is_quick_to_read_but_slow_to_fill_is_avoided() {
+        assert!(through_ring(&mut Pace::default(), (90, 25, 100), Duration::ZERO, true) < 20);
+    }
+
+    #[test]
     fn a_sender_that_computes_or_has_no_wide_ring_is_seldom_waited_for() {
-        assert!(through_ring(&mut Pace::default(), (90, 25), 2 * AWAY, true) < 20);
-        assert!(through_ring(&mut Pace::default(), (90, 25), Duration::ZERO, false) < 20);
+        assert!(through_ring(&mut Pace::default(), (90, 25, 0), 2 * AWAY, true) < 20);
+        assert!(through_ring(&mut Pace::default(), (90, 25, 0), Duration::ZERO, false) < 20);
     }
 }
