@@ -436,7 +436,7 @@ impl Lane {
         };
         if matches!(record.kind, Kind::First | Kind::More) {
             let counts = wide && record.kind == Kind::More && record.len > WHOLE_UP_TO;
-            self.pace.end_piece(counts.then_some(record.len), Instant::now);
+            self.pace.end_piece(wide, counts.then_some(record.len), Instant::now);
         }
         self.consume(&record);
         Ok(go_on)

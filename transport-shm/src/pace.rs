@@ -84,11 +84,11 @@ impl Pace {
 
     /// Notes that a piece has been read, with its length if its time counts. That of a frame's first does not.
     #[inline]
-    pub fn end_piece(&mut self, len: Option<usize>, now: impl Fn() -> Instant) {
+    pub fn end_piece(&mut self, wide: bool, len: Option<usize>, now: impl Fn() -> Instant) {
         if let Some((start, len)) = self.timed.take().zip(len) {
             self.ring.note(len, now() - start);
         }
-        self.timed = (self.records >= COLD_PIECES && self.records.is_multiple_of(SAMPLE_EVERY)).then(now);
+        self.timed = (wide && self.records >= COLD_PIECES && self.records.is_multiple_of(SAMPLE_EVERY)).then(now);
     }
 }
 
@@ -104,10 +104,10 @@ mod tests {
             let chosen = pace.prefers_ring(1024, now);
             if chosen {
                 let end_of = |piece: u64| now + delay + time(piece * (wait + read));
-                pace.end_piece(None, || end_of(0));
+                pace.end_piece(wide, None, || end_of(0));
                 for piece in 1..=16 {
                     pace.begin_piece(wide, || end_of(piece) - time(read));
-                    pace.end_piece(wide.then_some(1024), || end_of(piece));
+                    pace.end_piece(wide, wide.then_some(1024), || end_of(piece));
                 }
             } else {
                 pace.note_direct(1024, time(direct));
