@@ -50,7 +50,7 @@ impl Channel {
     pub fn new(exchange: &Exchange, endpoint: Id) -> Result<Self> {
         Ok(Self {
             endpoint,
-            buffer: Buffer::new(&exchange.zone, BUFFERS, 0)?,
+            buffer: Buffer::new(&exchange.realm.zone, BUFFERS, 0)?,
             received: 0,
             posted: 0,
             arrived: 0,

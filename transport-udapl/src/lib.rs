@@ -158,7 +158,7 @@ impl Domain for UdaplDomain {
     }
 
     fn port(&self, _worker: WorkerId) -> Result<Box<dyn Port>> {
-        let exchange = Exchange::new(&self.realm.zone, &self.ports, self.connect_timeout)?;
-        Ok(Box::new(port::UdaplPort::new(Links::new(exchange, self.realm.clone(), self.peer_timeout), self.linger)?))
+        let exchange = Exchange::new(&self.realm, &self.ports, self.connect_timeout)?;
+        Ok(Box::new(port::UdaplPort::new(Links::new(exchange, self.peer_timeout), self.linger)?))
     }
 }

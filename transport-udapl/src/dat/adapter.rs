@@ -33,8 +33,6 @@ pub struct Adapter {
     pub(super) max_reads: i32,
     /// Whether its provider is one of libdapl's, and so is under quarantine.
     pub(super) is_libdapl: bool,
-    /// Whether its provider is libdapl's cma.
-    pub is_cma: bool,
 }
 
 impl Adapter {
@@ -99,7 +97,6 @@ impl Adapter {
             max_transfer: adapter.max_rdma_size.min(adapter.max_message_size) as usize,
             max_reads,
             is_libdapl: libdapl.is_some(),
-            is_cma: libdapl.is_some_and(|module| module.name_starts_with("libdaplofa.")),
         })
     }
 }

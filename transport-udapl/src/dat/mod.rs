@@ -19,5 +19,6 @@ pub use endpoint::{Endpoint, Listener, PRIVATE_DATA, Request, Work};
 pub use events::{Bell, Completion, Dispatcher, News, Status};
 pub use library::{Entry, Library};
 pub use memory::{Buffer, Pinned, Zone};
+pub use module::keep_own_code_loaded;
 #[cfg(test)]
 pub use quarantine::lift as lift_quarantine;

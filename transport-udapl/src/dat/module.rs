@@ -11,6 +11,14 @@ pub struct Module {
     path: CString,
 }
 
+/// Keeps this code in the process until it exits, even if it is in a library that its host closes.
+pub fn keep_own_code_loaded() {
+    if let Some(own) = Module::holding(keep_own_code_loaded as *const c_void) {
+        // SAFETY: it loads nothing new. It fails for the program itself, which stays anyway.
+        unsafe { libc::dlopen(own.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+    }
+}
+
 impl Module {
     pub fn holding(address: *const c_void) -> Option<Self> {
         // SAFETY: the structure is only pointers, `dladdr` does not follow the address, and a file name that it gives
@@ -24,11 +32,6 @@ impl Module {
 
     pub fn name_starts_with(&self, prefix: &str) -> bool {
         self.path.to_bytes().rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(prefix.as_bytes()))
-    }
-
-    pub fn keep_loaded(&self) {
-        // SAFETY: it loads nothing new. It fails for the program itself, which stays anyway.
-        unsafe { libc::dlopen(self.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
     }
 
     /// Makes this module's calls of an imported function go to `target`.

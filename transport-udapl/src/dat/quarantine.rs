@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use weftline_core::Result;
 
 use super::library::unavailable;
-use super::module::Module;
+use super::module::{Module, keep_own_code_loaded};
 
 /// A block waits until this many more have been freed.
 const BLOCKS: usize = 1 << 12;
@@ -86,8 +86,8 @@ unsafe extern "C" fn free_later(block: *mut c_void) {
 pub(super) fn impose(provider: &Module) -> Result<()> {
     let hook = free_later as *const c_void;
     PROCESS.store(std::process::id(), Ordering::Relaxed);
-    // The provider frees until the process exits, even if this code is in a library that its host closes.
-    Module::holding(hook).inspect(Module::keep_loaded);
+    // The provider frees until the process exits.
+    keep_own_code_loaded();
     let refusal = |why| unavailable(format!("its provider cannot be kept from using freed memory: {why}"));
     // SAFETY: the hook takes all that `free` does, and stays loaded.
     unsafe { provider.redirect("free", hook) }.map_err(refusal)

@@ -21,7 +21,8 @@ use self::knock::Vigil;
 #[cfg(test)]
 pub use self::retire::LAST_CALL;
 use crate::dat::abi::Handle;
-use crate::dat::{Bell, Buffer, Completion, Dispatcher, Endpoint, Listener, News, Request, Status, Work, Zone};
+use crate::dat::{Bell, Buffer, Completion, Dispatcher, Endpoint, Listener, News, Request, Status, Work};
+use crate::memory::Realm;
 use crate::settings::Ports;
 
 /// How many calls and other news of connections may be waiting for the worker.
@@ -138,7 +139,7 @@ struct Entry {
 }
 
 struct Queue {
-    dispatcher: Arc<Dispatcher>,
+    dispatcher: Dispatcher,
     len: usize,
     spare: usize,
 }
@@ -163,14 +164,15 @@ pub struct Exchange {
     /// Whether completions ring the bell.
     armed: bool,
     connect_timeout: Duration,
-    pub zone: Arc<Zone>,
+    /// An endpoint may have a receive in its bin.
+    pub realm: Arc<Realm>,
     /// Where it listens.
     pub service: SocketAddrV4,
 }
 
 impl Exchange {
-    pub fn new(zone: &Arc<Zone>, ports: &Ports, connect_timeout: Duration) -> Result<Self> {
-        let (adapter, bell) = (zone.adapter, Bell::new(zone.adapter)?);
+    pub fn new(realm: &Arc<Realm>, ports: &Ports, connect_timeout: Duration) -> Result<Self> {
+        let (adapter, bell) = (realm.zone.adapter, Bell::new(realm.zone.adapter)?);
         let connections = Arc::new(Dispatcher::for_connections(&bell, MAX_NEWS.min(adapter.max_events))?);
         let listen = |port| Listener::new(adapter, port, &connections).map(|free| Some((free?, port))).transpose();
         let Some(found) = ports.candidates(u16::from_le_bytes(random()?)).find_map(listen) else {
@@ -178,7 +180,15 @@ impl Exchange {
             return Err(Error::new(ErrorKind::Unavailable, why));
         };
         let (listener, port) = found?;
-        Ok(Self {
+        let mut exchange = Self::deaf(realm, &bell, &connections, connect_timeout);
+        exchange.listener = Some(listener);
+        exchange.service.set_port(port);
+        Ok(exchange)
+    }
+
+    /// One with no service point.
+    fn deaf(realm: &Arc<Realm>, bell: &Arc<Bell>, connections: &Arc<Dispatcher>, connect_timeout: Duration) -> Self {
+        Self {
             entries: Slab::new(),
             queues: Vec::new(),
             turn: 0,
@@ -188,14 +198,14 @@ impl Exchange {
             watched: Vec::new(),
             changes: VecDeque::new(),
             requests: VecDeque::new(),
-            listener: Some(listener),
-            connections,
-            bell,
+            listener: None,
+            connections: connections.clone(),
+            bell: bell.clone(),
             armed: false,
             connect_timeout,
-            zone: zone.clone(),
-            service: SocketAddrV4::new(adapter.address, port),
-        })
+            realm: realm.clone(),
+            service: SocketAddrV4::new(realm.zone.adapter.address, 0),
+        }
     }
 
     #[inline]
@@ -208,9 +218,13 @@ impl Exchange {
         if let Some(at) = self.queues.iter().position(|queue| queue.spare >= depth) {
             return Ok(at);
         }
-        let len =
-            self.queues.last().map_or(FIRST_QUEUE, |last| 4 * last.len).min(self.zone.adapter.max_events).max(depth);
-        let dispatcher = Arc::new(Dispatcher::for_transfers(&self.bell, len)?);
+        let len = self
+            .queues
+            .last()
+            .map_or(FIRST_QUEUE, |last| 4 * last.len)
+            .min(self.realm.zone.adapter.max_events)
+            .max(depth);
+        let dispatcher = Dispatcher::for_transfers(&self.bell, len)?;
         dispatcher.set_ringing(self.armed);
         self.queues.push(Queue { dispatcher, len, spare: len });
         Ok(self.queues.len() - 1)
@@ -221,7 +235,7 @@ impl Exchange {
         let depth = receives + requests;
         let queue = self.queue_for(depth)?;
         let endpoint =
-            Endpoint::new(&self.zone, receives, requests, &self.queues[queue].dispatcher, &self.connections)?;
+            Endpoint::new(&self.realm.zone, receives, requests, &self.queues[queue].dispatcher, &self.connections)?;
         self.queues[queue].spare -= depth;
         self.serials = self.serials.wrapping_add(1);
         let id = Id { index: self.entries.vacant_key() as u32, serial: self.serials };
@@ -374,7 +388,7 @@ impl Exchange {
         };
         let (owner, retired) = (entry.owner, entry.retired);
         self.enter(id, State::Connected);
-        if retired { self.disconnect(id) } else { self.report(id, owner, Change::Established(reply)) }
+        if retired { self.leave(id) } else { self.report(id, owner, Change::Established(reply)) }
     }
 
     fn end(&mut self, id: Id, ending: Ending) {

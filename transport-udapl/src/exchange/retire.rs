@@ -1,23 +1,26 @@
 //! The end of an endpoint: it is disconnected, its completions are dequeued, and only then is it freed.
 //!
-//! The providers' threads use an endpoint without a lock while it connects or disconnects. So each such step runs
-//! to the provider's report, and an owner that cannot wait so long is let go without it.
+//! The providers' threads use an endpoint without a lock while it connects or disconnects, and cutting in can crash
+//! or hang the process. So each such step runs to the provider's report, and an owner that cannot wait so long is let
+//! go without it. That goes for a dropped worker too (see `stragglers`).
 
+use std::mem::take;
 use std::time::{Duration, Instant};
 
-use super::stragglers::{self, SILENCE};
-use super::{Change, Ending, Entry, Exchange, Id, Owner, State};
+use super::{Change, Ending, Entry, Exchange, Id, Owner, State, stragglers};
 use crate::dat::Buffer;
 
 /// How long an owner waits for the peer's provider to confirm an accepted call or a disconnection.
 const CONFIRMATION: Duration = Duration::from_secs(10);
+/// By then the kernel has stopped repeating a disconnection, so no more news of it comes.
+const SILENCE: Duration = Duration::from_secs(120);
 /// By then the provider's thread has reported a peer's disconnect, if that is what broke the connection.
 const REPORT: Duration = Duration::from_secs(5);
 /// By then, what has not been flushed from an ended endpoint never will be.
 const FLUSH: Duration = Duration::from_millis(500);
 /// Lets the provider's thread leave an endpoint that it has reported on, which freeing would sleep for.
 const COURTESY: Duration = Duration::from_millis(1);
-/// How long a dropped exchange lets its calls run, and its other steps.
+/// How long dropping an exchange waits for its calls, and for its other steps.
 pub const LAST_CALL: Duration = Duration::from_millis(200);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// Its pauses grow to this, so that many which leave at once do not starve the thread that they wait for.
@@ -38,7 +41,7 @@ impl Exchange {
     /// A provider's disconnect spins until every receive is flushed, and soft-RoCE flushes none that was posted to a
     /// broken connection unless that is broken again. The scm provider does not break it again while its thread is
     /// acting on the peer's disconnect, so such an endpoint waits for that thread's report.
-    fn leave(&mut self, id: Id) {
+    pub(super) fn leave(&mut self, id: Id) {
         if self.entries[id.index as usize].unfinished_receives > 0 {
             self.hold_completions();
         }
@@ -58,7 +61,7 @@ impl Exchange {
         }
     }
 
-    pub(super) fn disconnect(&mut self, id: Id) {
+    fn disconnect(&mut self, id: Id) {
         match self.entries[id.index as usize].endpoint.disconnect() {
             true => self.enter(id, State::Disconnecting),
             false => self.end(id, Ending::Broken),
@@ -69,7 +72,6 @@ impl Exchange {
         let Some(entry) = self.entry(id) else { return };
         let age = now.saturating_duration_since(entry.since);
         match entry.state {
-            State::Accepting if age >= SILENCE => self.disconnect(id),
             State::Accepting if age >= CONFIRMATION && !entry.retired => {
                 let owner = entry.owner;
                 self.report(id, owner, Change::Ended(Ending::Silent(age)));
@@ -99,7 +101,8 @@ impl Exchange {
         if !self.release(id) {
             return;
         }
-        let entry = self.remove(id);
+        let entry = self.entries.remove(id.index as usize);
+        self.by_handle.remove(&entry.endpoint.handle());
         let (queue, depth) = (entry.queue, entry.depth);
         drop(entry);
         // What the provider has said of it must be gone before its handle and its room are used again.
@@ -108,67 +111,54 @@ impl Exchange {
         self.queues[queue].spare += depth;
     }
 
-    fn remove(&mut self, id: Id) -> Entry {
-        let entry = self.entries.remove(id.index as usize);
-        self.by_handle.remove(&entry.endpoint.handle());
-        entry
-    }
-
-    fn leave_behind(&mut self, id: Id) {
-        let entry = self.remove(id);
-        stragglers::keep(entry.endpoint, [self.queues[entry.queue].dispatcher.clone(), self.connections.clone()]);
-    }
-
     fn ids(&self) -> Vec<Id> {
         self.entries.iter().map(|(index, entry)| Id { index: index as u32, serial: entry.serial }).collect()
     }
 
-    /// Ends every endpoint, after which the device uses none of the owners' memory.
-    pub fn shut_down(&mut self) {
+    /// One turn for an exchange that has no owners left. Returns whether its last endpoint has gone.
+    pub(super) fn wind_all_down(&mut self, now: Instant) -> bool {
+        self.gather();
+        self.hold_completions();
+        self.held.clear();
+        self.requests.clear();
+        self.ids().into_iter().for_each(|id| self.wind_down(id, now));
+        self.entries.is_empty()
+    }
+
+    /// Retires every endpoint, and waits until the device uses no owner's memory and what is left may take long.
+    fn shut_down(&mut self) {
         for id in self.ids() {
             self.entries[id.index as usize].owner = Owner::Nobody;
             self.retire(id);
         }
         let (start, mut pause) = (Instant::now(), COURTESY);
-        while !self.entries.is_empty() {
-            let now = Instant::now();
-            self.gather();
-            self.hold_completions();
-            self.held.clear();
-            self.requests.clear();
-            for id in self.ids() {
-                let entry = &self.entries[id.index as usize];
-                match entry.state {
-                    State::Calling(_) if entry.since.elapsed() >= LAST_CALL => {
-                        self.disconnect(id);
-                        // Another provider's call would go on, and leave the peer waiting for an introduction.
-                        if self.zone.adapter.is_cma
-                            && matches!(self.entries[id.index as usize].state, State::Disconnecting)
-                        {
-                            self.leave_behind(id);
-                        }
-                    }
-                    // Once it is disconnected it must not outlast the service point, which it still points to.
-                    State::Accepting if now - start >= LAST_WORDS => self.disconnect(id),
-                    State::Disconnecting if now - start >= LAST_WORDS => self.leave_behind(id),
-                    _ => self.wind_down(id, now),
-                }
-            }
+        let is_slow = |(_, entry): (usize, &Entry)| match entry.state {
+            State::Calling(_) => entry.since.elapsed() >= LAST_CALL,
+            State::Accepting | State::Disconnecting => start.elapsed() >= LAST_WORDS,
+            State::New | State::Connected | State::Stranded | State::Ended => false,
+        };
+        while !self.wind_all_down(Instant::now()) && !self.entries.iter().all(is_slow) {
             std::thread::sleep(pause);
             pause = LONGEST_PAUSE.min(pause * 5 / 4);
         }
     }
+
+    /// Moves the endpoints, and all that they need, to an exchange that does not listen.
+    fn remainder(&mut self) -> Self {
+        let mut rest = Self::deaf(&self.realm, &self.bell, &self.connections, self.connect_timeout);
+        (rest.entries, rest.by_handle, rest.queues) =
+            (take(&mut self.entries), take(&mut self.by_handle), take(&mut self.queues));
+        rest
+    }
 }
 
-/// The service point goes after the endpoints that it accepted, which the provider finds through it.
+/// A provider keeps a freed service point for as long as it has an endpoint that was accepted there.
 impl Drop for Exchange {
     fn drop(&mut self) {
         self.shut_down();
-        self.gather();
-        self.requests.clear();
         self.listener = None;
-        self.gather();
-        self.requests.clear();
-        stragglers::sweep();
+        if !self.wind_all_down(Instant::now()) {
+            stragglers::keep(self.remainder());
+        }
     }
 }

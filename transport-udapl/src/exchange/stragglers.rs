@@ -1,34 +1,66 @@
-//! Endpoints that outlive their worker, because the provider's thread may still be working on them.
+//! Exchanges that outlive their worker, because a provider has yet to report on some of their endpoints.
 //!
-//! The cma provider frees an endpoint's queue pair without waiting for its thread, which then crashes the process.
+//! One thread finishes them, and ends when none is left. Without it, a peer that accepts such a call later would
+//! wait for an introduction that never comes.
 
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::dat::{Dispatcher, Endpoint};
+use super::Exchange;
+use crate::dat;
 
-/// By then the kernel has stopped repeating a call or a disconnection, so no more news of it comes.
-pub const SILENCE: Duration = Duration::from_secs(120);
+const PAUSE: Duration = Duration::from_millis(100);
+/// How long an exiting process waits for the thread to come out of a provider.
+const LAST_STEP: Duration = Duration::from_secs(2);
 
-static STRAGGLERS: Mutex<Vec<Straggler>> = Mutex::new(Vec::new());
+static STRAGGLERS: Mutex<Stragglers> = Mutex::new(Stragglers { waiting: Vec::new(), tended: false, exiting: false });
+/// The process that has the thread. A forked child may have inherited the lock from it.
+static PROCESS: OnceLock<u32> = OnceLock::new();
 
-struct Straggler {
-    since: Instant,
-    _endpoint: Endpoint,
-    /// Those that it reports to, which are dropped after it.
-    _dispatchers: [Arc<Dispatcher>; 2],
+struct Stragglers {
+    waiting: Vec<Exchange>,
+    /// Whether the thread runs.
+    tended: bool,
+    exiting: bool,
 }
 
-/// The endpoint has been told to disconnect, so it moves no more data.
-pub fn keep(endpoint: Endpoint, dispatchers: [Arc<Dispatcher>; 2]) {
-    STRAGGLERS.lock().push(Straggler { since: Instant::now(), _endpoint: endpoint, _dispatchers: dispatchers });
+/// Every endpoint of the exchange is retired, and none has an owner's memory.
+pub fn keep(exchange: Exchange) {
+    PROCESS.get_or_init(|| {
+        dat::keep_own_code_loaded();
+        // SAFETY: `stop_at_exit` takes nothing, does not unwind, and stays loaded.
+        unsafe { libc::atexit(stop_at_exit) };
+        std::process::id()
+    });
+    let mut stragglers = STRAGGLERS.lock();
+    stragglers.waiting.push(exchange);
+    // If there is no thread to be had, the next straggler asks again.
+    stragglers.tended =
+        stragglers.tended || std::thread::Builder::new().name("weftline-udapl".into()).spawn(tend).is_ok();
 }
 
-/// Frees those whose time is up. It never waits for the list, whose holder a forked child may lack.
-pub fn sweep() {
-    let take = |all: &mut Vec<Straggler>| all.extract_if(.., |one| one.since.elapsed() >= SILENCE).collect::<Vec<_>>();
-    let expired = STRAGGLERS.try_lock().map(|mut all| take(&mut all));
-    drop(expired);
+fn tend() {
+    loop {
+        std::thread::sleep(PAUSE);
+        let mut stragglers = STRAGGLERS.lock();
+        if stragglers.exiting {
+            return;
+        }
+        stragglers.waiting.retain_mut(|exchange| !exchange.wind_all_down(Instant::now()));
+        if stragglers.waiting.is_empty() {
+            stragglers.tended = false;
+            return;
+        }
+    }
+}
+
+/// The providers' destructors run next, and take away what the thread would use.
+extern "C" fn stop_at_exit() {
+    if PROCESS.get() == Some(&std::process::id())
+        && let Some(mut stragglers) = STRAGGLERS.try_lock_for(LAST_STEP)
+    {
+        stragglers.exiting = true;
+    }
 }

@@ -45,7 +45,7 @@ pub(super) fn service_of(address: &Address) -> Result<SocketAddrV4, String> {
 impl Links {
     fn path(&self, peer: &Address) -> String {
         let theirs = service_of(peer).map_or("?".into(), |service| service.to_string());
-        format!("{} {} -> {theirs}", self.exchange.zone.adapter.name, self.exchange.service)
+        format!("{} {} -> {theirs}", self.exchange.realm.zone.adapter.name, self.exchange.service)
     }
 
     pub(super) fn own_name(&self) -> Name {

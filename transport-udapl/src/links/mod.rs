@@ -79,8 +79,9 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn new(exchange: Exchange, realm: Arc<Realm>, peer_timeout: Duration) -> Self {
+    pub fn new(exchange: Exchange, peer_timeout: Duration) -> Self {
         Self {
+            realm: exchange.realm.clone(),
             exchange,
             links: Slab::new(),
             movers: Slab::new(),
@@ -95,7 +96,6 @@ impl Links {
             next_check: Instant::now(),
             peer_timeout,
             own: None,
-            realm,
         }
     }
 
@@ -309,6 +309,17 @@ impl Links {
             Duration::MAX
         } else {
             self.next_check.saturating_duration_since(now)
+        }
+    }
+}
+
+/// An accepted call that is not confirmed may outlive the worker, and has receives in its channel's buffer.
+impl Drop for Links {
+    fn drop(&mut self) {
+        for (_, link) in &mut self.links {
+            if let Some(channel) = link.channel.take() {
+                self.exchange.abandon(link.endpoint, Some(channel.into_buffer()));
+            }
         }
     }
 }

@@ -34,7 +34,7 @@ fn puts_gets_and_large_receives_need_no_progress_from_the_other_side() {
         let [caller, called] = &mut workers;
         deliver(caller, called, 1);
         // On two CPUs soft-RoCE may repeat a finished read. Were its memory gone, the next read would be refused.
-        let mut written = Vec::new();
+        let mut registered = Vec::new();
         for _ in 0..2 {
             let [active, passive] = &mut workers;
             let peer = active.add_peer(passive.address());
@@ -42,11 +42,14 @@ fn puts_gets_and_large_receives_need_no_progress_from_the_other_side() {
                 let (memory, key) = share(passive, active, len, access);
                 let put = active.put_owned(peer, key.at(0), bytes(2, len), 0);
                 alone(active, put);
+                let mut landed = vec![0; len];
+                memory.read(0, &mut landed).unwrap();
+                assert!(landed == bytes(2, len));
                 if access.allows(Access::READ) {
                     let get = active.get_owned(peer, key.at(0), vec![0; len], 0);
                     assert!(alone(active, get) == bytes(2, len));
                 }
-                written.push((memory, len));
+                registered.push(memory);
             }
             let back = passive.add_peer(active.address());
             let sent = passive.send_owned(back, Tag(2), bytes(3, crate::FETCH_FROM), 0);
@@ -56,7 +59,6 @@ fn puts_gets_and_large_receives_need_no_progress_from_the_other_side() {
             alone(passive, sent);
             workers.reverse();
         }
-        written.into_iter().for_each(|(memory, len)| assert!(memory.into_vec() == bytes(2, len)));
     });
 }
 

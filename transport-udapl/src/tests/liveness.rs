@@ -1,14 +1,13 @@
 //! Peers that are busy, that die at awkward moments, or whose host falls silent.
 
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline::{Access, Address, ErrorKind, Pattern, Tag, Worker};
 use weftline_core::{Hint, Secret};
 use weftline_testkit::bytes;
 
-use super::{PATIENCE, again, builder, deliver, finish, on_each_provider, role, until, worker};
-use crate::exchange::LAST_CALL;
+use super::{PATIENCE, again, builder, deliver, finish, make_progress, on_each_provider, role, until, worker};
 
 const SHORT: [(&str, &str); 2] = [("WEFTLINE_UDAPL_PEER_TIMEOUT", "1s"), ("WEFTLINE_CONNECT_TIMEOUT", "1s")];
 
@@ -41,7 +40,7 @@ fn call_and_die_if_asked() {
         let peer = caller.add_peer(&address.parse().unwrap());
         caller.send_owned(peer, Tag(1), vec![0], 0);
     }
-    std::thread::sleep(Duration::from_millis(300));
+    make_progress(&mut callers, Duration::from_millis(300));
     rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
 }
 
@@ -71,43 +70,10 @@ fn answering_dead_callers_spoils_neither_the_heap_nor_later_calls() {
     let mut called = worker(&provider, 0, &[]);
     for _ in 0..3 {
         let_callers_die(&provider, 8, &called);
-        let start = Instant::now();
-        until(|| {
-            called.progress();
-            (start.elapsed() > Duration::from_millis(500)).then_some(())
-        });
+        make_progress(std::slice::from_mut(&mut called), Duration::from_millis(500));
         crate::dat::lift_quarantine();
         (0..3).for_each(|_| _ = deliver(&mut worker(&provider, 1, &[]), &mut called, 100));
     }
-}
-
-/// The provider's thread then works on the very endpoint that the caller gives up.
-#[test]
-fn an_answer_may_come_just_as_its_caller_is_dropped() {
-    on_each_provider(|provider| {
-        let mut called = worker(provider, 0, &[]);
-        for round in 0..12 {
-            let callers = [(); 6].map(|()| {
-                let mut caller = worker(provider, 1, &[]);
-                let peer = caller.add_peer(called.address());
-                (caller, peer)
-            });
-            std::thread::scope(|scope| {
-                let leaving = callers.map(|(mut caller, peer)| {
-                    scope.spawn(move || {
-                        caller.endpoint(peer).unwrap().start_connect();
-                        caller.progress();
-                    })
-                });
-                std::thread::sleep(LAST_CALL - Duration::from_millis(40) + round * Duration::from_millis(8));
-                until(|| {
-                    called.progress();
-                    leaving.iter().all(|thread| thread.is_finished()).then_some(())
-                });
-            });
-        }
-        deliver(&mut worker(provider, 1, &[]), &mut called, 100);
-    });
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod address;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod device;
+mod leaving;
 mod liveness;
 mod strangers;
 mod unavailable;
@@ -66,6 +67,14 @@ fn until<T>(mut ask: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < PATIENCE, "it hangs");
         std::thread::sleep(Duration::from_micros(200));
     }
+}
+
+fn make_progress(workers: &mut [Worker], time: Duration) {
+    let start = Instant::now();
+    until(|| {
+        workers.iter_mut().for_each(|worker| _ = worker.progress());
+        (start.elapsed() > time).then_some(())
+    });
 }
 
 /// Waits for a request while another worker makes progress too.

@@ -1,6 +1,7 @@
 //! Callers that are not what they should be, and ports that are taken.
 
 use std::net::{SocketAddrV4, TcpListener};
+use std::sync::Arc;
 
 use weftline::{Address, ErrorKind, PeerEvent, Tag, Worker};
 use weftline_core::settings::Settings;
@@ -14,26 +15,24 @@ use crate::memory::Realm;
 use crate::wire::{self, Kind, MESSAGE};
 use crate::{WIRE_ID, settings};
 
-fn service(worker: &Worker) -> SocketAddrV4 {
+pub fn service(worker: &Worker) -> SocketAddrV4 {
     wire::read_hint(worker.address().hints(WIRE_ID).next().unwrap()).unwrap()
 }
 
 /// A caller that says whatever a test tells it to.
-struct Stranger {
-    exchange: Exchange,
+pub struct Stranger {
+    pub exchange: Exchange,
     buffer: Buffer,
-    realm: Realm,
+    pub realm: Arc<Realm>,
 }
 
 impl Stranger {
-    fn new(provider: &str) -> Self {
+    pub fn new(provider: &str) -> Self {
         let library = Library::load("libdat2.so.2").unwrap();
         let entry = library.registry().unwrap().into_iter().find(|entry| entry.name == format!("{provider}1")).unwrap();
         let adapter = Adapter::open(library, &entry).unwrap();
-        assert_eq!(adapter.is_cma, adapter.name.starts_with("cma"));
-        let realm = Realm::new(adapter).unwrap();
-        let exchange =
-            Exchange::new(&realm.zone, &Settings::default().get(&settings::PORTS).unwrap(), PATIENCE).unwrap();
+        let realm = Arc::new(Realm::new(adapter).unwrap());
+        let exchange = Exchange::new(&realm, &Settings::default().get(&settings::PORTS).unwrap(), PATIENCE).unwrap();
         Self { exchange, buffer: Buffer::new(&realm.zone, 2 * MESSAGE, 0).unwrap(), realm }
     }
 
