@@ -1,5 +1,6 @@
 //! Senders that run far ahead of their receiver.
 
+use std::thread::yield_now;
 use std::time::Duration;
 
 use weftline::{ErrorKind, MAX_UNFINISHED_SENDS, Pattern, Posted, SendOptions, Tag};
@@ -25,7 +26,9 @@ pub fn kibibytes(file: &str, field: &str) -> usize {
 fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: impl FnOnce(&mut Rank) -> u64) {
     let before = kibibytes("/proc/self/status", "VmRSS:");
     let count = count(rank);
-    while rank.worker.probe(Tag(count - 1)).unwrap().is_none() {}
+    while rank.worker.probe(Tag(count - 1)).unwrap().is_none() {
+        yield_now();
+    }
     let grown = kibibytes("/proc/self/status", "VmHWM:") - before;
     // Valgrind shadows the heap, and is slow to reuse it.
     let under_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload"));

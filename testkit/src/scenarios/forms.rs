@@ -3,6 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::thread::yield_now;
 
 use weftline::{Buffer, CallbackError, ErrorKind, Pack, Posted, Source, Tag, Target, Unpack, Worker};
 
@@ -67,6 +68,7 @@ fn try_send_sends_at_once_or_not_at_all(rank: &mut Rank) {
     for seed in 0..20_000 {
         while !rank.worker.try_send(rank.peer, Tag(1), &bytes(seed, len(seed))).unwrap() {
             rank.worker.progress();
+            yield_now();
         }
     }
     // Only a lost rail needs the sender again.
@@ -255,7 +257,9 @@ fn a_failing_scope_lets_go_of_its_receive_buffers(rank: &mut Rank) {
         }
         let (mut buffer, mut unmatched) = (vec![0; len], [0]);
         let outcome: Result<(), CallbackError> = rank.worker.scope(|scope| {
-            while scope.probe(Tag(1))?.is_none() {}
+            while scope.probe(Tag(1))?.is_none() {
+                yield_now();
+            }
             scope.recv(Tag(1), &mut buffer)?;
             scope.recv(Tag(2), &mut unmatched)?;
             (0..polls * 2).for_each(|_| _ = scope.progress());

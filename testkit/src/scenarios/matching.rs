@@ -1,5 +1,6 @@
 //! Which receive gets which message, and with what facts.
 
+use std::thread::yield_now;
 use std::time::Duration;
 
 use weftline::{ErrorKind, Pattern, SendOptions, Tag};
@@ -32,7 +33,9 @@ fn every_size_arrives_whether_its_receive_is_early_or_late(rank: &mut Rank) {
                 rank.worker.send(rank.peer, SendOptions::tagged(tag).user_data(!seed), &bytes(seed, len)).unwrap();
                 continue;
             }
-            while !early && rank.worker.probe(tag).unwrap().is_none() {}
+            while !early && rank.worker.probe(tag).unwrap().is_none() {
+                yield_now();
+            }
             let request = rank.worker.recv_owned(tag, Vec::with_capacity(len + 5), seed);
             if early {
                 rank.meet(rank.peer);
@@ -131,7 +134,9 @@ fn a_short_receive_is_truncated_and_the_endpoint_goes_on(rank: &mut Rank) {
             let outcome = rank.worker.scope(|scope| {
                 scope.send(peer, Tag(u64::MAX), &[])?;
                 scope.recv(Tag(u64::MAX), &mut [])?;
-                while !early && scope.probe(Tag(5))?.is_none() {}
+                while !early && scope.probe(Tag(5))?.is_none() {
+                    yield_now();
+                }
                 scope.recv(Tag(5), &mut buffer[..room]).map(drop)
             });
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Truncated { length: len });
@@ -151,7 +156,9 @@ fn a_synchronous_send_waits_for_its_receive(rank: &mut Rank) {
             rank.signal(&format!("waited-{len}"));
             rank.worker.wait(request).unwrap().result().unwrap();
         } else {
-            while rank.worker.probe(Tag(1)).unwrap().is_none() {}
+            while rank.worker.probe(Tag(1)).unwrap().is_none() {
+                yield_now();
+            }
             rank.signal(&format!("arrived-{len}"));
             rank.progress_until(&format!("waited-{len}"));
             rank.expect(Tag(1), 1, len);
@@ -220,7 +227,9 @@ fn a_deep_queue_is_received_in_reverse(rank: &mut Rank) {
         (0..COUNT).for_each(|tag| _ = rank.worker.send_owned(rank.peer, Tag(tag), bytes(tag, 16), 0));
         return (0..COUNT).for_each(|_| _ = rank.worker.wait_any(None).unwrap().result().unwrap());
     }
-    while rank.worker.probe(Tag(COUNT - 1)).unwrap().is_none() {}
+    while rank.worker.probe(Tag(COUNT - 1)).unwrap().is_none() {
+        yield_now();
+    }
     (0..COUNT).rev().for_each(|tag| _ = rank.worker.recv_owned(Tag(tag), vec![0; 16], tag));
     for _ in 0..COUNT {
         let completion = rank.worker.wait_any(None).unwrap();
