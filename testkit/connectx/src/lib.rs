@@ -14,13 +14,14 @@ mod sysfs;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use tempfile::TempDir;
 pub use weftline_connectx_ledger::{Counters, Fault, Objects};
 use weftline_connectx_ledger::{FILE, FOLDER_VARIABLE, Ledger, Settings};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes};
 
 /// The faults and limits of a [`Fabric`].
 #[derive(Clone, Copy, Debug)]
@@ -115,7 +116,9 @@ pub fn counters() -> io::Result<Counters> {
 }
 
 fn read_counters(folder: &Path) -> io::Result<Counters> {
-    Ok(Ledger::read_from_io(File::open(folder.join(FILE))?)?.counters)
+    let mut ledger = Ledger::new_zeroed();
+    File::open(folder.join(FILE))?.read_exact(ledger.as_mut_bytes())?;
+    Ok(ledger.counters)
 }
 
 /// Cargo builds the shared object as a dependency of this crate, into `deps` at or above the running program.
