@@ -26,7 +26,7 @@ pub enum Fixture {
     /// Each rank is a process, whose context comes from this builder.
     Processes(&'static str, fn() -> Builder),
     /// As `Processes`, on a device that is too slow for gigabytes. The scenarios that move so much move a 64th of
-    /// it, unless the variable `CONFORMANCE_FULL` is set.
+    /// it, and the longest series of rounds are an eighth, unless the variable `CONFORMANCE_FULL` is set.
     Emulated(&'static str, fn() -> Builder),
     /// Each rank is a thread on a simulated network with this many rails. All but one are cut along the way.
     Simulated(&'static str, usize),

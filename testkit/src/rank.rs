@@ -82,6 +82,11 @@ impl Rank {
         if crate::harness::is_small(self.is_slow()) { full / 64 } else { full }
     }
 
+    /// How many of `full` like rounds it makes in that time.
+    pub fn rounds(&self, full: usize) -> usize {
+        if crate::harness::is_small(self.is_slow()) { full / 8 } else { full }
+    }
+
     /// For further contexts.
     pub fn builder(&self) -> Builder {
         self.origin.builder()

@@ -69,7 +69,7 @@ fn a_handler_replies(rank: &mut Rank) {
         message.reply(Tag(5), [message.header(), message.payload().unwrap()].concat().repeat(4)).unwrap();
     });
     rank.meet(rank.peer);
-    for seed in 0..5000 {
+    for seed in 0..rank.rounds(5000) as u64 {
         rank.worker.send(rank.peer, SendOptions::active(ID, &bytes(seed, 250)), &bytes(!seed, 2000)).unwrap();
         let mut room = [0; 9000];
         rank.worker.recv(Tag(5), &mut room).unwrap();

@@ -56,16 +56,17 @@ fn raw_operations_are_done_or_complete_once(rank: &mut Rank) {
 /// The sender computes after its last success, and that message must not be stranded.
 fn try_send_sends_at_once_or_not_at_all(rank: &mut Rank) {
     let len = |seed: u64| seed as usize % (Worker::TRY_SEND_LIMIT + 1);
+    let count = rank.rounds(20_000) as u64;
     if rank.me == 1 {
         rank.compute_until("refused");
-        (0..20_000).for_each(|seed| _ = rank.expect(Tag(1), seed, len(seed)));
+        (0..count).for_each(|seed| _ = rank.expect(Tag(1), seed, len(seed)));
         return rank.signal("received");
     }
     assert!(!rank.worker.try_send(rank.peer, Tag(1), &[1]).unwrap());
     let error = rank.worker.try_send(rank.peer, Tag(1), &[0; Worker::TRY_SEND_LIMIT + 1]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Argument);
     rank.signal("refused");
-    for seed in 0..20_000 {
+    for seed in 0..count {
         while !rank.worker.try_send(rank.peer, Tag(1), &bytes(seed, len(seed))).unwrap() {
             rank.worker.progress();
             yield_now();
