@@ -171,24 +171,4 @@ impl Engine {
             Phase::Open | Phase::Parting { .. } => self.search(index, error),
         }
     }
-
-    /// Closes a lane that is in no list, after a word on why.
-    fn turn_away(&mut self, at: usize, bound: Bound, limit: usize) {
-        self.lanes[at].greeting = Some(Frame::Refused { bound, limit: limit as u64 });
-        self.actions.push_back(Action::Greet { lane: at });
-        self.give_up_lane(at);
-    }
-
-    pub(super) fn on_refused(&mut self, index: u32, at: usize, bound: Bound, limit: u64) {
-        let peer = &self.peers[index as usize];
-        let why = match bound {
-            Bound::Peers => format!("it has {limit} peers, which is its WEFTLINE_MAX_PEERS"),
-            Bound::Stranded => format!("it has yet to receive over {limit} bytes from earlier connections"),
-        };
-        let error = Error::new(ErrorKind::Limit, format!("{peer} refused the connection: {why}"));
-        let is_another = self.lanes[at].applicant == index && !peer.connection.lanes.is_empty();
-        if !is_another && !matches!(peer.phase, Phase::Idle | Phase::Ended) {
-            self.end(index, error);
-        }
-    }
 }

@@ -10,7 +10,7 @@ use super::inbound::Partial;
 use super::ops::NO_PEER;
 use super::outbound::ACKNOWLEDGE_AT;
 use super::peer::Express;
-use super::{Action, Engine, Phase};
+use super::{Action, Engine, Phase, Ports};
 use crate::wire::{Frame, MAX_HEAD};
 
 /// How long the other lanes are still read after the only one that we can send on is lost.
@@ -96,13 +96,18 @@ impl Engine {
         self.actions.push_back(Action::Close { lane: at });
     }
 
+    pub(super) fn close_lane(&mut self, ports: &mut Ports, at: usize) {
+        let lane = self.lanes.remove(at);
+        ports[lane.port].close(lane.slot);
+    }
+
     /// The lane is closed before anything that was in it is sent again, since the pump acts first.
     pub(super) fn lane_lost(&mut self, at: usize, cause: &Error) {
         if self.lanes[at].applicant != NO_PEER {
             return self.applicant_lost(at, cause);
         }
         let (index, port) = (self.lanes[at].peer, self.lanes[at].port);
-        let Some(peer) = self.peers.get(index as usize) else { return };
+        let Some(peer) = self.peers.get(index as usize) else { return self.refused_lane_lost(at) };
         let report =
             PathReport::new(self.transport_name(port), &self.lanes[at].info.path, PathState::Failed, cause.to_string());
         let broke_protocol = cause.kind() == ErrorKind::Protocol;

@@ -46,10 +46,11 @@ impl Engine {
     }
 
     pub(super) fn dial(&mut self, ports: &mut Ports, index: u32, from: usize) {
-        let peer = &self.peers[index as usize];
-        if !matches!(peer.phase, Phase::Connecting(_)) {
+        if !matches!(self.peers[index as usize].phase, Phase::Connecting(_)) {
             return;
         }
+        self.close_refused_lanes(ports, self.peers[index as usize].address.id());
+        let peer = &self.peers[index as usize];
         let next = if peer.address.id() == self.address.id() {
             ports.resize_with(self.transports.len() + 1, || Box::new(Loopback::default()));
             Some(self.transports.len())

@@ -22,6 +22,7 @@ mod pool;
 mod ranges;
 mod receive;
 mod recovery;
+mod refusal;
 mod rendezvous;
 mod replay;
 mod roster;
@@ -75,6 +76,8 @@ enum Action {
     Greet {
         lane: usize,
     },
+    /// Tell the callers that were turned away.
+    Refuse,
     Forget {
         peer: u32,
     },
@@ -131,6 +134,8 @@ pub struct Engine {
     watched: Vec<u32>,
     /// When to call the lost rails of which peer.
     call_backs: BTreeSet<(Instant, u32)>,
+    /// Oldest first.
+    refusals: Vec<refusal::Refusal>,
     /// A simulation's time, which then stands in for the clock.
     pub virtual_time: Option<Instant>,
     /// Set while the worker is dropped: it takes no new peers.
@@ -161,6 +166,7 @@ impl Engine {
             dirty: Vec::new(),
             watched: Vec::new(),
             call_backs: BTreeSet::new(),
+            refusals: Vec::new(),
             virtual_time: None,
             leaving: false,
         }
@@ -213,21 +219,20 @@ impl Engine {
                         again.push(action);
                     }
                 }
+                Action::Refuse => self.send_refusals(ports, self.now()),
                 Action::Forget { peer } => {
-                    let peer = &mut self.peers[peer as usize];
-                    peer.departing = false;
-                    if !self.roster.by_id.contains_key(&peer.address.id()) {
-                        ports.iter_mut().for_each(|port| port.forget(peer.address.id()));
+                    let worker = self.peers[peer as usize].address.id();
+                    self.peers[peer as usize].departing = false;
+                    if !self.roster.by_id.contains_key(&worker) {
+                        self.close_refused_lanes(ports, worker);
+                        ports.iter_mut().for_each(|port| port.forget(worker));
                     }
                 }
                 Action::StopConnecting { peer, except } => {
                     let others = ports.iter_mut().enumerate().filter(|(at, _)| Some(*at) != except);
                     others.for_each(|(_, port)| port.stop_connecting(self.peers[peer as usize].address.id()));
                 }
-                Action::Close { lane } => {
-                    let lane = self.lanes.remove(lane);
-                    ports[lane.port].close(lane.slot);
-                }
+                Action::Close { lane } => self.close_lane(ports, lane),
                 Action::Reclaim { peer } => {
                     for &lane in &self.peers[peer as usize].connection.lanes {
                         ports[self.lanes[lane].port].reclaim(self.lanes[lane].slot);
@@ -254,12 +259,13 @@ impl Engine {
             self.check_ending(ports, peer, now);
         }
         self.call_back(now);
+        self.send_refusals(ports, now);
     }
 
     /// How long until a timer is due, given the `nap` for those that only asking the kernel can settle.
     pub fn patience(&self, now: Instant, nap: Duration) -> Duration {
         let call_back = self.call_backs.first().map_or(Duration::MAX, |first| first.0.saturating_duration_since(now));
-        if self.watched.is_empty() && self.actions.is_empty() { call_back } else { nap }
+        if self.watched.is_empty() && self.actions.is_empty() && !self.is_refusing() { call_back } else { nap }
     }
 
     #[inline]

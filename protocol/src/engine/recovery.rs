@@ -122,9 +122,9 @@ impl Engine {
     }
 
     pub(super) fn call_port(&mut self, ports: &mut Ports, index: u32, port: usize) {
-        let peer = &self.peers[index as usize];
-        if peer.is_live() {
-            ports[port].connect(&peer.address, self.now());
+        if self.peers[index as usize].is_live() {
+            self.close_refused_lanes(ports, self.peers[index as usize].address.id());
+            ports[port].connect(&self.peers[index as usize].address, self.now());
         }
     }
 

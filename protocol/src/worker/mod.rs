@@ -291,6 +291,7 @@ impl Drop for Worker {
         let fetching = |engine: &Engine, op| engine.ops[op].state == State::Fetching;
         self.wait_for_kernel(self.engine.context.0.linger, |worker| {
             peers.clone().all(|peer| worker.engine.is_settled(&mut worker.ports, peer))
+                && !worker.engine.is_refusing()
                 && !worker.engine.ops.indices().any(|op| fetching(&worker.engine, op))
         });
         for op in self.engine.ops.indices() {

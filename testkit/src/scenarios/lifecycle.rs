@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weftline::{EndpointState, ErrorKind, PeerEvent, Tag};
+use weftline::{EndpointState, ErrorKind, PeerEvent, SendOptions, Tag};
 
 use super::{LARGE, scenarios};
 use crate::rank::{Rank, bytes};
@@ -15,6 +15,7 @@ scenarios! {
     2: closing_flushes_and_either_side_may_connect_again,
     2: a_patient_receive_outlasts_a_close,
     2: aborting_fails_both_sides_operations,
+    2: a_refused_caller_learns_why,
 }
 
 fn calls_that_cross_make_one_connection(rank: &mut Rank) {
@@ -132,4 +133,26 @@ fn aborting_fails_both_sides_operations(rank: &mut Rank) {
     }
     let error = rank.worker.wait(request).unwrap().result().unwrap_err();
     assert_eq!(error.kind(), [ErrorKind::Closed, ErrorKind::PeerFailed][rank.me]);
+}
+
+/// A worker's first call uses its lane at once, and its later ones wait for a hello.
+fn a_refused_caller_learns_why(rank: &mut Rank) {
+    if rank.me == 0 {
+        rank.worker = rank.builder().set("WEFTLINE_MAX_PEERS", "1").build().unwrap().worker().unwrap();
+        let own = rank.worker.address().clone();
+        rank.worker.add_peer(&own);
+        rank.trade(&own.to_string());
+        return rank.progress_until("refused");
+    }
+    let (server, context) = (rank.trade("").parse().unwrap(), rank.builder().build().unwrap());
+    for _ in 0..rank.rounds(16) {
+        let mut caller = context.worker().unwrap();
+        let peer = caller.add_peer(&server);
+        for _ in 0..3 {
+            caller.endpoint(peer).unwrap().start_connect();
+            let error = caller.send(peer, SendOptions::tagged(Tag(1)).synchronous(), &[1]).unwrap_err();
+            assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("WEFTLINE_MAX_PEERS"), "{error}");
+        }
+    }
+    rank.signal("refused");
 }
