@@ -1,7 +1,7 @@
 //! A peer's set of lanes: choosing the primary, and going on without one that failed.
 
 use std::cmp::Reverse;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weftline_core::report::{PathReport, PathState};
 use weftline_core::{Error, ErrorKind};
@@ -59,12 +59,15 @@ impl Engine {
     }
 
     /// Moves the ordered frames to another lane if striping has shown it to be far faster.
-    pub(super) fn prefer_the_fastest(&mut self, index: u32) {
+    pub(super) fn prefer_the_fastest(&mut self, index: u32, now: Instant) {
         let connection = &self.peers[index as usize].connection;
         let Some(primary) = connection.primary else { return };
-        let better = |&at: &usize| self.lanes[primary].gauge.is_far_slower_than(&self.lanes[at].gauge);
+        let gauge = &self.lanes[primary].gauge;
+        let better = |&at: &usize| gauge.is_far_slower_than(&self.lanes[at].gauge, now);
         if let Some(at) = connection.lanes.iter().copied().find(better) {
             self.make_primary(index, at);
+        } else if connection.lanes.len() > 1 && gauge.is_on_trial(now) {
+            self.watch(index);
         }
     }
 

@@ -256,6 +256,7 @@ impl Engine {
         for peer in std::mem::take(&mut self.watched) {
             self.peers[peer as usize].watched = false;
             self.acknowledge_soon(peer);
+            self.prefer_the_fastest(peer, now);
             self.check_ending(ports, peer, now);
         }
         self.call_back(now);

@@ -186,7 +186,7 @@ impl Engine {
             recovery.delivered(bytes, landed && replay.is_empty() && connection.backlog == 0);
         }
         if chunks > 0 {
-            self.prefer_the_fastest(index);
+            self.prefer_the_fastest(index, now);
         }
         self.mark_dirty(index);
         Ok(())

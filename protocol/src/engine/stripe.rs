@@ -59,10 +59,24 @@ impl Gauge {
         (self.busy > 0.0).then(|| self.bytes / self.busy)
     }
 
+    /// The busy time and the rate, were all that is in flight acknowledged `now`.
+    fn at_best(&self, now: Instant) -> (f64, f64) {
+        let waited = self.since.filter(|_| self.in_flight > 0).map_or(0.0, |since| (now - since).as_secs_f64());
+        let busy = self.busy + waited;
+        (busy, (self.bytes + self.in_flight as f64) / busy)
+    }
+
     /// Whether this lane has been seen for long enough, and `other` carrying enough, to call it far slower.
-    pub fn is_far_slower_than(&self, other: &Self) -> bool {
-        let far_slower = self.rate().zip(other.rate()).is_some_and(|(own, other)| 4.0 * own < other);
-        far_slower && self.busy > QUEUE && other.ramp > 8 * FIRST_WINDOW
+    /// Waiting counts, since a slow lane's first acknowledgement may come long after the message has ended.
+    pub fn is_far_slower_than(&self, other: &Self, now: Instant) -> bool {
+        let (busy, own) = self.at_best(now);
+        let other_rate = other.rate().map_or(0.0, |rate| rate.min(other.at_best(now).1));
+        busy > QUEUE && other.ramp > 8 * FIRST_WINDOW && 4.0 * own < other_rate
+    }
+
+    /// Whether the lane cannot be judged yet, but can be after a little more waiting.
+    pub fn is_on_trial(&self, now: Instant) -> bool {
+        self.in_flight > 0 && self.at_best(now).0 <= QUEUE
     }
 
     /// Forgets the rate of a lane that has been passed over for long, so that it is tried again. The slower
@@ -145,6 +159,23 @@ mod tests {
             let took = simulate(&links, total);
             assert!(took < 1.1 * ideal, "{links:?} took {took} s, and could take {ideal} s");
         }
+    }
+
+    #[test]
+    fn a_lane_is_judged_by_what_it_leaves_unacknowledged() {
+        let start = Instant::now();
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        let (mut slow, mut fast) = (Gauge::default(), Gauge::default());
+        slow.sent(FIRST_WINDOW, start);
+        fast.sent(8 << 20, start);
+        fast.acknowledged(8 << 20, start, at(8));
+        assert!(slow.is_on_trial(at(10)) && !slow.is_far_slower_than(&fast, at(10)));
+        assert!(!slow.is_on_trial(at(30)) && slow.is_far_slower_than(&fast, at(30)));
+        assert!(!fast.is_far_slower_than(&slow, at(30)));
+
+        // A peer that stops reading holds up every lane alike.
+        fast.sent(1 << 20, at(8));
+        assert!(!fast.is_far_slower_than(&fast.clone(), at(5000)));
     }
 
     #[test]
