@@ -335,7 +335,7 @@ pub trait Sink {
     /// A lane opened, from either side's call. Returns the name for its events.
     fn opened(&mut self, slot: Slot, info: LaneInfo) -> LaneId;
 
-    /// A `connect` ended without a lane; [`Port::paths`] says why.
+    /// A `connect` ended without a lane; [`Port::paths`] says why. A lane counts until it is reported lost or closed.
     fn unreachable(&mut self, peer: WorkerId);
 
     /// A frame begins with `bytes`, and `rest` more follow through `more` or `landed`.

@@ -167,7 +167,7 @@ impl Engine {
             Phase::Idle | Phase::Ended if !peer.is_known => self.forget(index),
             Phase::Idle | Phase::Ended => peer.recalls = 0,
             _ if peer.recalls > RECALLS => self.end(index, error),
-            Phase::Connecting(_) => self.actions.push_back(Action::Dial { peer: index, port: 0 }),
+            Phase::Connecting(_) => self.start_dialling(index),
             Phase::Open | Phase::Parting { .. } => self.search(index, error),
         }
     }

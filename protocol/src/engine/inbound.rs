@@ -55,7 +55,7 @@ impl Sink for Engine {
 
     fn unreachable(&mut self, peer: WorkerId) {
         let Some(&index) = self.roster.by_id.get(&peer) else { return };
-        if self.peers[index as usize].phase == Phase::Connecting(self.polling) {
+        if self.peers[index as usize].phase == Phase::Connecting(Some(self.polling)) {
             self.actions.push_back(Action::Dial { peer: index, port: self.polling + 1 });
         }
         self.port_gave_up(index, self.polling);

@@ -28,11 +28,16 @@ impl Engine {
     /// Connects to a peer on its first use.
     #[inline]
     pub(super) fn use_peer(&mut self, index: u32) {
-        let peer = &mut self.peers[index as usize];
-        if peer.phase == Phase::Idle {
-            peer.phase = Phase::Connecting(0);
-            self.actions.push_back(Action::Dial { peer: index, port: 0 });
+        if self.peers[index as usize].phase == Phase::Idle {
+            self.start_dialling(index);
         }
+    }
+
+    /// Starts with the first port. What any port says of an earlier call no longer counts.
+    #[cold]
+    pub(super) fn start_dialling(&mut self, index: u32) {
+        self.peers[index as usize].phase = Phase::Connecting(None);
+        self.actions.push_back(Action::Dial { peer: index, port: 0 });
     }
 
     /// Connects, or connects again. During a parting, that waits for its end.
@@ -46,7 +51,9 @@ impl Engine {
     }
 
     pub(super) fn dial(&mut self, ports: &mut Ports, index: u32, from: usize) {
-        if !matches!(self.peers[index as usize].phase, Phase::Connecting(_)) {
+        let Phase::Connecting(trying) = self.peers[index as usize].phase else { return };
+        // The dialling may have started afresh since the port before this one gave up.
+        if from > 0 && trying != Some(from - 1) {
             return;
         }
         self.close_refused_lanes(ports, self.peers[index as usize].address.id());
@@ -59,7 +66,7 @@ impl Engine {
         };
         if let Some(port) = next {
             ports[port].connect(&peer.address, self.now());
-            self.peers[index as usize].phase = Phase::Connecting(port);
+            self.peers[index as usize].phase = Phase::Connecting(Some(port));
             return;
         }
         let mut paths = self.unused_paths(ports, index);

@@ -23,8 +23,8 @@ use crate::{Counters, PeerId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Idle,
-    /// This port is trying; the later ones are next.
-    Connecting(usize),
+    /// This port is trying, and the later ones are next. `None` until the first has been asked.
+    Connecting(Option<usize>),
     Open,
     /// Our goodbye is queued or sent, and `heard` of the peer's two have come.
     Parting {

@@ -134,6 +134,12 @@ impl Engine {
         else {
             return;
         };
+        // Until the search's own call has been made, this is the answer to an earlier one.
+        let is_to_come =
+            |action: &Action| matches!(*action, Action::Call { peer, port: to } if (peer, to) == (index, port));
+        if self.actions.iter().any(is_to_come) {
+            return;
+        }
         ports.retain(|&other| other != port);
         if ports.is_empty() && peer.applicants.is_empty() {
             let error = Error::new(error.kind(), format!("{error}; no other path to it was found"));

@@ -79,7 +79,11 @@ impl Engine {
         let has_accepted = peer.connection.far_epoch != 0 && !peer.connection.lanes.is_empty();
         let is_another = self.lanes[at].applicant == index && has_accepted;
         if !is_another && !matches!(peer.phase, Phase::Idle | Phase::Ended) {
-            self.end(index, error);
+            self.end(index, error.clone());
+        }
+        // The next call would take the lane for a way in, and wait for a hello on it.
+        if self.lanes[at].applicant == index {
+            self.applicant_lost(at, error);
         }
     }
 }

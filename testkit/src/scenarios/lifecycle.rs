@@ -135,7 +135,8 @@ fn aborting_fails_both_sides_operations(rank: &mut Rank) {
     assert_eq!(error.kind(), [ErrorKind::Closed, ErrorKind::PeerFailed][rank.me]);
 }
 
-/// A worker's first call uses its lane at once, and its later ones wait for a hello.
+/// A worker's first call uses its lane at once, and its later ones wait for a hello. In the pause before the last,
+/// the other end closes the lane that it has refused, and the caller does not look.
 fn a_refused_caller_learns_why(rank: &mut Rank) {
     if rank.me == 0 {
         rank.worker = rank.builder().set("WEFTLINE_MAX_PEERS", "1").build().unwrap().worker().unwrap();
@@ -148,7 +149,10 @@ fn a_refused_caller_learns_why(rank: &mut Rank) {
     for _ in 0..rank.rounds(16) {
         let mut caller = context.worker().unwrap();
         let peer = caller.add_peer(&server);
-        for _ in 0..3 {
+        for pause in [0, 0, 0, 10] {
+            if rank.is_process() {
+                rank.progress_for(Duration::from_millis(pause));
+            }
             caller.endpoint(peer).unwrap().start_connect();
             let error = caller.send(peer, SendOptions::tagged(Tag(1)).synchronous(), &[1]).unwrap_err();
             assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("WEFTLINE_MAX_PEERS"), "{error}");

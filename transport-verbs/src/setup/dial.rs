@@ -159,7 +159,8 @@ impl State {
         for name in self.dialling.iter().copied().collect::<Vec<_>>() {
             if !self.advance(name, now) {
                 self.dialling.remove(&name);
-                if self.open_lanes(name).next().is_none() {
+                // A halted lane counts until it is reported lost, after its last frames, which may say why.
+                if self.lanes_to(name).all(|(_, lane)| lane.id.is_none()) {
                     sink.unreachable(self.dials[&name].peer.id());
                 }
             }
