@@ -16,10 +16,14 @@ pub fn have(what: &str, probe: &str) -> bool {
     present
 }
 
+/// Seconds after which a command counts as hung. Where every core is busy, each yield of a yielding fabric costs a
+/// time slice, and a scenario of one second takes about a minute.
+const HUNG_AFTER: &str = "300";
+
 /// Runs a command on a fresh fabric. It must succeed.
 pub fn run(builder: Builder, command: &[&str]) -> (String, Counters) {
     let fabric = builder.build().unwrap();
-    let output = Command::new("timeout").arg("50").args(command).envs(fabric.env()).output().unwrap();
+    let output = Command::new("timeout").arg(HUNG_AFTER).args(command).envs(fabric.env()).output().unwrap();
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).into_owned());
     assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
     (stdout, fabric.counters().unwrap())
@@ -41,9 +45,11 @@ impl Driver {
     fn build(&self) -> PathBuf {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/model/{}.c", self.0));
         let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("connectx-{}", self.0));
-        let mut cc = Command::new("cc");
-        cc.args(["-O2", "-Wall", "-pthread", "-o"]).args([&program, &source]).args(["-libverbs", "-lmlx5"]);
+        // Another run of these tests may be using the program, so it is replaced whole.
+        let (mut cc, draft) = (Command::new("cc"), program.with_extension(std::process::id().to_string()));
+        cc.args(["-O2", "-Wall", "-pthread", "-o"]).args([&draft, &source]).args(["-libverbs", "-lmlx5"]);
         assert!(cc.status().unwrap().success(), "{} does not compile", source.display());
+        std::fs::rename(draft, &program).unwrap();
         program
     }
 
