@@ -35,9 +35,10 @@ fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: impl FnOnce(&mut 
     let most = if under_valgrind { 192 << 10 } else { 64 << 10 };
     // Threads share their memory with the sender and with other tests.
     assert!(!rank.is_process() || grown < most, "the receiver grew by {grown} KiB");
-    const WINDOW: u64 = 32;
-    (0..WINDOW).for_each(|tag| _ = rank.worker.recv_owned(Pattern::any_tag(), Vec::with_capacity(message.len()), tag));
-    for next in WINDOW..WINDOW + count {
+    // Each window of receives costs a round trip.
+    let window = ((2 << 20) / message.len() as u64).min(4096);
+    (0..window).for_each(|tag| _ = rank.worker.recv_owned(Pattern::any_tag(), Vec::with_capacity(message.len()), tag));
+    for next in window..window + count {
         let completion = rank.worker.wait_any(None).unwrap();
         assert_eq!(completion.result().unwrap().tag, Tag(completion.context()));
         let buffer = completion.into_vec().unwrap();
@@ -93,10 +94,10 @@ fn blocking_sends_run_ahead_of_a_receiver_that_only_makes_progress(rank: &mut Ra
 
 /// More senders than a transport gives its fastest treatment.
 fn many_senders_reach_one_receiver(rank: &mut Rank) {
-    const EACH: u64 = 600;
+    let each = rank.rounds(600) as u64;
     let len = |seed: u64| [8, 300, 9000, 24][seed as usize % 4] * if seed % 100 == 2 { 20 } else { 1 };
     if rank.me > 0 {
-        for seed in 0..EACH {
+        for seed in 0..each {
             rank.worker
                 .send(rank.peers[0], SendOptions::tagged(Tag(1)).user_data(seed), &bytes(seed, len(seed)))
                 .unwrap();
@@ -104,7 +105,7 @@ fn many_senders_reach_one_receiver(rank: &mut Rank) {
         return (0..50).for_each(|seed| _ = rank.expect(Tag(2), seed, 3000));
     }
     let (mut next, mut buffer) = (vec![0; rank.peers.len()], vec![0; 180_000]);
-    for _ in 0..EACH * (rank.peers.len() as u64 - 1) {
+    for _ in 0..each * (rank.peers.len() as u64 - 1) {
         let status = rank.worker.recv(Tag(1), &mut buffer).unwrap();
         let seed = &mut next[rank.peers.iter().position(|&peer| peer == status.peer).unwrap()];
         assert!(status.user_data == Some(*seed) && buffer[..status.len] == bytes(*seed, len(*seed)));

@@ -86,7 +86,7 @@ fn the_oldest_fitting_receive_wins(rank: &mut Rank) {
 
 /// Long enough for any short cut of a busy lane to come into play.
 fn a_long_conversation_keeps_its_tags_and_spaces_apart(rank: &mut Rank) {
-    for round in 0..3000 {
+    for round in 0..rank.rounds(3000) as u64 {
         let len = round as usize % 70;
         rank.worker.send(rank.peer, SendOptions::plain(), &bytes(round, len)).unwrap();
         rank.worker.send(rank.peer, Tag(1), &bytes(round + 1, len)).unwrap();

@@ -302,20 +302,20 @@ fn a_killed_target_ends_one_sided_operations(rank: &mut Rank) {
 
 /// The owner takes part, through its own key.
 fn concurrent_fetch_adds_return_each_value_once(rank: &mut Rank) {
-    const EACH: usize = 3000;
+    let each = rank.rounds(3000);
     let (_memory, key, _) = share(rank, 0, &[0; 8], Access::ATOMIC, true);
     let mut add = |number: usize| {
         // Loads and stores would be over before a round trip, so those who have them make progress in between.
         (0..if key.local_pointer().is_some() { 200 } else { number % 2 }).for_each(|_| _ = rank.worker.progress());
         rank.worker.fetch_atomic(rank.peers[0], key.at(0), Atomic::add(1u64)).unwrap()
     };
-    let mut values: Vec<u8> = (0..EACH).flat_map(|number| add(number).to_le_bytes()).collect();
+    let mut values: Vec<u8> = (0..each).flat_map(|number| add(number).to_le_bytes()).collect();
     if rank.me > 0 {
         return rank.worker.send(rank.peers[0], Tag(1), &values).unwrap();
     }
-    values.resize(8 * EACH * rank.peers.len(), 0);
-    values.chunks_mut(8 * EACH).skip(1).for_each(|room| _ = rank.worker.recv(Tag(1), room).unwrap());
+    values.resize(8 * each * rank.peers.len(), 0);
+    values.chunks_mut(8 * each).skip(1).for_each(|room| _ = rank.worker.recv(Tag(1), room).unwrap());
     let mut values: Vec<u64> = values.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
     values.sort_unstable();
-    assert!(values.into_iter().eq(0..(EACH * rank.peers.len()) as u64));
+    assert!(values.into_iter().eq(0..(each * rank.peers.len()) as u64));
 }
