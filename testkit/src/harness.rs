@@ -18,6 +18,9 @@ use crate::sim;
 const ROLE: &str = "CONFORMANCE_ROLE";
 /// After this long, a scenario has hung.
 const PATIENCE: Duration = Duration::from_secs(240);
+/// The same on an emulated device. A scenario there takes up to 40 s alone, twice that beside another, and several
+/// times that again on a busy host.
+const EMULATED_PATIENCE: Duration = Duration::from_secs(900);
 
 /// A transport under test.
 #[derive(Clone, Copy)]
@@ -37,6 +40,14 @@ impl Fixture {
         let (Self::Processes(name, _) | Self::Emulated(name, _) | Self::Simulated(name, _)) = self;
         format!("{name}::{}", scenario.name)
     }
+
+    fn patience(&self) -> Duration {
+        match self {
+            _ if is_full_size() || is_small(false) => 10 * PATIENCE,
+            Self::Emulated(..) => EMULATED_PATIENCE,
+            _ => PATIENCE,
+        }
+    }
 }
 
 /// Says that a test cannot run here. In CI that is a failure.
@@ -53,10 +64,6 @@ pub fn own_rank() -> usize {
 /// Whether gigabytes become megabytes. The variable `CONFORMANCE_SMALL` asks for that on any fixture, as under valgrind.
 pub fn is_small(slow: bool) -> bool {
     (slow && !is_full_size()) || std::env::var_os("CONFORMANCE_SMALL").is_some()
-}
-
-fn patience() -> Duration {
-    if is_full_size() || is_small(false) { 10 * PATIENCE } else { PATIENCE }
 }
 
 fn is_full_size() -> bool {
@@ -85,15 +92,15 @@ pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
         Trial::test(fixture.test_name(&scenario), move || {
             let folder = tempfile::tempdir()?;
             match fixture {
-                Fixture::Simulated(_, rails) => in_threads(scenario, rails, folder.path()),
-                _ => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path()),
+                Fixture::Simulated(_, rails) => in_threads(scenario, rails, folder.path(), fixture.patience()),
+                _ => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path(), fixture.patience()),
             }
         })
     };
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).collect()).exit_code()
 }
 
-fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
+fn in_processes(name: &str, ranks: usize, folder: &Path, patience: Duration) -> Result<(), Failed> {
     let (mut log, mut running) = (tempfile::tempfile()?, Vec::new());
     for rank in 0..ranks {
         let mut command = Command::new(std::env::current_exe()?);
@@ -110,8 +117,9 @@ fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
             }
             false
         });
-        if start.elapsed() > patience() {
-            fault = Some(format!("ranks {:?} hang", running.iter().map(|(rank, _)| rank).collect::<Vec<_>>()));
+        if start.elapsed() > patience {
+            let ranks: Vec<_> = running.iter().map(|(rank, _)| rank).collect();
+            fault = Some(format!("ranks {ranks:?} have not ended after {patience:?}"));
         }
     }
     for (_, mut child) in running {
@@ -131,7 +139,7 @@ fn in_processes(name: &str, ranks: usize, folder: &Path) -> Result<(), Failed> {
     fault.map_or(Ok(()), |fault| Err(format!("{fault}\n{said}").into()))
 }
 
-fn in_threads(scenario: Scenario, rails: usize, folder: &Path) -> Result<(), Failed> {
+fn in_threads(scenario: Scenario, rails: usize, folder: &Path, patience: Duration) -> Result<(), Failed> {
     // The same seed cuts the same rails after as many frames, though the threads may take other turns.
     let seed = std::env::var("CONFORMANCE_SEED").map_or(Ok(fastrand::u64(..)), |seed| seed.parse())?;
     let (network, (report, reports)) = (sim::Network::new(rails, seed), mpsc::channel());
@@ -146,7 +154,7 @@ fn in_threads(scenario: Scenario, rails: usize, folder: &Path) -> Result<(), Fai
             let _ = report.send((rank, failed));
         }));
     }
-    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(patience()) {
+    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(patience) {
         Ok((_, false)) => Ok(()),
         Ok((rank, true)) => Err(format!("rank {rank} panicked, with CONFORMANCE_SEED={seed}")),
         Err(_) => Err(format!("a rank hangs, with CONFORMANCE_SEED={seed}")),

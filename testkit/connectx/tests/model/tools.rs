@@ -4,12 +4,13 @@ use weftline_connectx::{Builder, Counters, Fabric, Fault};
 
 use crate::support::{have, run};
 
-/// Starts its arguments as a server on one device, and then as a client on the other.
+/// Starts its arguments as a server on one device, and then as a client on the other. Each gives up a little before
+/// `run` does.
 const PAIR: &str = r#"
     ip link set lo up
-    timeout 45 "$@" -d mlx5_0 &
+    timeout 280 "$@" -d mlx5_0 &
     until ss -Hltn | grep -q .; do kill -0 $! || exit 1; sleep 0.01; done
-    timeout 45 "$@" -d mlx5_1 127.0.0.1 || { kill $!; exit 1; }
+    timeout 280 "$@" -d mlx5_1 127.0.0.1 || { kill $!; exit 1; }
     wait $!
 "#;
 
