@@ -10,7 +10,9 @@ use crate::outbox::{Outbox, RECORD_HEAD, first_record, kind};
 use crate::rail::Rail;
 use crate::work::{Completion, Verb, Work};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+/// The most that counts between two looks. A process that was stopped or starved has learnt nothing about the port.
+const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 /// The outbox is dropped before its rail.
 pub struct Mirror {
@@ -28,8 +30,13 @@ impl Mirror {
 
     /// The next receive, or with `received` false the next completion of any kind.
     pub fn next(&mut self, received: bool) -> Result<Completion> {
-        let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        self.next_with(received, std::thread::yield_now)
+    }
+
+    /// Calls `pause` after each look that finds nothing.
+    pub(super) fn next_with(&mut self, received: bool, mut pause: impl FnMut()) -> Result<Completion> {
+        let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
+        loop {
             match self.rail.pending.pop_front() {
                 Some(done) if done.status != 0 => {
                     return Err(failure(format!("a request completed with {}", status_text(done.status))));
@@ -37,10 +44,14 @@ impl Mirror {
                 Some(done) if done.received || !received => return Ok(done),
                 Some(done) => self.outbox.completed(&mut self.rail, done.id),
                 None if self.rail.pull() => {}
-                None => std::thread::yield_now(),
+                None if waited >= PATIENCE => return Err(failure(format!("nothing came back in {PATIENCE:?}"))),
+                None => {
+                    pause();
+                    let before = std::mem::replace(&mut looked, Instant::now());
+                    waited += (looked - before).min(LONGEST_GAP);
+                }
             }
         }
-        Err(failure(format!("nothing came back in {PATIENCE:?}")))
     }
 
     /// Sends `len` bytes in all, and checks what arrives.

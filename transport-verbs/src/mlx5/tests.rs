@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 use weftline_connectx::Fabric;
 use weftline_core::settings::Settings;
 
+use super::Extras;
 use super::bus::{Bus, aarch64};
 use super::doorbell::{Register, Right, Ring};
 use super::library::{Library, RegisterLayout};
-use super::proof::Mirror;
+use super::proof::{Mirror, PATIENCE};
 use crate::VerbsDomain;
 use crate::ibv::blank;
 use crate::rail::Rail;
@@ -131,6 +132,26 @@ fn the_model_catches_a_shared_register_without_its_lock() {
     });
 }
 
+/// Nothing is posted, so the wait must end in an error, but only once the process has itself looked for long enough.
+#[test]
+fn a_pause_of_the_process_does_not_count_against_the_port() {
+    let (arguments, inside) = again("a_pause_of_the_process_does_not_count_against_the_port");
+    if !inside {
+        let fabric = Fabric::builder().build().unwrap();
+        let output = Command::new(&arguments[0]).args(&arguments[1..]).envs(fabric.env()).output().unwrap();
+        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    }
+    let domain = open(true);
+    let device = &domain.memory.0.devices[0];
+    let (mut mirror, mut pauses) = (Mirror::new(device, Rail::with_receives(device, 8).unwrap()).unwrap(), 0);
+    let outcome = mirror.next_with(false, || {
+        std::thread::sleep(if pauses == 0 { PATIENCE } else { PATIENCE / 100 });
+        pauses += 1;
+    });
+    assert!(outcome.is_err_and(|error| error.to_string().contains("nothing came back")));
+    assert!((50..=100).contains(&pauses), "it gave up after {pauses} pauses");
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn counted_directly(mirror: &mut Mirror, bytes: &[u8], signalled: bool) {
@@ -159,6 +180,7 @@ fn post_on_both_paths() {
         let domain = open(direct);
         let (device, bytes) = (&domain.memory.0.devices[0], [7u8; 8]);
         let mut mirror = Mirror::new(device, Rail::with_receives(device, 8).unwrap()).unwrap();
+        assert_eq!(mirror.rail.direct.is_some(), direct, "{:?}", device.mlx5.as_ref().map(Extras::facts));
         let mut piece = rdma_sys::ibv_sge { addr: bytes.as_ptr().expose_provenance() as u64, length: 8, lkey: 0 };
         // SAFETY: it holds numbers and pointers.
         let mut request: rdma_sys::ibv_send_wr = unsafe { blank() };
@@ -195,7 +217,8 @@ fn posting_takes_at_most_half_the_instructions_of_libmlx5() {
             [format!("--toggle-collect={function}"), format!("--callgrind-out-file={}", counts.path().display())];
         let mut valgrind = Command::new("valgrind");
         valgrind.args(["--tool=callgrind", "-q", "--fair-sched=yes"]).args(options).args(&arguments).envs(fabric.env());
-        assert!(valgrind.stdout(Stdio::null()).status().unwrap().success());
+        let output = valgrind.stderr(Stdio::inherit()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
         let text = std::fs::read_to_string(counts.path()).unwrap();
         text.lines().find_map(|line| line.strip_prefix("totals: ")).unwrap().parse::<u64>().unwrap() / SENDS
     });
