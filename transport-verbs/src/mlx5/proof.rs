@@ -36,7 +36,7 @@ impl Mirror {
     /// Calls `pause` after each look that finds nothing.
     pub(super) fn next_with(&mut self, received: bool, mut pause: impl FnMut()) -> Result<Completion> {
         let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
-        loop {
+        while waited < PATIENCE {
             match self.rail.pending.pop_front() {
                 Some(done) if done.status != 0 => {
                     return Err(failure(format!("a request completed with {}", status_text(done.status))));
@@ -44,14 +44,12 @@ impl Mirror {
                 Some(done) if done.received || !received => return Ok(done),
                 Some(done) => self.outbox.completed(&mut self.rail, done.id),
                 None if self.rail.pull() => {}
-                None if waited >= PATIENCE => return Err(failure(format!("nothing came back in {PATIENCE:?}"))),
-                None => {
-                    pause();
-                    let before = std::mem::replace(&mut looked, Instant::now());
-                    waited += (looked - before).min(LONGEST_GAP);
-                }
+                None => pause(),
             }
+            let before = std::mem::replace(&mut looked, Instant::now());
+            waited += (looked - before).min(LONGEST_GAP);
         }
+        Err(failure(format!("nothing came back in {PATIENCE:?}")))
     }
 
     /// Sends `len` bytes in all, and checks what arrives.

@@ -95,6 +95,11 @@ fn again(test: &str) -> ([String; 4], bool) {
     )
 }
 
+fn assert_passes_on(fabric: &Fabric, command: &mut Command) {
+    let output = command.envs(fabric.env()).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+}
+
 fn open(direct: bool) -> VerbsDomain {
     let mut settings = Settings::default();
     settings.set("WEFTLINE_VERBS_DEVICES", "mlx5_0");
@@ -108,10 +113,7 @@ fn the_model_catches_a_shared_register_without_its_lock() {
     if !inside {
         let torn = ["locked", "unlocked"].map(|mode| {
             let fabric = Fabric::builder().registers(2).yielding(true).build().unwrap();
-            let mut command = Command::new(&arguments[0]);
-            assert!(
-                command.args(&arguments[1..]).envs(fabric.env()).env("MODE", mode).output().unwrap().status.success()
-            );
+            assert_passes_on(&fabric, Command::new(&arguments[0]).args(&arguments[1..]).env("MODE", mode));
             fabric.counters().unwrap().torn_stores
         });
         return assert!(torn[0] == 0 && torn[1] > 0, "{torn:?}");
@@ -138,8 +140,7 @@ fn a_pause_of_the_process_does_not_count_against_the_port() {
     let (arguments, inside) = again("a_pause_of_the_process_does_not_count_against_the_port");
     if !inside {
         let fabric = Fabric::builder().build().unwrap();
-        let output = Command::new(&arguments[0]).args(&arguments[1..]).envs(fabric.env()).output().unwrap();
-        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        return assert_passes_on(&fabric, Command::new(&arguments[0]).args(&arguments[1..]));
     }
     let domain = open(true);
     let device = &domain.memory.0.devices[0];
@@ -216,9 +217,8 @@ fn posting_takes_at_most_half_the_instructions_of_libmlx5() {
         let options =
             [format!("--toggle-collect={function}"), format!("--callgrind-out-file={}", counts.path().display())];
         let mut valgrind = Command::new("valgrind");
-        valgrind.args(["--tool=callgrind", "-q", "--fair-sched=yes"]).args(options).args(&arguments).envs(fabric.env());
-        let output = valgrind.stderr(Stdio::inherit()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        valgrind.args(["--tool=callgrind", "-q", "--fair-sched=yes"]).args(options).args(&arguments);
+        assert_passes_on(&fabric, &mut valgrind);
         let text = std::fs::read_to_string(counts.path()).unwrap();
         text.lines().find_map(|line| line.strip_prefix("totals: ")).unwrap().parse::<u64>().unwrap() / SENDS
     });
