@@ -48,8 +48,12 @@ pub enum ErrorKind {
     NotPermitted,
     /// The word of an atomic operation is not aligned to its size.
     Misaligned,
-    /// A stated limit was reached, or descriptors, ports or memory ran out. What was accepted before goes on.
+    /// This one call reached a stated limit, or ran out of descriptors, ports or memory. It changed nothing, and no
+    /// peer has failed: the same call can succeed once something has been freed.
     Limit,
+    /// The connection was refused or has ended, because this side or the peer has reached a limit, which the message
+    /// names. As after any failure, operations on the peer fail until either side connects again.
+    Refused,
     /// No transport could connect to the peer.
     Unreachable,
     /// The endpoint was closed, here or by the peer.

@@ -2,13 +2,13 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
 use weftline_core::memory::{Region, copy};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::erased::Erased;
+use crate::unwind::contain;
 
 /// What a callback returns to fail its operation.
 pub type CallbackError = Box<dyn std::error::Error + Send + Sync>;
@@ -277,17 +277,13 @@ fn guard(name: &str, len: usize, callback: impl FnOnce() -> Result<(), CallbackE
     if len == 0 {
         return Ok(());
     }
-    let cause = match catch_unwind(AssertUnwindSafe(callback)) {
+    // The error's `Display` and `Drop` are the caller's code too.
+    let cause = match contain(|| callback().map_err(|error| error.to_string())) {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(error)) => format!("failed: {error}"),
-        Err(panic) => format!("panicked: {}", panic_text(&*panic)),
+        Err(panic) => format!("panicked: {panic}"),
     };
     Err(Error::new(ErrorKind::Callback, format!("the {name} callback {cause}")))
-}
-
-pub(crate) fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
-    let owned = panic.downcast_ref::<String>().map(String::as_str);
-    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("(no message)")
 }
 
 impl std::fmt::Debug for Source<'_> {

@@ -18,6 +18,7 @@ pub mod matching;
 mod memory;
 mod message;
 mod reception;
+mod unwind;
 mod wire;
 mod worker;
 

@@ -165,6 +165,6 @@ fn a_search_waits_for_the_answer_to_its_own_call() {
 #[test]
 fn a_caller_closes_a_refused_lane_so_that_its_next_call_cannot_take_it_for_a_way_in() {
     let mut scene = Scene::calling_again();
-    assert_eq!(scene.hear(&[News::Refused]), (0, Some(ErrorKind::Limit)));
+    assert_eq!(scene.hear(&[News::Refused]), (0, Some(ErrorKind::Refused)));
     assert!(scene.record.lock().lane.is_none());
 }

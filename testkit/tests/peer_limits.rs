@@ -36,7 +36,9 @@ fn one_caller_too_many_is_refused_until_another_is_forgotten() {
     let old = call(&mut first, &mut server).unwrap();
     call(&mut second, &mut server).unwrap();
     let error = call(&mut third, &mut server).unwrap_err();
-    assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("2 peers, which is its WEFTLINE_MAX_PEERS"));
+    assert!(
+        error.kind() == ErrorKind::Refused && error.to_string().contains("2 peers, which is its WEFTLINE_MAX_PEERS")
+    );
     call(&mut second, &mut server).unwrap();
     server.endpoint(old).unwrap().forget();
     assert_ne!(call(&mut third, &mut server).unwrap(), old);
@@ -78,11 +80,35 @@ fn connecting_again_and_again_wins_no_endless_credit() {
         sent += std::iter::from_fn(|| client.next_completion()).filter(|done| done.result().is_ok()).count();
         assert!(sent * LEN < 80 << 20);
     };
-    assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("earlier connections"), "{error}");
+    assert!(error.kind() == ErrorKind::Refused && error.to_string().contains("earlier connections"), "{error}");
     let mut received = 0;
     while let Some(claim) = server.claim(Tag(2)).unwrap() {
         received += usize::from(server.recv(claim, &mut [0; LEN]).is_ok());
     }
     assert_eq!(received, sent);
     call(&mut client, &mut server).unwrap();
+}
+
+/// `MPI_Isend` is a local call, so the limit has to lie beyond what MPI programs post.
+#[test]
+fn four_million_sends_may_be_unfinished_and_one_too_many_is_refused_alone() {
+    let mut worker = worker(&Network::new(1, 4));
+    let (me, mut posted) = (worker.add_peer(&worker.address().clone()), 0);
+    let post = |worker: &mut Worker, tag| {
+        // SAFETY: the message has no bytes.
+        unsafe { worker.post_send(me, weftline::SendOptions::tagged(Tag(tag)).synchronous(), &[], 0) }
+    };
+    let error = loop {
+        match post(&mut worker, posted) {
+            Ok(_) => posted += 1,
+            Err(error) => break error,
+        }
+    };
+    assert!(posted >= 4_000_000 && posted == weftline::MAX_UNFINISHED_SENDS as u64);
+    assert!(error.kind() == ErrorKind::Limit && error.to_string().contains(&posted.to_string()), "{error}");
+    // The last envelope arrives although nothing was received, and the refused send fits once any has finished.
+    assert_eq!(worker.recv(Tag(posted - 1), &mut []).unwrap().peer, me);
+    worker.wait_any(None).unwrap().result().unwrap();
+    assert!(post(&mut worker, posted).is_ok());
+    assert_eq!(worker.recv(Pattern::any_tag(), &mut []).unwrap().tag, Tag(0));
 }

@@ -3,17 +3,15 @@
 //! An active message travels as a tagged one does, with its header in front of the frame's payload. One that a
 //! handler keeps becomes a claimed message, and so goes on holding its credit or its place among the envelopes.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use weftline_core::Result;
 
 use super::inbound::Fault;
 use super::pool::Incoming;
 use super::receive::{Arrival, Envelope, Kind};
 use super::{Engine, Owner};
-use crate::data::panic_text;
 use crate::matching::Key;
 use crate::message::{Label, Selection, Space};
+use crate::unwind::contain;
 use crate::wire::Frame;
 use crate::{Buffer, Claim, HandlerId, PeerEvent, PeerId, Request, SendOptions};
 
@@ -160,8 +158,8 @@ impl Engine {
         let (key, mut kept) = (Key { tag: id.0.into(), origin: index }, false);
         let message = ActiveMessage { engine: self, key, envelope, header, bytes, kept: &mut kept };
         // Each thing that a handler can do to the engine is complete when it returns.
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(message))) {
-            self.announce(PeerEvent::HandlerPanicked(self.peers[index as usize].id, id, panic_text(&*panic).into()));
+        if let Err(panic) = contain(|| handler(message)) {
+            self.announce(PeerEvent::HandlerPanicked(self.peers[index as usize].id, id, panic));
         }
         // The place is still empty, and looking for something to drop there would cost a call.
         std::mem::forget(self.handlers[usize::from(id.0)].replace(handler));

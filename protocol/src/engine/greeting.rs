@@ -131,7 +131,7 @@ impl Engine {
         peer.applicants.retain(|&other| other != at);
         if !peer.is_live() && peer.stranded > MAX_STRANDED {
             let why = format!("its earlier connections left over {MAX_STRANDED} bytes of messages; receive them first");
-            let error = Error::new(ErrorKind::Limit, format!("refused a connection with {peer}: {why}"));
+            let error = Error::new(ErrorKind::Refused, format!("refused a connection with {peer}: {why}"));
             self.turn_away(at, Bound::Stranded, MAX_STRANDED);
             return self.end(index, error);
         }

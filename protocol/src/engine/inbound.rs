@@ -135,7 +135,7 @@ impl Engine {
     #[cold]
     fn run_out_of_memory(&mut self, index: u32, len: usize) -> bool {
         let what = format!("hold {len} bytes from {}", self.peers[index as usize]);
-        self.end(index, Error::system(what, rustix::io::Errno::NOMEM));
+        self.end(index, Error::new(ErrorKind::Refused, Error::system(what, rustix::io::Errno::NOMEM).to_string()));
         false
     }
 

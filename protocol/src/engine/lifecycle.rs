@@ -78,7 +78,7 @@ impl Engine {
                 &format!("\n  and {} more paths, which the endpoint's report lists", paths.len() - PATHS_IN_ERROR);
         }
         let exhausted = paths.iter().any(|path| path.state == PathState::Exhausted);
-        self.end(index, Error::new(if exhausted { ErrorKind::Limit } else { ErrorKind::Unreachable }, message));
+        self.end(index, Error::new(if exhausted { ErrorKind::Refused } else { ErrorKind::Unreachable }, message));
     }
 
     pub(super) fn is_offered_by(&self, index: u32, transport: usize) -> bool {

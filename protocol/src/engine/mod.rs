@@ -55,7 +55,7 @@ use crate::wire::Frame;
 use crate::{Context, PeerEvent};
 
 /// The most sends to one peer that may be unfinished. It bounds the envelopes that a receiver must keep.
-pub const MAX_UNFINISHED_SENDS: usize = 1 << 18;
+pub const MAX_UNFINISHED_SENDS: usize = 1 << 22;
 /// Events that nobody reads are dropped, oldest first, beyond this many.
 const MAX_EVENTS: usize = 1 << 16;
 

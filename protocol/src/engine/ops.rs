@@ -16,6 +16,7 @@ use super::receive::Received;
 use crate::data::Data;
 use crate::memory::DeviceKeys;
 use crate::message::{Label, Space};
+use crate::unwind::contain;
 use crate::{Buffer, Completion, Status};
 
 /// An operation's `peer` while it has none.
@@ -263,7 +264,9 @@ impl Ops {
         if self[index].owner == Owner::Future {
             self.for_futures.push_back(self.id(index))
         } else {
-            drop(self.take(index))
+            // Nobody is left to tell of a panic in the buffer's `Drop`, which the panic hook has reported.
+            let completion = self.take(index);
+            let _ = contain(|| drop(completion));
         }
     }
 

@@ -12,6 +12,7 @@ use super::{Begun, Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Ports, State, cred
 use crate::data::Data;
 use crate::matching::Key;
 use crate::message::{Label, Selection, Space, sender_of};
+use crate::unwind::without_unwinding;
 use crate::wire::Frame;
 use crate::{Buffer, Claim, Completion, Pattern, Status, Tag};
 
@@ -88,7 +89,7 @@ impl Engine {
                 None => Begun::Pending(self.post(pattern, data, (owner, context))),
             });
         }
-        self.receive_slowly(ports, *selection, data, (owner, context))
+        without_unwinding(|| self.receive_slowly(ports, *selection, data, (owner, context)))
     }
 
     #[inline(always)]

@@ -74,7 +74,7 @@ impl Engine {
             Bound::Peers => format!("it has {limit} peers, which is its WEFTLINE_MAX_PEERS"),
             Bound::Stranded => format!("it has yet to receive over {limit} bytes from earlier connections"),
         };
-        let error = Error::new(ErrorKind::Limit, format!("{peer} refused the connection: {why}"));
+        let error = Error::new(ErrorKind::Refused, format!("{peer} refused the connection: {why}"));
         // Only its hello shows that the peer has accepted another lane, since the very first is used without one.
         let has_accepted = peer.connection.far_epoch != 0 && !peer.connection.lanes.is_empty();
         let is_another = self.lanes[at].applicant == index && has_accepted;

@@ -9,6 +9,7 @@ use super::outbound::Body;
 use super::peer::{Peer, Waiter};
 use super::{Engine, MAX_UNFINISHED_SENDS, OpId, Owner, Phase, Ports, State};
 use crate::data::Data;
+use crate::unwind::without_unwinding;
 use crate::wire::{self, Frame, MAX_HEAD};
 use crate::{PeerId, SendOptions, Status};
 
@@ -45,7 +46,7 @@ impl Engine {
         if outcome == Outcome::Sent {
             return Ok(Begun::Done(()));
         }
-        self.send_later(ports, to, *options, data, (owner, context), (outcome, urgency))
+        without_unwinding(|| self.send_later(ports, to, *options, data, (owner, context), (outcome, urgency)))
     }
 
     /// The common case: a small message, with credit, nothing ahead of it and room in its lane.
@@ -208,6 +209,10 @@ impl Engine {
     }
 
     pub(super) fn enqueue(&mut self, ports: &mut Ports, index: u32, id: OpId, urgency: Urgency) {
+        without_unwinding(|| self.push_and_pump(ports, index, id, urgency));
+    }
+
+    fn push_and_pump(&mut self, ports: &mut Ports, index: u32, id: OpId, urgency: Urgency) {
         let queue = &mut self.peers[index as usize].queue;
         queue.push_back(id);
         // Behind others it waits for what they wait for, which only a poll can bring.
@@ -385,7 +390,7 @@ fn check_header(options: &SendOptions<'_>) -> Result<()> {
     let (len, limit) = (options.header.len(), SendOptions::MAX_HEADER);
     if len > limit {
         return Err(Error::new(
-            ErrorKind::Limit,
+            ErrorKind::Argument,
             format!("an active message's header has {len} bytes, and the limit is {limit}"),
         ));
     }

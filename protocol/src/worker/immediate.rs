@@ -7,7 +7,8 @@ use super::Worker;
 use crate::engine::{Begun, Owner};
 use crate::{PeerId, Selector, SendOptions, Source, Status, Target};
 
-/// These never return or unwind before their operation has finished: callbacks' panics are caught.
+/// These never return or unwind before their operation has finished. A panic in a callback or a handler is caught,
+/// and one in weftline or a transport aborts the process.
 impl Worker {
     /// Sends a message, and blocks until its buffer is free.
     ///

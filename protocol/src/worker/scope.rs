@@ -9,6 +9,7 @@ use weftline_core::{Error, ErrorKind, Result};
 use super::Worker;
 use crate::data::Data;
 use crate::engine::{Begun, Owner, Verb};
+use crate::unwind::without_unwinding;
 use crate::{Atomic, Claim, Pattern, PeerId, Remote, Selector, SendOptions, Source, Status, Target, Word};
 
 const POSTER: (Owner, u64) = (Owner::Scope, 0);
@@ -94,7 +95,7 @@ impl Drop for Guard<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.0.engine.ops.scope_len() > 0 {
-            self.0.abort_scope();
+            without_unwinding(|| self.0.abort_scope());
         }
     }
 }

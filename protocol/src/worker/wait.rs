@@ -14,6 +14,7 @@ use super::Worker;
 use crate::Status;
 use crate::engine::State;
 use crate::reception::Reception;
+use crate::unwind::without_unwinding;
 
 /// Polls between looks at the clock, on a crowded core and on any other. A poll may be a system call.
 const POLLS_A_LOOK: [u32; 2] = [2, 32];
@@ -190,7 +191,7 @@ impl Worker {
     /// Waits for an operation of a blocking call or a scope, and takes its result.
     #[inline(always)]
     pub(super) fn finish(&mut self, op: u32) -> Result<Status> {
-        self.wait_for(op, None);
+        without_unwinding(|| self.wait_for(op, None));
         self.engine.ops.take_result(op)
     }
 

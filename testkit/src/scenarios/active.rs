@@ -40,7 +40,7 @@ fn handlers_run_in_order_and_say_where_payloads_land(rank: &mut Rank) {
         // A wrong argument is named whatever has become of the peer.
         return assert_eq!(
             rank.worker.send(rank.peer, SendOptions::active(ID, &[0; 257]), &[]).unwrap_err().kind(),
-            ErrorKind::Limit
+            ErrorKind::Argument
         );
     }
     let (seen, calls) = mpsc::channel();

@@ -1,16 +1,15 @@
 //! Senders that run far ahead of their receiver.
 
 use std::thread::yield_now;
-use std::time::Duration;
 
-use weftline::{ErrorKind, MAX_UNFINISHED_SENDS, Pattern, Posted, SendOptions, Tag};
+use weftline::{Pattern, SendOptions, Tag};
 
 use super::scenarios;
 use crate::rank::{Rank, bytes};
 
 scenarios! {
     2: ten_gibibytes_of_unmatched_sends_cost_the_receiver_little,
-    2: small_sends_stop_at_the_stated_limit_and_all_arrive,
+    2: small_sends_beyond_the_credit_cost_the_receiver_little_and_all_arrive,
     2: blocking_sends_run_ahead_of_a_receiver_that_only_makes_progress,
     20: many_senders_reach_one_receiver,
 }
@@ -23,9 +22,8 @@ pub fn kibibytes(file: &str, field: &str) -> usize {
 }
 
 /// Takes in all that the sender has posted, whose last message has the tag `count - 1`, and then receives it.
-fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: impl FnOnce(&mut Rank) -> u64) {
+fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: u64) {
     let before = kibibytes("/proc/self/status", "VmRSS:");
-    let count = count(rank);
     while rank.worker.probe(Tag(count - 1)).unwrap().is_none() {
         yield_now();
     }
@@ -51,38 +49,20 @@ fn ten_gibibytes_of_unmatched_sends_cost_the_receiver_little(rank: &mut Rank) {
     let count = rank.volume(10 << 30) as u64 / (64 << 10);
     let message = bytes(1, 64 << 10);
     if rank.me == 1 {
-        return absorb_then_receive(rank, &message, |_| count);
+        return absorb_then_receive(rank, &message, count);
     }
     let peer = rank.peer;
     rank.worker.scope(|scope| (0..count).try_for_each(|tag| scope.send(peer, Tag(tag), &message).map(drop))).unwrap();
 }
 
-fn small_sends_stop_at_the_stated_limit_and_all_arrive(rank: &mut Rank) {
-    let message = bytes(1, 40);
+/// Far more than any credit covers, so that most travel as envelopes.
+fn small_sends_beyond_the_credit_cost_the_receiver_little_and_all_arrive(rank: &mut Rank) {
+    let (count, message) = (rank.rounds(270_000) as u64, bytes(1, 40));
     if rank.me == 1 {
-        return absorb_then_receive(rank, &message, |rank| {
-            rank.progress_until("stopped");
-            rank.note("count").parse().unwrap()
-        });
+        return absorb_then_receive(rank, &message, count);
     }
-    let (mut count, mut pending, mut refusals) = (0, 0, 0);
-    while refusals < 10 {
-        // SAFETY: the message is left alone until every completion has been taken.
-        match unsafe { rank.worker.post_send(rank.peer, Tag(count), &message, 0) } {
-            Ok(posted) => (count, pending) = (count + 1, pending + usize::from(matches!(posted, Posted::Pending(_)))),
-            Err(error) => {
-                assert!(
-                    error.kind() == ErrorKind::Limit && error.to_string().contains(&MAX_UNFINISHED_SENDS.to_string())
-                );
-                refusals += 1;
-                rank.progress_for(Duration::from_millis(30));
-            }
-        }
-    }
-    assert!(count >= MAX_UNFINISHED_SENDS as u64);
-    rank.leave_note("count", &count.to_string());
-    rank.signal("stopped");
-    (0..pending).for_each(|_| _ = rank.worker.wait_any(None).unwrap().result().unwrap());
+    let peer = rank.peer;
+    rank.worker.scope(|scope| (0..count).try_for_each(|tag| scope.send(peer, Tag(tag), &message).map(drop))).unwrap();
 }
 
 /// Many MPI programs count on this much buffering.

@@ -155,7 +155,7 @@ fn a_refused_caller_learns_why(rank: &mut Rank) {
             }
             caller.endpoint(peer).unwrap().start_connect();
             let error = caller.send(peer, SendOptions::tagged(Tag(1)).synchronous(), &[1]).unwrap_err();
-            assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("WEFTLINE_MAX_PEERS"), "{error}");
+            assert!(error.kind() == ErrorKind::Refused && error.to_string().contains("WEFTLINE_MAX_PEERS"), "{error}");
         }
     }
     rank.signal("refused");

@@ -20,8 +20,14 @@ crate::tests! {
     ["shm"]: a_caller_without_the_secret_gets_no_byte_and_no_descriptor,
 }
 
+/// One call has failed, and may be made again.
 fn check_limit(error: Error, name: &str) {
     assert!(error.kind() == ErrorKind::Limit && error.to_string().contains(name), "{error:?}");
+}
+
+/// A connection has failed, which must never pass for a reason to make the same call again.
+fn check_refused(error: Error, name: &str) {
+    assert!(error.kind() == ErrorKind::Refused && error.to_string().contains(name), "{error:?}");
 }
 
 fn with_limit<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
@@ -35,19 +41,19 @@ fn running_out_of_descriptors_at_any_step_is_named() {
     let [old, new] = [(); 2].map(|()| Partner::new());
     let (mut worker, old) = old.meet();
     let (new, context) = (worker.add_peer(&new.address), worker.context().clone());
-    let with_free = |free: usize, work: &mut dyn FnMut() -> weftline::Result<()>| {
+    let with_free = |free: usize, check: fn(Error, &str), work: &mut dyn FnMut() -> weftline::Result<()>| {
         let open = descriptors();
         let limit = (0..).filter(|number| !open.contains(number)).nth(free).unwrap();
-        with_limit(Resource::Nofile, limit as u64, work).map_err(|error| check_limit(error, "`ulimit -n`")).is_ok()
+        with_limit(Resource::Nofile, limit as u64, work).map_err(|error| check(error, "`ulimit -n`")).is_ok()
     };
-    let needed = (0..20).position(|free| with_free(free, &mut || context.worker().map(drop)));
+    let needed = (0..20).position(|free| with_free(free, check_limit, &mut || context.worker().map(drop)));
     assert!(needed > Some(2));
     let mut connect = || {
         let outcome = worker.endpoint(new)?.connect().and_then(|()| echo(&mut worker, new, LARGE));
         echo(&mut worker, old, LARGE).unwrap();
         outcome
     };
-    assert!((0..20).position(|free| with_free(free, &mut connect)) > Some(0));
+    assert!((0..20).position(|free| with_free(free, check_refused, &mut connect)) > Some(0));
 }
 
 /// Of three limits in a row, some leave a descriptor for the call and none for its memory.
@@ -60,14 +66,14 @@ fn a_server_without_descriptors_turns_callers_away_and_serves_the_rest() {
             let peer = client.add_peer(&server.address);
             match echo(&mut client, peer, 10) {
                 Ok(()) => clients.push((client, peer)),
-                Err(error) => break (check_limit(error, "`ulimit -n`"), (client, peer)).1,
+                Err(error) => break (check_refused(error, "`ulimit -n`"), (client, peer)).1,
             }
         };
         assert!(clients.len() > 1);
         clients.iter_mut().for_each(|(client, peer)| echo(client, *peer, LARGE).unwrap());
         clients.clear();
         while let Err(error) = late.endpoint(peer).unwrap().connect() {
-            check_limit(error, "`ulimit -n`");
+            check_refused(error, "`ulimit -n`");
         }
         echo(&mut late, peer, 10).unwrap();
     }
@@ -84,7 +90,7 @@ fn running_out_of_ports_is_named() {
         let peer = clients[at].add_peer(&server.address);
         echo(&mut clients[at], peer, 10)
     };
-    check_limit((0..5).try_for_each(&mut call).unwrap_err(), "ip_local_port_range");
+    check_refused((0..5).try_for_each(&mut call).unwrap_err(), "ip_local_port_range");
     check_limit(weftline::context().unwrap().worker().unwrap_err(), "ip_local_port_range");
     call(0).unwrap();
 }
@@ -95,7 +101,7 @@ fn running_out_of_address_space_is_named() {
     let new = worker.add_peer(&new.address);
     // Room for the heap to grow, and not for a lane.
     with_limit(Resource::As, (status("VmSize:").parse::<u64>().unwrap() + 400) << 10, || {
-        check_limit(echo(&mut worker, new, 10).unwrap_err(), "`ulimit -v`");
+        check_refused(echo(&mut worker, new, 10).unwrap_err(), "`ulimit -v`");
         check_limit(worker.context().allocate(1 << 30, Access::ALL).unwrap_err(), "`ulimit -v`");
         echo(&mut worker, old, 10).unwrap();
     });
