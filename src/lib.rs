@@ -33,6 +33,9 @@ struct Readme;
 
 mod job;
 
+use weftline_core::settings::Settings;
+use weftline_core::user_key::{ADMIT, KEY_FILE};
+
 pub use job::Job;
 pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
@@ -52,7 +55,7 @@ pub fn context() -> Result<Context> {
 
 /// As [`context`], with the chance to set settings from code or to add a transport.
 pub fn builder() -> Builder {
-    let builder = Builder::empty().declare(&weftline_bootstrap::SETTINGS);
+    let builder = Builder::empty().declare(&[&KEY_FILE, &ADMIT]).declare(&weftline_bootstrap::SETTINGS);
     #[cfg(feature = "shm")]
     let builder = builder.transport(weftline_transport_shm::Shm);
     #[cfg(feature = "mlx5")]
@@ -64,4 +67,18 @@ pub fn builder() -> Builder {
     #[cfg(feature = "tcp")]
     let builder = builder.transport(weftline_transport_tcp::Tcp);
     builder
+}
+
+/// The key that this user's processes share, for [`Worker::listen`] and [`Worker::call`].
+///
+/// It is read from the private file `~/.weftline/key`, which is made on first use. The environment, and no
+/// [`Builder`], can choose otherwise: `WEFTLINE_KEY_FILE` names another file, and `WEFTLINE_ADMIT=everyone` gives a
+/// key that is no secret.
+pub fn user_key() -> Result<Vec<u8>> {
+    weftline_core::user_key::load(&Settings::from_environment())
+}
+
+/// What to tell a caller that was refused with [`user_key`]: which file to copy, or what to set.
+pub fn user_key_advice() -> String {
+    weftline_core::user_key::advice(&Settings::from_environment())
 }

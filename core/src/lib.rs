@@ -17,6 +17,7 @@ pub mod report;
 mod seal;
 pub mod settings;
 pub mod transport;
+pub mod user_key;
 
 pub use activity::Activity;
 pub use address::{Address, Hint, checksum};
