@@ -371,6 +371,7 @@ pub trait Sink {
     fn stalled(&mut self, lane: LaneId, evidence: Option<String>);
 
     /// The lane is gone, and all that arrived on it has been delivered. A cause of kind `Unreachable` says that the
-    /// path has died and the peer may live, so that other paths are worth a search.
+    /// path has died and the peer may live, so that other paths are worth a search. `TimedOut` says that the network
+    /// has been silent for as long as is allowed, and `PeerFailed` that the other end reset the lane or hung up.
     fn lost(&mut self, lane: LaneId, cause: Error);
 }

@@ -178,7 +178,7 @@ impl TcpPort {
                 let info = stream.look();
                 let has_input = info.snd_wnd == 0 && rustix::io::ioctl_fionread(&stream.socket) != Ok(0);
                 match stream.watch.judge(&info, has_input, self.host.silence, now) {
-                    Verdict::Dead(evidence) => lose(stream, Error::new(ErrorKind::PeerFailed, evidence), sink),
+                    Verdict::Dead(evidence) => lose(stream, Error::new(ErrorKind::TimedOut, evidence), sink),
                     Verdict::Stalled(evidence) if !std::mem::replace(&mut stream.stalled, true) => {
                         sink.stalled(stream.id, Some(evidence))
                     }

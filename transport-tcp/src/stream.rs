@@ -12,6 +12,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
+use rustix::io::Errno;
 use socket2::Socket;
 use weftline_core::exit::Lingering;
 use weftline_core::fork::Private;
@@ -43,6 +44,10 @@ const BURST: u32 = 8;
 const IN_BURST: u8 = 0x80;
 /// After this many lent bodies in one poll, the end of each waits to share a packet with the start of the next.
 const BODIES: u32 = 2;
+/// What an established socket reports when keepalive or retransmission gives up: `ETIMEDOUT`, or in its place the last
+/// ICMP or routing error that the kernel saw meanwhile.
+const TIMEOUT_ERRORS: [Errno; 6] =
+    [Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH, Errno::HOSTDOWN, Errno::CONNREFUSED, Errno::ACCESS];
 
 /// What a read of a socket found.
 pub enum Read {
@@ -436,14 +441,38 @@ impl Stream {
         Ok(go_on)
     }
 
+    /// Why the connection has ended: `TimedOut` if the network fell silent, and otherwise `PeerFailed`.
     #[cold]
     fn ending(&mut self, cause: Option<io::Error>) -> Error {
-        let message = match cause.or(self.broken.take()) {
-            Some(cause) if !matches!(cause.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe) => {
-                cause.to_string()
+        let cause = cause.or(self.broken.take()).unwrap_or(Errno::CONNRESET.into());
+        match Errno::from_io_error(&cause) {
+            Some(Errno::CONNRESET | Errno::PIPE) => {
+                Error::new(ErrorKind::PeerFailed, "its process exited or dropped the connection")
             }
-            _ => "its process exited or dropped the connection".into(),
-        };
-        Error::new(ErrorKind::PeerFailed, message)
+            Some(errno) if TIMEOUT_ERRORS.contains(&errno) => Error::new(ErrorKind::TimedOut, cause.to_string()),
+            _ => Error::new(ErrorKind::PeerFailed, cause.to_string()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn silence_is_told_apart_from_a_reset_or_a_hang_up() {
+        let socket = crate::listener::new_socket(([127, 0, 0, 1], 0).into()).unwrap();
+        let mut stream = Stream::new(socket, std::time::Duration::ZERO, Instant::now());
+        for (errno, kind) in [
+            (Errno::TIMEDOUT, ErrorKind::TimedOut),
+            (Errno::HOSTUNREACH, ErrorKind::TimedOut),
+            (Errno::CONNRESET, ErrorKind::PeerFailed),
+            (Errno::PIPE, ErrorKind::PeerFailed),
+        ] {
+            assert_eq!(stream.ending(Some(errno.into())).kind(), kind, "{errno} from a read");
+            stream.broken = Some(errno.into());
+            assert_eq!(stream.ending(None).kind(), kind, "{errno} from a write");
+        }
+        assert_eq!(stream.ending(None).kind(), ErrorKind::PeerFailed);
     }
 }
