@@ -42,10 +42,10 @@ pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
 pub use weftline_core::settings::SettingInfo;
 pub use weftline_core::{Address, Error, ErrorKind, Result};
 pub use weftline_protocol::{
-    ActiveMessage, Atomic, Buffer, Builder, Call, CallbackError, Claim, Completion, Context, Counters, Endpoint,
-    EndpointReport, EndpointState, HandlerId, ImportedMemory, LaneReport, MAX_UNFINISHED_SENDS, Memory, Operation,
-    Pack, Pattern, PeerEvent, PeerId, Pending, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions,
-    SharedWorker, Source, Status, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
+    ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Claim, Completion, Context, Counters,
+    Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, LaneReport, MAX_UNFINISHED_SENDS, Memory,
+    Operation, Pack, Pattern, PeerEvent, PeerId, Pending, Posted, Remote, RemoteKey, Request, Scope, Selector,
+    SendOptions, SharedWorker, Source, Status, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
 };
 
 /// Opens every built-in transport that works here, with the settings of the environment.

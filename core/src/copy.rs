@@ -89,8 +89,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// takes whole lines from another core without reading them, which is a third faster. The second starts sooner, and is
 /// twenty times faster when the target lies 1 to 31 bytes after the source, modulo a page.
 #[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_storeu_si256};
+pub mod x86 {
     use std::sync::LazyLock;
 
     /// Only AMD has SSE4a.
@@ -122,54 +121,93 @@ mod x86 {
     /// As for `ptr::copy_nonoverlapping`, with at least 32 bytes.
     #[inline(never)]
     pub unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: the caller's promise, and AVX was detected.
+        // SAFETY: the caller's promise.
         unsafe {
-            match *PREFERS_VECTORS {
-                true if len > SHORT_FOR_STRINGS && has_quick_strings(from, to) => by_string(from, to, len),
-                true => by_vectors(from, to, len),
-                false => std::ptr::copy_nonoverlapping(from, to, len),
+            if !copy_long_on_amd(from, to, len) {
+                std::ptr::copy_nonoverlapping(from, to, len);
             }
         }
     }
 
-    #[target_feature(enable = "avx")]
-    unsafe fn by_vectors(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: each vector lies within `len` bytes. The stores of the loop are aligned, and volatile so that
-        // the compiler does not turn it back into a call.
+    /// Returns false on other processors, having copied nothing. It copies in assembly alone, so the bytes may be shared.
+    ///
+    /// # Safety
+    /// As for `copy_shared`, with at least 32 bytes.
+    #[inline(always)]
+    pub unsafe fn copy_long_on_amd(from: *const u8, to: *mut u8, len: usize) -> bool {
+        if !*PREFERS_VECTORS {
+            return false;
+        }
+        // SAFETY: the caller's promise, and AVX was detected.
         unsafe {
-            let load = |at: usize| _mm256_loadu_si256(from.add(at).cast());
-            _mm256_storeu_si256(to.cast(), load(0));
+            if len > SHORT_FOR_STRINGS && has_quick_strings(from, to) {
+                by_string(from, to, len);
+            } else {
+                by_vectors(from, to, len);
+            }
+        }
+        true
+    }
+
+    /// # Safety
+    /// As for `copy_shared`, with at least 32 bytes, on a processor with AVX.
+    #[target_feature(enable = "avx")]
+    pub(super) unsafe fn by_vectors(from: *const u8, to: *mut u8, len: usize) {
+        /// Loads a vector for each offset from `$at`, and then stores them.
+        macro_rules! move_vectors {
+            ($at:expr, $($vector:ident + $offset:literal),+) => {
+                std::arch::asm!(
+                    $(concat!("vmovups {", stringify!($vector), "}, [{from} + ", $offset, "]"),)+
+                    $(concat!("vmovups [{to} + ", $offset, "], {", stringify!($vector), "}"),)+
+                    from = in(reg) from.add($at), to = in(reg) to.add($at), $($vector = out(ymm_reg) _,)+
+                    options(nostack, preserves_flags),
+                )
+            };
+        }
+        // SAFETY: each vector lies within `len` bytes.
+        unsafe {
+            move_vectors!(0, a + 0);
+            // The stores of the loops are aligned.
             let mut at = 32 - to.addr() % 32;
             // Four at a time, or the loop's speed would depend on where the linker puts it.
             while at + 128 <= len {
-                let vectors = [load(at), load(at + 32), load(at + 64), load(at + 96)];
-                for (place, vector) in vectors.into_iter().enumerate() {
-                    to.add(at + 32 * place).cast::<__m256i>().write_volatile(vector);
-                }
+                move_vectors!(at, a + 0, b + 32, c + 64, d + 96);
                 at += 128;
             }
             while at + 32 <= len {
-                to.add(at).cast::<__m256i>().write_volatile(load(at));
+                move_vectors!(at, a + 0);
                 at += 32;
             }
-            _mm256_storeu_si256(to.add(len - 32).cast(), load(len - 32));
+            move_vectors!(len - 32, a + 0);
+            // SSE code is slow while the upper halves of the vector registers are in use.
+            std::arch::x86_64::_mm256_zeroupper();
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    #[test]
-    fn every_length_and_alignment_copies_just_its_bytes() {
+    use std::ops::Range;
+
+    fn check(copy: unsafe fn(*const u8, *mut u8, usize), lengths: &[Range<usize>]) {
         let source: Vec<u8> = (0..8400u32).map(|at| (at % 251) as u8 + 1).collect();
-        let cases = (0..70).chain(2040..2120).chain(8250..8260).flat_map(|len| (0..66).map(move |shift| (len, shift)));
-        for (len, shift) in cases {
+        for (len, shift) in lengths.iter().cloned().flatten().flat_map(|len| (0..33).map(move |shift| (len, shift))) {
             let (mut target, mut expected) = (vec![0; 8400], vec![0; 8400]);
             expected[shift..][..len].copy_from_slice(&source[1..][..len]);
-            let copy = if shift < 33 { super::copy } else { super::overwrite };
             // SAFETY: both vectors are long enough.
             unsafe { copy(source[1..].as_ptr(), target[shift..].as_mut_ptr(), len) };
             assert_eq!(target, expected, "{len} bytes at {shift}");
+        }
+    }
+
+    #[test]
+    fn every_length_and_alignment_copies_just_its_bytes() {
+        for copy in [super::copy, super::overwrite, crate::shared::copy_shared] {
+            check(copy, &[0..70, 2040..2120, 8250..8260]);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx") {
+            check(super::x86::by_vectors, &[32..200, 2040..2120]);
         }
     }
 }

@@ -39,8 +39,8 @@ unsafe impl<T: ?Sized + Send> Sync for Cell<T> {}
 /// A port's state, which is settled at exit if it is still there. It is not `Sync`: one thread owns it.
 pub struct Lingering<T>(Arc<Cell<T>>, PhantomData<std::cell::Cell<()>>);
 
-/// The owner's access to the state.
-pub struct Turn<'a, T>(&'a Cell<T>);
+/// The owner's access to the state. Like a `&mut T`, it is `Sync` only if `T` is.
+pub struct Turn<'a, T>(&'a Cell<T>, PhantomData<&'a mut T>);
 
 impl<T: Settle> Lingering<T> {
     /// Exiting waits for `port` for at most `linger`.
@@ -76,8 +76,13 @@ impl<T: Settle> Lingering<T> {
         Some(part)
     }
 
-    /// Looks at the state. `look` must not reach this same value again.
+    /// Looks at the state.
     pub fn look<R>(&self, look: impl FnOnce(&T) -> R) -> R {
+        // Only the owner writes `busy`. If it is set, this look is inside another, whose turn must not end with it.
+        if self.0.busy.load(Ordering::Relaxed) {
+            // SAFETY: `busy` keeps the exiting thread away, and `&self` rules out the owner's mutable references.
+            return look(unsafe { &*self.0.port.get() });
+        }
         look(&self.enter())
     }
 
@@ -88,7 +93,7 @@ impl<T: Settle> Lingering<T> {
             compiler_fence(Ordering::SeqCst);
             // Pairs with the store that ends `linger_at_exit`.
             if !EXITING.load(Ordering::Acquire) {
-                return Turn(&self.0);
+                return Turn(&self.0, PhantomData);
             }
             self.0.busy.store(false, Ordering::Release);
             std::thread::sleep(Duration::from_millis(1));
@@ -148,4 +153,27 @@ extern "C" fn linger_at_exit() {
     }
     // A later exit handler may still use a worker.
     EXITING.store(false, Ordering::Release);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Settled;
+
+    impl Settle for Settled {
+        fn settle(&mut self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn a_look_inside_another_leaves_the_exiting_thread_shut_out() {
+        let state = Lingering::new(Settled, Duration::ZERO);
+        state.look(|_| {
+            state.look(|_| ());
+            assert!(state.0.busy.load(Ordering::Relaxed));
+        });
+        assert!(!state.0.busy.load(Ordering::Relaxed));
+    }
 }

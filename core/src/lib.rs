@@ -16,6 +16,7 @@ pub mod poller;
 pub mod report;
 mod seal;
 pub mod settings;
+mod shared;
 pub mod transport;
 pub mod user_key;
 

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 pub use crate::copy::{LONG, copy, kernel_copies_slowly, overwrite, prefetch_for_copy, prefetch_for_write};
+pub use crate::shared::copy_shared;
 use crate::{Error, ErrorKind, Result};
 
 /// Where a region's bytes live.
@@ -148,13 +149,19 @@ pub trait MemoryDomain: Send + Sync {
 /// Memory that several processes have mapped.
 ///
 /// # Safety
-/// The region and the word stay where they are, and valid for the rights that were asked for, until it is dropped.
+/// The region and the words stay where they are, and valid for the rights that were asked for, until it is dropped.
 pub unsafe trait Mapping: Send + Sync {
     /// The bytes, which start on a cache line.
     fn region(&self) -> Region;
 
     /// A shared word beside them. The owner sets it, and clears it to revoke the memory.
     fn generation(&self) -> &AtomicU64;
+
+    /// Further shared words, zero at first, in which the owner lists its workers. Without room for that list, the
+    /// owner's workers serve every access.
+    fn owner_words(&self) -> &[AtomicU64] {
+        &[]
+    }
 
     /// At the owner, what a peer passes to [`MemoryDomain::attach`]; at most 256 bytes.
     fn key(&self) -> &[u8];

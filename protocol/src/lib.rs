@@ -27,6 +27,6 @@ pub use completion::{Completion, PeerEvent, Posted, Request};
 pub use context::{Builder, Context, TransportInfo};
 pub use data::{CallbackError, Pack, Source, Target, Unpack};
 pub use engine::{ActiveMessage, MAX_UNFINISHED_SENDS};
-pub use memory::{Atomic, ImportedMemory, Memory, Remote, RemoteKey, Word};
+pub use memory::{Atomic, AtomicWord, ImportedMemory, Memory, Remote, RemoteKey, Word};
 pub use message::{Claim, HandlerId, Pattern, PeerId, Selector, SendOptions, Status, Tag};
 pub use worker::*;

@@ -7,6 +7,7 @@ mod bell;
 mod copy;
 mod lane;
 mod link;
+mod map_limit;
 mod pace;
 mod port;
 mod ring;

@@ -11,10 +11,12 @@ use rustix::fs::{Mode, OFlags};
 use weftline_core::memory::{Access, Mapping, Region};
 use weftline_core::{Error, ErrorKind, Result, random};
 
+use crate::map_limit::{ALLOCATED, ATTACHED, Permit};
 use crate::segment::{Mapped, create_sealed};
 
-/// The header's words are the generation and the rights. The bytes after it start on a page.
-const HEADER: usize = 4096;
+/// The header's words are the generation, the rights, and the owner's words. Its pages take memory only once they are
+/// touched. The bytes after it start on a page.
+const HEADER: usize = 64 << 10;
 
 struct Window {
     memory: Mapped,
@@ -22,6 +24,7 @@ struct Window {
     /// The owner's process, its descriptor, and the memfd's random name.
     key: [[u8; 8]; 3],
     _descriptor: Option<OwnedFd>,
+    _permit: Permit,
 }
 
 fn name(number: u64) -> String {
@@ -29,11 +32,12 @@ fn name(number: u64) -> String {
 }
 
 pub fn allocate(len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+    let permit = ALLOCATED.take()?;
     let number = u64::from_le_bytes(random()?);
     let descriptor = create_sealed(&name(number), len.saturating_add(HEADER))?;
     let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), true)?;
     let key = [std::process::id().into(), descriptor.as_raw_fd().unsigned_abs().into(), number].map(u64::to_le_bytes);
-    let window = Window { memory, len, key, _descriptor: Some(descriptor) };
+    let window = Window { memory, len, key, _descriptor: Some(descriptor), _permit: permit };
     window.header()[1].store(access.bits().into(), Ordering::Relaxed);
     Ok(Box::new(window))
 }
@@ -48,9 +52,10 @@ pub fn attach(key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>
     let expected = format!("/memfd:{} (deleted)", name(u64::from_le_bytes(number)));
     std::fs::read_link(&path).ok().filter(|found| found.as_os_str() == expected.as_str()).ok_or_else(absent)?;
     let descriptor = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).map_err(|_| absent())?;
+    let permit = ATTACHED.take()?;
     let writable = access.allows(Access::WRITE) || access.allows(Access::ATOMIC);
     let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), writable)?;
-    let window = Window { memory, len, key: Default::default(), _descriptor: None };
+    let window = Window { memory, len, key: Default::default(), _descriptor: None, _permit: permit };
     if window.header()[1].load(Ordering::Relaxed) == u64::from(access.bits()) {
         Ok(Box::new(window))
     } else {
@@ -59,7 +64,7 @@ pub fn attach(key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>
 }
 
 impl Window {
-    fn header(&self) -> &[AtomicU64; 2] {
+    fn header(&self) -> &[AtomicU64; HEADER / 8] {
         // SAFETY: the mapping starts on a page, holds the header, and outlives the reference.
         unsafe { self.memory.start().cast().as_ref() }
     }
@@ -73,6 +78,10 @@ unsafe impl Mapping for Window {
 
     fn generation(&self) -> &AtomicU64 {
         &self.header()[0]
+    }
+
+    fn owner_words(&self) -> &[AtomicU64] {
+        &self.header()[2..]
     }
 
     fn key(&self) -> &[u8] {

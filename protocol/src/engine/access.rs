@@ -4,8 +4,6 @@
 //! Frames keep their place in the peer's queue of sends, and an operation finishes on the target's answer. So a
 //! finished one has taken effect, and a refusal belongs to the operation that caused it.
 
-use std::sync::atomic::{Ordering, fence};
-
 use weftline_core::memory::Access;
 use weftline_core::transport::{Outcome, Urgency};
 use weftline_core::{Error, ErrorKind, Result};
@@ -14,7 +12,7 @@ use super::inbound::Fault;
 use super::outbound::Body;
 use super::{Begun, Engine, OpId, Owner, Ports, State};
 use crate::data::Data;
-use crate::memory::{RawAtomic, Refusal};
+use crate::memory::{RawAtomic, Refusal, mapped};
 use crate::message::Label;
 use crate::wire::{Frame, MAX_HEAD, Span};
 use crate::{HandlerId, PeerId, Remote, RemoteKey, SendOptions, Status};
@@ -57,37 +55,55 @@ impl Engine {
         ports: &mut Ports,
         (to, remote): (PeerId, Remote<'_>),
         verb: Verb,
-        mut data: Data,
+        data: Data,
         poster: (Owner, u64),
     ) -> Result<Begun<Status>> {
         let (index, (need, len)) = (self.admit(to)?, verb.needs(&data));
-        let mut status = Status::new(to, &Label::default(), len);
-        let Some(part) = remote.key.check(need, remote.offset, len)? else {
-            let span = Span { region: remote.key.id, start: remote.offset as u64, len: len as u64 };
-            let device_atomics = remote.key.has_device_atomics();
-            let errand = Errand { verb, span, size: remote.key.size(), notify: remote.notify, device_atomics };
-            return Ok(Begun::Pending(self.queue_errand(ports, status, (errand, remote.key), data, poster)));
+        let Some(part) = remote.key.check(self.peers[index as usize].owner, need, remote.offset, len)? else {
+            return self.access_through_peer(ports, (to, remote), verb, data, poster);
         };
+        let mut status = Status::new(to, &Label::default(), len);
         self.peers[index as usize].counts.mapped_accesses += 1;
         match verb {
             Verb::Put => {
-                // Whoever sees these bytes also sees those of earlier puts.
-                fence(Ordering::Release);
-                // SAFETY: the key keeps its mapping alive, and has the right. No reference to that memory exists.
-                data.read(0, unsafe { part.bytes_mut() })?;
+                // SAFETY: the key keeps its mapping alive, and `check` has seen to the right and the bounds.
+                unsafe { mapped::put(data, part) }?;
                 if let Some((handler, value)) = remote.notify {
                     return self.notify(ports, status, (handler, value), poster);
                 }
             }
-            Verb::Get => {
-                // SAFETY: as above. A peer's writes may make the bytes a mixture, and no more than that.
-                data.write(0, unsafe { part.bytes() })?;
-                fence(Ordering::Acquire);
-            }
+            // SAFETY: as above.
+            Verb::Get => unsafe { mapped::get(data, part) }?,
             // SAFETY: as above, and `check` has seen to the width and the alignment.
             Verb::Atomic(atomic) => status.user_data = Some(unsafe { atomic.apply(part) }),
         }
         Ok(Begun::Done(status))
+    }
+
+    /// Starts an operation on memory that is not mapped here, or not yet known to be the peer's.
+    #[inline(never)]
+    fn access_through_peer(
+        &mut self,
+        ports: &mut Ports,
+        (to, remote): (PeerId, Remote<'_>),
+        verb: Verb,
+        data: Data,
+        poster: (Owner, u64),
+    ) -> Result<Begun<Status>> {
+        let (key, peer) = (remote.key, &mut self.peers[to.index as usize]);
+        if peer.owner != key.owner && key.is_mapped_from(peer.address.id()) {
+            peer.owner = key.owner;
+            // Loads and stores need no connection, but only a connection reports the peer's death.
+            self.use_peer(to.index);
+            self.act(ports);
+            return self.access(ports, (to, remote), verb, data, poster);
+        }
+        let (_, len) = verb.needs(&data);
+        let span = Span { region: key.id, start: remote.offset as u64, len: len as u64 };
+        let device_atomics = key.has_device_atomics();
+        let errand = Errand { verb, span, size: key.size(), notify: remote.notify, device_atomics };
+        let status = Status::new(to, &Label::default(), len);
+        Ok(Begun::Pending(self.queue_errand(ports, status, (errand, key), data, poster)))
     }
 
     #[inline(never)]
@@ -114,7 +130,6 @@ impl Engine {
         )
     }
 
-    #[inline(never)]
     fn queue_errand(
         &mut self,
         ports: &mut Ports,

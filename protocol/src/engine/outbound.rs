@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use weftline_core::Result;
-use weftline_core::memory::Region;
+use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
 
 use super::credit::Asking;
@@ -23,6 +23,8 @@ pub enum Body<'a> {
     /// A transport's wire id, and its key to some memory.
     Key(u8, &'a [u8]),
     Data(&'a mut Data, Range<usize>),
+    /// Registered memory, which others may write meanwhile. It is valid during the call.
+    Shared(Region),
     /// Valid until the frame is flushed, or its lane is reclaimed or closed. Never for a frame that is kept.
     Lent(Region),
 }
@@ -45,6 +47,7 @@ pub fn put(
             Body::Bytes(bytes) => bytes.len(),
             Body::Key(_, key) => 1 + key.len(),
             Body::Data(_, range) => range.len(),
+            Body::Shared(region) => region.len,
             Body::Lent(body) => {
                 // SAFETY: see `Body::Lent`.
                 let outcome = unsafe { port.lend(lane.slot, head, *body) };
@@ -61,6 +64,8 @@ pub fn put(
             payload[1..].copy_from_slice(key);
         }
         Body::Data(data, range) => data.read(range.start, payload)?,
+        // SAFETY: see `Body::Shared`. The payload was reserved with its length.
+        Body::Shared(region) => unsafe { copy_shared(region.start, payload.as_mut_ptr(), region.len) },
         Body::Lent(_) => {}
     }
     if let Some(replay) = replay {

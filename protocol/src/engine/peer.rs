@@ -17,6 +17,7 @@ use super::recovery::Recovery;
 use super::replay::Replay;
 use super::serve::Serving;
 use super::stripe::Gauge;
+use crate::memory::OwnerId;
 use crate::wire::Frame;
 use crate::{Counters, PeerId};
 
@@ -101,6 +102,8 @@ pub struct Peer {
     /// The one-sided operations among the sends, and the first error of one that has no completion.
     pub accessing: usize,
     pub unreported: Option<Error>,
+    /// The peer's context, once it has been found to own some memory that is mapped here.
+    pub owner: OwnerId,
     pub counts: Counters,
     /// What operations on this peer fail with. It is set from a close or a failure until the next connect.
     pub error: Option<Error>,
@@ -139,6 +142,7 @@ impl Peer {
             receiving: 0,
             accessing: 0,
             unreported: None,
+            owner: OwnerId::UNKNOWN,
             counts: Counters::default(),
             error: None,
             openings: 0,

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use weftline_core::memory::{Access, Region, copy};
+use weftline_core::memory::{Access, Region, copy_shared};
 use weftline_core::transport::{Outcome, Urgency};
 
 use super::inbound::Fault;
@@ -68,7 +68,7 @@ impl Engine {
     ) -> Result<(), Fault> {
         let end = at.checked_add(bytes.len() as u64).filter(|&end| end <= span.len).ok_or("a piece outside its put")?;
         // SAFETY: `visit` vouches for the whole, in which the piece lies.
-        let store = |whole: Region| unsafe { copy(bytes.as_ptr(), whole.start.add(at as usize), bytes.len()) };
+        let store = |whole: Region| unsafe { copy_shared(bytes.as_ptr(), whole.start.add(at as usize), bytes.len()) };
         let outcome = visit(self.view(span.region), Access::WRITE, span, store);
         if end == span.len {
             self.check_backlog(index)?;
@@ -109,9 +109,7 @@ impl Engine {
             let outcome = visit(view.as_ref(), Access::READ, span, |whole| {
                 let piece = whole.part(sent, room);
                 let last = sent + piece.len == whole.len;
-                // SAFETY: `visit` vouches for the bytes, which are only copied.
-                let (body, urgency) =
-                    (Body::Bytes(unsafe { piece.bytes() }), if last && only { Urgency::Now } else { Urgency::Later });
+                let (body, urgency) = (Body::Shared(piece), if last && only { Urgency::Now } else { Urgency::Later });
                 let full =
                     matches!(self.emit(ports, index, (Frame::Reply { op }, &[]), body, urgency), Ok(Outcome::Full));
                 (!full).then_some((piece.len, last))

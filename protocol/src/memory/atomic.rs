@@ -2,10 +2,11 @@
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use weftline_core::memory::Region;
 use weftline_core::transport::AtomicCode;
+
+use super::AtomicWord;
 
 /// Each at the place of its number on the wire.
 pub(crate) const ATOMIC_CODES: [AtomicCode; 13] = {
@@ -33,33 +34,35 @@ impl RawAtomic {
     /// `word` is live, writable, and of this operation's width and alignment.
     #[inline]
     pub unsafe fn apply(&self, word: Region) -> u64 {
-        macro_rules! on {
-            ($atomic:ty) => {{
-                // SAFETY: the caller's promise.
-                let (word, operand) = (unsafe { <$atomic>::from_ptr(word.start.cast()) }, self.operand as _);
-                match self.code {
-                    AtomicCode::Add => word.fetch_add(operand, SeqCst),
-                    AtomicCode::And => word.fetch_and(operand, SeqCst),
-                    AtomicCode::Or => word.fetch_or(operand, SeqCst),
-                    AtomicCode::Xor => word.fetch_xor(operand, SeqCst),
-                    AtomicCode::Swap => word.swap(operand, SeqCst),
-                    AtomicCode::CompareSwap => {
-                        word.compare_exchange(self.expected as _, operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
-                    }
-                    code => {
-                        let (operand, bits) = (u64::from(operand), 8 * self.width() as u32);
-                        let combine = |old| Some(code.combine(u64::from(old), operand, bits) as _);
-                        word.fetch_update(SeqCst, SeqCst, combine).unwrap_or_else(|old| old)
-                    }
-                }
-            }};
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.wide {
+                self.apply_to::<u64>(AtomicWord::at(word.start))
+            } else {
+                self.apply_to::<u32>(AtomicWord::at(word.start)).into()
+            }
         }
-        if self.wide { on!(AtomicU64) } else { on!(AtomicU32).into() }
+    }
+
+    #[inline(always)]
+    fn apply_to<W: Word>(&self, word: &AtomicWord<W>) -> W {
+        let operand = W::narrow(self.operand);
+        match self.code {
+            AtomicCode::Add => word.fetch_add(operand, SeqCst),
+            AtomicCode::Swap => word.swap(operand, SeqCst),
+            AtomicCode::CompareSwap => {
+                word.compare_exchange(W::narrow(self.expected), operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
+            }
+            AtomicCode::And => word.fetch_and(operand, SeqCst),
+            AtomicCode::Or => word.fetch_or(operand, SeqCst),
+            AtomicCode::Xor => word.fetch_xor(operand, SeqCst),
+            code => word.fetch_combine(SeqCst, |old| code.combine(old, operand.into(), 8 * size_of::<W>() as u32)),
+        }
     }
 }
 
 mod sealed {
-    pub trait Sealed: Copy + Into<u64> {
+    pub trait Sealed: Copy + Into<u64> + crate::memory::instructions::Instructions {
         fn narrow(value: u64) -> Self;
     }
 

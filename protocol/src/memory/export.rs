@@ -30,7 +30,7 @@ impl Memory {
     /// The bytes with which a process on another function of this adapter can [`import`](Context::import) this
     /// memory, until it is revoked. They hold a secret. `weftline info` says whether the adapter supports it.
     pub fn export_key(&self) -> Result<Vec<u8>> {
-        let regions = self.context.0.registry.0.lock();
+        let regions = self.context.0.registry.regions.lock();
         let entry = regions.get(&self.id).filter(|entry| entry.serial == self.serial);
         let entry = entry.ok_or_else(|| Error::new(ErrorKind::Revoked, "cannot export memory that was revoked"))?;
         let (transport, registration) = entry.devices.first().ok_or_else(unsupported)?;

@@ -4,19 +4,26 @@
 //! keys (1), the region's id (8), its length (8), those keys, a checksum (4). A transport key is the transport's wire
 //! id (1), whether it maps the memory or reaches it through a device (1), its length (1) and its bytes.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use weftline_core::memory::{Access, Mapping, Region};
-use weftline_core::{Error, ErrorKind, Result, checksum};
+use weftline_core::{Error, ErrorKind, Result, WorkerId, checksum};
 
+use super::owner::{self, OwnerId};
 use super::{Refusal, Window};
 use crate::{Context, HandlerId};
 
 const VERSION: u8 = 1;
 
+static NO_GENERATION: AtomicU64 = AtomicU64::new(0);
+
 /// The keys with which devices reach some memory, each with its transport's wire id.
 pub(crate) type DeviceKeys = Arc<[(u8, Box<[u8]>)]>;
+
+type PackedKey = Box<[u8]>;
 
 /// One transport's part of a packed key.
 pub(super) struct Part<'a> {
@@ -31,8 +38,11 @@ pub struct RemoteKey {
     pub(crate) id: u64,
     /// Where the memory is not mapped, its start has only the right alignment.
     window: Window,
-    /// The mapping's generation word, which the mapping keeps alive.
-    mapped: Option<(&'static AtomicU64, Arc<dyn Mapping>)>,
+    mapping: Option<Arc<dyn Mapping>>,
+    /// The mapping's generation word, which the mapping keeps alive, or else `NO_GENERATION`.
+    generation: &'static AtomicU64,
+    /// The context that allocated the mapping.
+    pub(crate) owner: OwnerId,
     pub(crate) devices: Option<DeviceKeys>,
 }
 
@@ -86,6 +96,31 @@ fn unpack(packed: &[u8]) -> Option<(u64, Window, Vec<Part<'_>>)> {
     rest.is_empty().then_some((u64::from_le_bytes(*id), Window { region, access }, parts))
 }
 
+/// The peers' memory that a context has mapped, by packed key. All copies of a key share one mapping.
+#[derive(Default)]
+pub(super) struct Attached(Mutex<HashMap<PackedKey, Weak<dyn Mapping>>>);
+
+impl Attached {
+    fn get_or_attach(
+        &self,
+        packed: &[u8],
+        attach: impl FnOnce() -> Option<Box<dyn Mapping>>,
+    ) -> Option<Arc<dyn Mapping>> {
+        let mut mappings = self.0.lock();
+        if let Some(mapping) = mappings.get(packed).and_then(Weak::upgrade) {
+            return Some(mapping);
+        }
+        let mapping = Arc::from(attach()?);
+        if mappings.len() == mappings.capacity() {
+            mappings.retain(|_, mapping| mapping.strong_count() > 0);
+            let live = mappings.len();
+            mappings.reserve(live);
+        }
+        mappings.insert(packed.into(), Arc::downgrade(&mapping));
+        Some(mapping)
+    }
+}
+
 impl Context {
     /// Reads what [`Memory::pack_key`](super::Memory::pack_key) gave, and maps the memory if this process can.
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
@@ -93,21 +128,26 @@ impl Context {
         if let Some(version) = packed.first().filter(|&&version| version != VERSION) {
             return Err(refuse(&format!("has version {version}, and this build reads version {VERSION}")));
         }
-        let (id, mut window, parts) =
+        let (id, window, parts) =
             unpack(packed).ok_or_else(|| refuse("is damaged: it was cut short or changed on the way"))?;
-        let mapping = parts.iter().filter(|part| part.maps).find_map(|part| {
-            let (_, domain) = self.memory_domains().find(|(id, _)| *id == part.transport)?;
-            domain.attach(part.key, window.region.len, window.access).ok()
-        });
+        let attach = || {
+            parts.iter().filter(|part| part.maps).find_map(|part| {
+                let (_, domain) = self.memory_domains().find(|(id, _)| *id == part.transport)?;
+                domain.attach(part.key, window.region.len, window.access).ok()
+            })
+        };
         let devices: DeviceKeys =
             parts.iter().filter(|part| !part.maps).map(|part| (part.transport, part.key.into())).collect();
-        let mapped = mapping.map(Arc::<dyn Mapping>::from).map(|mapping| {
-            window.region = mapping.region();
+        let mut key = RemoteKey::unmapped(id, window, Some(devices).filter(|keys| !keys.is_empty()));
+        if let Some(mapping) = self.0.registry.attached.get_or_attach(packed, attach) {
+            key.window.region = mapping.region();
             // SAFETY: the word lives as long as the mapping, which is stored beside the reference, and the
             // reference never leaves the key.
-            (unsafe { &*std::ptr::from_ref(mapping.generation()) }, mapping)
-        });
-        Ok(RemoteKey { id, window, mapped, devices: Some(devices).filter(|keys| !keys.is_empty()) })
+            key.generation = unsafe { &*std::ptr::from_ref(mapping.generation()) };
+            key.owner = OwnerId::of(&*mapping);
+            key.mapping = Some(mapping);
+        }
+        Ok(key)
     }
 }
 
@@ -116,7 +156,11 @@ impl RemoteKey {
     /// size nor rights, so the target's worker checks and serves each access.
     pub fn numbered(number: u64) -> Self {
         let window = Window { region: Region::host(std::ptr::null_mut(), usize::MAX), access: Access::ALL };
-        Self { id: number, window, mapped: None, devices: None }
+        Self::unmapped(number, window, None)
+    }
+
+    fn unmapped(id: u64, window: Window, devices: Option<DeviceKeys>) -> Self {
+        Self { id, window, mapping: None, generation: &NO_GENERATION, owner: OwnerId::UNMAPPED, devices }
     }
 
     /// The memory's length in bytes, or `usize::MAX` for a [numbered](Self::numbered) key.
@@ -132,15 +176,27 @@ impl RemoteKey {
 
     /// Where the memory is mapped in this process, if it is. The pointer is good for the key's rights while the key lives.
     pub fn local_pointer(&self) -> Option<*mut u8> {
-        self.mapped.as_ref().map(|_| self.window.region.start)
+        self.mapping.as_ref().map(|_| self.window.region.start)
     }
 
-    /// Checks an access as far as this side can, and gives its bytes if they are mapped.
+    /// Whether the memory is mapped here, and `worker` is a live worker of the context that allocated it.
+    pub(crate) fn is_mapped_from(&self, worker: WorkerId) -> bool {
+        self.owner != OwnerId::UNMAPPED
+            && self.mapping.as_deref().is_some_and(|mapping| owner::is_listed(mapping, worker))
+    }
+
+    /// Checks an access as far as this side can. Gives its bytes if they are mapped and belong to `peer`, which is
+    /// the target's context. Otherwise the target has to be asked.
     #[inline(always)]
-    pub(crate) fn check(&self, need: Access, offset: usize, len: usize) -> Result<Option<Region>> {
-        let checked = self.window.check(need, offset, len).and_then(|part| match &self.mapped {
-            Some((generation, _)) if generation.load(Ordering::Relaxed) != self.id => Err(Refusal::Revoked),
-            mapped => Ok(mapped.as_ref().map(|_| part)),
+    pub(crate) fn check(&self, peer: OwnerId, need: Access, offset: usize, len: usize) -> Result<Option<Region>> {
+        let checked = self.window.check(need, offset, len).and_then(|part| {
+            if peer != self.owner {
+                Ok(None)
+            } else if self.generation.load(Ordering::Relaxed) == self.id {
+                Ok(Some(part))
+            } else {
+                Err(Refusal::Revoked)
+            }
         });
         checked.or_else(|refusal| self.reconsider(refusal, need, offset, len).map(|()| None))
     }

@@ -6,10 +6,14 @@
 
 mod atomic;
 mod export;
+mod instructions;
 mod key;
+pub(crate) mod mapped;
+mod owner;
+mod word;
 
 use std::collections::{HashMap, hash_map};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::sync::{Arc, Weak};
 
 pub(crate) use atomic::{ATOMIC_CODES, RawAtomic};
@@ -17,11 +21,14 @@ pub use atomic::{Atomic, Word};
 pub use export::ImportedMemory;
 pub(crate) use key::DeviceKeys;
 pub use key::{Remote, RemoteKey};
+pub(crate) use owner::{Listing, OwnerId};
 use parking_lot::Mutex;
-use weftline_core::memory::{Access, Mapping, Region, Registration, copy};
+use weftline_core::memory::{Access, Mapping, Region, Registration, copy_shared};
 use weftline_core::{Error, ErrorKind, Result, random};
+pub use word::AtomicWord;
 
-use self::key::Part;
+use self::key::{Attached, Part};
+use self::owner::WorkerList;
 use crate::Context;
 
 /// Why an access is not allowed. The numbers are those on the wire.
@@ -85,9 +92,14 @@ impl Window {
 /// One worker's hold on a region. The memory is valid while the lock is held and the window is there.
 pub(crate) type View = Mutex<Option<Window>>;
 
-/// A context's live regions.
+/// What a context knows of its own memory and of its peers'.
 #[derive(Default)]
-pub(crate) struct Registry(Mutex<HashMap<u64, Entry>>);
+pub(crate) struct Registry {
+    /// Its live regions, by id.
+    regions: Mutex<HashMap<u64, Entry>>,
+    workers: WorkerList,
+    attached: Attached,
+}
 
 struct Entry {
     window: Window,
@@ -100,7 +112,7 @@ struct Entry {
 
 impl Registry {
     pub fn view(&self, id: u64) -> Option<Arc<View>> {
-        let mut regions = self.0.lock();
+        let mut regions = self.regions.lock();
         let entry = regions.get_mut(&id)?;
         let view = Arc::new(Mutex::new(Some(entry.window)));
         entry.views.retain(|view| view.strong_count() > 0);
@@ -110,7 +122,7 @@ impl Registry {
 
     fn revoke(&self, id: u64, serial: u64) {
         // The table stays locked, so that a second revoker does not return before the first has finished.
-        let mut regions = self.0.lock();
+        let mut regions = self.regions.lock();
         if let hash_map::Entry::Occupied(entry) = regions.entry(id)
             && entry.get().serial == serial
         {
@@ -124,7 +136,7 @@ enum Backing {
     /// The bytes lie somewhere in the vector.
     Heap(Vec<u8>),
     /// Peers can map it, through the transport with this wire id.
-    Shared(u8, Box<dyn Mapping>),
+    Shared(u8, Arc<dyn Mapping>),
 }
 
 /// Memory that peers with its [key](Self::pack_key) can reach through any worker of its context.
@@ -143,11 +155,12 @@ pub struct Memory {
 
 impl Context {
     /// Allocates `len` bytes of zeros, aligned to a cache line. Peers on this host map them, so their accesses
-    /// are loads and stores that need no progress here. Each allocation holds a descriptor.
+    /// are loads and stores that need no progress here. Each allocation holds a descriptor and a mapping, and
+    /// fails with `Limit` when the process is short of either.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
         for (transport, domain) in self.memory_domains() {
             if let Some(mapping) = domain.allocate(len, access)? {
-                return self.expose(mapping.region(), access, Backing::Shared(transport, mapping));
+                return self.expose(mapping.region(), access, Backing::Shared(transport, mapping.into()));
             }
         }
         let mut bytes = Vec::new();
@@ -214,13 +227,17 @@ impl Context {
             parts.push(Part { transport: *transport, maps: true, key: mapping.key() });
         }
         let (packed, serial) = (key::pack(id, window, &parts), SERIALS.fetch_add(1, Ordering::Relaxed));
-        match self.0.registry.0.lock().entry(id) {
+        match self.0.registry.regions.lock().entry(id) {
             hash_map::Entry::Vacant(place) => place.insert(Entry { window, views: Vec::new(), devices, serial }),
             hash_map::Entry::Occupied(_) => {
                 return Err(Error::new(ErrorKind::Argument, format!("other memory is registered as number {id}")));
             }
         };
-        Ok(Memory { context: self.clone(), id, serial, window, backing, packed })
+        let memory = Memory { context: self.clone(), id, serial, window, backing, packed };
+        if let Backing::Shared(_, mapping) = &memory.backing {
+            self.0.registry.workers.publish(id, mapping)?;
+        }
+        Ok(memory)
     }
 }
 
@@ -254,8 +271,12 @@ impl Memory {
         self.revoke();
         match &mut self.backing {
             Backing::Heap(bytes) if bytes.len() == self.window.region.len => std::mem::take(bytes),
-            // SAFETY: the memory lives as long as `self`.
-            _ => unsafe { self.window.region.bytes() }.to_vec(),
+            _ => {
+                let mut bytes = vec![0; self.size()];
+                // SAFETY: the memory lives as long as `self`. A peer that maps it may still be finishing a write.
+                unsafe { copy_shared(self.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
+                bytes
+            }
         }
     }
 
@@ -266,12 +287,12 @@ impl Memory {
         window.check(need, offset, len).map_err(|refusal| refusal.error(need, offset, len, self.size()))
     }
 
-    /// Copies the bytes from `offset` on into `out`. Bytes that a peer writes meanwhile may be old or new.
+    /// Copies the bytes from `offset` on into `out`. Bytes that a peer or a thread writes meanwhile may be old or new.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let part = self.part(Access::READ, offset, out.len())?;
-        // SAFETY: the part lies in live memory, to which no mutable reference exists.
-        unsafe { copy(part.start, out.as_mut_ptr(), part.len) };
+        // SAFETY: the part lies in live memory, of which no slice is ever lent.
+        unsafe { copy_shared(part.start, out.as_mut_ptr(), part.len) };
         fence(Ordering::Acquire);
         Ok(())
     }
@@ -282,27 +303,30 @@ impl Memory {
         let part = self.part(Access::WRITE, offset, bytes.len())?;
         fence(Ordering::Release);
         // SAFETY: the part lies in live memory, of which no slice is ever lent.
-        unsafe { copy(bytes.as_ptr(), part.start, part.len) };
+        unsafe { copy_shared(bytes.as_ptr(), part.start, part.len) };
         Ok(())
     }
 
     /// The word at `offset`. Operations on it are atomic with those of peers, over any transport.
     #[inline]
-    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicWord<u64>> {
         // SAFETY: checked to be aligned and inside memory that lives as long as `self`.
-        self.part(Access::ATOMIC, offset, 8).map(|part| unsafe { AtomicU64::from_ptr(part.start.cast()) })
+        self.part(Access::ATOMIC, offset, 8).map(|part| unsafe { AtomicWord::at(part.start) })
     }
 
     /// As [`atomic_u64`](Self::atomic_u64).
     #[inline]
-    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicWord<u32>> {
         // SAFETY: checked to be aligned and inside memory that lives as long as `self`.
-        self.part(Access::ATOMIC, offset, 4).map(|part| unsafe { AtomicU32::from_ptr(part.start.cast()) })
+        self.part(Access::ATOMIC, offset, 4).map(|part| unsafe { AtomicWord::at(part.start) })
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        if let Backing::Shared(..) = self.backing {
+            self.context.0.registry.workers.withdraw(self.id);
+        }
         // A forked child shares the generation word with its parent, whose key must stay good.
         if self.context.0.process == std::process::id() {
             self.revoke()

@@ -8,6 +8,7 @@ mod raw;
 mod scope;
 mod service;
 mod shared;
+mod spin;
 mod wait;
 
 use std::time::Instant;
@@ -20,6 +21,7 @@ pub use wait::Waker;
 use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};
 
 use crate::engine::{Engine, Ports, State};
+use crate::memory::Listing;
 use crate::reception::Reception;
 use crate::{ActiveMessage, Claim, Context, HandlerId, Pattern, PeerEvent, PeerId, Status, TransportInfo};
 
@@ -63,6 +65,8 @@ pub struct Worker {
     tick: u64,
     idle_polls: u32,
     lingers: u8,
+    spin: spin::SpinCount,
+    _listing: Listing,
     waker: Waker,
     reception: Option<Reception>,
     /// The host's own event loop sleeps here, and whether any bed has been made of the descriptors so far.
@@ -108,6 +112,8 @@ impl Worker {
             tick: 0,
             idle_polls: 0,
             lingers: 0,
+            spin: spin::SpinCount::new(),
+            _listing: Listing::new(context, secret.id()),
             waker: Waker::new()?,
             reception: None,
             bed: None,

@@ -19,10 +19,29 @@ use crate::{Atomic, Buffer, PeerId, Posted, Remote, Request, Source, Status, Tar
 ///
 /// **Order.** Each is ordered after all that had finished when it was posted, and after nothing else; see
 /// [`Endpoint::fence`](crate::Endpoint::fence). One that is refused changes nothing.
+///
+/// **Progress.** Calls that finish at once, flushes and fences make progress now and then, and so may run handlers.
+/// A loop of them therefore serves this worker's peers, and learns of a peer's death.
 impl Worker {
+    /// Starts a one-sided operation of any form.
+    #[inline(always)]
+    pub(super) fn access(
+        &mut self,
+        place: (PeerId, Remote<'_>),
+        verb: Verb,
+        data: Data,
+        poster: (Owner, u64),
+    ) -> Result<Begun<Status>> {
+        let begun = self.engine.access(&mut self.ports, place, verb, data, poster)?;
+        if let Begun::Done(_) = begun {
+            self.count_spin();
+        }
+        Ok(begun)
+    }
+
     #[inline(always)]
     fn access_now(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Status> {
-        match self.engine.access(&mut self.ports, place, verb, data, (Owner::Caller, 0))? {
+        match self.access(place, verb, data, (Owner::Caller, 0))? {
             Begun::Done(status) => Ok(status),
             Begun::Pending(id) => self.finish(id.index),
         }
@@ -80,9 +99,7 @@ impl Worker {
     /// also reports its failure, if this call does not.
     #[inline]
     pub fn atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<()> {
-        self.engine
-            .access(&mut self.ports, (peer, word), Verb::Atomic(atomic.0), Data::default(), (Owner::Nobody, 0))
-            .map(drop)
+        self.access((peer, word), Verb::Atomic(atomic.0), Data::default(), (Owner::Nobody, 0)).map(drop)
     }
 
     /// Starts a put. Exactly one completion follows, with the buffer and with any error.
@@ -112,8 +129,7 @@ impl Worker {
             (Some(buffer), _) => buffer.as_target_of_its_length(),
             (None, _) => Ok(Data::default()),
         };
-        let (status, error) = match data.and_then(|data| self.engine.access(&mut self.ports, place, verb, data, poster))
-        {
+        let (status, error) = match data.and_then(|data| self.access(place, verb, data, poster)) {
             Ok(Begun::Pending(id)) => {
                 self.engine.ops[id.index].buffer = buffer;
                 return id;
@@ -136,9 +152,7 @@ impl Worker {
         data: impl Into<Source<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
-        self.engine
-            .access(&mut self.ports, (peer, to), Verb::Put, data.into().0, (Owner::Queue, context))
-            .map(Posted::without_value)
+        self.access((peer, to), Verb::Put, data.into().0, (Owner::Queue, context)).map(Posted::without_value)
     }
 
     /// Starts a get.
@@ -153,9 +167,7 @@ impl Worker {
         data: impl Into<Target<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
-        self.engine
-            .access(&mut self.ports, (peer, from), Verb::Get, data.into().0, (Owner::Queue, context))
-            .map(Posted::without_value)
+        self.access((peer, from), Verb::Get, data.into().0, (Owner::Queue, context)).map(Posted::without_value)
     }
 
     /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first
@@ -168,12 +180,19 @@ impl Worker {
 
     /// Orders every one-sided operation so far before all later operations. It waits for any that is unfinished.
     pub fn fence(&mut self) {
-        (0..self.engine.peers.len() as u32).for_each(|peer| self.fence_peer(peer));
+        (0..self.engine.peers.len() as u32).for_each(|peer| self.finish_accesses(peer));
+        fence(Ordering::SeqCst);
+        self.count_spin();
     }
 
     pub(super) fn fence_peer(&mut self, peer: u32) {
-        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.peers[peer as usize].accessing == 0);
+        self.finish_accesses(peer);
         fence(Ordering::SeqCst);
+        self.count_spin();
+    }
+
+    fn finish_accesses(&mut self, peer: u32) {
+        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.peers[peer as usize].accessing == 0);
     }
 
     pub(super) fn flush_peer(&mut self, peer: u32) -> Result<()> {

@@ -152,7 +152,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 
     #[inline(always)]
     fn access(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Pending<'scope>> {
-        let progress = match self.worker.engine.access(&mut self.worker.ports, place, verb, data, POSTER)? {
+        let progress = match self.worker.access(place, verb, data, POSTER)? {
             Begun::Done(status) => Progress::Done(status),
             Begun::Pending(id) => Progress::Running(id.index),
         };
