@@ -1,9 +1,6 @@
 //! How a message is addressed, and how a receive chooses one.
 
-use crate::matching::{Filter, Key};
-
-/// The bit of a key's origin that marks the plain matching space. The others are the peer's index.
-const PLAIN: u32 = 1 << 31;
+use crate::matching::{Filter, Key, PLAIN};
 
 /// A peer of one worker. It is stable: the same address always gives the same id, before, during and
 /// after any connection, until the peer is [forgotten](crate::Endpoint::forget).

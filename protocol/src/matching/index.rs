@@ -7,8 +7,8 @@ use std::hash::BuildHasher;
 use hashbrown::HashTable;
 use hashbrown::hash_table::OccupiedEntry;
 
-use super::Key;
 use super::links::{Links, NONE};
+use super::{Key, count_step};
 
 pub struct Index {
     pub mask: Key,
@@ -17,6 +17,7 @@ pub struct Index {
 
 #[inline]
 fn hash(key: Key) -> u64 {
+    count_step();
     foldhash::fast::FixedState::default().hash_one((key.tag, key.origin))
 }
 
@@ -28,6 +29,16 @@ impl Index {
 
     pub fn is_empty(&self) -> bool {
         self.heads.is_empty()
+    }
+
+    /// How many distinct masked keys the nodes have.
+    pub fn distinct_keys(&self) -> usize {
+        self.heads.len()
+    }
+
+    /// The oldest node for each key.
+    pub fn heads(&self) -> impl Iterator<Item = u32> {
+        self.heads.iter().copied()
     }
 
     /// The oldest node for `key`, and the bucket that holds it until the table changes.
@@ -56,6 +67,14 @@ impl Index {
         let key = masked(node);
         let entry = self.heads.entry(hash(key), |&head| masked(head) == key, |&head| hash(masked(head)));
         nodes.append(entry.or_insert(NONE).get_mut(), node);
+    }
+
+    /// Adds a node behind `predecessor`, which has the same masked key, or else as the oldest for its key.
+    pub fn insert(&mut self, nodes: &mut impl Links, node: u32, predecessor: Option<u32>) {
+        let masked = |node| nodes.key(node).under(self.mask);
+        let key = masked(node);
+        let entry = self.heads.entry(hash(key), |&head| masked(head) == key, |&head| hash(masked(head)));
+        nodes.insert(entry.or_insert(NONE).get_mut(), node, predecessor);
     }
 
     #[inline(always)]

@@ -24,6 +24,11 @@ impl<T: Copy> Line<T> {
         self.items.get(self.first)
     }
 
+    /// How many items the allocation holds.
+    pub fn capacity(&self) -> usize {
+        self.items.capacity()
+    }
+
     pub fn as_slice(&self) -> &[T] {
         &self.items[self.first..]
     }

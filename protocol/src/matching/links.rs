@@ -1,6 +1,6 @@
-//! Circular doubly linked lists whose links lie inside the nodes, beside their keys.
+//! Circular doubly linked lists of numbered nodes.
 
-use super::Key;
+use super::{Key, count_step};
 
 /// The head of an empty list.
 pub const NONE: u32 = u32::MAX;
@@ -9,6 +9,33 @@ pub const NONE: u32 = u32::MAX;
 pub struct Link {
     pub next: u32,
     previous: u32,
+}
+
+/// The nodes of the list that starts at `head`, in order. `next` reads a node's link.
+pub fn walk(head: u32, next: impl Fn(u32) -> u32) -> impl Iterator<Item = u32> {
+    let first = Some(head).filter(|&head| head != NONE);
+    std::iter::successors(first, move |&node| Some(next(node)).filter(|&next| next != head)).inspect(|_| count_step())
+}
+
+/// Links that are kept apart from their nodes, for a table that few queues need.
+pub struct Apart<'a, K> {
+    /// Gives a node's key.
+    pub key: K,
+    /// By node number. It grows as needed.
+    pub links: &'a mut Vec<Link>,
+}
+
+impl<K: Fn(u32) -> Key> Links for Apart<'_, K> {
+    fn key(&self, node: u32) -> Key {
+        (self.key)(node)
+    }
+
+    fn link(&mut self, node: u32) -> &mut Link {
+        if node as usize >= self.links.len() {
+            self.links.resize(node as usize + 1, Link::default());
+        }
+        &mut self.links[node as usize]
+    }
 }
 
 /// Numbered nodes, seen through one of their links.
@@ -26,6 +53,20 @@ pub trait Links {
             let last = std::mem::replace(&mut self.link(*head).previous, node);
             self.link(last).next = node;
             *self.link(node) = Link { next: *head, previous: last };
+        }
+    }
+
+    /// Puts `node` behind `predecessor` in the list that starts at `head`, or first if there is no predecessor.
+    fn insert(&mut self, head: &mut u32, node: u32, predecessor: Option<u32>) {
+        match predecessor {
+            Some(predecessor) => {
+                let mut successor = self.link(predecessor).next;
+                self.append(&mut successor, node);
+            }
+            None => {
+                self.append(head, node);
+                *head = node;
+            }
         }
     }
 

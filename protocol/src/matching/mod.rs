@@ -16,8 +16,21 @@ pub use unexpected::UnexpectedQueue;
 /// A search that passes this many entries switches to tables.
 const LONG_WALK: usize = 16;
 
+/// After a burst, a queue keeps room for this many entries.
+const KEPT_ROOM: usize = 1 << 14;
+
+/// The bit of a key's origin that marks the plain matching space. The others are the peer's index.
+pub const PLAIN: u32 = 1 << 31;
+
+/// Counts one visit to an entry or a table, for the tests of cost.
+#[inline(always)]
+fn count_step() {
+    #[cfg(test)]
+    costs::STEPS.set(costs::STEPS.get() + 1);
+}
+
 /// What a message is matched by; also a mask over that.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     /// The caller's tag.
     pub tag: u64,
@@ -26,6 +39,9 @@ pub struct Key {
 }
 
 impl Key {
+    /// The mask under which all keys are equal.
+    const NO_BITS: Key = Key { tag: 0, origin: 0 };
+
     #[inline]
     fn under(self, mask: Key) -> Key {
         Key { tag: self.tag & mask.tag, origin: self.origin & mask.origin }
@@ -48,9 +64,17 @@ impl Filter {
 
     #[inline]
     fn fits(&self, key: Key) -> bool {
+        count_step();
         key.under(self.mask) == self.key
+    }
+
+    /// The peer that the filter names, unless it takes any source.
+    fn source(&self) -> Option<u32> {
+        if self.mask.origin | PLAIN == u32::MAX { Some(self.key.origin & !PLAIN) } else { None }
     }
 }
 
+#[cfg(test)]
+mod costs;
 #[cfg(test)]
 mod tests;

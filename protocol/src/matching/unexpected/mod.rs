@@ -1,22 +1,26 @@
 //! Messages that wait for a receive. They are either all in the list, or each in every table.
 
+mod extra;
+mod returned;
+
 use slab::Slab;
 use weftline_core::memory::prefetch_for_write;
 
+use self::extra::ExtraTables;
+use self::returned::Returned;
 use super::index::Index;
-use super::links::{Link, Links, NONE};
-use super::{Filter, Key, LONG_WALK};
+use super::links::{Link, Links, NONE, walk};
+use super::{Filter, KEPT_ROOM, Key, LONG_WALK};
 
-/// MPI uses four masks. Each table costs time on every arrival.
+/// The first masks get a table at once, with its links inside the nodes. MPI uses four masks.
 const MAX_TABLES: usize = 5;
 /// Table `n` uses link `n`, and the list, while there is no table, this one.
 const LIST: usize = 0;
-/// An emptied queue keeps room for this many.
-const KEPT_ROOM: usize = 1 << 14;
 
 /// In a deep queue each page that a match touches costs a miss, so a message lies with its key and links.
 struct Node<T> {
     key: Key,
+    /// The lowest is the oldest. It is negative for a message that was put back.
     order: i64,
     links: [Link; MAX_TABLES],
     message: T,
@@ -36,11 +40,6 @@ impl<T> Links for Through<'_, T> {
     }
 }
 
-struct Table {
-    index: Index,
-    last_used: u64,
-}
-
 /// Where a search found a message. It holds until the queue is next used.
 pub struct Place {
     node: u32,
@@ -52,14 +51,24 @@ pub struct Place {
 pub struct UnexpectedQueue<T> {
     nodes: Slab<Node<T>>,
     list: u32,
-    tables: Vec<Table>,
-    searches: u64,
+    /// None is dropped until the queue empties or is trimmed.
+    tables: Vec<Index>,
+    /// For further masks. It is empty unless there are `MAX_TABLES` tables.
+    extra: ExtraTables,
+    returned: Returned,
     arrivals: i64,
 }
 
 impl<T> Default for UnexpectedQueue<T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), list: NONE, tables: Vec::new(), searches: 0, arrivals: 0 }
+        Self {
+            nodes: Slab::new(),
+            list: NONE,
+            tables: Vec::new(),
+            extra: ExtraTables::default(),
+            returned: Returned::default(),
+            arrivals: 0,
+        }
     }
 }
 
@@ -83,32 +92,70 @@ impl<T> UnexpectedQueue<T> {
         &mut self.nodes[node as usize].message
     }
 
+    #[inline(never)]
     fn add_to_tables(&mut self, node: u32) {
         for (link, table) in self.tables.iter_mut().enumerate() {
-            table.index.push(&mut Through(&mut self.nodes, link), node);
+            table.push(&mut Through(&mut self.nodes, link), node);
+        }
+        if !self.extra.is_empty() {
+            self.extra.push(&self.nodes, node);
         }
     }
 
     /// Puts back a message that was taken. It goes ahead of all that never were, and among those that were
     /// put back, to its `place`, which counts up from 0.
     pub fn put_back(&mut self, key: Key, message: T, place: u64) {
-        self.nodes.insert(Node {
-            key,
-            order: i64::MIN.saturating_add_unsigned(place),
-            links: Default::default(),
-            message,
-        });
-        self.tables.clear();
-        self.list = NONE;
-        for node in self.in_order() {
-            Through(&mut self.nodes, LIST).append(&mut self.list, node);
+        let order = i64::MIN.saturating_add_unsigned(place).min(-1);
+        let node = self.nodes.insert(Node { key, order, links: Default::default(), message }) as u32;
+        let masks: Vec<Key> = self.tables.iter().map(|table| table.mask).chain(self.extra.masks()).collect();
+        self.returned.record(&self.nodes, node, &masks);
+        if self.tables.is_empty() {
+            let predecessor = self.returned.predecessor(&self.nodes, node, Key::NO_BITS);
+            Through(&mut self.nodes, LIST).insert(&mut self.list, node, predecessor);
         }
+        for (link, table) in self.tables.iter_mut().enumerate() {
+            let predecessor = self.returned.predecessor(&self.nodes, node, table.mask);
+            table.insert(&mut Through(&mut self.nodes, link), node, predecessor);
+        }
+        self.extra.insert(&self.nodes, node, |mask| self.returned.predecessor(&self.nodes, node, mask));
     }
 
+    /// All nodes, oldest first. It follows links, since the slab may be mostly vacant after a burst.
     fn in_order(&self) -> Vec<u32> {
-        let mut nodes: Vec<(i64, u32)> = self.nodes.iter().map(|(at, node)| (node.order, at as u32)).collect();
+        let next = |node: u32| self.nodes[node as usize].links[0].next;
+        let Some(table) = self.tables.first() else { return walk(self.list, next).collect() };
+        let nodes = table.heads().flat_map(|head| walk(head, next));
+        let mut nodes: Vec<(i64, u32)> = nodes.map(|node| (self.nodes[node as usize].order, node)).collect();
         nodes.sort_unstable();
         nodes.into_iter().map(|(_, node)| node).collect()
+    }
+
+    /// Frees the room of a burst of which few messages are left. Call it now and then.
+    pub fn trim(&mut self) {
+        if self.nodes.capacity() <= KEPT_ROOM.max(8 * self.nodes.len()) {
+            return;
+        }
+        let mut trimmed = Self::default();
+        for node in self.in_order() {
+            let Node { key, order, message, .. } = self.nodes.remove(node as usize);
+            if order < 0 {
+                trimmed.put_back(key, message, order.abs_diff(i64::MIN));
+            } else {
+                trimmed.push(key, message);
+            }
+        }
+        *self = trimmed;
+    }
+
+    /// How many messages the queue has room for.
+    #[cfg(test)]
+    pub(super) fn room(&self) -> usize {
+        self.nodes.capacity()
+    }
+
+    #[cfg(test)]
+    pub(super) fn table_count(&self) -> usize {
+        self.tables.len() + self.extra.masks().count()
     }
 
     /// The oldest message that `filter` takes.
@@ -134,7 +181,7 @@ impl<T> UnexpectedQueue<T> {
     pub fn remove(&mut self, Place { node, bucket }: Place) -> T {
         match &mut self.tables[..] {
             [] => Through(&mut self.nodes, LIST).unlink(&mut self.list, node),
-            [only] => only.index.remove_oldest(&mut Through(&mut self.nodes, 0), bucket),
+            [only] => only.remove_oldest(&mut Through(&mut self.nodes, 0), bucket),
             _ => self.remove_from_tables(node),
         }
         let message = self.nodes.remove(node as usize).message;
@@ -144,12 +191,16 @@ impl<T> UnexpectedQueue<T> {
         message
     }
 
+    #[inline(never)]
     fn remove_from_tables(&mut self, node: u32) {
         let key = self.nodes[node as usize].key;
         // Looking into all the tables first lets them wait for memory together.
-        self.tables.iter().for_each(|table| _ = std::hint::black_box(table.index.guess(key)));
+        self.tables.iter().for_each(|table| _ = std::hint::black_box(table.guess(key)));
         for (link, table) in self.tables.iter_mut().enumerate() {
-            table.index.remove(&mut Through(&mut self.nodes, link), node);
+            table.remove(&mut Through(&mut self.nodes, link), node);
+        }
+        if !self.extra.is_empty() {
+            self.extra.remove(&self.nodes, node);
         }
     }
 
@@ -169,9 +220,14 @@ impl<T> UnexpectedQueue<T> {
     /// Finds the oldest message that `filter` takes.
     #[inline(always)]
     pub fn find(&mut self, filter: &Filter) -> Option<Place> {
-        let at = match self.tables.iter().position(|table| table.index.mask == filter.mask) {
+        let at = match self.tables.iter().position(|table| table.mask == filter.mask) {
             Some(at) => at,
-            None if !self.tables.is_empty() => self.build_table(filter.mask),
+            None if !self.tables.is_empty() => {
+                if self.tables.len() == MAX_TABLES {
+                    return self.find_in_extra(filter.key, filter.mask).map(|node| Place { node, bucket: 0 });
+                }
+                self.build_table(filter.mask)
+            }
             None => {
                 let mut node = self.list;
                 for _ in 0..LONG_WALK {
@@ -184,28 +240,34 @@ impl<T> UnexpectedQueue<T> {
                 self.build_table(filter.mask)
             }
         };
-        self.searches += 1;
-        self.tables[at].last_used = self.searches;
         if self.tables.len() > 1 || self.nodes.len() > KEPT_ROOM {
             self.prefetch(at, filter.key);
         }
-        let (node, bucket) = self.tables[at].index.locate(&Through(&mut self.nodes, at), filter.key)?;
+        let (node, bucket) = self.tables[at].locate(&Through(&mut self.nodes, at), filter.key)?;
         Some(Place { node, bucket })
+    }
+
+    /// It takes the filter in two parts, which travel in registers.
+    #[inline(never)]
+    fn find_in_extra(&mut self, key: Key, mask: Key) -> Option<u32> {
+        if self.extra.is_empty() {
+            self.extra = ExtraTables::new(&self.nodes, &self.in_order());
+        }
+        self.extra.find(&self.nodes, &Filter { key, mask })
     }
 
     /// A node spans several cache lines, which are best fetched together.
     fn prefetch(&self, table: usize, key: Key) {
-        if let Some(node) = self.tables[table].index.guess(key).and_then(|node| self.nodes.get(node as usize)) {
+        if let Some(node) = self.tables[table].guess(key).and_then(|node| self.nodes.get(node as usize)) {
             let start = std::ptr::from_ref(node).cast::<u8>();
             (0..size_of::<Node<T>>() + 63).step_by(64).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
         }
     }
 
-    /// Makes a table for `mask`, in place of the one that has gone unused for longest if need be.
+    /// Makes a table for `mask`, and returns its position.
     #[inline(never)]
     fn build_table(&mut self, mask: Key) -> usize {
-        let stalest = (0..self.tables.len()).min_by_key(|&at| self.tables[at].last_used);
-        let at = stalest.filter(|_| self.tables.len() == MAX_TABLES).unwrap_or(self.tables.len());
+        let at = self.tables.len();
         // Growing a table visits each node again.
         let mut index = Index::new(mask, self.nodes.len());
         if self.tables.is_empty() {
@@ -218,7 +280,7 @@ impl<T> UnexpectedQueue<T> {
         } else {
             self.in_order().into_iter().for_each(|node| index.push(&mut Through(&mut self.nodes, at), node));
         }
-        self.tables.splice(at..self.tables.len().min(at + 1), [Table { index, last_used: 0 }]);
+        self.tables.push(index);
         at
     }
 }
