@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use slab::Slab;
 use weftline_core::fork::Private;
 use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Stage};
@@ -62,6 +62,14 @@ fn cannot_call(address: SocketAddr, kind: ErrorKind, why: impl std::fmt::Display
     Error::new(kind, format!("cannot call the server at {address}: {why}"))
 }
 
+/// A caller waits for a busy server without a limit, so the kernel must notice if the server's host dies.
+fn keep_alive(socket: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_tcp_keepidle(socket, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepcnt(socket, 4)?;
+    sockopt::set_socket_keepalive(socket, true)
+}
+
 impl Call {
     pub(crate) fn start(address: SocketAddr, key: &[u8]) -> Result<Self> {
         let handshake = Handshake::call(&make_believe(key)?)?;
@@ -70,6 +78,7 @@ impl Call {
         let socket =
             Private::open(|| rustix::net::socket_with(family, SocketType::STREAM, flags, None).map(TcpStream::from))
                 .map_err(|cause| Error::system("open a socket", cause))?;
+        keep_alive(&socket).map_err(|cause| Error::system("set a socket's options", cause))?;
         match rustix::net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => {}
             Err(cause) => return Err(cannot_call(address, ErrorKind::Unreachable, cause)),
@@ -94,6 +103,7 @@ impl Call {
         }
         self.trade.advance(own).map_err(|error| match error.kind() {
             ErrorKind::System => cannot_call(self.address, ErrorKind::Unreachable, error),
+            ErrorKind::Limit => cannot_call(self.address, ErrorKind::Refused, error),
             _ => cannot_call(self.address, ErrorKind::Unreachable, "it has another key, or is no weftline server"),
         })
     }

@@ -1,6 +1,7 @@
 //! Counters of finished operations.
 
 use std::ffi::c_int;
+use std::time::Instant;
 
 use crate::abi::{self, CntrAttr, Cookie, Fid, Table, table};
 use crate::domain::{self, Domain, Place};
@@ -95,11 +96,17 @@ extern "C" fn wait(counter: &Object<Counter>, threshold: u64, timeout: c_int) ->
     status(|| {
         let Place { domain, index } = &counter.place;
         let errors = domain.enter(|state| Ok(state.bound.counters[*index].errors))?;
-        let reached = domain.wait(domain::timeout(timeout), |state| match state.bound.counters[*index] {
-            tally if tally.successes >= threshold => Ok(Some(())),
-            tally if tally.errors != errors => Err(Fault(abi::EAVAIL)),
-            _ => Ok(None),
-        });
-        reached?.ok_or(Fault(libc::ETIMEDOUT))
+        let start = Instant::now();
+        loop {
+            let left = domain::timeout(timeout).map(|timeout| timeout.saturating_sub(start.elapsed()));
+            let reached = domain.wait(left, |state| match state.bound.counters[*index] {
+                tally if tally.successes >= threshold => Ok(Some(())),
+                tally if tally.errors != errors => Err(Fault(abi::EAVAIL)),
+                _ => Ok(None),
+            });
+            if reached != Err(domain::INTERRUPTED) {
+                return reached?.ok_or(Fault(libc::ETIMEDOUT));
+            }
+        }
     })
 }

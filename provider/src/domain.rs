@@ -4,7 +4,8 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::Arc;
+use std::io::ErrorKind;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,7 +16,7 @@ use crate::abi::{self, Cookie, Fid, Info, Table, absent, table};
 use crate::counter::{self, Tally};
 use crate::endpoint::{self, Endpoint};
 use crate::fabric::Fabric;
-use crate::fault::{Fault, Result, refuse, status};
+use crate::fault::{Fault, Result, check_flags, refuse, status};
 use crate::name::Format;
 use crate::object::{Class, Foreign, Object, cannot_bind, class};
 use crate::queue::{self, Entries};
@@ -26,6 +27,8 @@ use crate::{events, memory};
 const SPIN: Duration = Duration::from_micros(200);
 /// The longest sleep, after which a blocking call sees what other threads have done.
 const NAP: Duration = Duration::from_millis(1);
+
+pub const INTERRUPTED: Fault = Fault(libc::EINTR);
 
 /// What endpoints are bound to.
 #[derive(Default)]
@@ -87,6 +90,7 @@ impl Shared {
     }
 
     /// Makes progress until `look` finds something, or gives `None` after `timeout`. Other threads get in between.
+    /// A signal that interrupts its sleep ends it with [`INTERRUPTED`].
     pub fn wait<T>(
         &self,
         timeout: Option<Duration>,
@@ -112,7 +116,11 @@ impl Shared {
                 std::thread::yield_now();
             } else {
                 // SAFETY: the set has that many entries. One that was closed meanwhile only ends the sleep early.
-                unsafe { libc::poll(set.as_mut_ptr(), set.len() as libc::nfds_t, NAP.as_millis() as c_int) };
+                let ready =
+                    unsafe { libc::poll(set.as_mut_ptr(), set.len() as libc::nfds_t, NAP.as_millis() as c_int) };
+                if ready < 0 && std::io::Error::last_os_error().kind() == ErrorKind::Interrupted {
+                    return Err(INTERRUPTED);
+                }
             }
         }
     }
@@ -151,6 +159,7 @@ pub struct Domain {
     calls: &'static Table<10>,
     memory_calls: &'static Table<3>,
     pub shared: Arc<Shared>,
+    events: OnceLock<Arc<events::Events>>,
 }
 
 static CALLS: Table<10> = table![
@@ -184,8 +193,9 @@ impl Class for Domain {
 
     /// Nothing of a domain's is asynchronous, so its event queue stays empty.
     fn bind(&self, other: Foreign<'_>, flags: u64) -> Result {
-        other.get::<events::EventQueue>().ok_or_else(|| cannot_bind("a domain"))?;
-        if flags == 0 { Ok(()) } else { Err(Fault(abi::EBADFLAGS)) }
+        check_flags("fi_domain_bind", flags, 0)?;
+        let queue = other.get::<events::EventQueue>().ok_or_else(|| cannot_bind("a domain"))?;
+        self.events.set(queue.events.clone()).map_err(|_| refuse(libc::EINVAL, "the domain has an event queue"))
     }
 
     fn extension(&self, name: &CStr) -> Option<*const c_void> {
@@ -205,7 +215,8 @@ pub unsafe extern "C" fn open(fabric: &Object<Fabric>, info: &Info, out: *mut *m
             format,
             api: fabric.api,
         });
+        let domain = Domain { calls: &CALLS, memory_calls: &memory::CALLS, shared, events: OnceLock::new() };
         // SAFETY: the caller has room for a pointer.
-        unsafe { Object::publish(Domain { calls: &CALLS, memory_calls: &memory::CALLS, shared }, context, out) }
+        unsafe { Object::publish(domain, context, out) }
     })
 }

@@ -41,6 +41,7 @@ impl From<&Error> for Fault {
             ErrorKind::Key | ErrorKind::Revoked => libc::EKEYREJECTED,
             ErrorKind::OutOfBounds | ErrorKind::NotPermitted => libc::EACCES,
             ErrorKind::Limit => libc::ENOSPC,
+            ErrorKind::Refused => libc::ECONNREFUSED,
             ErrorKind::Unreachable => libc::EHOSTUNREACH,
             ErrorKind::Closed => libc::ENOTCONN,
             ErrorKind::PeerFailed => libc::ECONNRESET,

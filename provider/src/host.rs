@@ -21,7 +21,7 @@ pub const INJECT_SIZE: Parameter =
     Parameter(c"inject_size", c"The inject size to advertise, up to 448, unless the caller asks for more.");
 pub const KEY: Parameter = Parameter(
     c"key",
-    c"A secret that endpoints named by socket addresses must share. Unset, whoever reaches such an endpoint may connect.",
+    c"A secret that endpoints named by socket addresses must share, in place of the user's key file.",
 );
 
 struct Host {

@@ -14,10 +14,12 @@ pub const MAX_PIECES: usize = 16;
 pub const MAX_INJECT: usize = Worker::TRY_SEND_LIMIT;
 pub const TX_FLAGS: u64 =
     COMPLETION | INJECT | INJECT_COMPLETE | TRANSMIT_COMPLETE | DELIVERY_COMPLETE | MATCH_COMPLETE;
-pub const RX_FLAGS: u64 = COMPLETION | MULTI_RECV;
+/// The levels of completion that a receive may ask for. Each has the highest.
+pub const RX_LEVELS: u64 = TRANSMIT_COMPLETE | DELIVERY_COMPLETE;
+pub const RX_FLAGS: u64 = COMPLETION | MULTI_RECV | RX_LEVELS;
 
-/// MPI layers inject whatever fits, and an inject cannot wait to share a packet. Sends cost no more in shared memory.
-const DEFAULT_INJECT: usize = 0;
+const MAX_MESSAGE: usize = isize::MAX as usize;
+const PROTOCOL_VERSION: u32 = 1;
 const MESSAGES: u64 = MSG | TAGGED;
 const ONE_SIDED: u64 = RMA | ATOMIC;
 const ACCESSES: u64 = READ | WRITE | REMOTE_READ | REMOTE_WRITE;
@@ -28,7 +30,7 @@ const CAPS: u64 = TX_CAPS | RX_CAPS | REACH | REMOTE_CQ_DATA;
 const ORDER: u64 = ORDER_SAS | ORDER_ATOMIC_RAR | ORDER_ATOMIC_RAW | ORDER_ATOMIC_WAR | ORDER_ATOMIC_WAW;
 /// Sixty-four fields of one bit each.
 const TAG_FORMAT: u64 = 0xAAAA_AAAA_AAAA_AAAA;
-/// Objects are limited by memory and descriptors alone. This is the figure that is reported.
+/// Objects are limited by memory and descriptors alone. This is reported, unless the hints ask for more.
 const MANY: usize = 1 << 16;
 
 pub unsafe extern "C" fn getinfo(
@@ -49,7 +51,7 @@ pub unsafe extern "C" fn getinfo(
         }
         // SAFETY: the caller passes C strings or null, and hints whose addresses have their stated lengths.
         let (format, [source, destination]) = unsafe { addresses(node, service, flags, hints) }?;
-        let (inject_size, info) = (inject_size()?, host::new_info().ok_or(Fault(libc::ENOMEM))?);
+        let (inject_size, info) = (inject_size(hints)?, host::new_info().ok_or(Fault(libc::ENOMEM))?);
         info.addr_format = format.to_abi();
         (info.src_addr, info.src_addrlen) = allocated(source);
         (info.dest_addr, info.dest_addrlen) = allocated(destination);
@@ -60,8 +62,13 @@ pub unsafe extern "C" fn getinfo(
     })
 }
 
-fn inject_size() -> Result<usize> {
-    let Some(text) = host::parameter(host::INJECT_SIZE) else { return Ok(DEFAULT_INJECT) };
+/// MPI layers inject whatever fits, and an inject cannot wait to share a packet, so by default nothing fits. But where
+/// each send is to wait for the peer's acknowledgement, an inject saves that round trip.
+fn inject_size(hints: Option<&Info>) -> Result<usize> {
+    let Some(text) = host::parameter(host::INJECT_SIZE) else {
+        let flags = hints.and_then(|hints| hints.tx.as_ref()).map_or(0, |tx| tx.op_flags);
+        return Ok(if flags & (TRANSMIT_COMPLETE | DELIVERY_COMPLETE) != 0 { MAX_INJECT } else { 0 });
+    };
     let text = String::from_utf8_lossy(&text);
     let wrong = || refuse(libc::EINVAL, format_args!("FI_WEFTLINE_INJECT_SIZE={text:?}: expected 0 to {MAX_INJECT}"));
     text.trim().parse().ok().filter(|&size| size <= MAX_INJECT).ok_or_else(wrong)
@@ -71,13 +78,15 @@ fn inject_size() -> Result<usize> {
 pub fn unmet(hints: &Info) -> Option<&'static str> {
     // SAFETY: a name is null or a C string.
     let other = |name: *mut c_char| !name.is_null() && unsafe { CStr::from_ptr(name) } != host::NAME;
+    // Each side's capabilities are a part of the endpoint's.
+    let caps = capabilities(hints.caps) | REMOTE_CQ_DATA | MULTI_RECV | SEND | RECV | ACCESSES;
     let mut wishes = vec![
         (hints.caps & !CAPS != 0, "capabilities"),
         (Format::from_abi(hints.addr_format).is_none(), "an address format"),
     ];
     if let Some(tx) = &hints.tx {
         wishes.extend([
-            (tx.caps & !CAPS != 0 || tx.op_flags & !TX_FLAGS != 0, "transmit capabilities or flags"),
+            (tx.caps & !caps != 0 || tx.op_flags & !TX_FLAGS != 0, "transmit capabilities or flags"),
             (tx.msg_order & !ORDER != 0 || tx.comp_order != 0, "a transmit order"),
             (tx.inject_size > MAX_INJECT || tx.size > MAX_UNFINISHED_SENDS, "an inject or queue size"),
             (tx.iov_limit > MAX_PIECES || tx.rma_iov_limit > 1, "a length of lists"),
@@ -85,7 +94,7 @@ pub fn unmet(hints: &Info) -> Option<&'static str> {
     }
     if let Some(rx) = &hints.rx {
         wishes.extend([
-            (rx.caps & !CAPS != 0 || rx.op_flags & !RX_FLAGS != 0, "receive capabilities or flags"),
+            (rx.caps & !caps != 0 || rx.op_flags & !RX_FLAGS != 0, "receive capabilities or flags"),
             (rx.msg_order & !ORDER != 0 || rx.comp_order != 0, "a receive order"),
             (rx.iov_limit > MAX_PIECES, "a length of lists"),
         ]);
@@ -93,6 +102,8 @@ pub fn unmet(hints: &Info) -> Option<&'static str> {
     if let Some(ep) = &hints.ep {
         wishes.extend([
             (![0, EP_RDM].contains(&ep.kind) || ep.protocol != 0, "a type of endpoint or a protocol"),
+            (ep.protocol_version > PROTOCOL_VERSION, "a version of the protocol"),
+            (ep.max_msg_size > MAX_MESSAGE, "a size of messages"),
             (ep.max_order_sizes.iter().any(|&size| size > 8), "an order of data"),
             (ep.tx_ctx_cnt > 1 || ep.rx_ctx_cnt > 1, "scalable endpoints or shared contexts"),
             (ep.auth_key_size != 0, "authorization keys"),
@@ -136,9 +147,16 @@ unsafe fn addresses(
     hints: Option<&Info>,
 ) -> Result<(Format, [Option<Name>; 2])> {
     let asked = hints.map_or(FORMAT_UNSPEC, |hints| hints.addr_format);
-    let given = hints.map_or([(std::ptr::null_mut(), 0); 2], |hints| {
+    let mut given = hints.map_or([(std::ptr::null_mut(), 0); 2], |hints| {
         [(hints.src_addr, hints.src_addrlen), (hints.dest_addr, hints.dest_addrlen)]
     });
+    // SAFETY: the caller's promise.
+    let (node, service) = unsafe { (name::text(node), name::text(service)) };
+    // The end that a node or a service names, for which the hints do not count.
+    let named = (node.is_some() || service.is_some()).then_some(usize::from(flags & SOURCE == 0));
+    if let Some(at) = named {
+        given[at].0 = std::ptr::null_mut();
+    }
     let (mut ends, mut own_destination) = ([None::<SocketAddr>; 2], None);
     for (at, (bytes, len)) in given.into_iter().enumerate().filter(|(_, given)| !given.0.is_null()) {
         // SAFETY: the address has `len` bytes.
@@ -151,10 +169,8 @@ unsafe fn addresses(
         }
     }
     let fixed = Format::from_abi(asked).filter(|_| asked > SOCKADDR);
-    if !node.is_null() || !service.is_null() {
-        let at = usize::from(flags & SOURCE == 0);
-        // SAFETY: the caller's promise.
-        ends[at] = Some(unsafe { name::resolve(node, service, fixed.or(ends[1 - at].map(Format::of)), flags) }?);
+    if let Some(at) = named {
+        ends[at] = Some(name::resolve(node, service, fixed.or(ends[1 - at].map(Format::of)), flags)?);
     }
     let format = fixed.or(ends[0].or(ends[1]).map(Format::of)).or(Format::from_abi(asked)).unwrap_or(Format::Own);
     if ends.iter().flatten().any(|&end| Format::of(end) != format) || own_destination.is_some() && format != Format::Own
@@ -184,11 +200,6 @@ fn describe(info: &mut Info, hints: Option<&Info>, api: u32, inject_size: usize)
     if let Some(tx) = &mut info.tx {
         let asked = hints.and_then(|hints| hints.tx.as_deref());
         tx.op_flags = asked.map_or(0, |asked| asked.op_flags);
-        if caps & MESSAGES != 0 && tx.op_flags & DELIVERY_COMPLETE != 0 {
-            // MPI layers ask this for their one-sided operations, which have it anyway. As a default it would
-            // make every send wait for its receive, so the answer says what sends get instead.
-            tx.op_flags = tx.op_flags & !DELIVERY_COMPLETE | TRANSMIT_COMPLETE;
-        }
         (tx.caps, tx.msg_order, tx.size) = (caps & TX_CAPS, ORDER, MAX_UNFINISHED_SENDS);
         tx.inject_size = inject_size.max(asked.map_or(0, |asked| asked.inject_size));
         (tx.iov_limit, tx.rma_iov_limit) = (MAX_PIECES, 1);
@@ -197,10 +208,11 @@ fn describe(info: &mut Info, hints: Option<&Info>, api: u32, inject_size: usize)
         let asked = hints.and_then(|hints| hints.rx.as_deref());
         (rx.caps, rx.msg_order, rx.iov_limit) = (caps & RX_CAPS, ORDER, MAX_PIECES);
         rx.op_flags = asked.map_or(0, |asked| asked.op_flags);
+        rx.total_buffered_recv = asked.map_or(0, |asked| asked.total_buffered_recv);
         rx.size = MAX_UNFINISHED_SENDS.max(asked.map_or(0, |asked| asked.size));
     }
     if let Some(ep) = &mut info.ep {
-        (ep.kind, ep.protocol_version, ep.max_msg_size) = (EP_RDM, 1, isize::MAX as usize);
+        (ep.kind, ep.protocol_version, ep.max_msg_size) = (EP_RDM, PROTOCOL_VERSION, MAX_MESSAGE);
         (ep.max_order_sizes, ep.mem_tag_format, ep.tx_ctx_cnt, ep.rx_ctx_cnt) = ([8; 3], TAG_FORMAT, 1, 1);
     }
     if let Some(domain) = &mut info.domain {
@@ -215,8 +227,15 @@ fn describe(info: &mut Info, hints: Option<&Info>, api: u32, inject_size: usize)
         domain.mr_mode =
             if api < version(1, 5) || choice(|asked| asked.mr_mode, 0) == MR_SCALABLE { MR_SCALABLE } else { 0 };
         (domain.mr_key_size, domain.cq_data_size, domain.mr_iov_limit) = (8, 8, 1);
-        (domain.cq_cnt, domain.ep_cnt, domain.cntr_cnt, domain.mr_cnt) = (MANY, MANY, MANY, MANY);
-        (domain.tx_ctx_cnt, domain.rx_ctx_cnt, domain.max_ep_tx_ctx, domain.max_ep_rx_ctx) = (MANY, MANY, 1, 1);
+        let many = |field: fn(&DomainAttr) -> usize| MANY.max(asked.map_or(0, field));
+        domain.cq_cnt = many(|asked| asked.cq_cnt);
+        domain.ep_cnt = many(|asked| asked.ep_cnt);
+        domain.cntr_cnt = many(|asked| asked.cntr_cnt);
+        domain.mr_cnt = many(|asked| asked.mr_cnt);
+        domain.tx_ctx_cnt = many(|asked| asked.tx_ctx_cnt);
+        domain.rx_ctx_cnt = many(|asked| asked.rx_ctx_cnt);
+        domain.max_err_data = asked.map_or(0, |asked| asked.max_err_data);
+        (domain.max_ep_tx_ctx, domain.max_ep_rx_ctx) = (1, 1);
     }
     if let Some(fabric) = &mut info.fabric {
         fabric.name = name();

@@ -9,8 +9,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use socket2::{SockAddr, SockAddrStorage};
 use weftline::Address;
 
-use crate::abi;
 use crate::fault::{Fault, Result, refuse};
+use crate::{abi, host};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -120,23 +120,35 @@ pub unsafe fn socket_address(bytes: *const c_void, len: usize) -> Option<SocketA
     address.filter(|&address| len >= Format::of(address).size())
 }
 
-/// Looks up a node and a service, preferring IPv4 unless `family` says which.
-///
 /// # Safety
-/// Each is null or a C string.
-pub unsafe fn resolve(
-    node: *const c_char,
-    service: *const c_char,
-    family: Option<Format>,
-    flags: u64,
-) -> Result<SocketAddr> {
+/// `text` is null, or a C string that outlives the result.
+pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
+}
+
+/// Looks up a node and a service, preferring IPv4 unless `family` says which. The node may instead be a whole address
+/// as `fi_av_straddr` prints it.
+pub fn resolve(node: Option<&CStr>, service: Option<&CStr>, family: Option<Format>, flags: u64) -> Result<SocketAddr> {
+    if let Some((scheme, address)) = node.and_then(|node| node.to_str().ok()?.split_once("://")) {
+        let known = service.is_none() && ["fi_sockaddr", "fi_sockaddr_in", "fi_sockaddr_in6"].contains(&scheme);
+        let address = address.split(['/', '?']).next().unwrap_or(address);
+        let parsed = address.parse().or_else(|_| format!("{address}:0").parse::<SocketAddr>()).ok();
+        return parsed.filter(|&parsed| known && family.is_none_or(|family| family == Format::of(parsed))).ok_or_else(
+            || {
+                let expected = "expected a socket address of the domain's family, and no service";
+                refuse(libc::ENODATA, format_args!("cannot use the node {scheme}://{address}: {expected}"))
+            },
+        );
+    }
+    let [node, service] = [node, service].map(|text| text.map_or(std::ptr::null(), CStr::as_ptr));
     // SAFETY: it holds only integers and pointers.
     let mut hints: libc::addrinfo = unsafe { std::mem::zeroed() };
     hints.ai_socktype = libc::SOCK_STREAM;
     hints.ai_flags = if flags & abi::SOURCE != 0 { libc::AI_PASSIVE } else { 0 }
         | if flags & abi::NUMERICHOST != 0 { libc::AI_NUMERICHOST } else { 0 };
     let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
-    // SAFETY: the caller's promise. The list is read before it is freed, and each error has a static text.
+    // SAFETY: each string is null or a C string. The list is read before it is freed, and each error has a static text.
     unsafe {
         let code = libc::getaddrinfo(node, service, &hints, &mut list);
         if code != 0 {
@@ -150,6 +162,38 @@ pub unsafe fn resolve(
     }
     found.retain(|&address| family.is_none_or(|family| family == Format::of(address)));
     found.into_iter().min_by_key(SocketAddr::is_ipv6).ok_or(Fault(libc::ENODATA))
+}
+
+/// Looks up the node that comes `nth` after `first`: that many addresses on, or with that added to its name's suffix.
+pub fn resolve_nth(first: Option<&CStr>, nth: usize, service: Option<&CStr>, family: Format) -> Result<SocketAddr> {
+    if nth == 0 {
+        return resolve(first, service, Some(family), 0);
+    }
+    let first = first.map(CStr::to_string_lossy).unwrap_or_default();
+    let node = nth_node(&first, nth).ok_or_else(|| {
+        refuse(libc::EINVAL, format_args!("no node comes {nth} after {first:?}, which must end in a number"))
+    })?;
+    resolve(Some(&host::c_string(node)), service, Some(family), 0)
+}
+
+fn nth_node(first: &str, nth: usize) -> Option<String> {
+    Some(match first.parse() {
+        Ok(IpAddr::V4(ip)) => Ipv4Addr::from_bits(ip.to_bits().checked_add(nth.try_into().ok()?)?).to_string(),
+        Ok(IpAddr::V6(ip)) => Ipv6Addr::from_bits(ip.to_bits().checked_add(nth as u128)?).to_string(),
+        Err(_) if first.contains("://") => return None,
+        Err(_) => {
+            let (stem, digits) = first.split_at(first.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+            format!("{stem}{:01$}", digits.parse::<usize>().ok()?.checked_add(nth)?, digits.len())
+        }
+    })
+}
+
+/// The socket address whose port comes `nth` after that of `first`.
+pub fn nth_port(mut first: SocketAddr, nth: usize) -> Result<SocketAddr> {
+    let port = u16::try_from(nth).ok().and_then(|nth| first.port().checked_add(nth));
+    first
+        .set_port(port.ok_or_else(|| refuse(libc::EINVAL, format_args!("no port comes {nth} after that of {first}")))?);
+    Ok(first)
 }
 
 pub fn wildcard(format: Format) -> SocketAddr {
@@ -175,4 +219,23 @@ pub fn reachable(mut bound: SocketAddr, towards: Option<SocketAddr>) -> SocketAd
     let loopback = if bound.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
     bound.set_ip(routed.or_else(first).unwrap_or(loopback));
     bound
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_count_on_by_address_or_by_suffix() {
+        for (first, third) in [
+            ("10.1.1.255", Some("10.1.2.1")),
+            ("fd00::ffff", Some("fd00::1:1")),
+            ("node008", Some("node010")),
+            ("r1n9", Some("r1n11")),
+            ("255.255.255.254", None),
+            ("login", None),
+        ] {
+            assert_eq!(nth_node(first, 2).as_deref(), third);
+        }
+    }
 }

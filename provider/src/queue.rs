@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use weftline::Error;
 
@@ -124,7 +124,9 @@ pub struct Queue {
     calls: &'static Table<7>,
     pub place: Place,
     entry_size: usize,
-    signalled: AtomicBool,
+    /// How many calls of `fi_cq_signal` there have been, and how many of them have ended a wait.
+    signals: AtomicU64,
+    signals_seen: AtomicU64,
 }
 
 static CALLS: Table<7> = table![read, readfrom, readerr, sread, sreadfrom, signal, strerror];
@@ -151,12 +153,13 @@ pub unsafe extern "C" fn open(
         check_flags("fi_cq_open", attr.flags, abi::AFFINITY)?;
         domain::check_wait(attr.wait_obj)?;
         let sizes = [offset_of!(Entry, flags), offset_of!(Entry, buf), offset_of!(Entry, tag), size_of::<Entry>()];
-        let format = attr.format.max(abi::CQ_FORMAT_CONTEXT);
+        attr.format = attr.format.max(abi::CQ_FORMAT_CONTEXT);
         let entry_size =
-            *sizes.get(format as usize - 1).ok_or_else(|| refuse(libc::ENOSYS, "no such format of entries"))?;
+            *sizes.get(attr.format as usize - 1).ok_or_else(|| refuse(libc::ENOSYS, "no such format of entries"))?;
         let place = domain.place(|state| state.bound.queues.insert(Entries::default()))?;
+        let queue = Queue { calls: &CALLS, place, entry_size, signals: 0.into(), signals_seen: 0.into() };
         // SAFETY: the caller has room for a pointer.
-        unsafe { Object::publish(Queue { calls: &CALLS, place, entry_size, signalled: false.into() }, context, out) }
+        unsafe { Object::publish(queue, context, out) }
     })
 }
 
@@ -196,14 +199,21 @@ unsafe extern "C" fn sread(
     timeout: c_int,
 ) -> isize {
     count(|| {
+        // A signal ends every wait that is under way, or else the next one.
+        let seen = queue.signals_seen.load(Ordering::Acquire);
+        let is_signalled = || {
+            let signals = queue.signals.load(Ordering::Acquire);
+            queue.signals_seen.fetch_max(signals, Ordering::AcqRel);
+            signals != seen
+        };
         let taken = queue.place.domain.wait(domain::timeout(timeout), |state| {
             // SAFETY: the caller has that room.
             match unsafe { state.bound.queues[queue.place.index].take(out, room, queue.entry_size) } {
-                Err(AGAIN) if !queue.signalled.swap(false, Ordering::AcqRel) => Ok(None),
+                Err(AGAIN) if !is_signalled() => Ok(None),
                 other => other.map(Some),
             }
         });
-        taken?.ok_or(AGAIN)
+        if taken == Err(domain::INTERRUPTED) { Err(AGAIN) } else { taken?.ok_or(AGAIN) }
     })
 }
 
@@ -237,7 +247,7 @@ unsafe extern "C" fn sreadfrom(
 }
 
 extern "C" fn signal(queue: &Object<Queue>) -> c_int {
-    queue.signalled.store(true, Ordering::Release);
+    queue.signals.fetch_add(1, Ordering::AcqRel);
     0
 }
 

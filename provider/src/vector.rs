@@ -1,10 +1,12 @@
 //! Address vectors. Both types are tables: an `fi_addr_t` is the lowest index that was free.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
-use crate::abi::{self, AvAttr, Cookie, Event, Fid, Table, absent, table};
+use weftline_core::WorkerId;
+
+use crate::abi::{self, AvAttr, Cookie, Event, Fid, Table, table};
 use crate::domain::{Domain, Place};
 use crate::events::{EventQueue, Events};
 use crate::fault::{Fault, Result, check_flags, count, guard, refuse, status};
@@ -16,6 +18,8 @@ use crate::object::{Class, Foreign, Object, cannot_bind, class};
 pub struct Names {
     names: Vec<Option<Name>>,
     free: BTreeSet<usize>,
+    /// The entries that hold 64-byte names.
+    by_worker: HashMap<WorkerId, u64>,
 }
 
 impl Names {
@@ -32,11 +36,29 @@ impl Names {
         self.names.len() - self.free.len()
     }
 
+    pub fn entry_of(&self, worker: WorkerId) -> Option<u64> {
+        self.by_worker.get(&worker).copied()
+    }
+
     fn insert(&mut self, name: Name) -> u64 {
         let at = self.free.pop_first().unwrap_or(self.names.len());
         self.names.resize(self.names.len().max(at + 1), None);
+        if let Name::Own(address) = &name {
+            self.by_worker.entry(address.id()).or_insert(at as u64);
+        }
         self.names[at] = Some(name);
         at as u64
+    }
+
+    fn remove(&mut self, addr: u64) -> Result {
+        if let Name::Own(address) = self.get(addr)?
+            && self.entry_of(address.id()) == Some(addr)
+        {
+            self.by_worker.remove(&address.id());
+        }
+        self.names[addr as usize] = None;
+        self.free.insert(addr as usize);
+        Ok(())
     }
 }
 
@@ -49,7 +71,7 @@ pub struct Vector {
     events: OnceLock<Arc<Events>>,
 }
 
-static CALLS: Table<6> = table![insert, insertsvc, absent, remove, lookup, straddr];
+static CALLS: Table<6> = table![insert, insertsvc, insertsym, remove, lookup, straddr];
 
 impl Class for Vector {
     class!(Vector, abi::CLASS_AV);
@@ -107,7 +129,7 @@ unsafe fn insert_all(
             context: context as Cookie,
             data: data as u64,
         };
-        events.inspect(|events| events.push(event, error));
+        events.inspect(|events| events.report_insertion(event, error));
     };
     vector.place.domain.enter(|state| {
         let mut inserted = 0;
@@ -152,13 +174,36 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     context: *mut c_int,
 ) -> c_int {
-    count(|| match vector.place.domain.format {
-        Format::Own => Err(refuse(libc::EINVAL, "a node and a service need a domain whose names are socket addresses")),
-        // SAFETY: the caller passes C strings, and the room that `insert_all` needs.
-        format => unsafe {
-            let name = name::resolve(node, service, Some(format), 0).map(Name::Socket);
-            insert_all(vector, [name].into_iter(), out, (flags, context))
-        },
+    // SAFETY: the same contract.
+    unsafe { insertsym(vector, node, 1, service, 1, out, flags, context) }
+}
+
+unsafe extern "C" fn insertsym(
+    vector: &Object<Vector>,
+    node: *const c_char,
+    nodes: usize,
+    service: *const c_char,
+    services: usize,
+    out: *mut u64,
+    flags: u64,
+    context: *mut c_int,
+) -> c_int {
+    count(|| {
+        let format = vector.place.domain.format;
+        if format == Format::Own {
+            return Err(refuse(libc::EINVAL, "a node and a service need a domain whose names are socket addresses"));
+        }
+        if nodes.saturating_mul(services) > c_int::MAX as usize {
+            return Err(refuse(libc::EINVAL, format_args!("{nodes} nodes with {services} services each are too many")));
+        }
+        // SAFETY: the caller passes C strings or null.
+        let (node, service) = unsafe { (name::text(node), name::text(service)) };
+        let names = (0..nodes).filter(|_| services > 0).flat_map(|nth| {
+            let first = name::resolve_nth(node, nth, service, format);
+            (0..services).map(move |nth| name::nth_port(first?, nth).map(Name::Socket))
+        });
+        // SAFETY: the caller passes the room that `insert_all` needs.
+        unsafe { insert_all(vector, names, out, (flags, context)) }
     }) as c_int
 }
 
@@ -169,12 +214,9 @@ unsafe extern "C" fn remove(vector: &Object<Vector>, addrs: *const u64, len: usi
         vector.place.domain.enter(|state| {
             // SAFETY: the caller passes that many.
             (0..len).map(|at| unsafe { addrs.add(at).read() }).try_for_each(|addr| {
-                let names = &mut state.bound.vectors[index];
-                names.get(addr)?;
-                names.names[addr as usize] = None;
-                names.free.insert(addr as usize);
+                state.bound.vectors[index].remove(addr)?;
                 let users = state.endpoints.iter_mut().filter(|(_, endpoint)| endpoint.uses_vector(index));
-                users.for_each(|(_, endpoint)| endpoint.forget(addr));
+                users.for_each(|(_, endpoint)| endpoint.forget(addr, &state.bound));
                 Ok(())
             })
         })

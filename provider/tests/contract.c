@@ -1,4 +1,6 @@
 // What libfabric's manual pages promise a caller, one case a promise.
+#include <signal.h>
+
 #include "fi_weftline.h"
 #include "rig.h"
 
@@ -27,6 +29,9 @@ static void only_what_is_there_is_offered(void) {
     REFUSED(tx_attr->inject_size = 449);
     REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO);
     REFUSED(domain_attr->cq_data_size = 9);
+    REFUSED(ep_attr->max_msg_size = SIZE_MAX);
+    REFUSED(ep_attr->protocol_version = 2);
+    REFUSED(caps = FI_TAGGED; hints->tx_attr->caps = FI_RMA);
     struct fi_info *hints = wishes(), *info;
     hints->caps = FI_TAGGED;
     OK(fi_getinfo(API, NULL, NULL, 0, hints, &info));
@@ -36,6 +41,76 @@ static void only_what_is_there_is_offered(void) {
     IS(info->domain_attr->mr_cnt > 0 && info->ep_attr->mem_tag_format >> 63, 1);
     OK(strcmp(info->fabric_attr->prov_name, "weftline"));
     fi_freeinfo(info), fi_freeinfo(hints);
+}
+
+static void an_answer_has_at_least_what_the_hints_ask(void) {
+    struct fi_info *hints = wishes(), *info;
+    hints->tx_attr->op_flags = hints->rx_attr->op_flags = FI_DELIVERY_COMPLETE;
+    hints->domain_attr->mr_cnt = hints->domain_attr->ep_cnt = hints->rx_attr->total_buffered_recv = 1 << 20;
+    // A node makes the hints' own destination count for nothing.
+    hints->dest_addr = strdup("?"), hints->dest_addrlen = 2;
+    OK(fi_getinfo(API, "fi_sockaddr_in://127.0.0.1:7471", NULL, 0, hints, &info));
+    IS(info->tx_attr->op_flags & info->rx_attr->op_flags, FI_DELIVERY_COMPLETE);
+    IS(info->domain_attr->mr_cnt & info->domain_attr->ep_cnt & info->rx_attr->total_buffered_recv, 1 << 20);
+    IS(ntohs(((struct sockaddr_in *)info->dest_addr)->sin_port), 7471);
+    fi_freeinfo(info), fi_freeinfo(hints);
+}
+
+static void socket_addresses_are_inserted_in_ranges_and_as_text(void) {
+    const char *wanted[] = {"127.0.0.255:5000", "127.0.0.255:5001", "127.0.1.0:5000", "127.0.1.0:5001", "127.0.0.9:9"};
+    fi_addr_t addrs[5];
+    IS(fi_av_insertsym(a.av, "127.0.0.255", 2, "5000", 2, addrs, 0, NULL), 4);
+    IS(fi_av_insertsvc(a.av, "fi_sockaddr_in://127.0.0.9:9", NULL, &addrs[4], 0, NULL), 1);
+    for (int i = 0; i < 5; i++) {
+        char name[64], text[64];
+        OK(fi_av_lookup(a.av, addrs[i], name, &(size_t){sizeof name}));
+        OK(strcmp(fi_av_straddr(a.av, name, text, &(size_t){sizeof text}) + strlen("fi_sockaddr_in://"), wanted[i]));
+    }
+    IS(fi_av_insertsym(a.av, "127.0.0.1", 1, "65535", 2, addrs, 0, NULL), 1);
+    IS(addrs[1], FI_ADDR_NOTAVAIL);
+}
+
+static void an_event_queue_carries_the_callers_events_among_its_own(void) {
+    struct fid_eq *queue;
+    struct fid_av *vector;
+    struct fi_eq_entry entry;
+    struct fi_eq_err_entry failure = {0};
+    char names[2][64] = {0}, text[100] = "an event of any length", back[100];
+    uint32_t kind;
+    OK(fi_eq_open(a.fabric, &(struct fi_eq_attr){.flags = FI_WRITE, .wait_obj = FI_WAIT_UNSPEC}, &queue, NULL));
+    OK(fi_av_open(a.domain, &(struct fi_av_attr){.flags = FI_EVENT}, &vector, NULL));
+    OK(fi_av_bind(vector, &queue->fid, 0));
+    IS(fi_eq_write(queue, FI_NOTIFY, text, sizeof text, 0), sizeof text);
+    memcpy(names[0], b.name, 64);
+    OK(fi_av_insert(vector, names, 2, NULL, 0, CONTEXT(1)));
+    IS(fi_eq_read(queue, &kind, back, sizeof back - 1, 0), -FI_ETOOSMALL);
+    IS(fi_eq_read(queue, &kind, back, sizeof back, FI_PEEK), sizeof text);
+    IS(fi_eq_sread(queue, &kind, back, sizeof back, -1, 0), sizeof text);
+    OK(kind != FI_NOTIFY || memcmp(back, text, sizeof text));
+    IS(fi_eq_read(queue, &kind, &entry, sizeof entry, 0), -FI_EAVAIL);
+    IS(fi_eq_readerr(queue, &failure, 0), sizeof failure);
+    IS(failure.data == 1 && failure.err == FI_EINVAL && failure.err_data, 1);
+    IS(fi_eq_read(queue, &kind, &entry, sizeof entry, 0), sizeof entry);
+    IS(kind == FI_AV_COMPLETE && entry.fid == &vector->fid && entry.context == CONTEXT(1) && entry.data == 1, 1);
+    IS(fi_eq_sread(queue, &kind, &entry, sizeof entry, 5, 0), -FI_EAGAIN);
+    IS(fi_close(&queue->fid), -FI_EBUSY);
+    OK(fi_close(&vector->fid) || fi_close(&queue->fid));
+}
+
+static void on_timer(int number) {}
+
+static void a_unix_signal_ends_a_wait_on_either_kind_of_queue(void) {
+    struct fid_eq *queue;
+    struct fi_cq_tagged_entry entry;
+    timer_t timer;
+    OK(fi_eq_open(a.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &queue, NULL));
+    OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_timer}, NULL));
+    OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1}, &timer));
+    OK(timer_settime(timer, 0, &(struct itimerspec){{0, 10000000}, {0, 10000000}}, NULL));
+    IS(fi_cq_sread(a.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+    IS(fi_eq_sread(queue, &(uint32_t){0}, &entry, sizeof entry, -1, 0), -FI_EAGAIN);
+    IS(fi_cntr_wait(a.sent, 1, 50), -FI_ETIMEDOUT);
+    OK(timer_delete(timer) || fi_close(&queue->fid));
 }
 
 static void names_are_looked_up_and_a_damaged_one_is_refused(void) {
@@ -141,7 +216,49 @@ static void only_chosen_successes_make_entries_and_all_are_counted(void) {
     IS(fi_sendmsg(a.ep, &message, FI_FENCE), -FI_EBADFLAGS);
 }
 
-static void a_send_that_asks_for_delivery_waits_for_its_peer(void) {
+static void a_send_that_asks_for_delivery_waits_for_its_peer_and_for_no_receive(void) {
+    enum { COUNT = 8 };
+    POST(fi_inject(a.ep, NULL, 0, B));
+    for (int i = 0; i < COUNT; i++) {
+        size_t len = (size_t)i * i * 80;
+        char *out = pattern(len, i);
+        struct fi_msg_tagged message = {&(struct iovec){out, len}, NULL, 1, B, 4, 0, CONTEXT(1)};
+        OK(fi_tsendmsg(a.ep, &message, FI_COMPLETION | (i % 2 ? FI_DELIVERY_COMPLETE : FI_TRANSMIT_COMPLETE)));
+        for (int poll = 0; poll < 1000; poll++) IS(fi_cq_read(a.cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EAGAIN);
+        EXPECT(&a, 1, 0);
+        free(memset(out, 0, len));
+    }
+    for (int i = 0; i < COUNT; i++) {
+        // Each completes once, and outlives its sender.
+        if (i == COUNT / 2) {
+            QUIET(&a);
+            IS(fi_cntr_read(a.sent), 1 + COUNT);
+            close_side(&a);
+            QUIET(&b);
+        }
+        char in[COUNT * COUNT * 80], *out = pattern(sizeof in, i);
+        OK(fi_trecv(b.ep, in, sizeof in, NULL, A, 4, 0, CONTEXT(2)));
+        IS(EXPECT(&b, 2, 0).len, i * i * 80);
+        OK(memcmp(in, out, i * i * 80));
+        free(out);
+    }
+}
+
+static void a_delivered_send_completes_though_its_receiver_makes_no_further_call(void) {
+    OK(fi_control(&a.ep->fid, FI_SETOPSFLAG, &(uint64_t){FI_TRANSMIT | FI_COMPLETION | FI_DELIVERY_COMPLETE}));
+    for (size_t len = 1; len < LARGE; len *= 11) {
+        char *out = pattern(len, len), *in = malloc(len);
+        struct fi_cq_tagged_entry entry;
+        OK(fi_trecv(b.ep, in, len, NULL, A, 0, 0, CONTEXT(2)));
+        OK(fi_tsend(a.ep, out, len, NULL, B, 0, CONTEXT(1)));
+        EXPECT(&b, 2, 0);
+        IS(fi_cq_sread(a.cq, &entry, 1, NULL, -1), 1);
+        OK(memcmp(in, out, len));
+        free(in), free(out);
+    }
+}
+
+static void a_send_that_asks_for_a_match_waits_for_its_receive(void) {
     struct fi_msg_tagged message = {NULL, NULL, 0, B, 4, 0, CONTEXT(1)};
     OK(fi_tsendmsg(a.ep, &message, FI_COMPLETION | FI_MATCH_COMPLETE));
     QUIET(&a);
@@ -224,6 +341,47 @@ static void reads_and_writes_are_checked_by_their_target(void) {
     free(window), free(in), free(out);
 }
 
+static void the_entry_of_a_write_with_data_has_its_length(void) {
+    size_t lens[] = {0, 1, LARGE, 448, 70000, 5};
+    char *window = calloc(1, LARGE), *out = pattern(LARGE, 4);
+    struct fid_mr *region;
+    OK(fi_mr_reg(b.domain, window, LARGE, FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
+    for (int i = 0; i < 6; i++) {
+        // One that fails makes no entry at the target, and changes no other's.
+        OK(fi_writedata(a.ep, out, 77, NULL, 99, B, LARGE, 0, NULL));
+        OK(lens[i] > 64 ? fi_writedata(a.ep, out, lens[i], NULL, i, B, 0, 0, NULL)
+                        : fi_inject_writedata(a.ep, out, lens[i], i, B, 0, 0));
+    }
+    for (int i = 0; i < 6; i++) {
+        struct fi_cq_err_entry entry = EXPECT(&b, 0, 0);
+        IS(entry.flags, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA);
+        IS(entry.data, i);
+        IS(entry.len, lens[i]);
+    }
+    while (fi_cntr_read(a.accessed) < 6) turn();
+    IS(fi_cntr_readerr(a.accessed), 6);
+    IS(fi_cntr_read(a.sent), 0);
+    OK(fi_close(&region->fid));
+    free(window), free(out);
+}
+
+static void a_cancel_finds_each_kind_of_receive_and_takes_one_at_a_time(void) {
+    static char room[1 << 16];
+    post_multi(room, 100, 9);
+    for (int round = 0; round < 2000; round++) {
+        OK(fi_trecv(b.ep, room, 1, NULL, A, 0, 0, CONTEXT(1)));
+        OK(fi_trecv(b.ep, room, sizeof room, NULL, ANY, 0, 0, CONTEXT(2)));
+        OK(fi_trecv(b.ep, room, 1, NULL, ANY, 1, 0, CONTEXT(2)));
+        OK(fi_recv(b.ep, room, 1, NULL, ANY, CONTEXT(3)));
+        for (const char *context = "2312"; *context; context++) {
+            OK(fi_cancel(&b.ep->fid, CONTEXT(*context - '0')));
+            EXPECT(&b, *context - '0', FI_ECANCELED);
+        }
+    }
+    OK(fi_cancel(&b.ep->fid, CONTEXT(2)));
+    QUIET(&b);
+}
+
 static void atomics_apply_in_order_and_give_the_old_value(void) {
     struct { int op; int32_t operand, old; } steps[] = {
         {FI_SUM, -7, 5},  {FI_MIN, 3, -2}, {FI_MAX, 3, -2}, {FI_BOR, 12, 3}, {FI_BAND, 6, 15},        {FI_BXOR, 3, 6},
@@ -284,44 +442,28 @@ static void threads_share_an_endpoint_and_a_signal_ends_a_wait(void) {
     IS(fi_cq_sread(b.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
 }
 
-static void socket_addresses_serve_as_names_for_peers_with_one_key(void) {
-    for (int agreed = 1; agreed >= 0; agreed--) {
-        close_side(&a), close_side(&b);
-        open_both("127.0.0.1");
-        if (!agreed) {
-            close_side(&a);
-            setenv("FI_WEFTLINE_KEY", "another", 1);
-            open_side(&a, "127.0.0.1");
-            unsetenv("FI_WEFTLINE_KEY");
-            for (int i = 0; i < 2; i++) IS(fi_av_insert(a.av, b.name, 1, NULL, 0, NULL), 1);
-        }
-        char got = 0;
-        ssize_t posted;
-        OK(fi_recv(b.ep, &got, 1, NULL, ANY, CONTEXT(1)));
-        while ((posted = fi_inject(a.ep, "s", 1, B)) == -FI_EAGAIN) turn();
-        IS(posted, agreed ? 0 : -FI_EHOSTUNREACH);
-        if (agreed) IS((EXPECT(&b, 1, 0), got), 's');
-    }
-}
-
-#define RUN(case) (puts(#case), alarm(60), open_both(NULL), case(), close_side(&a), close_side(&b))
-
-int main(void) {
-    setbuf(stdout, NULL);
+static void run_cases(void) {
     RUN(only_what_is_there_is_offered);
+    RUN(an_answer_has_at_least_what_the_hints_ask);
+    RUN_ON("127.0.0.1", socket_addresses_are_inserted_in_ranges_and_as_text);
+    RUN(an_event_queue_carries_the_callers_events_among_its_own);
+    RUN(a_unix_signal_ends_a_wait_on_either_kind_of_queue);
     RUN(names_are_looked_up_and_a_damaged_one_is_refused);
     RUN(lists_of_every_size_arrive_with_their_tag_and_data);
     RUN(a_directed_receive_takes_its_source_alone_and_plain_is_not_tagged);
     RUN(errors_keep_their_place_and_have_their_text);
     RUN(a_peek_finds_claims_and_discards);
     RUN(only_chosen_successes_make_entries_and_all_are_counted);
-    RUN(a_send_that_asks_for_delivery_waits_for_its_peer);
+    RUN(a_send_that_asks_for_delivery_waits_for_its_peer_and_for_no_receive);
+    RUN(a_delivered_send_completes_though_its_receiver_makes_no_further_call);
+    RUN(a_send_that_asks_for_a_match_waits_for_its_receive);
     RUN(multi_receive_buffers_fill_in_order_and_are_released);
     RUN(a_multi_receive_buffer_is_kept_until_its_large_message_has_landed);
     RUN(injects_beyond_the_credit_can_be_received_last_first);
     RUN(reads_and_writes_are_checked_by_their_target);
+    RUN(the_entry_of_a_write_with_data_has_its_length);
+    RUN(a_cancel_finds_each_kind_of_receive_and_takes_one_at_a_time);
     RUN(atomics_apply_in_order_and_give_the_old_value);
     RUN(a_peer_that_has_left_fails_sends_and_not_receives);
     RUN(threads_share_an_endpoint_and_a_signal_ends_a_wait);
-    RUN(socket_addresses_serve_as_names_for_peers_with_one_key);
 }

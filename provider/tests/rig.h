@@ -1,4 +1,5 @@
-// Two endpoints in one process, each with a domain of its own, and what the cases share.
+// Endpoints in one process, each with a domain of its own, and what the cases share.
+#pragma GCC diagnostic ignored "-Wunused-function"
 #include <netinet/in.h>
 #include <pthread.h>
 #include <rdma/fi_atomic.h>
@@ -22,13 +23,16 @@
         printf("line %d: %s is %lld, and not %lld\n", __LINE__, #got, got_, wanted_), _exit(1);  \
     } while (0)
 #define OK(call) IS(call, 0)
-// Repeats a call that says to try again.
-#define POST(call)                                       \
-    do {                                                 \
-        ssize_t posted_;                                 \
-        while ((posted_ = (call)) == -FI_EAGAIN) turn(); \
-        IS(posted_, 0);                                  \
-    } while (0)
+// Repeats a call that says to try again, and gives its answer.
+#define ANSWER(call)                                     \
+    ({                                                   \
+        ssize_t answer_;                                 \
+        while ((answer_ = (call)) == -FI_EAGAIN) turn(); \
+        answer_;                                         \
+    })
+#define POST(call) IS(ANSWER(call), 0)
+#define RUN_ON(node, case) run(#case, node, case)
+#define RUN(case) run(#case, NULL, case)
 
 struct side {
     struct fi_info *info;
@@ -41,8 +45,8 @@ struct side {
     char name[64];
 };
 
-// Each side knows a as 0 and b as 1.
-static struct side a, b;
+// After open_both, a and b each know a as 0 and b as 1. Some cases open c too.
+static struct side a, b, c;
 enum { A, B };
 
 static struct fi_info *wishes(void) {
@@ -53,10 +57,11 @@ static struct fi_info *wishes(void) {
     return hints;
 }
 
-static void open_side(struct side *side, const char *node) {
+// Without a node, its name is one of 64 bytes.
+static void open_side(struct side *side, const char *node, const char *port) {
     struct fi_info *hints = wishes();
     size_t len = sizeof side->name;
-    OK(fi_getinfo(API, node, NULL, node ? FI_SOURCE : 0, hints, &side->info));
+    OK(fi_getinfo(API, node, port, node ? FI_SOURCE : 0, hints, &side->info));
     fi_freeinfo(hints);
     OK(fi_fabric(side->info->fabric_attr, &side->fabric, NULL));
     OK(fi_domain(side->fabric, side->info, &side->domain, NULL));
@@ -78,7 +83,7 @@ static void open_side(struct side *side, const char *node) {
 }
 
 static void open_both(const char *node) {
-    open_side(&a, node), open_side(&b, node);
+    open_side(&a, node, NULL), open_side(&b, node, NULL);
     for (int i = 0; i < 4; i++) IS(fi_av_insert(i < 2 ? a.av : b.av, i % 2 ? b.name : a.name, 1, NULL, 0, NULL), 1);
 }
 
@@ -96,6 +101,7 @@ static void close_side(struct side *side) {
 static void turn(void) {
     if (a.ep) fi_cq_read(a.cq, NULL, 0);
     if (b.ep) fi_cq_read(b.cq, NULL, 0);
+    if (c.ep) fi_cq_read(c.cq, NULL, 0);
 }
 
 static double now(void) {
@@ -136,4 +142,25 @@ static char *pattern(size_t len, unsigned seed) {
     char *bytes = malloc(len + 1);
     for (size_t i = 0; i < len; i++) bytes[i] = rand_r(&seed);
     return bytes;
+}
+
+static const char *only_case;
+
+// A case that never ends is ended by the alarm.
+static void run(const char *name, const char *node, void (*body)(void)) {
+    if (only_case && !strstr(name, only_case)) return;
+    puts(name);
+    alarm(100);
+    open_both(node);
+    body();
+    close_side(&a), close_side(&b), close_side(&c);
+}
+
+static void run_cases(void);
+
+// An argument chooses the cases whose names have it.
+int main(int argc, char **argv) {
+    setbuf(stdout, NULL);
+    only_case = argv[1];
+    run_cases();
 }

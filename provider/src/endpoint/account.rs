@@ -1,6 +1,6 @@
 //! What an endpoint has carried, for the line that it logs when it closes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use weftline::{PeerId, Worker};
 
@@ -11,8 +11,8 @@ use crate::{abi, host};
 pub struct Account {
     /// Operations that succeeded and their bytes, by [`Kind`].
     done: [(u64, u64); 4],
-    /// Each peer's transport, while the log takes the line.
-    transports: HashMap<PeerId, &'static str>,
+    /// How many connections each transport has opened, while the log takes the line.
+    transports: BTreeMap<&'static str, u64>,
 }
 
 impl Account {
@@ -31,8 +31,8 @@ impl Account {
             && let Ok(endpoint) = worker.endpoint(peer)
         {
             let report = endpoint.report();
-            self.transports
-                .insert(peer, report.lanes.first().map_or("a connection that has ended", |lane| lane.transport));
+            let transport = report.lanes.first().map_or("a connection that has ended", |lane| lane.transport);
+            *self.transports.entry(transport).or_insert(0) += 1;
             for lane in report.lanes {
                 host::log(
                     abi::LOG_INFO,
@@ -48,9 +48,7 @@ impl std::fmt::Display for Account {
         for (name, (count, bytes)) in ["sends", "receives", "reads", "writes"].into_iter().zip(self.done) {
             write!(f, "{count} {name} ({bytes} bytes), ")?;
         }
-        let mut peers = BTreeMap::new();
-        self.transports.values().for_each(|&transport| *peers.entry(transport).or_insert(0) += 1);
-        write!(f, "{} peers", self.transports.len())?;
-        peers.into_iter().try_for_each(|(transport, count)| write!(f, ", {count} over {transport}"))
+        write!(f, "{} peers", self.transports.values().sum::<u64>())?;
+        self.transports.iter().try_for_each(|(transport, count)| write!(f, ", {count} over {transport}"))
     }
 }

@@ -6,8 +6,10 @@ use std::ffi::{c_int, c_void};
 use weftline::Worker;
 use weftline_core::settings::LINGER;
 
+use super::lookup::Lookups;
+use super::one_sided::written::Written;
 use super::peers::Peers;
-use super::{Endpoint, Kind, Side, messages, one_sided};
+use super::{Endpoint, Kind, Side, handlers, messages, one_sided};
 use crate::abi::{self, Cookie, Fid, Info, Table, absent, table};
 use crate::counter::Counter;
 use crate::domain::{Bound, Domain, Place};
@@ -19,9 +21,6 @@ use crate::object::{Class, Foreign, Object, cannot_bind, class};
 use crate::queue::Queue;
 use crate::vector::Vector;
 use crate::{host, info};
-
-/// Without `FI_WEFTLINE_KEY`, a socket address is all that a peer needs to know, as with other providers.
-const PUBLIC_KEY: &[u8] = b"libfabric";
 
 pub type Ep = Object<Handle>;
 
@@ -71,7 +70,7 @@ impl Endpoint {
 
     /// Waits for the injects that were copied, for as long as their peers keep taking some.
     fn leave(mut self, bound: &Bound) {
-        self.look_around(bound);
+        self.read_events(bound);
         let (mut left, linger) =
             (self.ops.copies(), self.worker.context().given_settings().get(&LINGER).unwrap_or_default());
         while left > 0
@@ -127,7 +126,9 @@ impl Class for Handle {
             } else if let Some(vector) = other.get::<Vector>() {
                 once(&mut endpoint.peers.vector, &vector.place)
             } else {
-                other.get::<EventQueue>().map(drop).ok_or_else(|| cannot_bind("an endpoint"))
+                let queue = other.get::<EventQueue>().ok_or_else(|| cannot_bind("an endpoint"))?;
+                endpoint.events = Some(queue.events.clone());
+                Ok(())
             }
         })
     }
@@ -185,14 +186,18 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
         let name = match domain.shared.format {
             Format::Own => Name::Own(worker.address().clone()),
             format => {
-                peers.key = host::parameter(host::KEY).unwrap_or(PUBLIC_KEY.into());
+                let lookups = peers.lookups.insert(Lookups::new(&worker)?);
                 // SAFETY: an `fi_info` is consistent.
-                unsafe { listen(&mut worker, info, format, &peers.key) }?
+                unsafe { listen(&mut worker, info, format, lookups.key()) }?
             }
         };
+        worker.set_handler(handlers::RECEIPT, |_| {});
         let side = |flags: Option<u64>| Side { flags: flags.unwrap_or(0), ..Side::default() };
         let endpoint = Endpoint {
-            written: (info.caps & abi::RMA != 0).then(|| one_sided::hear_writes(&mut worker)),
+            written: (info.caps & abi::RMA != 0).then(|| Written::listen(&mut worker)),
+            events: None,
+            receipts: 0,
+            directed_receives: 0,
             worker,
             ops: Default::default(),
             peers,

@@ -42,7 +42,7 @@ impl Endpoint {
     /// Whether a receive could gain by waiting here. Behind one that the worker has, it cannot.
     #[inline(always)]
     pub(super) fn may_defer(&self) -> bool {
-        self.ops.receiving == 0 && self.deferred.len() < MOST
+        self.ops.receiving == 0 && self.deferred.len() < MOST && !self.peers.has_socket_names()
     }
 
     /// Finishes the oldest receives, for as long as their messages are next. After a send an answer is likely,
@@ -84,7 +84,7 @@ impl Endpoint {
             };
             match posted {
                 Ok(Posted::Done(completion)) => self.report(&note, &completion, bound),
-                Ok(Posted::Pending(_)) => self.ops.receiving += 1,
+                Ok(Posted::Pending(request)) => self.ops.add_packed(note.context, request),
                 Err(error) => self.fail(Note::unpack(held.note), None, error, bound),
             }
         }

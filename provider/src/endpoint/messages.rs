@@ -7,7 +7,7 @@ use super::send::Outgoing;
 use crate::abi::{self, Cookie, Msg, MsgTagged, Piece, Table, table};
 use crate::domain::Bound;
 use crate::fault::{Result, check_flags};
-use crate::info::{RX_FLAGS, TX_FLAGS};
+use crate::info::{RX_FLAGS, RX_LEVELS, TX_FLAGS};
 
 pub static PLAIN: Table<9> = table![recv, recvv, recvmsg, send, sendv, sendmsg, inject, senddata, injectdata];
 pub static TAGGED: Table<9> = table![trecv, trecvv, trecvmsg, tsend, tsendv, tsendmsg, tinject, tsenddata, tinjectdata];
@@ -30,7 +30,7 @@ unsafe fn receive(
     flags: Option<u64>,
 ) -> Result {
     let tagged = abi::COMPLETION | abi::PEEK | abi::CLAIM | abi::DISCARD;
-    let known = abi::MORE | abi::REMOTE_CQ_DATA | if from.tag.is_some() { tagged } else { RX_FLAGS };
+    let known = abi::MORE | abi::REMOTE_CQ_DATA | RX_LEVELS | if from.tag.is_some() { tagged } else { RX_FLAGS };
     check_flags("a receive", flags.unwrap_or(0), known)?;
     let flags = flags.unwrap_or(endpoint.rx.flags & RX_FLAGS);
     // SAFETY: the caller's promise. A peek or a discard touches no buffer, and may pass any list.

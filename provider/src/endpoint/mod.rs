@@ -1,8 +1,12 @@
 //! An endpoint: a worker, what it is bound to, and its unfinished operations.
 
 mod account;
+mod cancel;
 mod control;
 mod deferred;
+mod delivery;
+mod departures;
+mod lookup;
 mod messages;
 mod multi;
 mod one_sided;
@@ -10,11 +14,12 @@ mod ops;
 mod peers;
 mod pieces;
 mod receive;
+mod restart;
 mod send;
 
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
-use std::sync::mpsc::Receiver;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use control::open;
@@ -24,14 +29,28 @@ use weftline::{Claim, ErrorKind, PeerEvent, Worker};
 use self::account::Account;
 use self::deferred::Deferred;
 use self::multi::Lobby;
+use self::one_sided::written::Written;
 use self::ops::Ops;
 use self::peers::Peers;
-use crate::abi::{self, Cookie, Entry};
+use crate::abi::{self, Cookie};
 use crate::domain::Bound;
+use crate::events::Events;
 use crate::host;
 
 /// Polls between looks at what needs a clock.
 const POLLS_A_LOOK: u32 = 256;
+
+/// The active messages that endpoints send each other.
+mod handlers {
+    use weftline::HandlerId;
+
+    /// A write with data has landed.
+    pub const WRITTEN: HandlerId = HandlerId(0);
+    /// The length of the next such write.
+    pub const WRITE_LENGTH: HandlerId = HandlerId(1);
+    /// It asks only to be acknowledged.
+    pub const RECEIPT: HandlerId = HandlerId(2);
+}
 
 /// What a counter can be bound for. Only receives belong to the receiving side.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +93,12 @@ pub struct Endpoint {
     lobby: Lobby,
     claims: HashMap<Cookie, Claim>,
     /// The data of peers' writes, where the endpoint takes any.
-    written: Option<Receiver<u64>>,
+    written: Option<Written>,
+    /// Nothing is reported there, but it cannot be closed while it is bound.
+    events: Option<Arc<Events>>,
+    /// The serial numbers of the last receipt, and of the last receive that named a socket address.
+    receipts: u64,
+    directed_receives: u64,
     account: Account,
     polls: u32,
     /// Whether anything has moved since the last look around.
@@ -94,9 +118,10 @@ impl Endpoint {
         while let Some(completion) = self.worker.next_completion() {
             self.complete(completion, bound);
         }
-        while let Some(data) = self.written.as_ref().and_then(|written| written.try_recv().ok()) {
-            let entry = Entry { flags: abi::RMA | abi::REMOTE_WRITE | abi::REMOTE_CQ_DATA, data, ..Entry::default() };
-            self.rx.queue.into_iter().for_each(|queue| bound.queues[queue].push(entry));
+        while let Some(entry) = self.written.as_mut().and_then(Written::next_entry) {
+            if let Some(queue) = self.rx.queue {
+                bound.queues[queue].push(entry);
+            }
         }
         self.polls = self.polls.wrapping_add(1);
         if self.polls.is_multiple_of(POLLS_A_LOOK) || self.peers.is_calling() {
@@ -105,10 +130,31 @@ impl Endpoint {
     }
 
     #[cold]
-    fn look_around(&mut self, bound: &Bound) {
+    fn look_around(&mut self, bound: &mut Bound) {
+        self.read_events(bound);
+        if !std::mem::take(&mut self.moved) {
+            // MPI layers spin. With more ranks than cores, the one that this waits for needs the core.
+            std::thread::yield_now();
+        }
+        for (addr, peer) in self.peers.advance_lookups(&mut self.worker, bound) {
+            self.redirect_receives(addr, peer, bound);
+        }
+        self.free_departed_peers();
+        self.peers.dial_all_if_idle(&mut self.worker, bound, self.account.operations());
+    }
+
+    fn free_departed_peers(&mut self) {
+        let is_claimed = |peer| self.claims.values().any(|claim| claim.status().peer == peer);
+        self.peers.departures.sweep(&mut self.worker, is_claimed);
+    }
+
+    fn read_events(&mut self, bound: &Bound) {
         while let Some(event) = self.worker.next_event() {
-            match event {
-                PeerEvent::Arrived(peer) => self.account.meet(&mut self.worker, peer),
+            match &event {
+                PeerEvent::Arrived(peer) => {
+                    self.account.meet(&mut self.worker, *peer);
+                    self.peers.on_arrival();
+                }
                 // A send says for itself that its peer is out of reach, and a receive does not mind.
                 PeerEvent::Failed(_, error) if error.kind() == ErrorKind::Unreachable => {
                     host::log(abi::LOG_INFO, error)
@@ -116,13 +162,13 @@ impl Endpoint {
                 PeerEvent::Failed(_, error) => host::log(abi::LOG_WARN, error),
                 _ => {}
             }
+            if let PeerEvent::Closed(peer) | PeerEvent::Failed(peer, _) = event {
+                self.peers.on_departure(peer, &mut self.worker, bound);
+                if let Some(written) = &mut self.written {
+                    written.on_departure(peer);
+                }
+            }
         }
-        if !std::mem::take(&mut self.moved) {
-            // MPI layers spin. With more ranks than cores, the one that this waits for needs the core.
-            std::thread::yield_now();
-        }
-        self.peers.advance_calls(&mut self.worker);
-        self.peers.knock_if_idle(&mut self.worker, bound, self.account.operations());
     }
 
     /// Prepares for a sleep on `set`, and says for how long it may last.
@@ -152,7 +198,9 @@ impl Endpoint {
     }
 
     /// Forgets an entry that its address vector has removed.
-    pub fn forget(&mut self, addr: u64) {
-        self.peers.forget(addr);
+    pub fn forget(&mut self, addr: u64, bound: &Bound) {
+        self.peers.remove(addr);
+        self.read_events(bound);
+        self.free_departed_peers();
     }
 }

@@ -1,9 +1,10 @@
 //! Unfinished operations, and how their ends reach queues and counters.
 
-use std::collections::HashMap;
-
 use weftline::{Completion, Error, ErrorKind, Request, Status, Worker};
 
+use super::cancel::CancelIndex;
+use super::delivery::Delivery;
+use super::restart::Directed;
 use super::{Endpoint, Kind};
 use crate::abi::{self, Cookie, Entry};
 use crate::domain::Bound;
@@ -12,6 +13,9 @@ use crate::queue::Failure;
 
 /// Marks a context of the worker's that is a [packed](Note::pack) note, and no index.
 const PACKED: u64 = 1 << 63;
+/// In any other context, these mark the provider's own messages: one whose end is of no interest, and a receipt.
+pub const UNWATCHED: u64 = 1 << 62;
+pub const RECEIPT: u64 = 1 << 61;
 /// The bits of a packed note that hold its context. No ordinary pointer is wider.
 const CONTEXT_BITS: u32 = 48;
 
@@ -41,6 +45,12 @@ pub enum Extra {
     Fetch(usize),
     /// The multi-receive buffer that it lands in.
     Part(usize),
+    /// A send that completes once its peer has it.
+    Delivery(Box<Delivery>),
+    /// A receive that names a socket address.
+    Directed(Box<Directed>),
+    /// The caller hears nothing of its end, having heard of it another way. It holds any bytes that the worker reads.
+    Unreported(#[expect(dead_code, reason = "the worker reads it through a pointer")] Vec<u8>),
 }
 
 /// An operation, or a free place. It is filled and read field by field: a move of the whole, just after its
@@ -60,8 +70,9 @@ pub struct Ops {
     /// How many receives the worker has, and how many other operations.
     pub receiving: usize,
     pub transmitting: usize,
-    /// The operations that could be cancelled at the last search.
-    found: HashMap<Cookie, Request>,
+    /// How many of the latter are one-sided.
+    pub accessing: usize,
+    cancels: CancelIndex,
 }
 
 impl Ops {
@@ -72,16 +83,40 @@ impl Ops {
     }
 
     #[inline(always)]
-    pub fn add(&mut self, note: Note, extra: Extra) {
+    pub fn add(&mut self, note: Note, mut extra: Extra, request: Request) {
         if self.free >= self.all.len() {
             self.grow();
         }
         *if note.kind == Kind::Receive { &mut self.receiving } else { &mut self.transmitting } += 1;
+        self.accessing += usize::from(matches!(note.kind, Kind::Read | Kind::Write));
+        if !matches!(extra, Extra::Copy(_) | Extra::Part(_)) {
+            self.cancels.on_post(note.context, request);
+        }
         let op = &mut self.all[self.free];
         (op.note, self.free) = (note, op.next_free);
+        if let Extra::Directed(directed) = &mut extra {
+            directed.request = Some(request);
+        }
         if !matches!(extra, Extra::None) {
             op.extra = extra;
         }
+    }
+
+    /// Records a receive whose note is packed.
+    #[inline(always)]
+    pub fn add_packed(&mut self, context: Cookie, request: Request) {
+        self.receiving += 1;
+        self.cancels.on_post(context, request);
+    }
+
+    /// The operation in a place. That of a free place has no extra.
+    pub fn get_mut(&mut self, place: u64) -> Option<(Note, &mut Extra)> {
+        self.all.get_mut(place as usize).map(|op| (op.note, &mut op.extra))
+    }
+
+    /// As [`get_mut`](Self::get_mut), for every place.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Note, &mut Extra)> {
+        self.all.iter_mut().map(|op| (op.note, &mut op.extra))
     }
 
     #[cold]
@@ -96,21 +131,20 @@ impl Ops {
         let index = completion.context() as usize;
         let op = &mut self.all[index];
         *if op.note.kind == Kind::Receive { &mut self.receiving } else { &mut self.transmitting } -= 1;
+        self.accessing -= usize::from(matches!(op.note.kind, Kind::Read | Kind::Write));
         op.next_free = std::mem::replace(&mut self.free, index);
         op
     }
 
-    /// One search serves a whole run of cancellations, and posting pays nothing for them.
+    /// An inject counts as done, and a part of a multi-receive buffer has matched, so neither is cancelled.
     pub fn cancel(&mut self, context: Cookie, worker: &mut Worker) {
-        if self.found.remove(&context).is_some_and(|request| worker.cancel(request)) {
-            return;
-        }
-        let cookie = |word: u64| match self.all.get(word as usize) {
-            Some(op) => matches!(op.extra, Extra::None | Extra::Fetch(_)).then_some(op.note.context),
-            None => Some(Note::unpack(word).context),
-        };
-        self.found = worker.requests().filter_map(|(request, word)| Some((cookie(word)?, request))).collect();
-        self.found.remove(&context).map(|request| worker.cancel(request));
+        self.cancels.cancel(context, worker, |word| {
+            if word & PACKED != 0 {
+                return Some(Note::unpack(word).context);
+            }
+            let op = self.all.get(word as usize).filter(|op| !matches!(op.extra, Extra::Copy(_) | Extra::Part(_)))?;
+            Some(op.note.context)
+        });
     }
 
     /// How many injects the caller counts as done that are not.
@@ -120,7 +154,7 @@ impl Ops {
 
     /// Forgets an operation. Returns whether it was an inject.
     pub fn discard(&mut self, completion: &Completion) -> bool {
-        completion.context() & PACKED == 0
+        completion.context() & (PACKED | UNWATCHED | RECEIPT) == 0
             && matches!(std::mem::take(&mut self.release(completion).extra), Extra::Copy(_))
     }
 }
@@ -154,8 +188,8 @@ impl Note {
 impl Endpoint {
     /// Records an unfinished send or one-sided operation.
     #[inline(always)]
-    pub(super) fn await_end(&mut self, addr: u64, note: Note, extra: Extra) {
-        self.ops.add(note, extra);
+    pub(super) fn await_end(&mut self, addr: u64, note: Note, extra: Extra, request: Request) {
+        self.ops.add(note, extra, request);
         self.peers.await_peer(addr);
         if !note.reports && (note.kind == Kind::Send || self.counters[note.kind as usize].is_none()) {
             // Nobody will poll for this one, so it must not wait for company.
@@ -168,6 +202,12 @@ impl Endpoint {
         if completion.context() & PACKED != 0 {
             self.ops.receiving -= 1;
             return self.report(&Note::unpack(completion.context()), &completion, bound);
+        }
+        if completion.context() & (UNWATCHED | RECEIPT) != 0 {
+            if completion.context() & RECEIPT != 0 {
+                self.on_receipt(&completion, bound);
+            }
+            return;
         }
         let op = self.ops.release(&completion);
         let note = op.note;
@@ -190,6 +230,7 @@ impl Endpoint {
         }
         match extra {
             Extra::Part(buffer) => self.finish_part(buffer, note, completion, bound),
+            Extra::Unreported(_) => {}
             _ => self.report(&note, completion, bound),
         }
     }
@@ -233,7 +274,8 @@ impl Endpoint {
             bound.counters[counter].errors = bound.counters[counter].errors.wrapping_add(1);
         }
         let (mut entry, code) = (note.entry(message), Fault::from(&error));
-        let excess = if let ErrorKind::Truncated { length } = error.kind() { length - note.len } else { 0 };
+        let excess =
+            if let ErrorKind::Truncated { length } = error.kind() { length.saturating_sub(note.len) } else { 0 };
         entry.len = if excess > 0 { note.len } else { 0 };
         if let Some(queue) = self.queue_for(note.kind) {
             bound.queues[queue].push_failure(entry, Failure { code, excess, cause: Some(error) });

@@ -1,154 +1,239 @@
-//! From an `fi_addr_t` to the worker's peer. An entry costs an endpoint nothing until it is used.
+//! From an `fi_addr_t` to the worker's peer, and what an operation hears once that peer's connection has ended.
+//!
+//! An entry costs an endpoint nothing until it is used. A 64-byte name always means one worker. A socket address
+//! means whichever worker listens there now, so it is looked up again after its connection has ended.
 
-use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use weftline::{Call, EndpointState, Error, ErrorKind, PeerId, Worker};
-use weftline_core::settings::CONNECT_TIMEOUT;
+use weftline::{EndpointState, Error, ErrorKind, Pattern, PeerId, Worker};
 
+use super::departures::Departures;
+use super::lookup::Lookups;
 use crate::abi;
 use crate::domain::Bound;
 use crate::fault::{AGAIN, Fault, Result};
 use crate::name::Name;
+use crate::vector::Names;
 
-/// How long a socket address that refused a call is left alone.
-const REDIAL: Duration = Duration::from_millis(50);
-/// How long an endpoint is idle before it knocks, and the most entries that it then knocks at.
-const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_KNOCKS: usize = 256;
+/// How long an endpoint is idle before it dials every entry, and the most entries for which it does.
+const IDLE_BEFORE_DIALING: Duration = Duration::from_secs(2);
+const MAX_IDLE_DIALS: usize = 256;
+/// The least time between two rounds of looking up the sources that have gone.
+const SOURCE_CHECK: Duration = Duration::from_secs(1);
 
-/// The search for the worker behind a socket address.
-struct Search {
-    address: SocketAddr,
-    started: Instant,
-    /// The call, or why the last one failed and when.
-    call: std::result::Result<Call, (Error, Instant)>,
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    peer: Option<PeerId>,
+    /// Whether the next operation that finds the connection ended fails. Otherwise it dials again.
+    owes_error: bool,
+}
+
+/// The entries with socket addresses that receives have named. No send may come to notice that one has restarted.
+#[derive(Default)]
+struct Sources {
+    /// With the workers that listened there before, for as long as they have unreceived messages.
+    former: HashMap<u64, Vec<PeerId>>,
+    named: BTreeSet<u64>,
+    /// Whether any may have restarted since the last check.
+    in_doubt: bool,
+    checked: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Peers {
     pub vector: Option<usize>,
-    /// What socket addresses are called with.
-    pub key: Vec<u8>,
+    /// Present where names are socket addresses.
+    pub lookups: Option<Lookups>,
+    pub departures: Departures,
     /// Whether a receive for any source has been posted.
     pub awaits_anyone: bool,
-    known: Vec<Option<PeerId>>,
-    /// The peers for whose connection a send or a one-sided operation has waited.
-    awaited: Vec<bool>,
-    searches: HashMap<u64, Search>,
-    calling: bool,
+    entries: Vec<Entry>,
+    sources: Sources,
     /// Since when the count of operations has been what it is.
     idle: Option<(u64, Instant)>,
+}
+
+fn ending(peer: PeerId, worker: &mut Worker) -> Option<ErrorKind> {
+    match worker.endpoint(peer).ok()?.state() {
+        EndpointState::Ended(error) => Some(error.kind()),
+        _ => None,
+    }
 }
 
 impl Peers {
     #[inline(always)]
     pub fn get(&mut self, addr: u64, worker: &mut Worker, bound: &Bound) -> Result<PeerId> {
-        match self.known.get(addr as usize) {
-            Some(&Some(peer)) => Ok(peer),
+        match self.entries.get(addr as usize) {
+            Some(&Entry { peer: Some(peer), .. }) => Ok(peer),
             _ => self.find(addr, worker, bound),
         }
     }
 
+    fn names<'a>(&self, bound: &'a Bound) -> Result<&'a Names> {
+        Ok(&bound.vectors[self.vector.ok_or(Fault(abi::ENOAV))?])
+    }
+
     #[cold]
     fn find(&mut self, addr: u64, worker: &mut Worker, bound: &Bound) -> Result<PeerId> {
-        match bound.vectors[self.vector.ok_or(Fault(abi::ENOAV))?].get(addr)? {
-            Name::Own(address) => {
+        match (self.names(bound)?.get(addr)?, &mut self.lookups) {
+            (Name::Own(address), _) => {
                 let peer = worker.add_peer(address);
-                self.learn(addr, peer, worker);
+                self.assign(addr, peer, worker);
                 Ok(peer)
             }
-            &Name::Socket(address) => self.search(addr, address, worker),
+            (&Name::Socket(address), Some(lookups)) => Err(lookups.wait_for(addr, address, worker)),
+            (Name::Socket(_), None) => Err(Fault(libc::EINVAL)),
         }
     }
 
-    fn learn(&mut self, addr: u64, peer: PeerId, worker: &mut Worker) {
-        let len = self.known.len().max(addr as usize + 1);
-        self.known.resize(len, None);
-        self.awaited.resize(len, false);
-        (self.known[addr as usize], self.awaited[addr as usize]) = (Some(peer), false);
-        worker.endpoint(peer).iter_mut().for_each(|endpoint| endpoint.set_context(addr));
-    }
-
-    /// Says to try again until the peer has answered, or has not been there for the time allowed.
-    fn search(&mut self, addr: u64, address: SocketAddr, worker: &mut Worker) -> Result<PeerId> {
-        let (now, limit) = (Instant::now(), worker.context().given_settings().get(&CONNECT_TIMEOUT)?);
-        let mut dial = || worker.start_call(address, &self.key).map_err(|error| (error, now));
-        let search = self.searches.entry(addr).or_insert_with(|| Search { address, started: now, call: dial() });
-        self.calling = true;
-        let error = match &search.call {
-            Ok(call) if call.is_connected() => return Err(AGAIN),
-            Err((_, at)) if now - search.started < limit && now - *at >= REDIAL => {
-                search.call = dial();
-                return Err(AGAIN);
-            }
-            _ if now - search.started < limit => return Err(AGAIN),
-            Ok(_) => Error::new(ErrorKind::Unreachable, format!("{} did not answer within {limit:?}", search.address)),
-            Err((error, _)) => error.clone(),
-        };
-        self.searches.remove(&addr);
-        Err(error.into())
-    }
-
-    #[inline]
-    pub fn is_calling(&self) -> bool {
-        self.calling
-    }
-
-    pub fn advance_calls(&mut self, worker: &mut Worker) {
-        let mut found = Vec::new();
-        for (&addr, search) in &mut self.searches {
-            match search.call.as_mut().map(|call| worker.advance_call(call)) {
-                Ok(Ok(Some(peer))) => found.push((addr, peer)),
-                Ok(Err(error)) => search.call = Err((error, Instant::now())),
-                Ok(Ok(None)) | Err(_) => {}
-            }
+    /// Makes the entry name `peer`. Returns the other peer that it named until now, if there was one.
+    fn assign(&mut self, addr: u64, peer: PeerId, worker: &mut Worker) -> Option<PeerId> {
+        if self.entries.len() <= addr as usize {
+            self.entries.resize(addr as usize + 1, Entry::default());
         }
-        for (addr, peer) in found {
-            self.searches.remove(&addr);
-            self.learn(addr, peer, worker);
+        if let Ok(mut endpoint) = worker.endpoint(peer) {
+            endpoint.set_context(addr);
         }
-        self.calling = self.searches.values().any(|search| search.call.is_ok());
+        let former = self.entries[addr as usize].peer.replace(peer);
+        self.departures.add_entry(peer);
+        former.inspect(|&former| self.departures.remove_entry(former)).filter(|&former| former != peer)
     }
 
-    pub fn forget(&mut self, addr: u64) {
-        self.known.get_mut(addr as usize).map(Option::take);
-        self.searches.remove(&addr);
+    /// Forgets an entry that the address vector has removed.
+    pub fn remove(&mut self, addr: u64) {
+        if let Some(peer) = self.entries.get_mut(addr as usize).and_then(|entry| std::mem::take(entry).peer) {
+            self.departures.remove_entry(peer);
+        }
+        if let Some(lookups) = &mut self.lookups {
+            lookups.stop(addr);
+            self.sources.named.remove(&addr);
+            self.sources.former.remove(&addr);
+        }
+    }
+
+    /// Notes that a connection has opened, which may be a source's after its restart.
+    pub fn on_arrival(&mut self) {
+        self.sources.in_doubt = true;
+    }
+
+    /// Notes that a connection has ended.
+    pub fn on_departure(&mut self, peer: PeerId, worker: &mut Worker, bound: &Bound) {
+        self.sources.in_doubt = true;
+        // An entry that is not used yet must keep its peer too, or its first send would hide a broken connection.
+        let id = worker.endpoint(peer).map(|endpoint| endpoint.address().id());
+        match id.ok().and_then(|id| self.names(bound).ok()?.entry_of(id)) {
+            Some(addr) => _ = self.get(addr, worker, bound),
+            None => self.departures.consider(peer),
+        }
     }
 
     /// Notes that an operation waits for this peer, so that a failure to connect is that operation's.
     #[inline]
     pub fn await_peer(&mut self, addr: u64) {
-        self.awaited[addr as usize] = true;
+        self.entries[addr as usize].owes_error = true;
     }
 
-    /// What the caller hears of an operation that the worker refused.
+    /// What the caller hears of a send or a one-sided operation that the worker refused.
+    ///
+    /// It says to try again only while a new attempt to connect is under way, and the attempt's failure is then
+    /// reported before another is made. So a caller that repeats its call gets an answer.
     #[cold]
-    pub fn refusal(&mut self, addr: u64, error: Error, worker: &mut Worker) -> Fault {
-        match (error.kind(), self.known[addr as usize].and_then(|peer| worker.endpoint(peer).ok())) {
-            // A receive or a knock used up the time, perhaps long ago. This operation gets its own.
-            (ErrorKind::Unreachable, Some(mut endpoint))
-                if !std::mem::replace(&mut self.awaited[addr as usize], true) =>
+    pub fn refusal(&mut self, addr: u64, error: Error, worker: &mut Worker, bound: &Bound) -> Fault {
+        let Entry { peer: Some(peer), owes_error } = self.entries[addr as usize] else { return error.into() };
+        let Some(ending) = ending(peer, worker) else { return error.into() };
+        let name = self.names(bound).and_then(|names| names.get(addr));
+        if let (Ok(&Name::Socket(address)), Some(lookups)) = (name, &mut self.lookups) {
+            self.entries[addr as usize].owes_error = false;
+            // A close in good order lost nothing, so the caller need not hear of it.
+            if owes_error && ending != ErrorKind::Closed {
+                return error.into();
+            }
+            return lookups.wait_for(addr, address, worker);
+        }
+        // A worker that has closed is gone. A broken connection may have lost messages, which later ones must not pass.
+        if !matches!(ending, ErrorKind::Unreachable | ErrorKind::Refused) {
+            return error.into();
+        }
+        self.entries[addr as usize].owes_error = !owes_error;
+        if owes_error {
+            return error.into();
+        }
+        if let Ok(mut endpoint) = worker.endpoint(peer) {
+            endpoint.start_connect();
+        }
+        AGAIN
+    }
+
+    #[inline]
+    pub fn has_socket_names(&self) -> bool {
+        self.lookups.is_some()
+    }
+
+    #[inline]
+    pub fn is_calling(&self) -> bool {
+        self.lookups.as_ref().is_some_and(Lookups::is_calling)
+    }
+
+    /// The source for a receive that names a socket address: its present worker, unless a former one left a match.
+    #[cold]
+    pub fn socket_source(&mut self, addr: u64, pattern: Pattern, worker: &mut Worker, bound: &Bound) -> Result<PeerId> {
+        let peer = self.get(addr, worker, bound)?;
+        self.sources.named.insert(addr);
+        self.sources.in_doubt |= ending(peer, worker).is_some();
+        let mut former = self.sources.former.get(&addr).into_iter().flatten().copied();
+        Ok(former.find(|&former| matches!(worker.probe_arrived(pattern.source(former)), Ok(Some(_)))).unwrap_or(peer))
+    }
+
+    /// Goes on with the lookups. Returns the entries that have a new worker, each with that worker.
+    pub fn advance_lookups(&mut self, worker: &mut Worker, bound: &Bound) -> Vec<(u64, PeerId)> {
+        self.check_sources(worker, bound);
+        let mut found = self.lookups.as_mut().map(|lookups| lookups.advance(worker)).unwrap_or_default();
+        found.retain(|&(addr, peer)| {
+            let former = self.assign(addr, peer, worker);
+            self.entries[addr as usize].owes_error = true;
+            if ending(peer, worker).is_some()
+                && let Ok(mut endpoint) = worker.endpoint(peer)
             {
                 endpoint.start_connect();
-                AGAIN
             }
-            (ErrorKind::Limit, _) => AGAIN,
-            _ => error.into(),
+            if former.is_some() {
+                let earlier = self.sources.former.entry(addr).or_default();
+                earlier.retain(|&earlier| worker.endpoint(earlier).is_ok());
+                earlier.extend(former);
+            }
+            former.is_some()
+        });
+        found
+    }
+
+    /// Calls the socket address of each source whose connection has ended.
+    fn check_sources(&mut self, worker: &mut Worker, bound: &Bound) {
+        let (Ok(names), Some(lookups)) = (self.names(bound), &mut self.lookups) else { return };
+        if !self.sources.in_doubt || self.sources.checked.is_some_and(|checked| checked.elapsed() < SOURCE_CHECK) {
+            return;
+        }
+        self.sources.in_doubt = false;
+        for &addr in &self.sources.named {
+            self.sources.checked = Some(Instant::now());
+            if self.entries[addr as usize].peer.is_some_and(|peer| ending(peer, worker).is_some())
+                && let Ok(&Name::Socket(address)) = names.get(addr)
+            {
+                lookups.start(addr, address, worker);
+            }
         }
     }
 
-    /// A peer that cannot call us waits for our call, which a receive for any source does not make.
-    /// So an endpoint that has such receives, and nothing else to do, calls everyone it knows.
-    pub fn knock_if_idle(&mut self, worker: &mut Worker, bound: &Bound, operations: u64) {
-        let Some(names) = self.vector.map(|vector| &bound.vectors[vector]) else { return };
-        if !self.awaits_anyone || names.len() > MAX_KNOCKS {
+    /// A peer that cannot dial us waits for our dial, which a receive for any source does not make.
+    /// So an endpoint that has such receives, and nothing else to do, dials every entry.
+    pub fn dial_all_if_idle(&mut self, worker: &mut Worker, bound: &Bound, operations: u64) {
+        let Ok(names) = self.names(bound) else { return };
+        if !self.awaits_anyone || names.len() > MAX_IDLE_DIALS {
             return;
         }
         let now = Instant::now();
         let (_, since) = *self.idle.insert(self.idle.filter(|idle| idle.0 == operations).unwrap_or((operations, now)));
-        if now - since >= PATIENCE {
+        if now - since >= IDLE_BEFORE_DIALING {
             self.idle = None;
             for (addr, _) in names.iter().filter(|(_, name)| matches!(name, Name::Own(_))) {
                 if let Some(mut endpoint) =

@@ -25,6 +25,12 @@ impl<'a> Pieces<'a> {
         }
     }
 
+    /// # Safety
+    /// The type's promise holds for the piece.
+    pub unsafe fn one(piece: &'a Piece) -> Self {
+        Self(std::slice::from_ref(piece))
+    }
+
     #[inline(always)]
     pub fn len(self) -> usize {
         self.0.iter().map(|piece| piece.len).sum()
@@ -85,8 +91,20 @@ impl<'a> Pieces<'a> {
         unsafe { std::mem::transmute::<Target<'_>, Target<'a>>(Target::scatter(&mut slices)) }
     }
 
-    /// The list, to be given to [`new`](Self::new) later.
-    pub fn keep(self) -> Box<[Piece]> {
-        self.0.into()
+    pub fn keep(self) -> KeptPieces {
+        KeptPieces(self.0.into())
+    }
+}
+
+/// The list of an operation that is not over.
+#[derive(Clone)]
+pub struct KeptPieces(Box<[Piece]>);
+
+// SAFETY: the pieces are the caller's buffers, which any thread may fill.
+unsafe impl Send for KeptPieces {}
+
+impl KeptPieces {
+    pub fn get(&self) -> Pieces<'_> {
+        Pieces(&self.0)
     }
 }

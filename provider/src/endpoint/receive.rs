@@ -5,6 +5,7 @@ use weftline::{Pattern, Posted, Selector, Tag};
 use super::deferred::Held;
 use super::ops::{Extra, Note};
 use super::pieces::Pieces;
+use super::restart::Directed;
 use super::{Endpoint, Kind};
 use crate::abi::{self, Cookie, Entry};
 use crate::domain::Bound;
@@ -53,9 +54,40 @@ impl Endpoint {
         }
         let pattern = self.pattern(bound, from)?;
         if from.tag.is_none() && (flags & abi::MULTI_RECV != 0 || !self.lobby.is_empty()) {
-            return self.enter_lobby(bound, pattern, data, note(self), flags & abi::MULTI_RECV != 0);
+            let source = Some(from.addr).filter(|_| self.names_source(from));
+            return self.enter_lobby(bound, (pattern, source), data, note(self), flags & abi::MULTI_RECV != 0);
         }
-        self.post_receive(bound, pattern, data, note(self), Extra::None)
+        if self.names_source(from) && self.peers.has_socket_names() {
+            return self.receive_from_socket(bound, (pattern, from.addr), data, note(self));
+        }
+        Ok(self.post_receive(bound, pattern, data, note(self), Extra::None)?)
+    }
+
+    #[cold]
+    fn receive_from_socket(
+        &mut self,
+        bound: &mut Bound,
+        (pattern, addr): (Pattern, u64),
+        data: Pieces<'_>,
+        note: Note,
+    ) -> Result {
+        self.directed_receives += 1;
+        let directed = Directed { addr, pattern, pieces: data.keep(), serial: self.directed_receives, request: None };
+        Ok(self.post_receive(bound, pattern, data, note, Extra::Directed(directed.into()))?)
+    }
+
+    /// Posts a receive whose call has returned already, so that a refusal goes to the queue.
+    pub(super) fn receive_or_fail(
+        &mut self,
+        bound: &mut Bound,
+        pattern: Pattern,
+        data: Pieces<'_>,
+        note: Note,
+        extra: Extra,
+    ) {
+        if let Err(error) = self.post_receive(bound, pattern, data, note, extra) {
+            self.fail(note, None, error, bound);
+        }
     }
 
     #[inline(always)]
@@ -67,28 +99,33 @@ impl Endpoint {
     fn pattern(&mut self, bound: &Bound, from: Incoming) -> Result<Pattern> {
         let pattern = from.tag.map_or(Pattern::plain(), |(tag, ignore)| Pattern::tagged(Tag(tag)).mask(!ignore));
         if self.names_source(from) {
-            return Ok(pattern.source(self.peers.get(from.addr, &mut self.worker, bound)?).patient());
+            let source = if self.peers.has_socket_names() {
+                self.peers.socket_source(from.addr, pattern, &mut self.worker, bound)
+            } else {
+                self.peers.get(from.addr, &mut self.worker, bound)
+            };
+            return Ok(pattern.source(source?).patient());
         }
         self.peers.awaits_anyone = true;
         Ok(pattern)
     }
 
     #[inline(always)]
-    pub(super) fn post_receive(
+    fn post_receive(
         &mut self,
         bound: &mut Bound,
         selector: impl Into<Selector>,
         data: Pieces<'_>,
         note: Note,
         extra: Extra,
-    ) -> Result {
-        let packed = note.pack();
+    ) -> weftline::Result<()> {
+        let packed = note.pack().filter(|_| matches!(extra, Extra::None));
         // SAFETY: the caller lends the buffers until the operation is over.
         match (unsafe { self.worker.post_recv(selector, data.target(), packed.unwrap_or(self.ops.next())) }?, extra) {
             (Posted::Done(completion), Extra::Part(buffer)) => self.finish_part(buffer, note, &completion, bound),
             (Posted::Done(completion), _) => self.report(&note, &completion, bound),
-            (Posted::Pending(_), _) if packed.is_some() => self.ops.receiving += 1,
-            (Posted::Pending(_), extra) => self.ops.add(note, extra),
+            (Posted::Pending(request), _) if packed.is_some() => self.ops.add_packed(note.context, request),
+            (Posted::Pending(request), extra) => self.ops.add(note, extra, request),
         }
         Ok(())
     }
@@ -115,7 +152,7 @@ impl Endpoint {
         match claim {
             Some(claim) if discards => self.worker.discard(claim),
             Some(claim) if peeks => drop(self.claims.insert(note.context, claim)),
-            Some(claim) => return self.post_receive(bound, claim, data, note, Extra::None),
+            Some(claim) => return Ok(self.post_receive(bound, claim, data, note, Extra::None)?),
             None => {}
         }
         self.answer_peek(bound, note, found);

@@ -10,8 +10,8 @@ use crate::domain::Bound;
 use crate::fault::{AGAIN, Result, refuse};
 use crate::info::MAX_INJECT;
 
-/// Only a receive's taking the message proves either.
-const SYNCHRONOUS: u64 = abi::DELIVERY_COMPLETE | abi::MATCH_COMPLETE;
+/// The levels of completion at which the peer's endpoint must have the message.
+const DELIVERED: u64 = abi::TRANSMIT_COMPLETE | abi::DELIVERY_COMPLETE;
 
 #[derive(Clone, Copy)]
 pub struct Outgoing {
@@ -55,7 +55,7 @@ impl Endpoint {
     ) -> Result {
         let reports = self.tx.reports(flags);
         let peer = self.peers.get(to.addr, &mut self.worker, bound)?;
-        if flags & (abi::INJECT | SYNCHRONOUS) != 0 {
+        if flags & (abi::INJECT | DELIVERED | abi::MATCH_COMPLETE) != 0 {
             return self.send_rarely(bound, (to, peer), data, to.note(context, data.len(), reports), flags);
         }
         let note = to.note(context, data.len(), reports);
@@ -71,17 +71,26 @@ impl Endpoint {
         note: Note,
         flags: u64,
     ) -> Result {
-        match (flags & abi::INJECT != 0, flags & SYNCHRONOUS != 0) {
-            (true, true) => self.send_copy(bound, (to.addr, peer), to.options().synchronous(), data, note),
+        let (injects, target) = (flags & abi::INJECT != 0, (to.addr, peer));
+        if injects {
+            check_inject(note.len)?;
+        }
+        // A level of completion means nothing for a send whose completion nobody sees.
+        let is_seen = note.reports || self.counters[Kind::Send as usize].is_some();
+        let matches = flags & abi::MATCH_COMPLETE != 0;
+        if is_seen && flags & DELIVERED != 0 && !matches {
+            return self.send_with_receipt(bound, target, to.options(), data, note);
+        }
+        let options = if matches { to.options().synchronous() } else { to.options() };
+        match (injects, matches) {
+            (true, true) => self.send_copy(bound, target, options, data, note),
             (true, false) => self.send_at_once(bound, (to, peer), data, note),
-            (false, _) => {
-                self.post_send(bound, (to.addr, peer), to.options().synchronous(), data.source(), note, Extra::None)
-            }
+            (false, _) => self.post_send(bound, target, options, data.source(), note, Extra::None),
         }
     }
 
     #[inline(always)]
-    fn post_send(
+    pub(super) fn post_send(
         &mut self,
         bound: &mut Bound,
         (addr, peer): (u64, PeerId),
@@ -94,8 +103,8 @@ impl Endpoint {
         // SAFETY: the bytes are the caller's until the operation is over, or else `extra` holds them.
         match unsafe { self.worker.post_send(peer, options, data, self.ops.next()) } {
             Ok(Posted::Done(())) => self.succeed(&note, None, bound),
-            Ok(Posted::Pending(_)) => self.await_end(addr, note, extra),
-            Err(error) => return Err(self.peers.refusal(addr, error, &mut self.worker)),
+            Ok(Posted::Pending(request)) => self.await_end(addr, note, extra, request),
+            Err(error) => return Err(self.peers.refusal(addr, error, &mut self.worker, bound)),
         }
         Ok(())
     }
@@ -127,7 +136,7 @@ impl Endpoint {
                 self.peers.await_peer(to.addr);
                 return Err(AGAIN);
             }
-            Err(error) => return Err(self.peers.refusal(to.addr, error, &mut self.worker)),
+            Err(error) => return Err(self.peers.refusal(to.addr, error, &mut self.worker, bound)),
         }
         Ok(())
     }
@@ -141,7 +150,6 @@ impl Endpoint {
         data: Pieces<'_>,
         note: Note,
     ) -> Result {
-        check_inject(note.len)?;
         let copy = data.to_vec();
         // SAFETY: the operation holds the vector, whose bytes do not move with it.
         let source = unsafe { Source::from_raw_parts(copy.as_ptr(), copy.len()) };

@@ -10,7 +10,7 @@ use crate::domain::Bound;
 use crate::endpoint::messages::{Scope, calls};
 use crate::endpoint::ops::{Extra, Note};
 use crate::endpoint::{Endpoint, Kind};
-use crate::fault::{AGAIN, Fault, Result, check_flags, refuse, status};
+use crate::fault::{Fault, Result, check_flags, refuse, status};
 
 pub static CALLS: Table<13> = table![
     write,
@@ -103,14 +103,10 @@ impl Endpoint {
         let unknown =
             |fault: Fault| refuse(fault.0, format_args!("the atomic operation {op} on type {datatype} is not offered"));
         let len = width(&family, datatype, op).map_err(unknown)?;
-        let peer = self.peers.get(errand.addr, &mut self.worker, bound)?;
-        // The worker takes any atomic, and would report these two refusals as failures.
-        let endpoint = self.worker.endpoint(peer)?;
-        if endpoint.counters().unfinished >= weftline::MAX_UNFINISHED_SENDS as u64 {
-            return Err(AGAIN);
-        }
-        if let EndpointState::Ended(error) = endpoint.state() {
-            return Err(self.peers.refusal(errand.addr, error, &mut self.worker));
+        let peer = self.target(errand.addr, bound)?;
+        // The worker takes any atomic, and would fail this one without a new attempt to connect.
+        if let EndpointState::Ended(error) = self.worker.endpoint(peer)?.state() {
+            return Err(self.peers.refusal(errand.addr, error, &mut self.worker, bound));
         }
         let (kind, flags, extra) = match family {
             Family::Write => (Kind::Write, abi::WRITE, Extra::None),
@@ -122,7 +118,7 @@ impl Endpoint {
         let (key, next) = (RemoteKey::numbered(errand.key), self.ops.next());
         let word = key.at(errand.offset as usize);
         // SAFETY: the caller's promise, and the type has that width.
-        unsafe {
+        let request = unsafe {
             match len {
                 4 => self.worker.post_atomic(peer, word, operation::<u32>((datatype, op), operand, family)?, next),
                 _ => self.worker.post_atomic(peer, word, operation::<u64>((datatype, op), operand, family)?, next),
@@ -131,7 +127,7 @@ impl Endpoint {
         let (injects, reports) = errand.injects_and_reports(&self.tx);
         let extra = if injects && kind == Kind::Write { Extra::Copy(Vec::new()) } else { extra };
         let note = Note { context: errand.context, flags: abi::ATOMIC | flags, buf: 0, len, kind, reports };
-        self.await_end(errand.addr, note, extra);
+        self.await_end(errand.addr, note, extra, request);
         Ok(())
     }
 }

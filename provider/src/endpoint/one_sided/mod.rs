@@ -2,26 +2,32 @@
 
 mod atomic;
 pub mod rma;
-
-use std::sync::mpsc::{Receiver, channel};
+pub mod written;
 
 pub use atomic::{CALLS as ATOMIC, query_atomic};
-use weftline::{HandlerId, Worker};
+use weftline::PeerId;
 
+use super::Endpoint;
 use crate::abi::{self, Cookie, RemotePiece};
-use crate::fault::{Result, check_flags, refuse};
+use crate::domain::Bound;
+use crate::fault::{AGAIN, Result, check_flags, refuse};
 use crate::info::TX_FLAGS;
 
-/// Hears of the writes that carry data for the target's queue.
-const WRITTEN: HandlerId = HandlerId(0);
+/// Beyond this many unfinished one-sided operations, a further one is told to try again.
+const MAX_UNFINISHED: usize = 1 << 18;
 
-pub fn hear_writes(worker: &mut Worker) -> Receiver<u64> {
-    let (sender, receiver) = channel();
-    worker.set_handler(WRITTEN, move |message| {
-        // The endpoint drops its end only when it closes.
-        _ = message.header().try_into().map(|data| sender.send(u64::from_le_bytes(data)));
-    });
-    receiver
+impl Endpoint {
+    /// The peer of a one-sided operation. Unlike sends, these end by progress alone, so a caller can wait for room.
+    fn target(&mut self, addr: u64, bound: &Bound) -> Result<PeerId> {
+        let peer = self.peers.get(addr, &mut self.worker, bound)?;
+        // A target that lags holds up no operation on another.
+        if self.ops.accessing >= MAX_UNFINISHED
+            && self.worker.endpoint(peer)?.counters().unfinished >= MAX_UNFINISHED as u64
+        {
+            return Err(AGAIN);
+        }
+        Ok(peer)
+    }
 }
 
 /// Where an operation goes, and how it is reported.

@@ -2,14 +2,14 @@
 
 use weftline::{Posted, RemoteKey, Source};
 
-use super::{Errand, WRITTEN};
+use super::{Errand, written};
 use crate::abi::{self, Cookie, MsgRma, Piece, Table, table};
 use crate::domain::Bound;
 use crate::endpoint::messages::{Scope, calls, data_if};
 use crate::endpoint::ops::{Extra, Note};
 use crate::endpoint::pieces::Pieces;
 use crate::endpoint::send::check_inject;
-use crate::endpoint::{Endpoint, Kind};
+use crate::endpoint::{Endpoint, Kind, handlers};
 use crate::fault::{Result, refuse};
 
 pub static CALLS: Table<9> = table![read, readv, readmsg, write, writev, writemsg, inject, writedata, injectdata];
@@ -23,7 +23,7 @@ enum Verb {
 
 impl Endpoint {
     fn access(&mut self, bound: &mut Bound, verb: Verb, data: Pieces<'_>, errand: Errand) -> Result {
-        let peer = self.peers.get(errand.addr, &mut self.worker, bound)?;
+        let peer = self.target(errand.addr, bound)?;
         let (key, (injects, reports), len) =
             (RemoteKey::numbered(errand.key), errand.injects_and_reports(&self.tx), data.len());
         let (place, next, mut extra) = (key.at(errand.offset as usize), self.ops.next(), Extra::None);
@@ -32,18 +32,24 @@ impl Endpoint {
             Verb::Read => (Kind::Read, abi::READ, unsafe { self.worker.post_get(peer, place, data.target(), next) }),
             // SAFETY: as above, or else the operation holds a vector, whose bytes do not move with it.
             Verb::Write(value) => unsafe {
-                let (place, mut source) = (value.map_or(place, |value| place.notify(WRITTEN, value)), data.source());
+                let mut source = data.source();
                 if injects {
                     let copy = check_inject(len).map(|()| data.to_vec())?;
                     (source, extra) = (Source::from_raw_parts(copy.as_ptr(), len), Extra::Copy(copy));
                 }
-                (Kind::Write, abi::WRITE, self.worker.post_put(peer, place, source, next))
+                let place = match value {
+                    Some(value) => {
+                        written::announce(&mut self.worker, peer, len).map(|()| place.notify(handlers::WRITTEN, value))
+                    }
+                    None => Ok(place),
+                };
+                (Kind::Write, abi::WRITE, place.and_then(|place| self.worker.post_put(peer, place, source, next)))
             },
         };
         let note = Note { context: errand.context, flags: abi::RMA | flags, buf: 0, len, kind, reports };
-        match posted.map_err(|error| self.peers.refusal(errand.addr, error, &mut self.worker))? {
+        match posted.map_err(|error| self.peers.refusal(errand.addr, error, &mut self.worker, bound))? {
             Posted::Done(()) => self.succeed(&note, None, bound),
-            Posted::Pending(_) => self.await_end(errand.addr, note, extra),
+            Posted::Pending(request) => self.await_end(errand.addr, note, extra, request),
         }
         Ok(())
     }
