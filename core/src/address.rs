@@ -46,6 +46,10 @@ impl Address {
     /// The length of every [name](Self::to_name).
     pub const NAME_LEN: usize = 64;
 
+    /// Stands in a transport's place in the hint that holds the id of the worker's context.
+    #[doc(hidden)]
+    pub const CONTEXT_HINT: u8 = 0;
+
     /// Builds an address, leaving out the hints that do not fit.
     #[doc(hidden)]
     pub fn new(secret: Secret, hints: &[Hint]) -> Self {
@@ -101,7 +105,8 @@ impl Address {
             (counts[usize::from(hint.0)], hint)
         };
         let mut hints: Vec<_> = self.all_hints().map(&mut place).collect();
-        hints.sort_by_key(|&(place, _)| place);
+        // The context's id does not help with first contact, so it gets only what room is left.
+        hints.sort_by_key(|&(place, (transport, _))| (transport == Self::CONTEXT_HINT, place));
         let (mut bytes, mut absent) = ([&[NAME_VERSION], &self.bytes[1..CORE]].concat(), Vec::new());
         for (place, (transport, hint)) in hints {
             let head = match (transport, hint.len() as u8) {

@@ -109,7 +109,7 @@ impl Builder {
             failover: self.settings.get(&FAILOVER)?,
             max_peers: self.settings.get(&MAX_PEERS)?,
             given: self.settings,
-            registry: Registry::default(),
+            registry: Registry::new()?,
             process: std::process::id(),
             linger,
             spin,

@@ -92,7 +92,6 @@ fn a_callbacks_slice_does_not_change_with_the_memory() {
     }
 }
 
-/// A compiler may hoist a plain read out of this loop, which then never ends.
 #[test]
 fn a_loop_of_reads_sees_another_threads_write() {
     let memory = open("shm").allocate(8, Access::ALL).unwrap();

@@ -8,6 +8,7 @@ use weftline_core::{Error, ErrorKind};
 
 use super::access::Errand;
 use super::{Engine, OpId, Ports, State, Verb};
+use crate::memory::device_key;
 
 impl Engine {
     /// Hands a queued errand to the primary lane's port, if that takes it. A frame holds `room` bytes.
@@ -27,7 +28,8 @@ impl Engine {
             Verb::Put | Verb::Atomic(_) => return false,
         };
         let lane = &self.lanes[lane];
-        let Some((_, key)) = keys.iter().find(|(id, _)| Some(*id) == transport) else { return false };
+        let peer = &self.peers[op.peer as usize].address;
+        let Some(key) = transport.and_then(|transport| device_key(&keys, transport, peer)) else { return false };
         // SAFETY: an operation in the state `Fetching` keeps its buffer until `access_ended`.
         let started = unsafe { ports[lane.port].access(lane.slot, key, errand.span.start, operation, id.to_wire()) };
         if started {

@@ -58,7 +58,7 @@ impl Context {
         let registration = domain.import(key)?;
         let access = Access::from_bits(access.bits() & (Access::READ | Access::WRITE).bits()).ok_or_else(damaged)?;
         let window = Window { region: Region::host(std::ptr::null_mut(), size), access };
-        let packed = key::pack(
+        let packed = self.pack_key(
             u64::from_le_bytes(random()?),
             window,
             &[Part { transport, maps: false, key: registration.key() }],

@@ -3,6 +3,7 @@
 //! Version 1 is: the version (1 byte), the rights (1), the memory's address modulo 8 (1), the number of transport
 //! keys (1), the region's id (8), its length (8), those keys, a checksum (4). A transport key is the transport's wire
 //! id (1), whether it maps the memory or reaches it through a device (1), its length (1) and its bytes.
+//! A key that has a device's part also has one under the id 0, which holds the id of its context.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use weftline_core::memory::{Access, Mapping, Region};
-use weftline_core::{Error, ErrorKind, Result, WorkerId, checksum};
+use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, checksum};
 
 use super::owner::{self, OwnerId};
 use super::{Refusal, Window};
@@ -63,15 +64,13 @@ impl Remote<'_> {
     }
 }
 
-pub(super) fn pack(id: u64, window: Window, parts: &[Part<'_>]) -> Vec<u8> {
-    let start = [VERSION, window.access.bits(), window.region.start.addr() as u8 % 8, parts.len() as u8];
-    let mut bytes = [&start[..], &id.to_le_bytes(), &(window.region.len as u64).to_le_bytes()].concat();
-    for part in parts {
-        bytes.extend([part.transport, part.maps.into(), part.key.len() as u8]);
-        bytes.extend(part.key);
-    }
-    bytes.extend(checksum(&bytes));
-    bytes
+/// The key for one transport's device, if `peer` is a worker of the context that made `keys`.
+///
+/// A device's key means something at any host, so with another peer it could reach unrelated memory.
+pub(crate) fn device_key<'a>(keys: &'a DeviceKeys, transport: u8, peer: &Address) -> Option<&'a [u8]> {
+    let part = |wanted| keys.iter().find(|(id, _)| *id == wanted).map(|(_, key)| &**key);
+    let owner = part(Address::CONTEXT_HINT)?;
+    if peer.hints(Address::CONTEXT_HINT).next() == Some(owner) { part(transport) } else { None }
 }
 
 /// What comes before a key's checksum, if that is right.
@@ -122,6 +121,22 @@ impl Attached {
 }
 
 impl Context {
+    pub(super) fn pack_key(&self, id: u64, window: Window, parts: &[Part<'_>]) -> Vec<u8> {
+        let owner = Part { transport: Address::CONTEXT_HINT, maps: false, key: &self.0.registry.context_id };
+        let mut parts: Vec<_> = parts.iter().collect();
+        if parts.iter().any(|part| !part.maps) {
+            parts.push(&owner);
+        }
+        let start = [VERSION, window.access.bits(), window.region.start.addr() as u8 % 8, parts.len() as u8];
+        let mut bytes = [&start[..], &id.to_le_bytes(), &(window.region.len as u64).to_le_bytes()].concat();
+        for part in parts {
+            bytes.extend([part.transport, part.maps.into(), part.key.len() as u8]);
+            bytes.extend(part.key);
+        }
+        bytes.extend(checksum(&bytes));
+        bytes
+    }
+
     /// Reads what [`Memory::pack_key`](super::Memory::pack_key) gave, and maps the memory if this process can.
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         let refuse = |why: &str| Error::new(ErrorKind::Key, format!("the remote key {why}"));
@@ -220,5 +235,26 @@ impl RemoteKey {
 impl std::fmt::Debug for RemoteKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "RemoteKey for {} bytes", self.size())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weftline_core::{Hint, Secret};
+
+    use super::*;
+
+    #[test]
+    fn a_devices_key_is_used_only_with_a_worker_of_its_context() {
+        let [owner, stranger] = [[1; 8], [2; 8]];
+        let worker_of = |context: &[u8]| {
+            Address::new(Secret::from_key(b"any"), &[Hint { transport: Address::CONTEXT_HINT, bytes: context.into() }])
+        };
+        let keys: DeviceKeys = [(3, [7].into()), (Address::CONTEXT_HINT, owner.into())].into();
+        assert_eq!(device_key(&keys, 3, &worker_of(&owner)), Some(&[7][..]));
+        assert_eq!(device_key(&keys, 3, &worker_of(&stranger)), None);
+
+        let (ownerless, bare): (DeviceKeys, _) = (keys[..1].into(), Address::new(Secret::from_key(b"any"), &[]));
+        assert_eq!([&keys, &ownerless].map(|keys| device_key(keys, 3, &bare)), [None; 2]);
     }
 }

@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 pub(crate) use atomic::{ATOMIC_CODES, RawAtomic};
 pub use atomic::{Atomic, Word};
 pub use export::ImportedMemory;
-pub(crate) use key::DeviceKeys;
+pub(crate) use key::{DeviceKeys, device_key};
 pub use key::{Remote, RemoteKey};
 pub(crate) use owner::{Listing, OwnerId};
 use parking_lot::Mutex;
@@ -93,8 +93,9 @@ impl Window {
 pub(crate) type View = Mutex<Option<Window>>;
 
 /// What a context knows of its own memory and of its peers'.
-#[derive(Default)]
 pub(crate) struct Registry {
+    /// Random. It ties the context's keys to its workers' addresses.
+    pub context_id: [u8; 8],
     /// Its live regions, by id.
     regions: Mutex<HashMap<u64, Entry>>,
     workers: WorkerList,
@@ -111,6 +112,15 @@ struct Entry {
 }
 
 impl Registry {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            context_id: random()?,
+            regions: Mutex::default(),
+            workers: WorkerList::default(),
+            attached: Attached::default(),
+        })
+    }
+
     pub fn view(&self, id: u64) -> Option<Arc<View>> {
         let mut regions = self.regions.lock();
         let entry = regions.get_mut(&id)?;
@@ -226,7 +236,7 @@ impl Context {
             mapping.generation().store(id, Ordering::Release);
             parts.push(Part { transport: *transport, maps: true, key: mapping.key() });
         }
-        let (packed, serial) = (key::pack(id, window, &parts), SERIALS.fetch_add(1, Ordering::Relaxed));
+        let (packed, serial) = (self.pack_key(id, window, &parts), SERIALS.fetch_add(1, Ordering::Relaxed));
         match self.0.registry.regions.lock().entry(id) {
             hash_map::Entry::Vacant(place) => place.insert(Entry { window, views: Vec::new(), devices, serial }),
             hash_map::Entry::Occupied(_) => {
@@ -235,7 +245,7 @@ impl Context {
         };
         let memory = Memory { context: self.clone(), id, serial, window, backing, packed };
         if let Backing::Shared(_, mapping) = &memory.backing {
-            self.0.registry.workers.publish(id, mapping)?;
+            self.0.registry.workers.publish(self.0.registry.context_id, id, mapping);
         }
         Ok(memory)
     }

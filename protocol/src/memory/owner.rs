@@ -17,14 +17,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
+use weftline_core::WorkerId;
 use weftline_core::memory::Mapping;
-use weftline_core::{Result, WorkerId, random};
 
 use crate::Context;
 
 const VACANT: u64 = 0;
 
-/// Names a context that has allocated mapped memory. It is random and odd, so it equals neither constant.
+/// Names a context that has allocated mapped memory. It is made of the context's id and its process, which
+/// tells a forked child's copy from the parent's. It is odd, so it equals neither constant.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct OwnerId(u64);
 
@@ -71,7 +72,6 @@ pub(crate) struct WorkerList(Mutex<State>);
 #[derive(Default)]
 struct State {
     process: u32,
-    owner: Option<OwnerId>,
     slots: Vec<u64>,
     /// By the id of their memory.
     copies: HashMap<u64, Arc<dyn Mapping>>,
@@ -88,18 +88,16 @@ impl WorkerList {
     }
 
     /// Writes the list to a new allocation, and keeps it up to date there until `withdraw`.
-    pub(super) fn publish(&self, memory: u64, mapping: &Arc<dyn Mapping>) -> Result<()> {
-        let fresh = OwnerId(u64::from_le_bytes(random()?) | 1);
+    pub(super) fn publish(&self, context_id: [u8; 8], memory: u64, mapping: &Arc<dyn Mapping>) {
         let (mut state, words) = (self.lock(), mapping.owner_words());
         for (slot, &value) in state.slots.iter().enumerate() {
             write_slot(words, slot, value, state.slots.len());
         }
         if let Some(word) = words.first() {
             // Pairs with the load in `OwnerId::of`.
-            word.store(state.owner.get_or_insert(fresh).0, Ordering::Release);
+            word.store((u64::from_le_bytes(context_id) ^ u64::from(state.process)) << 1 | 1, Ordering::Release);
         }
         state.copies.insert(memory, mapping.clone());
-        Ok(())
     }
 
     pub(super) fn withdraw(&self, memory: u64) {

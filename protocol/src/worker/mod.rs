@@ -81,6 +81,7 @@ impl Worker {
 
     pub(crate) fn new(context: &Context, secret: Secret, credit: usize) -> Result<Self> {
         let (mut ports, mut opened, mut refusals, mut hints) = (Ports::new(), Vec::new(), Vec::new(), Vec::new());
+        hints.push(Hint { transport: Address::CONTEXT_HINT, bytes: context.0.registry.context_id.into() });
         let mut kind = ErrorKind::Unavailable;
         for (at, transport) in context.0.transports.iter().enumerate() {
             let explain = |error: Error| {

@@ -16,6 +16,7 @@ scenarios! {
     2: a_fence_orders_and_a_flush_finishes,
     2: a_refused_access_is_named_and_changes_nothing,
     2: a_revoked_key_fails_and_changes_nothing,
+    2: a_key_fails_with_any_peer_but_its_owner,
     2: a_refusal_harms_no_other_operation,
     2: a_number_leads_to_the_memory_that_has_it_now,
     2: a_killed_target_ends_one_sided_operations,
@@ -237,6 +238,23 @@ fn a_revoked_key_fails_and_changes_nothing(rank: &mut Rank) {
         std::iter::from_fn(|| rank.worker.next_event())
             .all(|event| !matches!(event, weftline::PeerEvent::HandlerPanicked(..)))
     );
+}
+
+/// The ranks register alike, so a device may well give both the same key.
+fn a_key_fails_with_any_peer_but_its_owner(rank: &mut Rank) {
+    for allocated in [true, false] {
+        let (memory, _, _) = share(rank, 1, &[1; 64], Access::ALL, allocated);
+        let (peer, worker) = (rank.peer, &mut rank.worker);
+        let own_key = worker.context().unpack_key(&memory.pack_key()).unwrap();
+        let outcomes = [
+            worker.put(peer, own_key.at(0), &[2; 64]),
+            worker.get(peer, own_key.at(0), &mut [0; 64]),
+            worker.fetch_atomic(peer, own_key.at(0), Atomic::add(1u64)).map(drop),
+        ];
+        assert_eq!(outcomes.map(|outcome| outcome.unwrap_err().kind()), [ErrorKind::Revoked; 3]);
+        rank.meet(rank.peer);
+        assert_eq!(memory.into_vec(), [1; 64]);
+    }
 }
 
 /// A device that refuses one access drops those behind it too, and they must be made again.
