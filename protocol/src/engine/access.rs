@@ -60,7 +60,11 @@ impl Engine {
     ) -> Result<Begun<Status>> {
         let (index, (need, len)) = (self.admit(to)?, verb.needs(&data));
         let Some(part) = remote.key.check(self.peers[index as usize].owner, need, remote.offset, len)? else {
-            return self.access_through_peer(ports, (to, remote), verb, data, poster);
+            // Passing `remote` and `verb` on as they are would put them on the stack in the mapped case too.
+            let span = Span { region: remote.key.id, start: remote.offset as u64, len: len as u64 };
+            let device_atomics = remote.key.has_device_atomics();
+            let errand = Errand { verb, span, size: remote.key.size(), notify: remote.notify, device_atomics };
+            return self.access_through_peer(ports, to, (errand, remote.key), data, poster);
         };
         let mut status = Status::new(to, &Label::default(), len);
         self.peers[index as usize].counts.mapped_accesses += 1;
@@ -85,24 +89,21 @@ impl Engine {
     fn access_through_peer(
         &mut self,
         ports: &mut Ports,
-        (to, remote): (PeerId, Remote<'_>),
-        verb: Verb,
+        to: PeerId,
+        (errand, key): (Errand, &RemoteKey),
         data: Data,
         poster: (Owner, u64),
     ) -> Result<Begun<Status>> {
-        let (key, peer) = (remote.key, &mut self.peers[to.index as usize]);
+        let peer = &mut self.peers[to.index as usize];
         if peer.owner != key.owner && key.is_mapped_from(peer.address.id()) {
             peer.owner = key.owner;
             // Loads and stores need no connection, but only a connection reports the peer's death.
             self.use_peer(to.index);
             self.act(ports);
-            return self.access(ports, (to, remote), verb, data, poster);
+            let remote = Remote { key, offset: errand.span.start as usize, notify: errand.notify };
+            return self.access(ports, (to, remote), errand.verb, data, poster);
         }
-        let (_, len) = verb.needs(&data);
-        let span = Span { region: key.id, start: remote.offset as u64, len: len as u64 };
-        let device_atomics = key.has_device_atomics();
-        let errand = Errand { verb, span, size: key.size(), notify: remote.notify, device_atomics };
-        let status = Status::new(to, &Label::default(), len);
+        let status = Status::new(to, &Label::default(), errand.span.len as usize);
         Ok(Begun::Pending(self.queue_errand(ports, status, (errand, key), data, poster)))
     }
 
