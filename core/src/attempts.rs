@@ -1,90 +1,190 @@
-//! A port's unfinished connections, by key and by peer, so that setting up with many peers is not quadratic.
+//! A port's sockets that are in the handshake, incoming and outgoing.
+//!
+//! The table watches each socket in the port's poller, and indexes it by peer and by how far its handshake is. So no
+//! step of one handshake walks the others.
 
-use std::collections::HashMap;
-use std::ops::{Index, IndexMut};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Index;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
 
 use slab::Slab;
 
-use crate::WorkerId;
+use crate::fork::Private;
+use crate::handshake::{Handshake, Stage};
+use crate::poller::Poller;
+use crate::{Address, Result, WorkerId};
 
-/// Connections that are being set up, each under a small key.
-pub struct Attempts<T> {
-    all: Slab<(Option<WorkerId>, T)>,
+/// The poller key of the attempt with key 0.
+pub(crate) const FIRST_KEY: u64 = 2 << 32;
+
+/// A socket of type `S` on its way to being a lane, with the transport's own state `T`.
+pub struct Attempt<S: AsFd, T> {
+    /// The socket, which does not block.
+    pub socket: Private<S>,
+    /// This side of the handshake.
+    pub handshake: Handshake,
+    /// When the socket was dialled or accepted.
+    pub started: Instant,
+    /// What the transport keeps for this attempt.
+    pub state: T,
+}
+
+impl<S: AsFd, T> Attempt<S, T> {
+    /// The other end, as far as [`Handshake::peer`] knows it.
+    pub fn peer(&self) -> Option<WorkerId> {
+        self.handshake.peer().map(Address::id)
+    }
+
+    /// Whether the socket is known to be connected. A dialled one is once it has taken the hello.
+    pub fn is_connected(&self) -> bool {
+        self.handshake.stage() != Stage::AwaitingWelcome || !self.handshake.has_output()
+    }
+
+    /// Asks the kernel whether a non-blocking `connect` has finished. An error is that of the `connect`.
+    pub fn poll_connect(&self) -> std::io::Result<bool> {
+        if self.is_connected() {
+            return Ok(true);
+        }
+        rustix::net::sockopt::socket_error(&self.socket)??;
+        Ok(rustix::net::getpeername(&self.socket).is_ok())
+    }
+}
+
+/// The groups into which the table sorts attempts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Dialled, and not yet connected.
+    Connecting,
+    /// Accepted, and the caller has not sent a valid hello.
+    Silent,
+    /// Accepted, and the caller owes the answer that follows its hello. Anyone who has recorded a hello gets this far.
+    Unfinished,
+    /// Any other.
+    Established,
+}
+
+struct Entry<S: AsFd, T> {
+    attempt: Attempt<S, T>,
+    incoming: bool,
+    /// Under what the indexes have the attempt.
+    class: Class,
+    peer: Option<WorkerId>,
+    /// Whether the poller watches the socket for room to write.
+    writable: bool,
+}
+
+/// Handshakes that are under way, each under a small key.
+pub struct Attempts<S: AsFd, T> {
+    poller: Arc<Poller>,
+    all: Slab<Entry<S, T>>,
     by_peer: HashMap<WorkerId, Vec<usize>>,
+    /// For each `Class`, the start times and keys of its attempts.
+    by_class: [BTreeSet<(Instant, usize)>; 4],
+    /// The keys of the attempts that may be able to advance.
+    due: VecDeque<usize>,
 }
 
-impl<T> Default for Attempts<T> {
-    fn default() -> Self {
-        Self { all: Slab::new(), by_peer: HashMap::new() }
-    }
-}
-
-impl<T> Attempts<T> {
-    /// The key that the next one gets.
-    pub fn vacant_key(&self) -> usize {
-        self.all.vacant_key()
+impl<S: AsFd, T> Attempts<S, T> {
+    pub(crate) fn new(poller: Arc<Poller>) -> Self {
+        Self { poller, all: Slab::new(), by_peer: HashMap::new(), by_class: Default::default(), due: VecDeque::new() }
     }
 
-    /// Adds one, whose peer may not be known yet.
-    pub fn insert(&mut self, peer: Option<WorkerId>, attempt: T) -> usize {
-        let key = self.all.insert((None, attempt));
-        peer.into_iter().for_each(|peer| self.identify(key, peer));
-        key
+    /// Adds an attempt and watches its socket. Returns its key.
+    pub fn insert(&mut self, attempt: Attempt<S, T>) -> Result<usize> {
+        let writable = attempt.handshake.has_output();
+        self.poller.add(&attempt.socket, FIRST_KEY + self.all.vacant_key() as u64, writable)?;
+        let incoming = !attempt.handshake.is_calling();
+        let key = self.all.insert(Entry { attempt, incoming, class: Class::Established, peer: None, writable });
+        self.update(key, |_| ());
+        Ok(key)
     }
 
-    /// Notes whom one is with.
-    pub fn identify(&mut self, key: usize, peer: WorkerId) {
-        if self.all[key].0.replace(peer).is_none() {
+    /// Changes an attempt, and brings the indexes and the poller up to date with its handshake.
+    pub fn update<V>(&mut self, key: usize, change: impl FnOnce(&mut Attempt<S, T>) -> V) -> V {
+        let entry = &mut self.all[key];
+        self.by_class[entry.class as usize].remove(&(entry.attempt.started, key));
+        let value = change(&mut entry.attempt);
+        let attempt = &entry.attempt;
+        entry.class = match (entry.incoming, attempt.handshake.stage()) {
+            (false, _) if !attempt.is_connected() => Class::Connecting,
+            (false, _) | (true, Stage::Proven | Stage::Accepted) => Class::Established,
+            (true, Stage::AwaitingHello) => Class::Silent,
+            (true, _) => Class::Unfinished,
+        };
+        self.by_class[entry.class as usize].insert((attempt.started, key));
+        if let (None, Some(peer)) = (entry.peer, attempt.peer()) {
+            entry.peer = Some(peer);
             self.by_peer.entry(peer).or_default().push(key);
         }
+        if entry.writable != attempt.handshake.has_output() {
+            entry.writable = !entry.writable;
+            self.poller.change(&attempt.socket, FIRST_KEY + key as u64, entry.writable);
+        }
+        value
     }
 
-    /// Takes one out.
-    pub fn remove(&mut self, key: usize) -> T {
-        let (peer, attempt) = self.all.remove(key);
+    /// Takes an attempt's handshake as far as its socket allows.
+    pub fn advance(&mut self, key: usize) -> Result<Stage> {
+        self.update(key, |attempt| attempt.handshake.advance(attempt.socket.as_fd()))
+    }
+
+    /// Takes an attempt out, and stops watching its socket. The peer's `Proven` attempts become due, since a leader
+    /// may have held them back for this one.
+    pub fn remove(&mut self, key: usize) -> Attempt<S, T> {
+        let Entry { attempt, class, peer, .. } = self.all.remove(key);
+        self.poller.remove(&attempt.socket);
+        self.by_class[class as usize].remove(&(attempt.started, key));
         if let Some(peer) = peer {
-            let mut keys = self.by_peer.remove(&peer).unwrap_or_default();
-            keys.retain(|&other| other != key);
-            self.by_peer.extend((!keys.is_empty()).then_some((peer, keys)));
-        }
-        // An empty slab still walks all the places that it has had.
-        if self.all.is_empty() {
-            *self = Self::default();
+            let mut others = self.by_peer.remove(&peer).unwrap_or_default();
+            others.retain(|&other| other != key);
+            self.due.extend(others.iter().filter(|&&other| self.all[other].attempt.handshake.stage() == Stage::Proven));
+            if !others.is_empty() {
+                self.by_peer.insert(peer, others);
+            }
         }
         attempt
     }
 
-    /// The one with this key, if it is still there.
-    pub fn get(&self, key: usize) -> Option<&T> {
-        self.all.get(key).map(|entry| &entry.1)
+    /// Closes every attempt with `peer`.
+    pub fn remove_all(&mut self, peer: WorkerId) {
+        for key in self.by_peer.remove(&peer).unwrap_or_default() {
+            self.remove(key);
+        }
     }
 
-    /// All, with their keys.
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> + Clone {
-        self.all.iter().map(|(key, entry)| (key, &entry.1))
+    /// The attempts with `peer`.
+    pub fn with(&self, peer: WorkerId) -> impl Iterator<Item = &Attempt<S, T>> {
+        self.by_peer.get(&peer).into_iter().flatten().map(|&key| &self[key])
     }
 
-    /// Those with `peer`.
-    pub fn with(&self, peer: WorkerId) -> impl Iterator<Item = (usize, &T)> {
-        self.by_peer.get(&peer).into_iter().flatten().map(|&key| (key, &self[key]))
+    /// The key of the next attempt that may be able to advance, after [`Acceptor::poll`](crate::Acceptor::poll).
+    pub fn next_due(&mut self) -> Option<usize> {
+        std::iter::from_fn(|| self.due.pop_front()).find(|&key| self.all.contains(key))
     }
 
-    /// The keys of those with `peer`.
-    pub fn keys_with(&self, peer: WorkerId) -> Vec<usize> {
-        self.by_peer.get(&peer).cloned().unwrap_or_default()
+    /// Whether a connected socket is in a handshake with someone who has shown that it knows an address.
+    pub fn is_busy(&self) -> bool {
+        !self.of_class(Class::Unfinished).is_empty() || !self.of_class(Class::Established).is_empty()
+    }
+
+    /// The start times and keys of the attempts of a class, oldest first.
+    pub(crate) fn of_class(&self, class: Class) -> &BTreeSet<(Instant, usize)> {
+        &self.by_class[class as usize]
+    }
+
+    /// Makes these attempts due, oldest first: when a busy peer answers several paths at once, the best should win.
+    pub(crate) fn make_due(&mut self, mut keys: Vec<usize>) {
+        keys.sort_by_key(|&key| self.all.get(key).map(|entry| entry.attempt.started));
+        self.due.extend(keys);
     }
 }
 
-impl<T> Index<usize> for Attempts<T> {
-    type Output = T;
+impl<S: AsFd, T> Index<usize> for Attempts<S, T> {
+    type Output = Attempt<S, T>;
 
-    fn index(&self, key: usize) -> &T {
-        &self.all[key].1
-    }
-}
-
-impl<T> IndexMut<usize> for Attempts<T> {
-    fn index_mut(&mut self, key: usize) -> &mut T {
-        &mut self.all[key].1
+    fn index(&self, key: usize) -> &Attempt<S, T> {
+        &self.all[key].attempt
     }
 }

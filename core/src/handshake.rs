@@ -3,34 +3,41 @@
 //!
 //! | message | from | holds |
 //! |---|---|---|
-//! | hello | caller | magic with the wire version, a nonce, a proof |
+//! | hello | caller | a magic word, a nonce, a proof |
 //! | welcome | called | a length, a nonce, its address enciphered, a proof over both nonces |
 //! | introduction | caller | a length, then enciphered: a note and the caller's address; a proof |
 //! | verdict | called | accepted or not, a note, a proof |
 //!
-//! Until its hello is proven, a caller is told nothing, except `FULL` by a side that has no descriptor for it. The caller's id derives from the secret in the
-//! address that it hands over, so it can claim no worker whose address it lacks. No read goes past the
-//! handshake's last byte. The transport decides when to introduce and what to answer, which lets it settle
-//! calls that cross: see [`leads`].
+//! Until its hello is proven, a caller is told nothing, except `FULL` by a side that has no descriptor for it. The
+//! caller's id derives from the secret in the address that it hands over, so it can claim no worker whose address it
+//! lacks. No read goes past the handshake's last byte. The transport decides when to introduce and what to answer,
+//! which lets it settle dials that cross: see [`leads`].
+//!
+//! The hello and the welcome keep their layout in every release, and each nonce ends with its sender's
+//! [`WIRE_VERSION`]. So even a peer of another release answers, and its version is proven.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 
+use crate::dialer::Retry;
 use crate::fork::Private;
 use crate::{Address, Error, ErrorKind, Result, Seal, Secret, WorkerId, random};
 
-/// Its last byte is the version of everything that follows on the wire.
+/// The version of all that follows a handshake, on any transport. Workers talk only if theirs are equal.
+pub const WIRE_VERSION: u8 = 2;
+
 const MAGIC: [u8; 8] = *b"weftlin\x01";
 const NONCE: usize = 16;
+/// Comes before the wire version at the end of a nonce. The nonces of wire version 1 are random throughout.
+const VERSION_MARK: [u8; 3] = *b"wfv";
 const PROOF: usize = 32;
 /// The length of the address in a welcome, and its complement.
 const WELCOME_LEN: usize = 4;
-/// In place of those: the called process is out of descriptors.
-const FULL: [u8; WELCOME_LEN] = *b"FULL";
+/// Sent in place of a welcome: the called process is out of descriptors.
+pub(crate) const FULL: [u8; WELCOME_LEN] = *b"FULL";
 const NOTE: usize = size_of::<Note>();
 
 /// A few bytes that each side's transport tells the other.
@@ -42,38 +49,43 @@ pub fn leads(own: WorkerId, peer: WorkerId) -> bool {
     own < peer
 }
 
-/// How many accepted connections may be waiting to prove themselves.
+/// How many accepted connections may be waiting for their hello.
 pub const MAX_UNPROVEN: usize = 256;
 
-/// How many may have said a right hello and no more. Anyone can, who has recorded one.
+/// How many accepted connections may have sent a valid hello and no more. Anyone can who has recorded a hello.
 pub const MAX_UNFINISHED: usize = 4096;
+
+/// The error of a connect attempt whose peer has another wire version. Its kind is `Unavailable`.
+pub fn other_release(peer_version: u8) -> Error {
+    let age = if peer_version < WIRE_VERSION { "an older" } else { "a newer" };
+    let message = format!(
+        "the peer runs {age} release of weftline, and the two releases cannot talk (its wire version is \
+         {peer_version}, and ours is {WIRE_VERSION}); use the same release on both sides"
+    );
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// Whether to dial again after a handshake's `error`. A live peer hangs up on the oldest of too many callers.
+pub fn retry_after(error: &Error) -> Retry {
+    if error.kind() == ErrorKind::Closed { Retry::Limited } else { Retry::Never }
+}
+
+fn new_nonce() -> Result<[u8; NONCE]> {
+    let mut nonce: [u8; NONCE] = random()?;
+    nonce[NONCE - 1 - VERSION_MARK.len()..NONCE - 1].copy_from_slice(&VERSION_MARK);
+    nonce[NONCE - 1] = WIRE_VERSION;
+    Ok(nonce)
+}
+
+/// The wire version of the side that drew `nonce`.
+fn version_of(nonce: &[u8; NONCE]) -> u8 {
+    let [rest @ .., version] = nonce;
+    if rest.ends_with(&VERSION_MARK) { *version } else { 1 }
+}
 
 /// Takes a call, without blocking.
 pub fn accept<T: From<OwnedFd> + std::os::fd::AsFd>(listener: BorrowedFd<'_>) -> std::io::Result<Private<T>> {
     Private::open(|| Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?.into()))
-}
-
-/// A descriptor that is set aside, so that a process that has no other can still tell its callers so.
-pub struct Spare(Option<OwnedFd>);
-
-impl Spare {
-    /// Sets one aside, if there is one.
-    pub fn take() -> Self {
-        Self(eventfd(0, EventfdFlags::CLOEXEC).ok())
-    }
-
-    /// Refuses a batch of the calls that wait at `listener`. Returns whether it could.
-    pub fn turn_away(&mut self, listener: BorrowedFd<'_>) -> bool {
-        self.0 = None;
-        let refused = (0..MAX_UNPROVEN / 4).try_for_each(|_| {
-            let socket = accept::<OwnedFd>(listener)?;
-            // A caller that has gone needs no answer.
-            _ = rustix::net::send(&socket, &FULL, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-            Ok(())
-        });
-        *self = Self::take();
-        !refused.is_err_and(|cause| is_scarcity(&cause))
-    }
 }
 
 /// Whether `accept` failed for want of descriptors or memory, and so would fail again at once.
@@ -90,19 +102,6 @@ pub fn excess<K>(silent: impl Iterator<Item = (Instant, K)>, scarce: bool, now: 
     let expendable = |place, accepted| place >= MAX_UNPROVEN || (scarce && now - accepted > Duration::from_millis(100));
     let chosen = silent.into_iter().enumerate().filter(|(place, (accepted, _))| expendable(*place, *accepted));
     chosen.map(|(_, (_, key))| key).collect()
-}
-
-/// Which of these answered calls to hang up on: the [`excess`] of the silent, and the oldest of too many unfinished.
-pub fn overflow<'a, K>(
-    calls: impl Iterator<Item = (&'a Handshake, Instant, K)> + Clone,
-    scarce: bool,
-    now: Instant,
-) -> Vec<K> {
-    let at = |stage| calls.clone().filter(move |call| call.0.stage == stage).map(|call| (call.1, call.2));
-    let mut unfinished: Vec<_> = at(Stage::AwaitingIntroduction).collect();
-    unfinished.sort_by_key(|(accepted, _)| std::cmp::Reverse(*accepted));
-    let oldest = unfinished.into_iter().skip(MAX_UNFINISHED).map(|call| call.1);
-    excess(at(Stage::AwaitingHello), scarce, now).into_iter().chain(oldest).collect()
 }
 
 /// How far a handshake is.
@@ -142,7 +141,7 @@ impl Handshake {
     /// The side that calls `peer`.
     pub fn call(peer: &Address) -> Result<Self> {
         let mut this = Self::new(peer.secret(), Stage::AwaitingWelcome, Some(peer.clone()));
-        this.nonces[0] = random()?;
+        this.nonces[0] = new_nonce()?;
         this.queue(b"hello", &[&MAGIC[..], &this.nonces[0]].concat());
         Ok(this)
     }
@@ -211,7 +210,8 @@ impl Handshake {
         }
     }
 
-    /// Reads and writes what the socket allows. An error of kind `Closed` means that the other end hung up.
+    /// Reads and writes what the socket allows. An error of kind `Closed` means that the other end hung up, and one
+    /// of kind `Unavailable` that it runs [another release](other_release).
     pub fn advance(&mut self, socket: BorrowedFd<'_>) -> Result<Stage> {
         loop {
             self.write(socket)?;
@@ -219,7 +219,11 @@ impl Handshake {
             let Some(wanted) = self.wanted()? else { return Ok(self.stage) };
             if have == wanted {
                 let message = std::mem::take(&mut self.inbox);
-                self.handle(&message)?;
+                if let Err(error) = self.handle(&message) {
+                    // A caller of another release still gets its welcome, as far as the socket allows.
+                    let _ = self.write(socket);
+                    return Err(error);
+                }
                 continue;
             }
             self.inbox.resize(wanted, 0);
@@ -285,18 +289,28 @@ impl Handshake {
             Stage::AwaitingHello => {
                 self.nonces[0].copy_from_slice(&body[MAGIC.len()..]);
                 verify(self, b"hello")?;
-                let nonce = random()?;
+                let nonce = new_nonce()?;
                 self.nonces[1] = nonce;
                 let own = self.own.take().ok_or_else(stranger)?;
-                let sealed = self.seal().encipher(b"welcome", own.as_bytes());
+                let version = version_of(&self.nonces[0]);
+                // A caller of wire version 1 ignores the nonce's version, but reports that of an address.
+                let address = if version == WIRE_VERSION { own.as_bytes() } else { &[WIRE_VERSION] };
+                let sealed = self.seal().encipher(b"welcome", address);
                 let len = sealed.len() as u16;
                 self.queue(b"welcome", &[&len.to_le_bytes()[..], &(!len).to_le_bytes(), &nonce, &sealed].concat());
+                if version != WIRE_VERSION {
+                    return Err(other_release(version));
+                }
                 Stage::AwaitingIntroduction
             }
             Stage::AwaitingWelcome => {
                 let (nonce, sealed) = body[WELCOME_LEN..].split_at(NONCE);
                 self.nonces[1].copy_from_slice(nonce);
                 verify(self, b"welcome")?;
+                let version = version_of(&self.nonces[1]);
+                if version != WIRE_VERSION {
+                    return Err(other_release(version));
+                }
                 let whole = Address::from_bytes(&self.seal().encipher(b"welcome", sealed))?;
                 *self.peer.as_mut().filter(|called| called.id() == whole.id()).ok_or_else(stranger)? = whole.clone();
                 Stage::Proven
@@ -410,12 +424,49 @@ mod tests {
         assert!(!called.has_output());
     }
 
+    /// A nonce as wire version 1 draws it, and one of wire version 3, each with words of the error that it causes.
+    const OTHER_RELEASES: [(&[u8; NONCE], &str); 2] = [
+        (b"0123456789abcdef", "an older release of weftline, and the two releases cannot talk (its wire version is 1,"),
+        (
+            b"0123456789abwfv\x03",
+            "a newer release of weftline, and the two releases cannot talk (its wire version is 3,",
+        ),
+    ];
+
     #[test]
-    fn only_the_oldest_of_too_many_unfinished_calls_are_hung_up_on() {
-        let (start, silent) = (Instant::now(), Handshake::answer(&address(2)));
-        let unfinished = Handshake { stage: Stage::AwaitingIntroduction, ..Handshake::answer(&address(2)) };
-        let call = |at| (if at == 0 { &silent } else { &unfinished }, start + Duration::from_nanos(at as u64), at);
-        assert_eq!(overflow((0..MAX_UNFINISHED + 3).map(call), false, start), [2, 1]);
+    fn a_welcome_of_another_release_says_that_the_two_cannot_talk() {
+        for (nonce, words) in OTHER_RELEASES {
+            let (mut caller, (socket, mut peer)) = (Handshake::call(&address(2)).unwrap(), UnixStream::pair().unwrap());
+            caller.advance(socket.as_fd()).unwrap();
+            // The peer checks the hello as every release does.
+            let (key, hello) = (Seal::<32>::new(address(2).secret(), "weftline 1 handshake"), pending(&peer));
+            let body = key.within(&[&hello[8..24], &[0; 16]].concat()).verify(b"hello", &hello).unwrap();
+            let seal = key.within(&[body.strip_prefix(b"weftlin\x01").unwrap(), nonce].concat());
+            let sealed = seal.encipher(b"welcome", address(2).as_bytes());
+            let len = sealed.len() as u16;
+            let welcome = [&len.to_le_bytes()[..], &(!len).to_le_bytes(), nonce, &sealed].concat();
+            peer.write_all(&seal.sign(b"welcome", &welcome)).unwrap();
+            let error = caller.advance(socket.as_fd()).unwrap_err();
+            assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains(words), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_caller_of_another_release_is_told_our_version_and_gets_no_lane() {
+        for (nonce, words) in OTHER_RELEASES {
+            let (key, (socket, mut peer)) =
+                (Seal::<32>::new(address(2).secret(), "weftline 1 handshake"), UnixStream::pair().unwrap());
+            let hello = [&b"weftlin\x01"[..], nonce].concat();
+            peer.write_all(&key.within(&[*nonce, [0; 16]].concat()).sign(b"hello", &hello)).unwrap();
+            let error = Handshake::answer(&address(2)).advance(socket.as_fd()).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+            let welcome = pending(&peer);
+            let seal = key.within(&[nonce, &welcome[4..20]].concat());
+            let body = seal.verify(b"welcome", &welcome).unwrap();
+            assert_eq!(body[16..20], [b'w', b'f', b'v', WIRE_VERSION]);
+            let reported = Address::from_bytes(&seal.encipher(b"welcome", &body[20..])).unwrap_err();
+            assert!(reported.to_string().contains(&format!("has version {WIRE_VERSION}")), "{reported}");
+        }
     }
 
     #[test]

@@ -2,10 +2,12 @@
 //!
 //! Programs use the `weftline` crate. This one is for those who write a transport: start at [`transport`].
 
+mod acceptor;
 mod activity;
 mod address;
 mod attempts;
 mod copy;
+pub mod dialer;
 mod error;
 pub mod exit;
 pub mod fork;
@@ -20,9 +22,10 @@ mod shared;
 pub mod transport;
 pub mod user_key;
 
+pub use acceptor::{ACCEPTOR_KEYS, Acceptor, Listeners};
 pub use activity::Activity;
 pub use address::{Address, Hint, checksum};
-pub use attempts::Attempts;
+pub use attempts::{Attempt, Attempts};
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Secret, WorkerId, random};
 pub use seal::Seal;

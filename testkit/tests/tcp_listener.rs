@@ -1,13 +1,13 @@
 //! What callers of a worker's own loopback listener get: strangers, silent ones, and one that breaks the framing.
 
 use std::io::{ErrorKind as Io, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use weftline::{Address, ErrorKind, PeerEvent, Tag, Worker};
-use weftline_core::Secret;
 use weftline_core::handshake::{Handshake, MAX_UNPROVEN, Stage};
+use weftline_core::{Seal, Secret};
 
 fn worker(ports: &str) -> weftline::Result<Worker> {
     let builder = weftline::builder().set("WEFTLINE_TRANSPORTS", "tcp").set("WEFTLINE_TCP_IF_INCLUDE", "127.0.0.1");
@@ -71,6 +71,33 @@ fn a_frame_longer_than_the_limit_fails_its_peer_alone() {
     let error = std::iter::repeat_with(|| (server.progress(), server.next_event()).1).find_map(failed).unwrap();
     assert!(error.kind() == ErrorKind::Protocol && error.to_string().contains("16777215 bytes"), "{error}");
     check_that_a_real_peer_is_served(&mut server);
+}
+
+/// Answers one hello as release 0.1 does for the worker at `own`.
+fn answer_as_the_first_release(listener: &TcpListener, own: &Address) {
+    let (mut stream, mut hello, nonce) = (listener.accept().unwrap().0, [0; 56], [7; 16]);
+    stream.read_exact(&mut hello).unwrap();
+    assert!(hello.starts_with(b"weftlin\x01"));
+    let seal = Seal::<32>::new(own.secret(), "weftline 1 handshake").within(&[&hello[8..24], &nonce].concat());
+    let sealed = seal.encipher(b"welcome", own.as_bytes());
+    let len = sealed.len() as u16;
+    let welcome = [&len.to_le_bytes()[..], &(!len).to_le_bytes(), &nonce, &sealed].concat();
+    stream.write_all(&seal.sign(b"welcome", &welcome)).unwrap();
+    assert_eq!(stream.read(&mut hello).unwrap(), 0, "the caller went on with the handshake");
+}
+
+#[test]
+fn a_send_to_a_worker_of_another_release_says_that_the_two_cannot_talk() {
+    let (listener, template) = (TcpListener::bind("127.0.0.1:0").unwrap(), worker("any").unwrap());
+    let hint = |bytes: &[u8]| weftline_core::Hint { transport: 2, bytes: bytes.into() };
+    let mut hints: Vec<_> = template.address().hints(2).map(hint).collect();
+    hints[0].bytes[..2].copy_from_slice(&listener.local_addr().unwrap().port().to_le_bytes());
+    let (old, mut client) = (Address::new(Secret::generate().unwrap(), &hints), worker("any").unwrap());
+    let peer = client.add_peer(&old);
+    let server = std::thread::spawn(move || answer_as_the_first_release(&listener, &old));
+    let error = client.send(peer, Tag(1), &[1]).unwrap_err();
+    server.join().unwrap();
+    assert!(error.kind() == ErrorKind::Unreachable && error.to_string().contains("releases cannot talk"), "{error}");
 }
 
 #[test]

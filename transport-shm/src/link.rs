@@ -1,5 +1,5 @@
 //! Setting up lanes: the handshake on an abstract Unix socket, and then one message each way with the
-//! descriptors of a segment and a bell. Of two calls that cross, one becomes the lane.
+//! descriptors of a segment and a doorbell. Of two dials that cross, one becomes the lane.
 //!
 //! The called side passes its memory first. The caller passes its own once it has mapped that, and the called side
 //! confirms with a byte. So neither opens a lane that the other lacks the descriptors or the memory for.
@@ -8,49 +8,47 @@ use std::collections::HashMap;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use weftline_core::dialer::{Backoff, Dial, Dialer, Policy, Retry};
 use weftline_core::fork::Private;
-use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Spare, Stage};
+use weftline_core::handshake::{self, Handshake, Stage};
 use weftline_core::poller::Poller;
-use weftline_core::{Address, Attempts, Error, ErrorKind, Result, WorkerId};
+use weftline_core::report::{PathReport, PathState};
+use weftline_core::{Acceptor, Address, Attempt, Error, ErrorKind, Result, WorkerId};
 
-use crate::Host;
 use crate::bell::{BITS, Bell};
 use crate::copy::{Neighbour, Witness};
 use crate::lane::{Doorbell, Lane, Segment};
+use crate::{Host, NAME};
 
-/// Poller keys from here on are the linker's; the first is the listener's.
-pub const KEYS: u64 = 1 << 32;
-/// How often a call is made when the other end keeps hanging up, as it does on the oldest of too many.
-const CALLS: u32 = 3;
+/// A peer that hangs up is dialled again, since it does so on the oldest of too many callers.
+const POLICY: Policy =
+    Policy { backoff: Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(5) }, max_attempts: 3 };
+/// The index of a dial's only path.
+const PATH: usize = 0;
 
-/// In place of the memory or the confirmation.
+/// Sent in place of the memory or the confirmation by a side that has run out of descriptors or memory.
 const EXHAUSTED: u8 = 1;
 
-struct Attempt {
-    socket: Private<OwnedFd>,
-    handshake: Handshake,
-    started: Instant,
-    /// The segment and the bit that we sent, once the handshake is accepted.
-    offered: Option<(Segment, usize)>,
-    /// The segment, the bell, the bit and the witness that the peer sent.
-    taken: Option<(Segment, Bell, usize, Witness)>,
+/// The memory that has passed over a socket since its handshake was accepted.
+#[derive(Default)]
+struct Exchange {
+    /// The segment that we sent, and the bit of our doorbell that we gave the peer.
+    sent: Option<(Segment, usize)>,
+    received: Option<PeerMemory>,
 }
 
-impl Attempt {
-    fn new(socket: Private<OwnedFd>, handshake: Handshake, started: Instant) -> Self {
-        Self { socket, handshake, started, offered: None, taken: None }
-    }
-}
-
-/// A connection that was asked for.
-struct Wish {
-    address: Address,
-    calls: u32,
-    failure: Option<Error>,
+/// What the peer has sent.
+struct PeerMemory {
+    outbox: Segment,
+    bell: Bell,
+    /// The bit of the peer's doorbell that we ring.
+    bit: usize,
+    witness: Witness,
 }
 
 /// A finished set-up.
@@ -58,22 +56,21 @@ pub struct Linked {
     pub lane: Lane,
     pub peer: Address,
     pub token: u64,
-    /// The bit of our bell that the peer rings.
+    /// The bit of our doorbell that the peer rings.
     pub bit: usize,
 }
 
+/// A port's dials and handshakes.
 pub struct Linker {
-    listener: Private<OwnedFd>,
-    spare: Spare,
-    bell: OwnedFd,
     pub own: Option<Address>,
-    attempts: Attempts<Attempt>,
-    wishes: HashMap<WorkerId, Wish>,
-    /// Why the last call to each peer came to nothing.
-    pub failures: HashMap<WorkerId, Error>,
+    host: Arc<Host>,
+    acceptor: Acceptor<OwnedFd, Exchange>,
+    dialer: Dialer<Address, (), ()>,
+    /// How many lanes each peer has that are neither lost nor closed.
+    lanes: HashMap<WorkerId, usize>,
+    /// The memory of our doorbell, which each peer maps.
+    bell: OwnedFd,
     next_bit: usize,
-    /// Set while the listener is not watched, because accepting failed.
-    deaf: bool,
 }
 
 fn socket_name(worker: WorkerId) -> Result<SocketAddrUnix, Errno> {
@@ -86,251 +83,214 @@ fn new_socket() -> Result<Private<OwnedFd>, Errno> {
 }
 
 impl Linker {
-    pub fn new(worker: WorkerId, bell: OwnedFd, poller: &Poller) -> Result<Self> {
+    pub fn new(host: Arc<Host>, worker: WorkerId, bell: OwnedFd, poller: Arc<Poller>) -> Result<Self> {
         let listen = || {
             let socket = new_socket()?;
             net::bind(&socket, &socket_name(worker)?)?;
             net::listen(&socket, i32::MAX).map(|()| socket)
         };
         let listener = listen().map_err(|cause| Error::system("listen on a Unix socket", cause))?;
-        poller.add(&listener, KEYS, false)?;
-        let (attempts, wishes, failures) = (Attempts::default(), HashMap::new(), HashMap::new());
-        Ok(Self {
-            listener,
-            spare: Spare::take(),
-            bell,
-            own: None,
-            attempts,
-            wishes,
-            failures,
-            next_bit: 0,
-            deaf: false,
-        })
+        let acceptor = Acceptor::new([listener], poller)?;
+        Ok(Self { own: None, host, acceptor, dialer: Dialer::new(POLICY), lanes: HashMap::new(), bell, next_bit: 0 })
     }
 
-    pub fn connect(&mut self, peer: &Address, poller: &Poller, now: Instant) {
-        if self.is_calling(peer.id()) {
-            return;
+    pub fn connect(&mut self, peer: &Address, now: Instant) {
+        if self.dialer.active(peer.id()).is_none() {
+            let mut dial = self.dialer.start(peer.id(), peer.clone(), now);
+            dial.add((), now);
+            self.start_attempt(&mut dial, now);
+            self.dialer.put(peer.id(), dial);
         }
-        self.failures.remove(&peer.id());
-        self.wishes.insert(peer.id(), Wish { address: peer.clone(), calls: 0, failure: None });
-        self.call(peer.id(), poller, now);
     }
 
-    pub fn stop_connecting(&mut self, peer: WorkerId, poller: &Poller) {
-        self.wishes.remove(&peer);
-        self.attempts.keys_with(peer).into_iter().for_each(|key| poller.remove(&self.attempts.remove(key).socket));
+    pub fn stop_connecting(&mut self, peer: WorkerId) {
+        self.dialer.stop(peer);
+        self.acceptor.attempts.remove_all(peer);
     }
 
-    pub fn is_calling(&self, peer: WorkerId) -> bool {
-        self.wishes.contains_key(&peer)
+    pub fn forget(&mut self, peer: WorkerId) {
+        self.dialer.forget(peer);
     }
 
-    /// Whether a set-up is under way with someone who has proven to know an address.
+    /// Notes that a lane to `peer` was lost or closed. Call it once for each lane.
+    pub fn lane_ended(&mut self, peer: WorkerId) {
+        if let Some(count @ 2..) = self.lanes.remove(&peer) {
+            self.lanes.insert(peer, count - 1);
+        }
+    }
+
+    pub fn report(&self, peer: WorkerId) -> Option<PathReport> {
+        let dial = self.dialer.get(peer)?;
+        if dial.is_active() {
+            return Some(PathReport::new(NAME, "", PathState::Trying, "waiting for the peer to make progress"));
+        }
+        dial.paths()[PATH].failure().map(|error| PathReport::failed(NAME, "", error))
+    }
+
+    /// Whether a set-up is under way, other than with a caller that has proven nothing.
     pub fn is_busy(&self) -> bool {
-        !self.wishes.is_empty()
-            || self.attempts.iter().any(|(_, attempt)| attempt.handshake.stage() != Stage::AwaitingHello)
+        !self.dialer.is_idle() || self.acceptor.attempts.is_busy()
     }
 
     /// How long until something is due that no descriptor reports.
-    pub fn patience(&self) -> Duration {
-        let idle = |peer: &WorkerId| self.attempts.with(*peer).next().is_none();
-        if self.deaf || self.wishes.keys().any(idle) { Duration::from_millis(5) } else { Duration::MAX }
+    pub fn next_timeout(&self, now: Instant) -> Duration {
+        self.dialer.next_timeout(now).min(self.acceptor.next_timeout())
     }
 
-    fn call(&mut self, peer: WorkerId, poller: &Poller, now: Instant) {
-        let Some(wish) = self.wishes.get_mut(&peer) else { return };
-        let connected = new_socket().and_then(|socket| net::connect(&socket, &socket_name(peer)?).map(|()| socket));
-        let attempt = match connected {
-            // Its queue of callers is full, so it is there and busy.
-            Err(Errno::AGAIN | Errno::INTR) => return,
+    /// Connects to the peer's socket and sends the hello.
+    fn start_attempt(&mut self, dial: &mut Dial<Address, (), ()>, now: Instant) {
+        let connect = |socket| net::connect(&socket, &socket_name(dial.target.id())?).map(|()| socket);
+        let started = match new_socket().and_then(connect) {
+            Ok(socket) => Handshake::call(&dial.target).and_then(|mut handshake| {
+                handshake.advance(socket.as_fd())?;
+                self.acceptor.attempts.insert(Attempt { socket, handshake, started: now, state: Exchange::default() })
+            }),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                let busy = Error::new(ErrorKind::TimedOut, "the peer is busy, and its queue of callers is full");
+                return dial.fail(PATH, busy, Retry::Always, now);
+            }
             Err(Errno::CONNREFUSED) => Err(Error::new(
                 ErrorKind::Unreachable,
                 "no such worker in this network namespace: it is elsewhere, or gone",
             )),
-            Err(cause) => Err(Error::system("call the peer's Unix socket", cause)),
-            Ok(socket) => Handshake::call(&wish.address).and_then(|mut handshake| {
-                handshake.advance(socket.as_fd())?;
-                Ok(Attempt::new(socket, handshake, now))
-            }),
+            Err(cause) => Err(Error::system("connect to the peer's Unix socket", cause)),
         };
-        wish.calls += 1;
-        if let Err(error) = attempt.and_then(|attempt| self.watch(attempt, poller)) {
-            self.note_failure(peer, &error);
+        match started {
+            Ok(_) => dial.begin(PATH, ()),
+            Err(error) => dial.fail(PATH, error.clone(), handshake::retry_after(&error), now),
         }
     }
 
-    fn watch(&mut self, attempt: Attempt, poller: &Poller) -> Result<usize> {
-        poller.add(&attempt.socket, KEYS + 1 + self.attempts.vacant_key() as u64, false)?;
-        Ok(self.attempts.insert(attempt.handshake.peer().map(Address::id), attempt))
-    }
-
-    fn note_failure(&mut self, peer: WorkerId, error: &Error) {
-        if let Some(wish) = self.wishes.get_mut(&peer)
-            && (error.kind() != ErrorKind::Closed || wish.calls >= CALLS)
-        {
-            wish.failure = Some(error.clone());
-        }
-    }
-
-    /// Takes each set-up as far as it goes, given the poller's `ready` keys. `has_lane` says which peers have one.
+    /// Takes each set-up as far as it goes, given the poller's `ready` keys.
     /// Returns the new lanes, and the peers that cannot be reached.
-    pub fn advance(
-        &mut self,
-        ready: &[u64],
-        (host, poller, now): (&Host, &Poller, Instant),
-        has_lane: impl Fn(WorkerId) -> bool,
-    ) -> (Vec<Linked>, Vec<WorkerId>) {
-        let mut due: Vec<usize> =
-            ready.iter().filter_map(|key| key.checked_sub(KEYS + 1)).map(|key| key as usize).collect();
-        if self.deaf || ready.contains(&KEYS) {
-            self.accept(poller, now, &mut due);
-        }
-        // These wait for a rival rather than for their socket, so they go last.
-        let waits = |attempt: &Attempt| attempt.handshake.stage() == Stage::Proven || attempt.handshake.has_output();
-        due.extend(self.attempts.iter().filter(|(_, attempt)| waits(attempt)).map(|(key, _)| key));
-        let mut linked: Vec<Linked> = Vec::new();
-        for key in due {
-            let taken = |peer| has_lane(peer) || linked.iter().any(|link| link.peer.id() == peer);
-            match self.attempts.get(key).is_some().then(|| self.step(key, host, poller, taken)) {
-                Some(Ok(link)) => linked.extend(link),
-                Some(Err(error)) => {
-                    let attempt = self.attempts.remove(key);
-                    poller.remove(&attempt.socket);
-                    if error.kind() == ErrorKind::Limit && attempt.handshake.stage() == Stage::Accepted {
-                        // If this fails, the peer still sees the socket close.
-                        _ = net::send(&attempt.socket, &[EXHAUSTED], net::SendFlags::NOSIGNAL);
-                    }
-                    if let Some(peer) = attempt.handshake.peer() {
-                        self.note_failure(peer.id(), &error);
-                    }
-                }
-                None => {}
+    pub fn advance(&mut self, ready: &[u64], now: Instant) -> (Vec<Linked>, Vec<WorkerId>) {
+        let (mut linked, mut unreachable) = (Vec::new(), Vec::new());
+        let Some(own) = &self.own else { return (linked, unreachable) };
+        self.acceptor.poll(ready, own, now, |_| Ok(Exchange::default()));
+        while let Some(key) = self.acceptor.attempts.next_due() {
+            match self.step(key, now) {
+                Ok(link) => linked.extend(link),
+                Err(error) => self.attempt_failed(key, error, now),
             }
         }
-        linked.iter().for_each(|link| drop(self.wishes.remove(&link.peer.id())));
-        (linked, self.settle_wishes(poller, now))
-    }
-
-    /// Calls again, or gives up, for each wish that has no set-up under way.
-    fn settle_wishes(&mut self, poller: &Poller, now: Instant) -> Vec<WorkerId> {
-        let idle: Vec<_> =
-            self.wishes.keys().copied().filter(|&peer| self.attempts.with(peer).next().is_none()).collect();
-        let mut unreachable = Vec::new();
-        for peer in idle {
-            match self.wishes.get_mut(&peer).and_then(|wish| wish.failure.take()) {
-                Some(failure) => {
-                    self.wishes.remove(&peer);
-                    self.failures.insert(peer, failure);
+        for peer in self.dialer.due(now) {
+            // While the peer's own dial may still give a lane, ours is neither repeated nor given up.
+            if self.acceptor.attempts.with(peer).next().is_none()
+                && let Some(mut dial) = self.dialer.take(peer)
+            {
+                if dial.is_due(PATH, now) {
+                    self.start_attempt(&mut dial, now);
+                }
+                if dial.is_exhausted() {
+                    dial.stop();
                     unreachable.push(peer);
                 }
-                None => self.call(peer, poller, now),
+                self.dialer.put(peer, dial);
             }
         }
-        unreachable
+        (linked, unreachable)
     }
 
-    fn accept(&mut self, poller: &Poller, now: Instant, due: &mut Vec<usize>) {
-        let Some(own) = self.own.clone() else { return };
-        let mut failed = false;
-        for _ in 0..MAX_UNPROVEN / 4 {
-            match handshake::accept(self.listener.as_fd()) {
-                Ok(socket) => due.extend(self.watch(Attempt::new(socket, Handshake::answer(&own), now), poller)),
-                Err(cause) => {
-                    failed = handshake::is_scarcity(&cause);
-                    break;
-                }
-            }
+    fn attempt_failed(&mut self, key: usize, error: Error, now: Instant) {
+        let attempt = self.acceptor.attempts.remove(key);
+        if error.kind() == ErrorKind::Limit && attempt.handshake.stage() == Stage::Accepted {
+            // If this fails, the peer still sees the socket close.
+            _ = net::send(&attempt.socket, &[EXHAUSTED], net::SendFlags::NOSIGNAL);
         }
-        // A silent caller is about to prove itself or to free its descriptor, so the others can wait for that.
-        let hopeless = failed && self.attempts.iter().all(|(_, other)| other.handshake.stage() != Stage::AwaitingHello);
-        let stuck = failed && !(hopeless && self.spare.turn_away(self.listener.as_fd()));
-        self.deaf = poller.pause([(KEYS, self.listener.as_fd())], self.deaf, stuck);
-        let calls = self.attempts.iter().map(|(key, attempt)| (&attempt.handshake, attempt.started, key));
-        let overflow = handshake::overflow(calls, failed, now);
-        overflow.into_iter().for_each(|key| poller.remove(&self.attempts.remove(key).socket));
+        if let Some(peer) = attempt.peer() {
+            if attempt.handshake.is_calling() {
+                self.dialer.update(peer, |dial| dial.fail(PATH, error.clone(), handshake::retry_after(&error), now));
+            }
+            self.dialer.wake(peer, now);
+        }
     }
 
-    fn step(
-        &mut self,
-        key: usize,
-        host: &Host,
-        poller: &Poller,
-        taken: impl Fn(WorkerId) -> bool,
-    ) -> Result<Option<Linked>> {
-        let attempt = &mut self.attempts[key];
-        let mut stage = attempt.handshake.advance(attempt.socket.as_fd())?;
-        let (Some(own), Some(peer)) = (&self.own, attempt.handshake.peer().cloned()) else { return Ok(None) };
-        self.attempts.identify(key, peer.id());
+    /// Takes one socket as far as it goes. After an error, the attempt is still in the table.
+    fn step(&mut self, key: usize, now: Instant) -> Result<Option<Linked>> {
+        let attempts = &mut self.acceptor.attempts;
+        let mut stage = attempts.advance(key)?;
+        let (Some(own), Some(peer)) = (&self.own, attempts[key].handshake.peer().cloned()) else { return Ok(None) };
         if stage == Stage::Proven {
-            let rival = |other: &Attempt| matches!(other.handshake.stage(), Stage::AwaitingVerdict | Stage::Accepted);
             if handshake::leads(own.id(), peer.id()) {
-                if taken(peer.id()) {
-                    let attempt = self.attempts.remove(key);
-                    poller.remove(&attempt.socket);
+                if self.lanes.contains_key(&peer.id()) {
+                    let attempt = attempts.remove(key);
+                    if attempt.handshake.is_calling() {
+                        // The lane in the way may be one whose end we have yet to notice.
+                        self.dialer.update(peer.id(), |dial| dial.postpone(PATH, now + POLICY.backoff.first));
+                    }
+                    self.dialer.wake(peer.id(), now);
                     attempt.handshake.decline(attempt.socket.as_fd());
                     return Ok(None);
                 }
-                if self.attempts.with(peer.id()).any(|(_, other)| rival(other)) {
+                let mut stages = attempts.with(peer.id()).map(|rival| rival.handshake.stage());
+                if stages.any(|stage| matches!(stage, Stage::AwaitingVerdict | Stage::Accepted)) {
                     return Ok(None);
                 }
             }
-            let attempt = &mut self.attempts[key];
-            attempt.handshake.proceed(own, host.barriers.into());
-            stage = attempt.handshake.advance(attempt.socket.as_fd())?;
+            attempts.update(key, |attempt| attempt.handshake.proceed(own, self.host.barriers.into()));
+            stage = attempts.advance(key)?;
         }
         match stage {
-            Stage::Accepted => self.exchange(key, peer, host, poller),
+            Stage::Accepted if self.exchange_memory(key)? => Ok(self.make_lane(key, peer)),
             Stage::Declined => Err(Error::new(ErrorKind::Closed, "the peer says that it is connected already")),
             _ => Ok(None),
         }
     }
 
-    fn exchange(&mut self, key: usize, peer: Address, host: &Host, poller: &Poller) -> Result<Option<Linked>> {
-        let Attempt { socket, handshake, offered, taken, .. } = &mut self.attempts[key];
-        let (socket, calling) = (socket.as_fd(), handshake.is_calling());
-        let mut offer = || {
-            let (inbox, fd) = Segment::create()?;
-            let witness = host.exposer.as_ref().map_or(Witness { address: 0, value: 0 }, |exposer| exposer.witness());
-            let bit = self.next_bit;
-            self.next_bit = (bit + 1) % BITS;
-            send_terms(socket, [bit as u64, witness.address, witness.value], [fd.as_fd(), self.bell.as_fd()])?;
-            Result::Ok(Some((inbox, bit)))
-        };
-        if offered.is_none() && !calling {
-            *offered = offer()?;
-        }
-        if taken.is_none() {
-            let Some(([bit, address, value], [outbox, bell])) = receive_terms(socket)? else { return Ok(None) };
-            let (outbox, bell) = (Segment::map(outbox.as_fd())?, Bell::map(bell.as_fd())?);
-            *taken = Some((outbox, bell, bit as usize % BITS, Witness { address, value }));
-        }
-        if offered.is_none() {
-            *offered = offer()?;
-        }
-        let mut byte = [0];
-        let confirmation = match calling {
-            true => net::recv(socket, &mut byte, net::RecvFlags::empty()).map(|read| read.0),
-            false => net::send(socket, &byte, net::SendFlags::NOSIGNAL),
-        };
-        match confirmation {
-            Ok(1) if byte == [EXHAUSTED] => return Err(exhausted()),
-            Ok(1) => {}
-            Err(Errno::AGAIN | Errno::INTR) if calling => return Ok(None),
-            _ => return Err(Error::new(ErrorKind::Unreachable, "the peer is gone, or could not map shared memory")),
-        }
-        let Attempt { socket, handshake, offered, taken, .. } = self.attempts.remove(key);
-        poller.remove(&socket);
-        Ok(offered.zip(taken).map(|((inbox, own_bit), (outbox, bell, bit, witness))| {
-            let neighbour = match (&host.exposer, witness.address) {
-                (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
-                (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
-                _ => Neighbour::probe(peer_process(socket.as_fd()), witness),
+    /// Passes memory each way over a socket whose handshake is accepted. Returns whether both sides have mapped it.
+    fn exchange_memory(&mut self, key: usize) -> Result<bool> {
+        self.acceptor.attempts.update(key, |Attempt { socket, handshake, state, .. }| {
+            let (socket, calling) = (socket.as_fd(), handshake.is_calling());
+            let mut send_memory = || {
+                let (inbox, fd) = Segment::create()?;
+                let exposer = self.host.exposer.as_ref();
+                let witness = exposer.map_or(Witness { address: 0, value: 0 }, |exposer| exposer.witness());
+                let bit = self.next_bit;
+                self.next_bit = (bit + 1) % BITS;
+                send_terms(socket, [bit as u64, witness.address, witness.value], [fd.as_fd(), self.bell.as_fd()])?;
+                Result::Ok(Some((inbox, bit)))
             };
-            let mut lane = Lane::new(inbox, outbox, Doorbell { bell, bit, socket }, neighbour);
-            lane.may_skip_bell = host.barriers && handshake.note() == 1;
-            Linked { lane, peer, token: handshake.token(), bit: own_bit }
-        }))
+            if state.sent.is_none() && !calling {
+                state.sent = send_memory()?;
+            }
+            if state.received.is_none() {
+                let Some(([bit, address, value], [outbox, bell])) = receive_terms(socket)? else { return Ok(false) };
+                let (outbox, bell) = (Segment::map(outbox.as_fd())?, Bell::map(bell.as_fd())?);
+                let witness = Witness { address, value };
+                state.received = Some(PeerMemory { outbox, bell, bit: bit as usize % BITS, witness });
+            }
+            if state.sent.is_none() {
+                state.sent = send_memory()?;
+            }
+            let mut byte = [0];
+            let confirmation = match calling {
+                true => net::recv(socket, &mut byte, net::RecvFlags::empty()).map(|read| read.0),
+                false => net::send(socket, &byte, net::SendFlags::NOSIGNAL),
+            };
+            match confirmation {
+                Ok(1) if byte == [EXHAUSTED] => Err(exhausted()),
+                Ok(1) => Ok(true),
+                Err(Errno::AGAIN | Errno::INTR) if calling => Ok(false),
+                _ => Err(Error::new(ErrorKind::Unreachable, "the peer is gone, or could not map shared memory")),
+            }
+        })
+    }
+
+    /// Turns an attempt whose memory has been exchanged into a lane, which ends the dial to its peer.
+    fn make_lane(&mut self, key: usize, peer: Address) -> Option<Linked> {
+        let Attempt { socket, handshake, state, .. } = self.acceptor.attempts.remove(key);
+        let ((inbox, own_bit), PeerMemory { outbox, bell, bit, witness }) = state.sent.zip(state.received)?;
+        let neighbour = match (&self.host.exposer, witness.address) {
+            (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
+            (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
+            _ => Neighbour::probe(peer_process(socket.as_fd()), witness),
+        };
+        let mut lane = Lane::new(inbox, outbox, Doorbell { bell, bit, socket }, neighbour);
+        lane.may_skip_bell = self.host.barriers && handshake.note() == 1;
+        *self.lanes.entry(peer.id()).or_default() += 1;
+        self.dialer.stop(peer.id());
+        self.dialer.forget(peer.id());
+        Some(Linked { lane, peer, token: handshake.token(), bit: own_bit })
     }
 }
 

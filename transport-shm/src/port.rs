@@ -15,15 +15,15 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
 use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
-use weftline_core::report::{PathReport, PathState};
+use weftline_core::report::PathReport;
 use weftline_core::transport::{Fetch, Invitation, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
-use weftline_core::{Activity, Address, Error, ErrorKind, Result, WorkerId};
+use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
+use crate::Host;
 use crate::bell::{BITS, Bell};
 use crate::copy::{self, Job, Step};
 use crate::lane::{self, Lane, Read, Width};
-use crate::link::{KEYS, Linked, Linker};
-use crate::{Host, NAME};
+use crate::link::{Linked, Linker};
 
 const MAX_HOT: usize = 16;
 const MAX_WIDE: usize = 16;
@@ -42,6 +42,13 @@ struct Fetching {
     job: Job,
 }
 
+/// Whom a lane is with, and where `by_bit` has it.
+struct Registered {
+    peer: WorkerId,
+    bit: usize,
+    position: usize,
+}
+
 pub struct ShmPort {
     lanes: Slab<Lane>,
     hot: Vec<usize>,
@@ -57,15 +64,15 @@ pub struct ShmPort {
     wide: Vec<usize>,
     /// The lanes that share each bit of the bell.
     by_bit: Vec<Vec<usize>>,
-    peers: HashMap<usize, WorkerId>,
-    poller: Poller,
+    /// By slot.
+    registered: HashMap<usize, Registered>,
+    poller: Arc<Poller>,
     linker: Linker,
-    host: Arc<Host>,
 }
 
 impl ShmPort {
     pub fn new(host: Arc<Host>, worker: WorkerId) -> Result<Self> {
-        let (poller, (bell, bell_fd)) = (Poller::new()?, Bell::create()?);
+        let (poller, (bell, bell_fd)) = (Arc::new(Poller::new()?), Bell::create()?);
         Ok(Self {
             lanes: Slab::new(),
             hot: Vec::with_capacity(MAX_HOT),
@@ -77,10 +84,9 @@ impl ShmPort {
             spare_wide: MAX_WIDE,
             wide: Vec::new(),
             by_bit: vec![Vec::new(); BITS],
-            peers: HashMap::new(),
-            linker: Linker::new(worker, bell_fd, &poller)?,
+            registered: HashMap::new(),
+            linker: Linker::new(host, worker, bell_fd, poller.clone())?,
             poller,
-            host,
         })
     }
 
@@ -137,7 +143,7 @@ impl ShmPort {
         for slot in cooled {
             self.lanes[slot].visits = 0;
             if self.lanes[slot].has_input() {
-                self.due |= self.by_bit.iter().position(|slots| slots.contains(&slot)).map_or(0, |bit| 1 << bit);
+                self.due |= 1 << self.registered[&slot].bit;
             }
         }
         true
@@ -207,9 +213,8 @@ impl ShmPort {
     #[cold]
     fn check_sockets(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         let ready: Vec<u64> = self.poller.ready().collect();
-        ready.iter().filter(|&&key| key < KEYS).for_each(|&slot| self.check_lane(slot as usize, sink));
-        let has_lane = |peer| self.peers.iter().any(|(&slot, &id)| id == peer && !self.lanes[slot].lost);
-        let (linked, unreachable) = self.linker.advance(&ready, (&self.host, &self.poller, now), has_lane);
+        ready.iter().filter(|&&key| key < ACCEPTOR_KEYS).for_each(|&slot| self.check_lane(slot as usize, sink));
+        let (linked, unreachable) = self.linker.advance(&ready, now);
         let moved = !ready.is_empty() || !linked.is_empty() || !unreachable.is_empty();
         linked.into_iter().for_each(|link| self.open(link, sink));
         unreachable.into_iter().for_each(|peer| sink.unreachable(peer));
@@ -224,7 +229,7 @@ impl ShmPort {
             Ok(_) => "rings, and direct copies for large messages while those are faster".into(),
             Err(why) => format!("rings alone ({why})"),
         };
-        self.peers.insert(slot, peer.id());
+        self.registered.insert(slot, Registered { peer: peer.id(), bit, position: self.by_bit[bit].len() });
         self.by_bit[bit].push(slot);
         // The peer may have rung before the lane was ours to read.
         self.due |= 1 << bit;
@@ -260,10 +265,21 @@ impl ShmPort {
         }
     }
 
+    /// Takes a closed lane out of `by_bit`. Returns its peer.
+    fn unregister(&mut self, slot: usize) -> WorkerId {
+        let Registered { peer, bit, position } = self.registered.remove(&slot).expect("each lane is registered");
+        self.by_bit[bit].swap_remove(position);
+        if let Some(moved) = self.by_bit[bit].get(position).and_then(|moved| self.registered.get_mut(moved)) {
+            moved.position = position;
+        }
+        peer
+    }
+
     #[cold]
     fn lose(&mut self, slot: usize, cause: Error, sink: &mut dyn Sink) {
         let lane = &mut self.lanes[slot];
         if !std::mem::replace(&mut lane.lost, true) {
+            self.linker.lane_ended(self.registered[&slot].peer);
             sink.lost(lane.id, cause);
         }
     }
@@ -280,24 +296,20 @@ impl Port for ShmPort {
     }
 
     fn connect(&mut self, peer: &Address, now: Instant) {
-        self.linker.connect(peer, &self.poller, now);
+        self.linker.connect(peer, now);
         self.setup_countdown = 1;
     }
 
     fn stop_connecting(&mut self, peer: WorkerId) {
-        self.linker.stop_connecting(peer, &self.poller);
+        self.linker.stop_connecting(peer);
     }
 
     fn forget(&mut self, peer: WorkerId) {
-        self.linker.failures.remove(&peer);
+        self.linker.forget(peer);
     }
 
     fn paths(&self, peer: &Address) -> Vec<PathReport> {
-        let peer = peer.id();
-        if self.linker.is_calling(peer) {
-            return vec![PathReport::new(NAME, "", PathState::Trying, "waiting for the peer to make progress")];
-        }
-        self.linker.failures.get(&peer).map(|why| PathReport::failed(NAME, "", why)).into_iter().collect()
+        self.linker.report(peer.id()).into_iter().collect()
     }
 
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
@@ -392,7 +404,7 @@ impl Port for ShmPort {
         Some(self.poller.as_fd())
     }
 
-    fn arm(&mut self, _now: Instant) -> Duration {
+    fn arm(&mut self, now: Instant) -> Duration {
         let cooled = self.cool(|_| true);
         let quiet = self.bell.fall_asleep() && self.due == 0;
         let mut still_full = true;
@@ -404,7 +416,7 @@ impl Port for ShmPort {
             (false, _) => Duration::ZERO,
             // Nothing announces the end of a peer's chunk, or a record on a lane that could not be cooled.
             (true, false) => Duration::from_micros(100),
-            (true, true) => self.linker.patience(),
+            (true, true) => self.linker.next_timeout(now),
         }
     }
 
@@ -418,8 +430,11 @@ impl Port for ShmPort {
         // A forked child's copy of the socket must not hide the closing from the peer.
         let _ = rustix::net::shutdown(&lane.doorbell.socket, rustix::net::Shutdown::Both);
         self.spare_wide += usize::from(lane.width != Width::Narrow);
-        self.peers.remove(&slot);
-        for list in [&mut self.hot, &mut self.pushing, &mut self.wide].into_iter().chain(&mut self.by_bit) {
+        let peer = self.unregister(slot);
+        if !lane.lost {
+            self.linker.lane_ended(peer);
+        }
+        for list in [&mut self.hot, &mut self.pushing, &mut self.wide] {
             list.retain(|&other| other != slot);
         }
         for fetch in self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)) {

@@ -12,11 +12,11 @@ use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
 use weftline_core::transport::{LaneInfo, Outcome, Port, Sink, Slot, Urgency};
-use weftline_core::{Activity, Address, Error, ErrorKind, Result, WorkerId};
+use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
 use crate::health::Verdict;
-use crate::link::{KEYS, Linked, Linker};
+use crate::link::{Linked, Linker};
 use crate::plan::Rail;
 use crate::stream::{self, Read, Stream};
 
@@ -47,14 +47,14 @@ pub struct TcpPort {
     setting_up: bool,
     next_health: Instant,
     scratch: Vec<u8>,
-    poller: Poller,
+    poller: Arc<Poller>,
     linker: Linker,
     host: Arc<Host>,
 }
 
 impl TcpPort {
     pub fn new(host: Arc<Host>) -> Result<Self> {
-        let poller = Poller::new()?;
+        let poller = Arc::new(Poller::new()?);
         Ok(Self {
             lanes: Slab::new(),
             hot: Vec::with_capacity(MAX_HOT),
@@ -65,7 +65,7 @@ impl TcpPort {
             setting_up: false,
             next_health: Instant::now(),
             scratch: Vec::new(),
-            linker: Linker::new(host.clone(), &poller)?,
+            linker: Linker::new(host.clone(), poller.clone())?,
             poller,
             host,
         })
@@ -125,7 +125,7 @@ impl TcpPort {
     fn check_sockets(&mut self, now: Option<Instant>, sink: &mut dyn Sink) -> bool {
         let (mut moved, mut setups) = (false, Vec::new());
         for key in self.poller.ready() {
-            if key >= KEYS {
+            if key >= ACCEPTOR_KEYS {
                 setups.push(key);
             } else if self.read(key as usize, sink) {
                 self.heat(key as usize);
@@ -134,7 +134,7 @@ impl TcpPort {
         }
         if now.is_some() || !setups.is_empty() {
             let now = now.unwrap_or_else(Instant::now);
-            let (linked, unreachable) = self.linker.advance(&setups, &self.poller, now);
+            let (linked, unreachable) = self.linker.advance(&setups, now);
             moved |= !setups.is_empty() || !linked.is_empty() || !unreachable.is_empty();
             linked.into_iter().for_each(|link| self.open(link, now, sink));
             unreachable.into_iter().for_each(|peer| sink.unreachable(peer));
@@ -208,12 +208,12 @@ impl Port for TcpPort {
     }
 
     fn connect(&mut self, peer: &Address, now: Instant) {
-        self.linker.connect(peer, &self.poller, now);
+        self.linker.connect(peer, now);
         (self.setting_up, self.countdown) = (true, 1);
     }
 
     fn stop_connecting(&mut self, peer: WorkerId) {
-        self.linker.stop_connecting(peer, &self.poller);
+        self.linker.stop_connecting(peer);
     }
 
     fn forget(&mut self, peer: WorkerId) {
@@ -266,20 +266,20 @@ impl Port for TcpPort {
     }
 
     fn arm(&mut self, now: Instant) -> Duration {
-        let mut patience = self.linker.patience(now);
+        let mut timeout = self.linker.next_timeout(now);
         for (slot, Lane { stream, .. }) in &mut self.lanes {
             if std::mem::replace(&mut stream.watched_for_room, stream.blocked) != stream.blocked {
                 self.poller.change(&stream.socket, slot as u64, stream.blocked);
             }
             let idle = stream.activity.idle(now);
-            patience = patience.min(match stream {
+            timeout = timeout.min(match stream {
                 _ if stream.waits_for_window() => (idle / 4).clamp(Duration::from_micros(200), HEALTH_INTERVAL),
                 _ if !stream.is_flushed() && !stream.blocked => Duration::ZERO,
                 _ if stream.has_unacknowledged() => HEALTH_INTERVAL,
                 _ => Duration::MAX,
             });
         }
-        patience
+        timeout
     }
 
     fn is_settled(&mut self, Slot(slot): Slot) -> bool {
@@ -295,8 +295,10 @@ impl Port for TcpPort {
         } else {
             stream.socket.shutdown(std::net::Shutdown::Write)
         };
-        self.linker.lane_closed(peer, rail);
+        self.linker.lane_closed(peer, rail, Instant::now());
         self.hot.retain(|&other| other != slot);
-        self.flushing.retain(|&other| other != slot);
+        if stream.flushing {
+            self.flushing.retain(|&other| other != slot);
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use weftline::Address;
-use weftline_core::handshake::{Handshake, Stage};
+use weftline_core::handshake::{Handshake, Stage, WIRE_VERSION};
 use weftline_core::{Seal, Secret, checksum};
 
 use super::Input;
@@ -15,6 +15,8 @@ pub fn handshake(bytes: &[u8]) -> bool {
     let (calling, knows_secret): (bool, bool) = input.any();
     let secret = if knows_secret { own.secret() } else { Secret::from_key(b"another") };
     let (key, mut nonces) = (Seal::<32>::new(secret, "weftline 1 handshake"), [0; 32]);
+    let mut nonce = *b"twelve byteswfv?";
+    nonce[15] = WIRE_VERSION;
     let mut victim = if calling { Handshake::call(&own).unwrap() } else { Handshake::answer(&own) };
     let (socket, mut peer) = UnixStream::pair().unwrap();
     peer.set_nonblocking(true).unwrap();
@@ -35,12 +37,16 @@ pub fn handshake(bytes: &[u8]) -> bool {
                 victim.proceed(&own, 0);
                 Vec::new()
             }
-            Stage::AwaitingHello => key.within(&nonces).sign(b"hello", &[&b"weftlin\x01"[..], &[0; 16]].concat()),
+            Stage::AwaitingHello => {
+                nonces[..16].copy_from_slice(&nonce);
+                key.within(&nonces).sign(b"hello", &[&b"weftlin\x01"[..], &nonce].concat())
+            }
             Stage::AwaitingWelcome => {
                 nonces[..16].copy_from_slice(&heard[8..24]);
+                nonces[16..].copy_from_slice(&nonce);
                 let (len, sealed) = (address.len() as u16, key.within(&nonces).encipher(b"welcome", address));
                 key.within(&nonces)
-                    .sign(b"welcome", &[&len.to_le_bytes()[..], &(!len).to_le_bytes(), &[0; 16], &sealed].concat())
+                    .sign(b"welcome", &[&len.to_le_bytes()[..], &(!len).to_le_bytes(), &nonce, &sealed].concat())
             }
             Stage::AwaitingIntroduction => {
                 nonces[16..].copy_from_slice(&heard[4..20]);

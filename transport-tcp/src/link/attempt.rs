@@ -6,15 +6,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
-use weftline_core::fork::Private;
-use weftline_core::handshake::{self, Handshake, MAX_UNPROVEN, Note, Stage};
-use weftline_core::poller::Poller;
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::handshake::{self, Handshake, Note, Stage};
+use weftline_core::{Address, Error, ErrorKind, Result};
 
-use super::{ATTEMPTS, Attempt, KEYS, Linked, Linker};
+use super::{Attempt, Linked, Linker};
 use crate::network::is_link_local;
 use crate::plan::{self, Candidate, Rail};
-use crate::{advert, listener};
+use crate::{Host, advert, health, listener};
 
 /// The longest silence that a note holds. Keepalives are never that far apart.
 const MAX_SECONDS: u64 = (1 << 23) - 1;
@@ -48,89 +46,45 @@ fn ip_of(address: io::Result<socket2::SockAddr>) -> Result<(IpAddr, u32)> {
 }
 
 impl Linker {
-    pub(super) fn accept(&mut self, poller: &Poller, now: Instant, due: &mut Vec<usize>) {
-        let Some(own) = self.own.clone() else { return };
-        let (mut accepted, mut failed) = (Vec::new(), false);
-        for listener in &self.listeners {
-            while accepted.len() < MAX_UNPROVEN / 4 {
-                match handshake::accept(listener.as_fd()) {
-                    Ok(socket) => accepted.push(socket),
-                    Err(cause) => {
-                        failed |= handshake::is_scarcity(&cause);
-                        break;
-                    }
-                }
-            }
+    /// Takes one socket as far as it goes. After an error, the attempt is still in the table.
+    pub(super) fn step(&mut self, key: usize, now: Instant) -> Result<Option<Linked>> {
+        if !self.acceptor.attempts[key].poll_connect().map_err(failure_to_connect)? {
+            return Ok(None);
         }
-        for socket in accepted {
-            let attempt = Attempt {
-                socket,
-                handshake: Handshake::answer(&own),
-                started: now,
-                dialled: None,
-                connected: true,
-                rail: None,
-            };
-            due.extend(self.watch(attempt, poller));
-        }
-        // A silent caller is about to prove itself or to free its descriptor, so the others can wait for that.
-        let hopeless = failed && self.attempts.iter().all(|(_, other)| other.handshake.stage() != Stage::AwaitingHello);
-        let stuck = failed && !(hopeless && self.listeners.iter().all(|socket| self.spare.turn_away(socket.as_fd())));
-        self.deaf = poller.pause((KEYS..).zip(self.listeners.iter().map(AsFd::as_fd)), self.deaf, stuck);
-        let calls = self.attempts.iter().map(|(key, attempt)| (&attempt.handshake, attempt.started, key));
-        for key in handshake::overflow(calls, failed, now) {
-            self.remove(key, poller);
-        }
-    }
-
-    pub(super) fn step(&mut self, key: usize, poller: &Poller) -> Result<Option<Linked>> {
-        let attempt = &mut self.attempts[key];
-        if !attempt.connected {
-            if let Some(cause) = attempt.socket.take_error().unwrap_or_else(Some) {
-                return Err(failure_to_connect(cause));
-            }
-            if !has_connected(attempt) {
-                return Ok(None);
-            }
-            attempt.connected = true;
-            poller.change(&attempt.socket, ATTEMPTS + key as u64, false);
-        }
-        let mut stage = attempt.handshake.advance(attempt.socket.as_fd())?;
-        let (Some(own), Some(peer)) = (self.own.clone(), attempt.handshake.peer().cloned()) else { return Ok(None) };
+        let mut stage = self.acceptor.attempts.advance(key)?;
+        let peer = self.acceptor.attempts[key].handshake.peer().cloned();
+        let (Some(own), Some(peer)) = (self.own.clone(), peer) else { return Ok(None) };
         if !matches!(stage, Stage::Proven | Stage::Accepted | Stage::Declined) {
             return Ok(None);
         }
-        self.attempts.identify(key, peer.id());
-        // Of a caller that never gets a lane nobody hears, so nobody would have it forgotten.
-        if self.calls.contains_key(&peer.id()) {
-            self.learn(&peer);
+        // The protocol never hears of a caller that gets no lane, and so would never have its record forgotten.
+        if self.dialer.active(peer.id()).is_some() {
+            self.learn(&peer, now);
         }
-        let (path, rail, speed) = self.describe(&self.attempts[key])?;
-        self.attempts[key].rail = Some(rail);
-        let several_rails = match self.calls.get(&peer.id()) {
-            Some(call) => call.several_rails,
+        let (path, rail, speed) = self.describe(key, &peer)?;
+        self.acceptor.attempts.update(key, |attempt| attempt.state = Some(rail));
+        let several_rails = match self.dialer.active(peer.id()) {
+            Some(dial) => dial.target.several_rails,
             None => self.plan(&peer).has_several_rails(),
         };
         if stage == Stage::Proven {
             if handshake::leads(own.id(), peer.id()) {
                 if self.lanes(peer.id()).iter().any(|lane| lane.0.conflicts(rail)) {
-                    let attempt = self.remove(key, poller);
+                    let attempt = self.end_attempt(key, None, now);
                     attempt.handshake.decline(attempt.socket.as_fd());
                     return Ok(None);
                 }
-                let rival = |other: &Attempt| {
+                let is_rival = |other: &Attempt| {
                     other.handshake.stage() == Stage::AwaitingVerdict
-                        && other.rail.is_some_and(|other| other.conflicts(rail))
+                        && other.state.is_some_and(|other| other.conflicts(rail))
                 };
-                if self.attempts.with(peer.id()).any(|(_, other)| rival(other)) {
+                if self.acceptor.attempts.with(peer.id()).any(is_rival) {
                     return Ok(None);
                 }
             }
-            let attempt = &mut self.attempts[key];
-            attempt
-                .handshake
-                .proceed(&own, End { rail: rail.local, several_rails, silence: self.host.silence, speed }.to_note());
-            stage = attempt.handshake.advance(attempt.socket.as_fd())?;
+            let note = End { rail: rail.local, several_rails, silence: self.host.silence, speed }.to_note();
+            self.acceptor.attempts.update(key, |attempt| attempt.handshake.proceed(&own, note));
+            stage = self.acceptor.attempts.advance(key)?;
         }
         if stage == Stage::Declined {
             // The lane that the peer means is about to open here too, and then no second dial follows.
@@ -139,9 +93,9 @@ impl Linker {
         if stage != Stage::Accepted {
             return Ok(None);
         }
-        let _ = self.attempts[key].socket.set_tcp_user_timeout(None);
-        let Attempt { socket, handshake, .. } = self.remove(key, poller);
-        self.learn(&peer);
+        let Attempt { socket, handshake, .. } = self.end_attempt(key, None, now);
+        let _ = socket.set_tcp_user_timeout(None);
+        self.learn(&peer, now);
         self.records.entry(peer.id()).or_default().lanes.push((rail, path.clone()));
         let far = End::from_note(handshake.note());
         let (speed, several_rails) = (plan::slower(speed, far.speed), several_rails || far.several_rails);
@@ -158,8 +112,12 @@ impl Linker {
     }
 
     /// The path, the rail and the speed of a proven attempt. Its source address serves only for the report.
-    fn describe(&self, attempt: &Attempt) -> Result<(String, Rail, u32)> {
-        if let Some((candidate, _)) = &attempt.dialled {
+    fn describe(&self, key: usize, peer: &Address) -> Result<(String, Rail, u32)> {
+        let attempt = &self.acceptor.attempts[key];
+        if let Some(dial) = self.dialer.active(peer.id())
+            && let Some(path) = dial.find(|&other| other == key)
+        {
+            let candidate = &dial.paths()[path].route;
             return Ok((candidate.to_string(), candidate.rail, candidate.speed));
         }
         let ((local, scope), (remote, _)) = (ip_of(attempt.socket.local_addr())?, ip_of(attempt.socket.peer_addr())?);
@@ -177,12 +135,18 @@ impl Linker {
     }
 }
 
-pub(super) fn has_connected(attempt: &Attempt) -> bool {
-    attempt.socket.peer_addr().is_ok()
+/// Sets the options that a socket has during the handshake.
+pub(super) fn set_options(socket: &Socket, host: &Host) -> Result<()> {
+    // The handshake is too short to close a window, so here a user timeout can mean only a dead path.
+    let options = socket
+        .set_tcp_nodelay(true)
+        .and(health::keep_alive(socket, host.silence))
+        .and(socket.set_tcp_user_timeout(Some(host.silence.max(host.connect_timeout))));
+    options.map_err(|cause| Error::system("set a socket's options", cause))
 }
 
-/// Starts to connect from the local half of the pair, and from nowhere else.
-pub(super) fn dial(candidate: &Candidate) -> Result<Private<Socket>> {
+/// Starts a connect attempt to `peer` from the candidate's local address, and from nowhere else.
+pub(super) fn connect(candidate: &Candidate, peer: &Address, host: &Host, now: Instant) -> Result<Attempt> {
     let socket = listener::new_socket(candidate.remote).map_err(|cause| Error::system("open a socket", cause))?;
     let on: libc::c_int = 1;
     // SAFETY: the option is one int. It lets one port serve many peers; without it `bind` only takes a port early.
@@ -196,7 +160,10 @@ pub(super) fn dial(candidate: &Candidate) -> Result<Private<Socket>> {
             Err(Error::new(ErrorKind::Limit, "cannot connect: no port of net.ipv4.ip_local_port_range is free"))
         }
         Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(failure_to_connect(cause)),
-        _ => Ok(socket),
+        _ => {
+            set_options(&socket, host)?;
+            Ok(Attempt { socket, handshake: Handshake::call(peer)?, started: now, state: None })
+        }
     }
 }
 

@@ -54,6 +54,13 @@ pub struct Candidate {
     pub start: Duration,
 }
 
+impl Candidate {
+    /// Whether the two are the same pair of addresses, whatever plan ranked them.
+    pub fn has_same_ends(&self, other: &Self) -> bool {
+        self.local == other.local && self.remote == other.remote
+    }
+}
+
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&describe(&self.device, self.local.ip(), self.remote.ip()))
