@@ -1,9 +1,10 @@
 //! A key-value service on active messages, for clients that come and go.
 //!
-//!     export KEY_VALUE_SECRET=$(head -c 16 /dev/urandom | base64)
 //!     cargo run --example key_value -- serve 127.0.0.1:7070 &
 //!     cargo run --example key_value -- set 127.0.0.1:7070 readme < README.md
 //!     cargo run --example key_value -- get 127.0.0.1:7070 readme
+//!
+//! The server admits only clients that have its key file, `~/.weftline/key`.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -65,19 +66,19 @@ fn serve(mut worker: Worker) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let secret = std::env::var("KEY_VALUE_SECRET").map_err(|_| "set KEY_VALUE_SECRET to the service's shared key")?;
+    let secret = weftline::user_key()?;
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (mut worker, mut value) = (weftline::context()?.worker()?, Vec::new());
     let (handler, address, key) = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", address] => {
-            println!("{}", worker.listen(address.parse()?, secret.as_bytes())?);
+            println!("{}", worker.listen(address.parse()?, &secret)?);
             return serve(worker);
         }
         ["set", address, key] => (std::io::stdin().read_to_end(&mut value).map(|_| SET)?, address, key),
         ["get", address, key] => (GET, address, key),
         _ => return Err("usage: key_value serve ADDRESS | set ADDRESS KEY < VALUE | get ADDRESS KEY".into()),
     };
-    let server = worker.call(address.parse()?, secret.as_bytes(), Duration::from_secs(10))?;
+    let server = worker.call(address.parse()?, &secret, Duration::from_secs(10))?;
     worker.send(server, SendOptions::active(handler, key.as_bytes()), &value)?;
     let answer = loop {
         match worker.claim(Pattern::any_tag().source(server))? {

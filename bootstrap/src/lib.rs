@@ -39,7 +39,7 @@ static TIMEOUT: Setting<Duration> = Setting {
     name: "WEFTLINE_RENDEZVOUS_TIMEOUT",
     default: "60s",
     help: "How long to wait for the other ranks to turn up.",
-    parse: settings::duration,
+    parse: settings::timeout,
 };
 
 /// The settings that [`exchange`] reads.

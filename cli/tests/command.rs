@@ -3,7 +3,8 @@
 mod common;
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
 
 use common::{objects, weftline};
 use serde_json::Value;
@@ -56,14 +57,97 @@ fn perf_checks_the_bytes_of_many_senders_and_of_windows_that_do_not_divide_the_c
     }
 }
 
+/// A `perf --listen` on a free port of this host.
+struct Listener {
+    process: Child,
+    address: String,
+}
+
+impl Listener {
+    fn start(command: &mut Command) -> Self {
+        let mut process = command.args(["--listen", "127.0.0.1:0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let said = BufReader::new(process.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        Self { process, address: said.strip_prefix("listening on ").expect(&said).into() }
+    }
+
+    fn call(&self, settings: &str) -> Command {
+        weftline(&format!("{settings} perf --connect {} --size 8 --iterations 10 --json", self.address))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
 #[test]
 fn perf_runs_between_a_listener_and_a_caller() {
-    let mut server =
-        weftline("WEFTLINE_TRANSPORTS=tcp perf --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();
-    let said = BufReader::new(server.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
-    let rows = objects(&format!("perf --connect {} --size 8 --iterations 10 --json", said.rsplit(' ').next().unwrap()));
+    let mut listener = Listener::start(&mut weftline("WEFTLINE_TRANSPORTS=tcp perf"));
+    let rows = objects(&format!("perf --connect {} --size 8 --iterations 10 --json", listener.address));
     assert_eq!(rows.iter().map(|row| row["transport"].as_str().unwrap()).collect::<Vec<_>>(), ["tcp", "tcp"]);
-    assert!(server.wait().unwrap().success());
+    assert!(listener.process.wait().unwrap().success());
+}
+
+#[test]
+fn a_listener_serves_only_the_caller_that_has_its_key_file() {
+    let [home, other_home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [key, other_key] = [&home, &other_home].map(|home| home.path().join(".weftline/key"));
+    let mut listener = Listener::start(weftline("WEFTLINE_KEY_FILE= perf").env("HOME", home.path()));
+    let _silent: Vec<_> = (0..3).map(|_| TcpStream::connect(&listener.address).unwrap()).collect();
+    let call = |settings| listener.call(settings).env("HOME", other_home.path()).output().unwrap();
+    for (settings, advice) in [
+        ("WEFTLINE_KEY_FILE=", format!("to {} with mode 600", other_key.display())),
+        ("WEFTLINE_ADMIT=everyone", "set it for the listener too".into()),
+    ] {
+        let refused = call(settings);
+        let said = String::from_utf8_lossy(&refused.stderr);
+        assert!(refused.status.code() == Some(1) && refused.stdout.is_empty() && said.contains(&advice), "{said}");
+    }
+    std::fs::copy(key, other_key).unwrap();
+    assert!(call("WEFTLINE_KEY_FILE=").status.success());
+    assert!(listener.process.wait().unwrap().success());
+}
+
+#[test]
+fn a_listener_that_admits_everyone_needs_no_home_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let home = folder.path().join("absent");
+    let homeless = weftline("WEFTLINE_KEY_FILE= perf --listen 127.0.0.1:0").env("HOME", &home).output().unwrap();
+    let said = String::from_utf8_lossy(&homeless.stderr);
+    assert!(homeless.status.code() == Some(2) && said.contains("set WEFTLINE_KEY_FILE"), "{said}");
+    let listener = Listener::start(weftline("WEFTLINE_KEY_FILE= WEFTLINE_ADMIT=everyone perf").env("HOME", &home));
+    assert!(listener.call("WEFTLINE_ADMIT=everyone").output().unwrap().status.success());
+}
+
+/// Each setting whose default is a time or a size. A value is never the cause of a failure after it was accepted.
+#[test]
+fn a_time_or_a_size_at_its_extremes_works_or_is_refused_as_a_setting() {
+    let times = ["0", "1ns", "25d", "9999years", "1e30", "-1"];
+    let sizes = ["0", "1", "4GiB", "9223372036854775807", "16EiB", "-1"];
+    let (mut worked, mut refused) = (0, 0);
+    for setting in objects("info --json")[0]["settings"].as_array().unwrap() {
+        let [name, default] = ["name", "default"].map(|field| setting[field].as_str().unwrap());
+        let values = match default {
+            _ if !default.starts_with(|first: char| first.is_ascii_digit()) => continue,
+            _ if default.ends_with('s') => times,
+            _ if default.ends_with('B') => sizes,
+            _ => continue,
+        };
+        for (transport, value) in
+            ["shm", "tcp"].into_iter().flat_map(|transport| values.map(|value| (transport, value)))
+        {
+            let line = format!("WEFTLINE_TRANSPORTS={transport} {name}={value} check -n 2 --bytes 300k");
+            let output = weftline(&line).output().unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            match output.status.code() {
+                Some(0) => worked += 1,
+                Some(2) if said.contains(name) => refused += 1,
+                _ => panic!("{line}: {said}"),
+            }
+        }
+    }
+    assert!(worked >= 20 && refused >= 20, "{worked} worked and {refused} were refused");
 }
 
 #[test]

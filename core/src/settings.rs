@@ -12,7 +12,7 @@ pub static CONNECT_TIMEOUT: Setting<Duration> = Setting {
     name: "WEFTLINE_CONNECT_TIMEOUT",
     default: "14s",
     help: "How long to look for a path to a peer. A peer that was reached and is merely busy is never timed out.",
-    parse: duration,
+    parse: timeout,
 };
 
 /// How long leaving may take.
@@ -133,6 +133,14 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Err(_) => humantime::parse_duration(text).ok(),
     };
     parsed.map(|time| time.min(LONGEST)).ok_or_else(|| "expected a time such as 200us, 1.5s or 2min".into())
+}
+
+/// Reads a [`duration`] within which another process must answer. One that no answer could meet is refused.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    match duration(text)? {
+        time if time >= Duration::from_millis(100) => Ok(time),
+        _ => Err("the least is 100ms; to wait without a limit, give a long time such as 1year".into()),
+    }
 }
 
 /// Reads `4096`, `4k` or `1MiB`. Every unit is a power of 1024.

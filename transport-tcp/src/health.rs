@@ -98,6 +98,13 @@ pub fn keep_alive(socket: &Socket, silence: Duration) -> std::io::Result<()> {
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes))
 }
 
+/// Makes the kernel fail a connection whose bytes stay unacknowledged for `limit`.
+pub fn limit_unacknowledged(socket: &Socket, limit: Duration) -> std::io::Result<()> {
+    // TCP_USER_TIMEOUT is an int of milliseconds, which makes 24 days.
+    const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
+    socket.set_tcp_user_timeout(Some(limit.min(LONGEST)))
+}
+
 /// What a look at a connection with unacknowledged bytes found.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {

@@ -70,7 +70,7 @@ pub struct Arguments {
     /// How many processes send in tag-fan-in
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..=256))]
     senders: u16,
-    /// Serve one `--connect` from another host. Whoever reaches this port can start a run
+    /// Serve one `--connect` from another host. The caller needs the same key file, ~/.weftline/key
     #[arg(long, value_name = "[HOST:]PORT", num_args = 0..=1, default_missing_value = DEFAULT_PORT)]
     #[arg(conflicts_with_all = MEASURING, conflicts_with_all = ["plot", "compare", "load"])]
     pub listen: Option<String>,

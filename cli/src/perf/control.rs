@@ -12,12 +12,13 @@ use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::greeting::{self, Key};
 use crate::{Usage, output, run};
 
 pub const DEFAULT_PORT: &str = "13370";
-const GREETING: &[u8] = b"weftline perf 1\n";
 const LONGEST_LINE: u64 = 16 << 20;
-const TO_GREET: Duration = Duration::from_secs(5);
+const TO_CONNECT: Duration = Duration::from_secs(5);
+const TO_GREET: Duration = Duration::from_secs(10);
 
 pub struct Control {
     channel: BufReader<File>,
@@ -44,29 +45,26 @@ impl Control {
         Ok(Self::over(std::io::stdin().as_fd().try_clone_to_owned()?, None))
     }
 
-    /// Waits for the first caller that is a `weftline perf`.
+    /// Waits for the first caller that is a `weftline perf` with the same key.
     pub fn listen(address: &str) -> Result<Self> {
+        let key = Key::load()?;
         let listener = match address.parse::<u16>() {
             Ok(port) => TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind(("0.0.0.0", port))),
             Err(_) => TcpListener::bind(&resolve("--listen", address)?[..]),
         };
         let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
         output::complain(&format!("listening on {}\n", listener.local_addr()?));
-        loop {
-            let (mut stream, caller) = listener.accept()?;
-            match greet(&mut stream) {
-                Ok(()) => return Ok(Self::over(stream, None)),
-                Err(why) => output::complain(&format!("ignored a call from {caller}: {why:#}\n")),
-            }
-        }
+        Ok(Self::over(greeting::admit(&listener, &key)?, None))
     }
 
     pub fn connect(address: &str) -> Result<Self> {
+        let targets = resolve("--connect", address)?;
+        let key = Key::load()?;
         let mut outcome = Err(anyhow!("it has no address"));
-        for target in resolve("--connect", address)? {
-            outcome = outcome.or_else(|_| Ok(TcpStream::connect_timeout(&target, TO_GREET)?));
+        for target in targets {
+            outcome = outcome.or_else(|_| Ok(TcpStream::connect_timeout(&target, TO_CONNECT)?));
         }
-        let greeted = outcome.and_then(|mut stream| greet(&mut stream).map(|()| stream));
+        let greeted = outcome.and_then(|stream| greeting::call(stream, &key, TO_GREET));
         Ok(Self::over(greeted.with_context(|| format!("cannot reach a `weftline perf --listen` at {address}"))?, None))
     }
 
@@ -102,14 +100,4 @@ fn resolve(flag: &str, address: &str) -> Result<Vec<std::net::SocketAddr>> {
         }
         Err(cause) => Err(cause).with_context(|| format!("cannot look up {address}")),
     }
-}
-
-fn greet(stream: &mut TcpStream) -> Result<()> {
-    let mut heard = [0; GREETING.len()];
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(2 * TO_GREET))?;
-    stream.write_all(GREETING)?;
-    stream.read_exact(&mut heard).context("it did not greet")?;
-    anyhow::ensure!(heard == GREETING, "it is not `weftline perf`, or is of another version");
-    Ok(stream.set_read_timeout(None)?)
 }

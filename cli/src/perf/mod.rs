@@ -3,11 +3,13 @@
 mod arguments;
 mod control;
 mod fan_in;
+mod greeting;
 mod link;
 mod play;
 mod plot;
 mod report;
 mod row;
+mod saved;
 mod side;
 mod trial;
 
@@ -31,10 +33,10 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         weftline::context()?.worker()?;
         return play::serve(&mut Control::listen(address)?);
     }
-    let old = arguments.compare.as_ref().map(|path| row::load("--compare", path)).transpose()?;
+    let old = arguments.compare.as_ref().map(|path| saved::load("--compare", path)).transpose()?;
     let mut report = Report::new(arguments.json, old.unwrap_or_default());
     match &arguments.load {
-        Some(path) => row::load("--load", path)?.into_iter().try_for_each(|row| report.add(row))?,
+        Some(path) => saved::load("--load", path)?.into_iter().try_for_each(|row| report.add(row))?,
         None => measure(arguments, other_cpu, &mut report)?,
     }
     if let Some(path) = &arguments.compare
@@ -42,7 +44,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     {
         report.note(&format!("nothing was compared: {} holds other tests, sizes or options", path.display()));
     }
-    arguments.plot.iter().try_for_each(|path| plot::draw(path, &report.rows, &report.old))
+    arguments.plot.iter().try_for_each(|path| plot::draw(path, &report.rows, &report.old.rows))
 }
 
 fn measure(arguments: &Arguments, other_cpu: Option<usize>, report: &mut Report) -> Result<()> {

@@ -14,6 +14,8 @@ use super::row::Row;
 use crate::output;
 
 const PANEL: (u32, u32) = (480, 340);
+/// Each transport is a row of panels, which costs a hundred times the result that names it.
+const MOST_TRANSPORTS: usize = 100;
 /// They stay apart for the colour-blind too.
 const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
@@ -41,6 +43,11 @@ pub fn draw(path: &Path, rows: &[Row], old: &[Row]) -> Result<()> {
     }
     ensure!(!panels.is_empty(), "--plot: there is nothing to draw, as size 0 has no place on a logarithmic axis");
     let transports: IndexSet<_> = panels.keys().map(|panel| panel.0).collect();
+    ensure!(
+        transports.len() <= MOST_TRANSPORTS,
+        "--plot: the results name {} transports, and a picture holds {MOST_TRANSPORTS}",
+        transports.len()
+    );
     let mut kinds: IndexSet<_> = panels.keys().map(|panel| panel.1).collect();
     kinds.sort();
 
@@ -71,7 +78,7 @@ fn draw_panel(
         false => ("latency (lower is better)", "microseconds", SeriesLabelPosition::UpperLeft),
     };
     let mut chart = ChartBuilder::on(area)
-        .caption(format!("{transport} {title}"), ("sans-serif", 19))
+        .caption(format!("{} {title}", output::one_line(transport)), ("sans-serif", 19))
         .margin(10)
         .margin_right(24)
         .x_label_area_size(40)
@@ -97,7 +104,7 @@ fn draw_panel(
             true => (chart.draw_series(DashedLineSeries::new(points, 5, 4, style))?, format!("{name}, old")),
             false => (chart.draw_series(LineSeries::new(points, style))?, name.clone()),
         };
-        drawn.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+        drawn.label(output::one_line(&name)).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
     let mut legend = chart.configure_series_labels();
     Ok(legend.position(corner).label_font(("sans-serif", 15)).background_style(WHITE.mix(0.8)).draw()?)

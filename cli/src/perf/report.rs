@@ -4,6 +4,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::row::Row;
+use super::saved::Baseline;
 use super::trial::Trial;
 use crate::output;
 
@@ -13,12 +14,12 @@ pub struct Report {
     heading: String,
     pub rows: Vec<Row>,
     /// The results to compare with, if any.
-    pub old: Vec<Row>,
+    pub old: Baseline,
 }
 
 impl Report {
     pub fn new(json: bool, old: Vec<Row>) -> Self {
-        Self { json, bar: ProgressBar::hidden(), heading: String::new(), rows: Vec::new(), old }
+        Self { json, bar: ProgressBar::hidden(), heading: String::new(), rows: Vec::new(), old: Baseline::new(old) }
     }
 
     pub fn expect(&mut self, trials: usize) {
@@ -35,7 +36,7 @@ impl Report {
     }
 
     pub fn add(&mut self, mut row: Row) -> Result<()> {
-        row.old_mean_us = self.old.iter().rfind(|old| old.is_like(&row)).map(|old| old.mean_us);
+        row.old_mean_us = self.old.find(&row).map(|old| old.mean_us);
         let text = if self.json { serde_json::to_string(&row)? + "\n" } else { self.tabulate(&row) };
         self.rows.push(row);
         self.bar.inc(1);
@@ -51,14 +52,15 @@ impl Report {
         if let Some(at) = &row.percentiles {
             cells.extend([("p50 us", format!("{:.3}", at.p50_us)), ("p99 us", format!("{:.3}", at.p99_us))]);
         }
-        if !self.old.is_empty() {
+        if !self.old.rows.is_empty() {
             cells.push(("old mean us", row.old_mean_us.map_or("-".into(), |old| format!("{old:.3}"))));
             cells.push(("change", row.old_mean_us.map_or("-".into(), |old| change(old, row.mean_us))));
         }
         let (names, values): (String, String) =
             cells.iter().map(|(name, value)| (format!(" {name:>12}"), format!(" {value:>12}"))).unzip();
         let label = row.setup.label.as_ref().map_or(String::new(), |label| format!("{label}: "));
-        let heading = format!("{label}{} {}\n{names}\n", row.setup.transport, row.setup.title());
+        let title = output::one_line(&format!("{label}{} {}", row.setup.transport, row.setup.title()));
+        let heading = format!("{title}\n{names}\n");
         let before = std::mem::replace(&mut self.heading, heading);
         let gap = if before.is_empty() { "" } else { "\n" };
         if before == self.heading { values + "\n" } else { format!("{gap}{}{values}\n", self.heading) }

@@ -1,21 +1,14 @@
 //! One result, as `--json` prints it and as `--load` and `--compare` read it back.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::trial::{Bytes, Measured, Test, ThreadMode, Trial};
-use crate::{Usage, output};
-
-/// More than any run prints, so that a wrong file is not read for ever.
-const LONGEST_FILE: u64 = 16 << 20;
+use crate::output;
 
 /// What was measured. Two results can be compared where this is equal.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Setup {
     pub transport: String,
     pub test: Test,
@@ -121,41 +114,27 @@ impl Row {
         self.messages_per_s() * self.setup.size as f64 / 1e6
     }
 
-    /// Whether the two measured the same. A stream's window counts, where both give it.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let windows = self.flow.as_ref().zip(other.flow.as_ref());
-        self.setup == other.setup && windows.is_none_or(|(ours, theirs)| ours.window == theirs.window)
+    pub fn window(&self) -> Option<usize> {
+        self.flow.as_ref().map(|flow| flow.window)
     }
 
-    fn parse(line: &str) -> Result<Self> {
-        let object: Value = serde_json::from_str(line).map_err(|_| anyhow!("it is not one whole JSON object"))?;
+    pub fn from_json(object: Value) -> Result<Self> {
+        let Value::Object(mut object) = object else { bail!("it is not a JSON object") };
+        // A data frame writes null for an empty cell, and then writes the integers of that column as 64.0.
+        object.retain(|_, value| !value.is_null());
+        for value in object.values_mut().filter(|value| value.is_f64()) {
+            if let Some(number) = value.as_f64().filter(|&number| number as u64 as f64 == number) {
+                *value = (number as u64).into();
+            }
+        }
         match object.get("format") {
             Some(format) if *format == output::FORMAT => {}
             Some(format) => bail!("it has format {format}, and this build reads format {}", output::FORMAT),
             None => bail!("it has no `format`"),
         }
-        let row = Self::deserialize(object)?;
+        let row = Self::deserialize(Value::Object(object))?;
         ensure!((1e-9..1e15).contains(&row.mean_us), "`mean_us` is {:?}, which is no time", row.mean_us);
         ensure!(row.setup.threads > 0, "`threads` is 0");
         Ok(row)
     }
-}
-
-/// Reads the file that `flag` names.
-pub fn load(flag: &str, path: &Path) -> Result<Vec<Row>> {
-    read(path).map_err(|why| Usage(format!("{flag}: cannot read {}: {why:#}", path.display())).into())
-}
-
-fn read(path: &Path) -> Result<Vec<Row>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LONGEST_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LONGEST_FILE, "it is longer than {}", output::size(LONGEST_FILE as usize));
-    let mut rows = Vec::new();
-    for (number, line) in (1..).zip(String::from_utf8_lossy(&bytes).lines()) {
-        if !line.trim().is_empty() {
-            rows.push(Row::parse(line).with_context(|| format!("line {number} is no result of `perf --json`"))?);
-        }
-    }
-    ensure!(!rows.is_empty(), "it holds no results; `weftline perf --json` prints them");
-    Ok(rows)
 }

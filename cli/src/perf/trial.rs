@@ -15,7 +15,7 @@ const WINDOW: (usize, usize) = (64, 1 << 20);
 /// The same for a deep queue.
 const DEPTH: (usize, usize) = (4096, 16 << 20);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Test {
     /// Tagged ping-pong; the time is half a round trip
@@ -77,7 +77,7 @@ impl std::fmt::Display for Test {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ThreadMode {
     /// All threads use one worker

@@ -12,6 +12,7 @@ pub fn weftline(line: &str) -> Command {
     command
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests"))
         .env("WEFTLINE_TCP_IF_INCLUDE", "lo")
+        .env("WEFTLINE_KEY_FILE", concat!(env!("CARGO_TARGET_TMPDIR"), "/key"))
         .envs(settings.iter().map(|word| word.split_once('=').unwrap()))
         .args(arguments);
     command

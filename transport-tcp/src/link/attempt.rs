@@ -141,7 +141,7 @@ pub(super) fn set_options(socket: &Socket, host: &Host) -> Result<()> {
     let options = socket
         .set_tcp_nodelay(true)
         .and(health::keep_alive(socket, host.silence))
-        .and(socket.set_tcp_user_timeout(Some(host.silence.max(host.connect_timeout))));
+        .and(health::limit_unacknowledged(socket, host.silence.max(host.connect_timeout)));
     options.map_err(|cause| Error::system("set a socket's options", cause))
 }
 
