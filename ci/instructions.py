@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Hold the instructions of each fast path, as callgrind counts them, to the figures in instructions.json.
 
-A count covers both sides of one 8-byte operation on x86-64, outside the kernel. After a change that is meant,
-or with a new compiler, run this with --update and commit the result.
+A count covers both sides of one 8-byte operation on x86-64, outside the kernel. The figures are those of the
+release of Rust in ci/compiler. Another release inlines differently, and so is held to a wider limit. After a change
+that is meant, or with a new release in ci/compiler, run this with --update and commit the result.
 """
 
 import argparse
@@ -17,11 +18,11 @@ ROOT = Path(__file__).resolve().parent.parent
 RECORD = ROOT / "ci/instructions.json"
 # Room for hash seeds and for the C library's choice of copy routine.
 TOLERANCE, SLACK = 0.03, 2
+OTHER_COMPILER_TOLERANCE = 0.25
 
 
 def build() -> str:
-    """With the command beside it, Cargo picks the same features as for a plain release build, and reuses that."""
-    command = "cargo build --locked --release -p weftline-cli -p weftline-benches --bin fast-paths --message-format json-render-diagnostics"
+    command = "cargo build --locked --release -p weftline-benches --bin fast-paths --message-format json-render-diagnostics"
     messages = map(json.loads, subprocess.check_output(command.split(), cwd=ROOT, text=True).splitlines())
     return next(str(message["executable"]) for message in messages if message.get("executable"))
 
@@ -45,13 +46,21 @@ def count(program: str) -> dict[str, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--update", action="store_true", help="record today's counts")
-    update, counts = parser.parse_args().update, count(build())
+    update = parser.parse_args().update
+    reference = (ROOT / "ci/compiler").read_text().strip()
+    compiler = subprocess.check_output(["rustc", "--version"], cwd=ROOT, text=True).split()[1]
+    is_reference = compiler.startswith(f"{reference}.")
+    if update and not is_reference:
+        parser.error(f"the figures are those of Rust {reference}, and this is {compiler}; use that, or change ci/compiler")
+    tolerance = TOLERANCE if is_reference else OTHER_COMPILER_TOLERANCE
+    counts = count(build())
     if update:
         RECORD.write_text(json.dumps(counts, indent=2) + "\n")
     recorded: dict[str, int] = json.loads(RECORD.read_text())
     if counts.keys() != recorded.keys():
         sys.exit(f"{RECORD.name} and the program differ in {sorted(counts.keys() ^ recorded.keys())}; run with --update")
-    grown = [name for name, now in counts.items() if now > recorded[name] * (1 + TOLERANCE) + SLACK]
+    grown = [name for name, now in counts.items() if now > recorded[name] * (1 + tolerance) + SLACK]
+    print(f"Rust {compiler} may exceed the figures of Rust {reference} by {tolerance:.0%}")
     for name, now in counts.items():
         print(f"{name:28} {now:5} instructions, recorded {recorded[name]:5}{'  TOO MANY' * (name in grown)}")
     return int(bool(grown))
