@@ -59,6 +59,8 @@ impl Greeting {
                 Ok(Stage::Accepted) => return Ok(true),
                 Ok(Stage::Declined) => bail!("it declined the call"),
                 Ok(_) => return Ok(false),
+                // The other side is of another release, and the error says so.
+                Err(error) if error.kind() == weftline::ErrorKind::Unavailable => return Err(error.into()),
                 Err(_) if self.handshake.is_calling() => bail!("it has another key; {}", weftline::user_key_advice()),
                 Err(_) => bail!("it has another key"),
             }
