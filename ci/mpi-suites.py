@@ -18,7 +18,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -37,6 +37,10 @@ CROWDED = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+# These put a host's own traffic on the provider too. They change what a program sees, so no recipe has them.
+ALL_TRAFFIC = ("MPIR_CVAR_NOLOCAL=1", "OMPI_MCA_osc=^sm,ucx", "OMPI_MCA_coll=^sm,han,ucc,hcoll")
+# MPICH then calls the provider's one-sided operations, and asks for FI_DELIVERY_COMPLETE on every send.
+DIRECT_RMA = "MPIR_CVAR_CH4_OFI_ENABLE_RMA=1"
 # The tests that are left out fail or hang on libfabric's own providers too.
 MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero"
 WINDOWS = "-i test_rma -i test_win"
@@ -66,14 +70,21 @@ class Mpi:
     launcher: str
     compiler: tuple[str, ...]
     python: str = ""
+    settings: tuple[str, ...] = ()
 
     @staticmethod
     def under(prefix: str) -> "Mpi":
         link = (f"-I{prefix}/include", f"-L{prefix}/lib", "-lmpi", f"-Wl,-rpath,{prefix}/lib,-rpath-link,{prefix}/lib")
         return Mpi(f"{prefix}/bin/mpiexec", ("cc", *link), f"{prefix}/bin/python")
 
+    def by_recipe(self, *settings: str) -> list[str]:
+        return ["env", f"MPIEXEC={self.launcher}", *self.settings, *settings, str(ROOT / "provider/mpirun")]
+
     def on_provider(self, *settings: str) -> list[str]:
-        return ["env", f"MPIEXEC={self.launcher}", *settings, str(ROOT / "provider/mpirun")]
+        return self.by_recipe(*ALL_TRAFFIC, *settings)
+
+    def is_mpich(self) -> bool:
+        return "HYDRA" in subprocess.check_output([self.launcher, "--version"], text=True)
 
 
 DEBIAN = Mpi("mpirun.openmpi", ("mpicc.openmpi",))
@@ -116,15 +127,42 @@ def forced(mpi: Mpi, transport: str, ranks: int, program: list[str], seconds: fl
 
 
 @cache
-def flow_program(mpi: Mpi) -> str:
-    program = tempfile.mkdtemp(dir=os.getcwd()) + "/flow"
-    subprocess.run([mpi.compiler[0], "-O2", "-o", program, CASES / "flow.c", *mpi.compiler[1:]], check=True)
+def compiled(mpi: Mpi, name: str) -> str:
+    program = f"{tempfile.mkdtemp(dir=os.getcwd())}/{name}"
+    subprocess.run([mpi.compiler[0], "-O2", "-o", program, CASES / f"{name}.c", *mpi.compiler[1:]], check=True)
     return program
 
 
 def flow(mpi: Mpi, transport: str, arguments: str, ranks: int = 2, seconds: float = 60) -> str:
-    logs, _ = forced(mpi, transport, ranks, [flow_program(mpi), *arguments.split()], seconds)
+    logs, _ = forced(mpi, transport, ranks, [compiled(mpi, "flow"), *arguments.split()], seconds)
     return " ".join(line for line in "".join(logs).splitlines() if not line.startswith("libfabric"))
+
+
+def recipe_changes_nothing_seen(mpi: Mpi) -> str:
+    """Under the recipe a program sees the host and the windows that it sees under the MPI's own defaults."""
+    program = [compiled(mpi, "windows"), "multiple"]
+    logs = run_ranks(mpi.by_recipe("FI_LOG_LEVEL=info"), 2, program, 60)
+    for log, plain in zip(logs, run_ranks([mpi.launcher], 2, program, 60), strict=True):
+        seen, expected = (re.findall(r"^sees: (.*)", text, re.M) for text in (log, plain))
+        require(seen == expected, f"without the recipe a rank sees {expected}", log)
+        require({"2 ranks on its host", "31 in the shared window"} <= set(seen), "the ranks do not share a window", log)
+        require(" closed: " in log, "the provider was not used", log)
+    return ""
+
+
+def recipe_keeps_variables(mpi: Mpi) -> str:
+    """Each variable that the recipe sets reaches the ranks as the user has set it."""
+
+    def variables(launcher: list[str]) -> dict[str, str]:
+        return dict(re.findall(r"^((?:FI_|MPIR_CVAR_|OMPI_MCA_)\w+)=(.*)", run([*launcher, "-n", "1", "env"], 60), re.M))
+
+    plain = variables([mpi.launcher])
+    own = {name: "" if at % 2 else "^own" for at, name in enumerate(sorted(variables(mpi.by_recipe()).keys() - plain.keys()))}
+    require(len(own) >= 5, "the recipe sets fewer variables than its manual page", str(own))
+    own["FI_PROVIDER_PATH"] = f"/nowhere:{os.environ['FI_PROVIDER_PATH']}"
+    kept = variables(mpi.by_recipe(*(f"{name}={value}" for name, value in own.items())))
+    require(own.items() <= kept.items(), f"the user set {own}", str(kept))
+    return f"{len(own)} variables"
 
 
 def skipped(logs: list[str]) -> set[str]:
@@ -133,7 +171,7 @@ def skipped(logs: list[str]) -> set[str]:
 
 @cache
 def skipped_on_stock(mpi: Mpi, ranks: int, program: tuple[str, ...]) -> set[str]:
-    if "HYDRA" in subprocess.check_output([mpi.launcher, "--version"], text=True):
+    if mpi.is_mpich():
         launcher = ["env", "FI_PROVIDER=tcp", "MPIR_CVAR_CH4_NETMOD=ofi", "MPIR_CVAR_NOLOCAL=1", mpi.launcher]
     else:
         launcher = [mpi.launcher, *STOCK_OPENMPI.split(), "--mca", "opal_common_ofi_provider_include", "tcp;ofi_rxm"]
@@ -174,9 +212,22 @@ def settings_of(case: dict) -> list[str]:
     return [f"WEFTLINE_{names[key]}={value}" for key, value in ({"transports": "tcp"} | case).items() if key in names]
 
 
+def debian_hosts(case: dict) -> list[str]:
+    """The launcher's options for ranks on the hosts of a case."""
+    agent = ["--mca", "plm_rsh_agent", str(CASES / "on-host")]
+    return [*agent, "--mca", "oob_tcp_if_include", "10.0.0.0/24", "--host", ",".join(case["ranks"])]
+
+
+def windows_across_hosts(case: dict) -> str:
+    mpirun = [*DEBIAN.by_recipe(*settings_of(case)), *debian_hosts(case), "-n", "4", compiled(DEBIAN, "windows")]
+    output = on_network({key: case[key] for key in case.keys() - {"carries"}}, netcases.on_host("a", *mpirun))
+    for seen, count in [("2 ranks on its host", 4), ("in the shared window", 4), ("through MPI_Win_", 8)]:
+        require(output.count(seen) == count, f"not every rank says {seen!r}", output)
+    return ""
+
+
 def hpcc_across_hosts(case: dict) -> str:
-    remote = ["--mca", "plm_rsh_agent", str(CASES / "on-host"), "--mca", "oob_tcp_if_include", "10.0.0.0/24"]
-    mpirun = [*DEBIAN.on_provider("FI_LOG_LEVEL=info", *settings_of(case)), *remote, "--host", ",".join(case["ranks"])]
+    mpirun = [*DEBIAN.on_provider("FI_LOG_LEVEL=info", *settings_of(case)), *debian_hosts(case)]
 
     def run_it() -> str:
         output = on_network(case, netcases.on_host("a", *mpirun, "-n", "4", "hpcc"))
@@ -188,7 +239,7 @@ def hpcc_across_hosts(case: dict) -> str:
 
 def network(mpich: Mpi, case: dict) -> str:
     """MPICH's ranks keep the socket to their launcher in any namespace, so the launcher needs no network."""
-    program = [flow_program(mpich), *case.get("program", "pairs 8 4000000").split()]
+    program = [compiled(mpich, "flow"), *case.get("program", "pairs 8 4000000").split()]
     ranks = [word for host in case["ranks"] for word in [":", "-n", "1", *netcases.on_host(host, *program)]]
     on_network(case, [*mpich.on_provider(*settings_of(case)), *ranks[1:]])
     return ""
@@ -220,18 +271,25 @@ def fabtest(program: str, arguments: str, paired: bool) -> str:
 def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
     weftline, networks = f"{args.build}/weftline", tomllib.loads((CASES / "networks.toml").read_text())
     mpis = {name: Mpi.under(prefix) for name, prefix in [("mpich", args.mpich), ("openmpi", args.openmpi)] if prefix}
-    suites = [("mpich", "whole", WHOLE), ("openmpi", "messages", MESSAGES), ("openmpi", "windows", WINDOWS)]
+    direct = {"mpich-direct": replace(mpis["mpich"], settings=(DIRECT_RMA,))} if "mpich" in mpis else {}
+    suites = [("mpich", "whole", WHOLE), ("mpich-direct", "whole", WHOLE), ("mpich-direct", "windows", WINDOWS)]
+    suites += [("openmpi", "messages", MESSAGES), ("openmpi", "windows", WINDOWS)]
     for transport in ["shm", "tcp"]:
         for name, suite, tests in suites:
-            for ranks in [2, 4] if name in mpis and args.mpi4py else []:
-                yield f"mpi4py-{name}-{suite}-{transport}-{ranks}", partial(mpi4py, args, mpis[name], tests, transport, ranks)
+            for ranks in [2, 4] if name in mpis | direct and args.mpi4py else []:
+                yield f"mpi4py-{name}-{suite}-{transport}-{ranks}", partial(mpi4py, args, (mpis | direct)[name], tests, transport, ranks)
         yield f"hpcc-{transport}", partial(hpcc, transport)
         for name, mpi in (mpis | {"debian": DEBIAN}).items():
             for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
                 yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
+    for name, mpi in (mpis | {"debian": DEBIAN}).items():
+        yield f"pending-{name}", partial(flow, mpi, "shm", "pending 400000 4")
+        yield f"recipe-{name}-changes-nothing-seen", partial(recipe_changes_nothing_seen, mpi)
+        yield f"recipe-{name}-keeps-variables", partial(recipe_keeps_variables, mpi)
     for name, mpi in (mpis | {"debian": DEBIAN}).items() if args.verbs else []:
         for program in ["pairs 4 300000", "anyone 200 8"]:
             yield f"verbs-{name}-{program.replace(' ', '-')}", partial(flow, mpi, "verbs", program, 3, 400)
+    yield "recipe-debian-windows-across-hosts", partial(windows_across_hosts, networks["hpcc"])
     yield "hpcc-across-hosts", partial(hpcc_across_hosts, networks.pop("hpcc"))
     for name, case in networks.items() if "mpich" in mpis else []:
         yield f"network-{name}", partial(network, mpis["mpich"], case)

@@ -2,6 +2,7 @@
 //
 //   flow flood COUNT BYTES      blocking sends to a rank that takes none for a second; its memory must stay bounded
 //   flow reverse COUNT BYTES    MPI_Isends that are received last first; it prints the time
+//   flow pending COUNT BYTES    MPI_Isends that must all be started before the first is received
 //   flow anyone COUNT BYTES     sends to a rank that names no source, and has not called their senders
 //   flow pairs COUNT BYTES      an exchange between every two ranks
 #include <mpi.h>
@@ -10,7 +11,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-enum { MOST_MIB = 64 };
+enum { MOST_MIB = 64, WINDOW = 1000 };
 
 static int rank, ranks, count, bytes;
 
@@ -59,6 +60,23 @@ static void reverse(char *room) {
     if (rank == 1) printf("%.3f s\n", MPI_Wtime() - start);
 }
 
+static void pending(char *room) {
+    char *messages = malloc((size_t)count * bytes + 1);
+    MPI_Request *requests = malloc(count * sizeof *requests);
+    for (int i = 0; rank == 0 && i < count; i++)
+        MPI_Isend(fill(messages + (size_t)i * bytes, i), bytes, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &requests[i]);
+    MPI_Barrier(MPI_COMM_WORLD);
+    // Many receives at a time, as each costs a round trip.
+    for (int i = 0; rank == 1 && i < count; i++) {
+        MPI_Irecv(messages + (size_t)i * bytes, bytes, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &requests[i % WINDOW]);
+        if ((i + 1) % WINDOW == 0 || i + 1 == count) MPI_Waitall(i % WINDOW + 1, requests, MPI_STATUSES_IGNORE);
+    }
+    if (rank == 0) MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
+    for (int i = 0; rank == 1 && i < count; i++)
+        require(!memcmp(messages + (size_t)i * bytes, fill(room, i), bytes), "a message is wrong");
+    if (rank == 1) printf("all arrived\n");
+}
+
 static void anyone(char *room) {
     for (int i = 0; i < count; i++) {
         if (rank > 0) MPI_Send(fill(room, i), bytes, MPI_BYTE, 0, i, MPI_COMM_WORLD);
@@ -84,11 +102,12 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    require(argc == 4 && ranks >= 2, "usage: flow flood|reverse|anyone|pairs COUNT BYTES, on two ranks or more");
+    require(argc == 4 && ranks >= 2, "usage: flow flood|reverse|pending|anyone|pairs COUNT BYTES, on two ranks or more");
     count = atoi(argv[2]), bytes = atoi(argv[3]);
     char *room = malloc(2 * bytes + 1);
     if (!strcmp(argv[1], "flood")) flood(room);
     else if (!strcmp(argv[1], "reverse")) reverse(room);
+    else if (!strcmp(argv[1], "pending")) pending(room);
     else if (!strcmp(argv[1], "anyone")) anyone(room);
     else pairs(room);
     MPI_Finalize();
