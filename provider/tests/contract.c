@@ -1,5 +1,6 @@
 // What libfabric's manual pages promise a caller, one case a promise.
 #include <signal.h>
+#include <sys/syscall.h>
 
 #include "fi_weftline.h"
 #include "rig.h"
@@ -442,6 +443,33 @@ static void threads_share_an_endpoint_and_a_signal_ends_a_wait(void) {
     IS(fi_cq_sread(b.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
 }
 
+static void *wait_on_queue(void *id) {
+    __atomic_store_n((long *)id, syscall(SYS_gettid), __ATOMIC_RELEASE);
+    IS(fi_cq_sread(b.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, -1), -FI_EAGAIN);
+    return NULL;
+}
+
+static int sleeps(long *id) {
+    char path[64], state = 0;
+    sprintf(path, "/proc/self/task/%ld/stat", __atomic_load_n(id, __ATOMIC_ACQUIRE));
+    FILE *file = fopen(path, "r");
+    if (!file) return 0;
+    IS(fscanf(file, "%*d %*s %c", &state), 1);
+    fclose(file);
+    return state == 'S';
+}
+
+static void one_signal_ends_the_wait_of_every_thread(void) {
+    pthread_t threads[THREADS];
+    long ids[THREADS] = {0};
+    for (int i = 0; i < THREADS; i++) {
+        OK(pthread_create(&threads[i], NULL, wait_on_queue, &ids[i]));
+        while (!sleeps(&ids[i])) usleep(1000);
+    }
+    OK(fi_cq_signal(b.cq));
+    for (int i = 0; i < THREADS; i++) OK(pthread_join(threads[i], NULL));
+}
+
 static void run_cases(void) {
     RUN(only_what_is_there_is_offered);
     RUN(an_answer_has_at_least_what_the_hints_ask);
@@ -466,4 +494,5 @@ static void run_cases(void) {
     RUN(atomics_apply_in_order_and_give_the_old_value);
     RUN(a_peer_that_has_left_fails_sends_and_not_receives);
     RUN(threads_share_an_endpoint_and_a_signal_ends_a_wait);
+    RUN(one_signal_ends_the_wait_of_every_thread);
 }
