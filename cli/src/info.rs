@@ -21,7 +21,8 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let context = weftline::context()?;
+    // SAFETY: no operation is made on this context, so nothing is cached.
+    let context = unsafe { weftline::builder().allow_invalidate_cache() }.build()?;
     let worker = context.worker();
     let transports = worker.as_ref().map_or_else(|_| context.transports(), |worker| worker.transports());
     let show = if arguments.json { as_json } else { as_text };

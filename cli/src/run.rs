@@ -29,7 +29,8 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     // A wrong setting is reported once, as wrong usage, rather than by every rank.
-    weftline::context()?;
+    // SAFETY: no operation is made on this context, so nothing is cached.
+    unsafe { weftline::builder().allow_invalidate_cache() }.build()?;
     launch(arguments.ranks.get(), &arguments.command[0], &arguments.command[1..])
 }
 

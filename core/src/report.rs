@@ -10,12 +10,14 @@ pub struct DeviceInfo {
     pub facts: Vec<(&'static str, String)>,
     /// Why it is not used, if it is not.
     pub unusable: Option<String>,
+    /// Whether it is unused by choice, as when a setting leaves it out. No other transport then takes it up unasked.
+    pub passed_over: bool,
 }
 
 impl DeviceInfo {
     /// Describes a device.
     pub fn new(name: impl Into<String>, facts: Vec<(&'static str, String)>, unusable: Option<String>) -> Self {
-        Self { name: name.into(), facts, unusable }
+        Self { name: name.into(), facts, unusable, passed_over: false }
     }
 }
 

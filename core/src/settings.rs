@@ -64,19 +64,38 @@ pub struct SettingInfo {
 
 /// The values that were given, as text.
 #[derive(Clone, Debug, Default)]
-pub struct Settings(BTreeMap<String, String>);
+pub struct Settings {
+    values: BTreeMap<String, String>,
+    invalidate_cache_allowed: bool,
+}
 
 impl Settings {
     /// Takes every `WEFTLINE_` variable of the environment.
     pub fn from_environment() -> Self {
         let text = |raw: std::ffi::OsString| raw.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self(variables.filter(|(name, _)| name.starts_with(PREFIX)).collect())
+        let values = variables.filter(|(name, _)| name.starts_with(PREFIX)).collect();
+        Self { values, invalidate_cache_allowed: false }
     }
 
     /// Sets or replaces one value.
     pub fn set(&mut self, name: &str, value: &str) {
-        self.0.insert(name.into(), value.into());
+        self.values.insert(name.into(), value.into());
+    }
+
+    /// Lets a setting choose a registration cache that relies on the program's reports of unmapped memory.
+    ///
+    /// # Safety
+    /// If one does, each domain that is opened with these settings is told through
+    /// [`MemoryDomain::invalidate`](crate::memory::MemoryDomain::invalidate) before any memory that it has
+    /// transferred is unmapped or given other pages.
+    pub unsafe fn allow_invalidate_cache(&mut self) {
+        self.invalidate_cache_allowed = true;
+    }
+
+    /// Whether [`allow_invalidate_cache`](Self::allow_invalidate_cache) was called.
+    pub fn allows_invalidate_cache(&self) -> bool {
+        self.invalidate_cache_allowed
     }
 
     /// The value of `setting`.
@@ -91,13 +110,13 @@ impl Settings {
     }
 
     fn text<T>(&self, setting: &Setting<T>) -> &str {
-        self.0.get(setting.name).map(|text| text.trim()).filter(|text| !text.is_empty()).unwrap_or(setting.default)
+        self.values.get(setting.name).map(|text| text.trim()).filter(|text| !text.is_empty()).unwrap_or(setting.default)
     }
 
     /// Checks that every value belongs to one of `declared` and parses, and describes them all.
     pub fn check(&self, declared: &[&dyn Declaration]) -> Result<Vec<SettingInfo>> {
         let known = declared.iter().map(|setting| setting.describe(self)).collect::<Result<Vec<_>>>()?;
-        let Some(unknown) = self.0.keys().find(|name| known.iter().all(|info| info.name != *name)) else {
+        let Some(unknown) = self.values.keys().find(|name| known.iter().all(|info| info.name != *name)) else {
             return Ok(known);
         };
         let mut message = format!("{unknown} is not a setting");

@@ -35,6 +35,12 @@ pub trait Transport: Send + Sync {
     /// Finds and opens its devices. An error of kind `Setting` fails the context; any other only
     /// makes this transport unavailable, with that reason.
     fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>>;
+
+    /// Takes the place of `open` where `WEFTLINE_TRANSPORTS` allows this transport without naming it. `better` holds
+    /// the devices of the open transports that rank above it, so one that is costly to open can see if it is needed.
+    fn open_unnamed(&self, settings: &Settings, _better: &[DeviceInfo]) -> Result<Box<dyn Domain>> {
+        self.open(settings)
+    }
 }
 
 /// A transport's share of a context.

@@ -73,6 +73,19 @@ impl Builder {
         self
     }
 
+    /// Lets `WEFTLINE_VERBS_CACHE` be `invalidate`, which [`build`](Self::build) otherwise refuses. That cache keeps
+    /// the registrations of large buffers until the program reports their memory as gone.
+    ///
+    /// # Safety
+    /// If that is the setting's value, the program calls [`Context::invalidate`] before any memory that an operation
+    /// has used is unmapped or given other pages: before `munmap`, `mremap`, `madvise` and heap trimming, the
+    /// allocator's own included. After a missed call, the device reads and writes the old pages.
+    pub unsafe fn allow_invalidate_cache(mut self) -> Self {
+        // SAFETY: the caller's promise is the same, as `Context::invalidate` tells every domain.
+        unsafe { self.settings.allow_invalidate_cache() };
+        self
+    }
+
     /// Makes known the settings that another part of the product reads.
     #[doc(hidden)]
     pub fn declare(mut self, settings: &[&'static dyn Declaration]) -> Self {
@@ -95,7 +108,7 @@ impl Builder {
             let domain = match (allowed.contains(&name), twin) {
                 (false, _) => Err(format!("{} leaves it out", TRANSPORTS.name)),
                 (true, Some(twin)) => Err(format!("{} is used in its place", twin.name)),
-                (true, None) => match transport.open(&self.settings) {
+                (true, None) => match self.open(transport.as_ref(), &transports) {
                     Err(error) if error.kind() == ErrorKind::Setting => return Err(error),
                     opened => opened.map_err(|error| error.to_string()),
                 },
@@ -114,6 +127,15 @@ impl Builder {
             linger,
             spin,
         })))
+    }
+
+    fn open(&self, transport: &dyn Transport, better: &[Opened]) -> Result<Box<dyn Domain>> {
+        if self.settings.get(&TRANSPORTS)?.iter().any(|name| name == transport.name()) {
+            return transport.open(&self.settings);
+        }
+        let domains = better.iter().filter_map(|opened| opened.domain.as_ref().ok());
+        let devices: Vec<DeviceInfo> = domains.flat_map(|domain| domain.devices()).collect();
+        transport.open_unnamed(&self.settings, &devices)
     }
 
     fn allowed(&self) -> Result<Vec<&'static str>> {
@@ -197,7 +219,7 @@ impl Context {
 
     /// Says that the `len` bytes at `start` are about to be unmapped or given back to the kernel, so that no cached
     /// registration of them is used again. It neither allocates nor locks: call it from an allocator's hook, on any
-    /// thread. It is needed only with `WEFTLINE_VERBS_CACHE=invalidate`.
+    /// thread. It is needed only with `WEFTLINE_VERBS_CACHE=invalidate`; see [`Builder::allow_invalidate_cache`].
     pub fn invalidate(&self, start: *const u8, len: usize) {
         self.memory_domains().for_each(|(_, domain)| domain.invalidate(start.addr(), len));
     }

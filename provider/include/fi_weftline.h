@@ -9,8 +9,9 @@
 
 struct fi_weftline_domain_ops {
     size_t size;
-    /* Drops cached registrations that overlap the range. Call it before the range is unmapped or given other
-     * pages. Any thread may, in any threading mode. Returns 0 or a negative error. */
+    /* Drops cached registrations that overlap the range. With WEFTLINE_VERBS_CACHE=invalidate, the host must
+     * call it before any range is unmapped or given other pages. Any thread may, in any threading mode.
+     * Returns 0 or a negative error. */
     int (*invalidate)(struct fid_domain *domain, const void *start, size_t len);
 };
 

@@ -211,7 +211,8 @@ pub unsafe extern "C" fn open(fabric: &Object<Fabric>, info: &Info, out: *mut *m
         let shared = Arc::new(Shared {
             lock: (!serialised).then(Mutex::default),
             state: UnsafeCell::default(),
-            context: weftline::context()?,
+            // SAFETY: a host that chooses that cache reports unmapped memory, as fi_weftline.h requires of it.
+            context: unsafe { weftline::builder().allow_invalidate_cache() }.build()?,
             format,
             api: fabric.api,
         });

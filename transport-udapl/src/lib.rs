@@ -7,6 +7,7 @@ mod channel;
 mod dat;
 mod exchange;
 mod handshake;
+mod host;
 mod links;
 mod memory;
 mod mover;
@@ -19,6 +20,7 @@ mod wire;
 #[cfg(test)]
 extern crate self as weftline_transport_udapl;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,6 +37,7 @@ use crate::memory::Realm;
 use crate::settings::{ADAPTER, LIBRARY, PEER_TIMEOUT, PORTS, Ports};
 
 const NAME: &str = "udapl";
+const NO_PORT: &str = "this host has no active RDMA port";
 const WIRE_ID: u8 = 4;
 /// From this length on, a message is pinned at both ends and read by its receiver.
 const FETCH_FROM: usize = 256 << 10;
@@ -59,21 +62,47 @@ impl Transport for Udapl {
     }
 
     fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
-        let library = Library::load(&settings.get(&LIBRARY)?)?;
-        let (adapter, devices) = choose(library, &settings.get(&ADAPTER)?)?;
-        Ok(Box::new(UdaplDomain {
-            realm: Arc::new(Realm::new(adapter)?),
-            devices,
-            ports: settings.get(&PORTS)?,
-            connect_timeout: settings.get(&CONNECT_TIMEOUT)?,
-            peer_timeout: settings.get(&PEER_TIMEOUT)?,
-            linger: settings.get(&LINGER)?,
-        }))
+        let library = settings::library(settings)?;
+        // A provider prints for each entry that it cannot open, and a stock registry has dozens.
+        if settings.get(&ADAPTER)?.is_empty() && host::active_ports(Path::new("/")).is_empty() {
+            let why = format!("{NO_PORT}; name an adapter in {} to try it all the same", ADAPTER.name);
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+        open_domain(&library, settings, &|_| true)
+    }
+
+    fn open_unnamed(&self, settings: &Settings, better: &[DeviceInfo]) -> Result<Box<dyn Domain>> {
+        let library = settings::library(settings)?;
+        let ports = host::active_ports(Path::new("/"));
+        let free: Vec<_> = ports.iter().filter(|port| !port.is_taken(better)).collect();
+        if free.is_empty() {
+            let why = if ports.is_empty() { NO_PORT } else { "a better transport has every active RDMA port" };
+            let why = format!("{why}, so DAT is not loaded unless WEFTLINE_TRANSPORTS names {NAME}");
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+        open_domain(&library, settings, &|device| free.iter().any(|port| port.device == device))
     }
 }
 
+/// Loads DAT, and opens an adapter on a device that `is_free`.
+fn open_domain(library: &str, settings: &Settings, is_free: &dyn Fn(&str) -> bool) -> Result<Box<dyn Domain>> {
+    let (adapter, devices) = choose(Library::load(library)?, &settings.get(&ADAPTER)?, is_free)?;
+    Ok(Box::new(UdaplDomain {
+        realm: Arc::new(Realm::new(adapter)?),
+        devices,
+        ports: settings.get(&PORTS)?,
+        connect_timeout: settings.get(&CONNECT_TIMEOUT)?,
+        peer_timeout: settings.get(&PEER_TIMEOUT)?,
+        linger: settings.get(&LINGER)?,
+    }))
+}
+
 /// Opens the first adapter that will, of those that are `wanted` or else of all, and says what became of each.
-fn choose(library: &'static Library, wanted: &[String]) -> Result<(&'static Adapter, Vec<DeviceInfo>)> {
+fn choose(
+    library: &'static Library,
+    wanted: &[String],
+    is_free: &dyn Fn(&str) -> bool,
+) -> Result<(&'static Adapter, Vec<DeviceInfo>)> {
     let registry = library.registry()?;
     let listed = || registry.iter().map(|entry| &entry.name);
     let open = |name: &String| {
@@ -82,8 +111,10 @@ fn choose(library: &'static Library, wanted: &[String]) -> Result<(&'static Adap
             Error::new(ErrorKind::Unavailable, format!("the DAT registry has no such entry; the nearest is {nearest}"))
         };
         // A name may have an entry for each version of DAT.
-        let entries =
-            registry.iter().filter(|entry| entry.name == *name).map(|entry: &Entry| Adapter::open(library, entry));
+        let entries = registry
+            .iter()
+            .filter(|entry| entry.name == *name)
+            .map(|entry: &Entry| Adapter::open(library, entry, is_free));
         entries.reduce(Result::or).unwrap_or_else(|| Err(unknown()))
     };
     let (mut chosen, mut devices) = (None::<&Adapter>, Vec::<DeviceInfo>::new());

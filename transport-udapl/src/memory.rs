@@ -1,8 +1,16 @@
 //! A context's registered memory.
+//!
+//! Freeing an LMR does not revoke its key for good: a driver may give the same RMR context to the next registration.
+//! DAT lets us choose neither the context nor the address under which peers reach the memory, and libdapl has no memory
+//! windows. Nor would it do to look at a new LMR's context, as an old key works from the moment that the LMR exists.
+//! So addresses that a revoked key covers never get remote rights again in this zone, and travel in frames instead.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use parking_lot::Mutex;
+use rangemap::RangeSet;
 use rustix::process::{Resource, getrlimit};
 use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::{Error, ErrorKind, Result, random};
@@ -22,23 +30,37 @@ pub struct Realm {
     scratch: Buffer,
     /// How many more bytes sends may pin.
     allowance: Arc<AtomicUsize>,
+    /// The addresses of every revoked key, which some peer may still hold.
+    revoked: Arc<Mutex<RangeSet<usize>>>,
 }
 
 struct Registered {
-    _pinned: Pinned,
+    pinned: Pinned,
     key: [u8; Key::LEN],
     /// What to give back to which allowance.
     debt: Option<(usize, Arc<AtomicUsize>)>,
+    addresses: Range<usize>,
+    /// Where its drop records the addresses. `None` once its peer has finished with the key.
+    revoked: Option<Arc<Mutex<RangeSet<usize>>>>,
 }
 
 impl Registration for Registered {
     fn key(&self) -> &[u8] {
         &self.key
     }
+
+    fn retire(mut self: Box<Self>) {
+        self.revoked = None;
+    }
 }
 
 impl Drop for Registered {
+    /// The LMR is freed after this, so its context is not given again before its addresses are on record.
     fn drop(&mut self) {
+        // A forked child may lack the thread that holds the lock, and registers nothing.
+        if let Some(revoked) = self.revoked.as_ref().filter(|_| !self.pinned.is_inherited()) {
+            revoked.lock().insert(self.addresses.clone());
+        }
         if let Some((bytes, allowance)) = &self.debt {
             allowance.fetch_add(*bytes, Ordering::Relaxed);
         }
@@ -52,7 +74,7 @@ impl Realm {
         // Half of the limit is left for the buffers of new connections.
         let allowance = getrlimit(Resource::Memlock).current.map_or(MAX_OFFERED, |limit| MAX_OFFERED.min(limit / 2));
         let allowance = Arc::new(AtomicUsize::new(allowance.try_into().unwrap_or(usize::MAX)));
-        Ok(Self { zone, name: u64::from_le_bytes(random()?), scratch, allowance })
+        Ok(Self { zone, name: u64::from_le_bytes(random()?), scratch, allowance, revoked: Arc::default() })
     }
 
     fn key(&self, pinned: &Pinned, region: Region, access: Access) -> Key {
@@ -62,7 +84,10 @@ impl Realm {
 
     /// A byte that peers read to learn that their writes have landed.
     pub fn landmark(&self) -> Key {
-        self.key(&self.scratch.pinned, self.scratch.region(0, 1), Access::READ)
+        let key = self.key(&self.scratch.pinned, self.scratch.region(0, 1), Access::READ);
+        #[cfg(test)]
+        let key = Key { start: key.start + crate::tests::LANDMARK_SHIFT.get(), ..key };
+        key
     }
 
     /// Where a peer's landmark is read to. Nothing looks at it, so any number of reads may share it.
@@ -76,9 +101,20 @@ impl Realm {
         let write = abi::MEM_PRIV_REMOTE_WRITE_FLAG | abi::MEM_PRIV_LOCAL_WRITE_FLAG;
         let rights = [(Access::READ, abi::MEM_PRIV_REMOTE_READ_FLAG), (Access::WRITE, write)];
         let privileges = rights.into_iter().filter(|right| access.allows(right.0)).map(|right| right.1).sum();
+        let addresses = region.start.addr()..region.start.addr() + region.len;
+        if addresses.is_empty() || self.scratch.pinned.is_inherited() {
+            return Err(Error::new(ErrorKind::Unavailable, "neither empty memory nor a forked child's can be pinned"));
+        }
+        // It stays locked, so that no other thread revokes these addresses and frees its context in between.
+        let revoked = self.revoked.lock();
+        if revoked.overlaps(&addresses) {
+            return Err(Error::new(ErrorKind::Unavailable, "a revoked key could reach these addresses"));
+        }
         // SAFETY: the caller's promise.
         let pinned = unsafe { Pinned::new(&self.zone, region, privileges) }?;
-        Ok(Box::new(Registered { key: self.key(&pinned, region, access).to_bytes(), _pinned: pinned, debt: None }))
+        drop(revoked);
+        let key = self.key(&pinned, region, access).to_bytes();
+        Ok(Box::new(Registered { pinned, key, debt: None, addresses, revoked: Some(self.revoked.clone()) }))
     }
 }
 
@@ -95,7 +131,7 @@ impl MemoryDomain for Realm {
         Ok(registered)
     }
 
-    /// Memory that cannot be pinned is served by its owner's worker, and so is every atomic operation.
+    /// Memory that cannot be pinned, or that lies where a revoked key does, is served by its owner's worker, and so is every atomic operation.
     unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
         if access.allows(Access::DEVICE_ATOMIC) || !(access.allows(Access::READ) || access.allows(Access::WRITE)) {
             return Ok(None);

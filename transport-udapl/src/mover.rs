@@ -2,8 +2,8 @@
 //!
 //! A device that refuses an access breaks the connection and drops all that is behind it. So a mover serves until
 //! its first failure, accounts for each of its jobs, and is replaced. Jobs are cut into pieces, which finish in order.
-//! A write's completion only says that the peer's device has it; a *fence*, which is a read behind it, says that
-//! it has reached memory.
+//! A write's completion says at most that the peer's device has it, and on iWARP only that it has left. A put is done
+//! when a *fence*, which is a read behind it, has succeeded.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -48,6 +48,8 @@ struct Job {
     /// The pieces, the fence and the place in the queue that it waits for.
     holds: usize,
     bounces: bool,
+    /// Of a put: whether the fence behind it has succeeded.
+    fenced: bool,
 }
 
 enum Piece {
@@ -151,14 +153,31 @@ impl Mover {
         }
         self.landmark = Some(landmark);
         let bounces = local.len <= BOUNCE_LIMIT;
-        self.jobs.insert(token, Job { verb, local, remote, posted: 0, moved: 0, holds: 1, bounces });
+        self.jobs.insert(token, Job { verb, local, remote, posted: 0, moved: 0, holds: 1, bounces, fenced: false });
         self.queue.push_back(token);
         self.advance(tools);
         true
     }
 
     fn advance(&mut self, tools: &mut Tools<'_>) {
+        while !self.stopped {
+            self.post_parts(tools);
+            if !self.post_fence(tools) {
+                return;
+            }
+        }
+    }
+
+    /// A refusal fails the fence behind it, and the puts that wait for that fence are then made again. So that a put
+    /// with a good key does not land twice, nothing with another key goes between a put and its fence.
+    fn must_follow_fence(&self, token: u64) -> bool {
+        let context = |token: &u64| self.jobs[token].remote.context;
+        self.unfenced.last().is_some_and(|put| context(put) != context(&token))
+    }
+
+    fn post_parts(&mut self, tools: &mut Tools<'_>) {
         while let Some(&token) = self.queue.front()
+            && !self.must_follow_fence(token)
             && self.posted - self.finished < PIECES
             && self.flying_bytes < MAX_FLYING
             && (self.finished >= self.writes_from || self.jobs[&token].verb != Verb::Put)
@@ -167,17 +186,21 @@ impl Mover {
                 return self.stop(tools);
             }
         }
-        if let Some(landmark) = self.landmark.filter(|_| !self.fencing && !self.unfenced.is_empty()) {
-            // SAFETY: nothing looks at the bin.
-            let posted = unsafe {
-                tools.exchange.post(self.endpoint, Tag::Other, Work::Read(tools.realm.bin(), landmark.part(0, 1)))
-            };
-            if posted.is_err() {
-                return self.stop(tools);
-            }
-            self.fencing = true;
-            self.flying.push_back(Piece::Fence(std::mem::take(&mut self.unfenced)));
+    }
+
+    /// Posts a fence if puts need one and none is in flight. Returns whether it did.
+    fn post_fence(&mut self, tools: &mut Tools<'_>) -> bool {
+        let is_due = !self.stopped && !self.fencing && !self.unfenced.is_empty();
+        let Some(landmark) = self.landmark.filter(|_| is_due) else { return false };
+        let read = Work::Read(tools.realm.bin(), landmark.part(0, 1));
+        // SAFETY: nothing looks at the bin.
+        if unsafe { tools.exchange.post(self.endpoint, Tag::Other, read) }.is_err() {
+            self.stop(tools);
+            return false;
         }
+        self.fencing = true;
+        self.flying.push_back(Piece::Fence(std::mem::take(&mut self.unfenced)));
+        true
     }
 
     /// Posts the next part of the first job in the queue.
@@ -223,7 +246,12 @@ impl Mover {
         match piece {
             Piece::Fence(puts) => {
                 self.fencing = false;
-                puts.into_iter().for_each(|token| self.release(token, tools.reports));
+                for token in puts {
+                    if let Some(job) = self.jobs.get_mut(&token) {
+                        job.fenced = status.is_success();
+                    }
+                    self.release(token, tools.reports);
+                }
             }
             Piece::Part { token, offset, len, slot, pinned } => {
                 (self.finished, self.flying_bytes) = (self.finished + 1, self.flying_bytes - len);
@@ -256,8 +284,8 @@ impl Mover {
         }
         let whole = job.moved == job.local.len;
         let outcome = match job.verb {
-            // A fence that fails does so after the peer's device has carried out the writes that it acknowledged.
-            _ if whole => Accessed::Done(0),
+            Verb::Fetch | Verb::Get if whole => Accessed::Done(0),
+            Verb::Put if whole && job.fenced => Accessed::Done(0),
             Verb::Put if job.posted > 0 && !refused => Accessed::Unknown(
                 self.failure.map_or("the put was stopped on its way".into(), |status| status.to_string()),
             ),

@@ -3,14 +3,26 @@
 use std::fmt;
 use std::time::Duration;
 
-use weftline_core::settings::{self, Setting};
+use weftline_core::settings::{self, Setting, Settings};
 
 pub static LIBRARY: Setting<String> = Setting {
     name: "WEFTLINE_UDAPL_LIBRARY",
     default: "libdat2.so.2",
-    help: "The DAT 2.0 library to load, by name or by path.",
+    help: "The DAT 2.0 library to load, by name or by path. Only the environment may set it.",
     parse: |text| Ok(text.into()),
 };
+
+/// Loading a library runs its code, which safe Rust must not be able to choose. The environment can do so in any
+/// case, through `LD_LIBRARY_PATH`, and changing that is unsafe.
+pub fn library(settings: &Settings) -> weftline_core::Result<String> {
+    let library = settings.get(&LIBRARY)?;
+    if library != Settings::from_environment().get(&LIBRARY)? {
+        return Err(
+            settings.refuse(&LIBRARY, "it names code to run, so set it in the environment, not with Builder::set")
+        );
+    }
+    Ok(library)
+}
 
 pub static ADAPTER: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_UDAPL_ADAPTER",

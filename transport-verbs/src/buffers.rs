@@ -47,7 +47,8 @@ impl Slab {
                 mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)
                     .map_err(|cause| Error::system(format_args!("map {len} bytes of buffers"), cause))?;
             let (pages, access) = (Pages(start.cast(), len), access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
-            Ok(Self { pinned: Pinned::new(adapter, start.expose_provenance(), len, access)?, pages })
+            let address = start.expose_provenance();
+            Ok(Self { pinned: Pinned::new(adapter, address, len, address as u64, access)?, pages })
         }
     }
 

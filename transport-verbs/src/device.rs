@@ -42,7 +42,6 @@ pub struct Device {
     pub flush: Remote,
     #[cfg(feature = "mlx5")]
     pub mlx5: Option<crate::mlx5::Extras>,
-    #[cfg_attr(not(feature = "mlx5"), expect(dead_code, reason = "it is kept for its drop"))]
     pub flush_memory: Slab,
     pub adapter: Arc<Adapter>,
 }
@@ -186,28 +185,34 @@ pub fn open_all(
     };
     let left_out = || Error::new(ErrorKind::Unavailable, format!("{} leaves it out", DEVICES.name));
     let (mut used, mut unused, mut matched) = (Vec::new(), Vec::new(), false);
-    let mut reject = |name: String, why: Error| unused.push(DeviceInfo::new(name, Vec::new(), Some(why.to_string())));
+    let mut reject = |name: String, why: Error, passed_over: bool| {
+        let mut info = DeviceInfo::new(name, Vec::new(), Some(why.to_string()));
+        info.passed_over = passed_over;
+        unused.push(info);
+    };
     for listed in list.iter() {
         let name = listed.name();
         let adapter = match rank(&name, None).ok_or_else(left_out).and_then(|_| opener.open(listed)) {
             Ok(adapter) => adapter,
             Err(why) => {
-                matched |= rank(&name, None).is_some();
-                reject(name, why);
+                let is_wanted = rank(&name, None).is_some();
+                matched |= is_wanted;
+                reject(name, why, !is_wanted);
                 continue;
             }
         };
         for port in 1..=extended::query_device(&adapter.context).map_or(1, |all| all.orig_attr.phys_port_cnt) {
             let rank = rank(&name, Some(port)).inspect(|_| matched = true).ok_or_else(left_out);
+            let is_wanted = rank.is_ok();
             match rank.and_then(|rank| Ok((rank, Device::new(adapter.clone(), port, tuning, gid)?))) {
                 Ok((rank, device)) => used.push((rank, listed, device)),
-                Err(why) => reject(format!("{name}:{port}"), why),
+                Err(why) => reject(format!("{name}:{port}"), why, !is_wanted),
             }
         }
     }
     used.sort_by_key(|(rank, _, device)| (*rank, std::cmp::Reverse(device.bandwidth), device.name.clone()));
     for (_, _, device) in used.split_off(used.len().min(MAX_RAILS)) {
-        reject(device.name, Error::new(ErrorKind::Limit, format!("no more than {MAX_RAILS} ports are used")));
+        reject(device.name, Error::new(ErrorKind::Limit, format!("no more than {MAX_RAILS} ports are used")), true);
     }
     if !used.is_empty() {
         used.iter_mut().for_each(|(_, listed, device)| opener.prepare(*listed, device));

@@ -83,12 +83,18 @@ impl Domain for VerbsDomain {
         let registrar = &self.memory.0;
         let tuning = registrar.devices[0].tuning;
         let patience = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
+        let mut large_messages = format!("read by the receiver's device, from {} bytes", registrar.offer_from());
+        let mut one_sided = "puts and gets by the device; atomics as each port says".to_string();
+        if let Some(why) = registrar.why_no_keys() {
+            large_messages = format!("copied, as {why}");
+            one_sided = format!("served by the target's worker, as {why}");
+        }
         vec![
             ("eager limit", format!("{} bytes", outbox::MAX_RECORD)),
-            ("large messages", format!("read by the receiver's device, from {} bytes", registrar.offer_from())),
+            ("large messages", large_messages),
             ("registrations", registrar.describe().into()),
             ("locked-memory limit", ibv::lock_limit().map_or("none".into(), |limit| format!("{limit} bytes"))),
-            ("one-sided operations", "puts and gets by the device; atomics as each port says".into()),
+            ("one-sided operations", one_sided),
             ("a dead peer", format!("is given up after {patience:.1?} of retries")),
             ("fork", self.fork.describe().into()),
         ]

@@ -59,18 +59,17 @@ static MAX_TRANSFER: Setting<usize> = Setting {
     },
 };
 
-pub static CACHE: Setting<Option<Policy>> = Setting {
+pub static CACHE: Setting<Policy> = Setting {
     name: "WEFTLINE_VERBS_CACHE",
     default: "auto",
     help: "What lets the registrations of large buffers be kept: paging (the device follows the address space), \
-           invalidate (the program reports what it unmaps), userfaultfd (a thread is told by the kernel) or none. \
-           auto is paging where the device has it, and otherwise none.",
+           invalidate (the program has promised to report what it unmaps), userfaultfd (a thread is told by the \
+           kernel) or none. auto is none.",
     parse: |text| match text.to_lowercase().as_str() {
-        "auto" => Ok(None),
-        "none" => Ok(Some(Policy::None)),
-        "paging" => Ok(Some(Policy::Paging)),
-        "invalidate" => Ok(Some(Policy::Invalidate)),
-        "userfaultfd" => Ok(Some(Policy::Userfaultfd)),
+        "auto" | "none" => Ok(Policy::None),
+        "paging" => Ok(Policy::Paging),
+        "invalidate" => Ok(Policy::Invalidate),
+        "userfaultfd" => Ok(Policy::Userfaultfd),
         _ => Err("expected auto, none, paging, invalidate or userfaultfd".into()),
     },
 };
@@ -113,6 +112,7 @@ fn number(text: &str, range: RangeInclusive<u8>) -> Result<u8, String> {
 /// The values in force.
 #[derive(Clone, Copy)]
 pub struct Tuning {
+    pub cache: Policy,
     pub service_level: u8,
     pub traffic_class: u8,
     /// As the device takes it: see [`timeout_of`].
@@ -127,7 +127,14 @@ pub struct Tuning {
 
 impl Tuning {
     pub fn read(settings: &Settings) -> Result<Self> {
+        let cache = settings.get(&CACHE)?;
+        if cache == Policy::Invalidate && !settings.allows_invalidate_cache() {
+            let why = "this program has not promised to report the memory that it unmaps, which the unsafe call \
+                       Builder::allow_invalidate_cache does; userfaultfd needs no such promise";
+            return Err(settings.refuse(&CACHE, why));
+        }
         Ok(Self {
+            cache,
             service_level: settings.get(&SERVICE_LEVEL)?,
             traffic_class: settings.get(&TRAFFIC_CLASS)?,
             timeout: step_for(settings.get(&TIMEOUT)?),

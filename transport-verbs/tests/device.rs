@@ -120,8 +120,9 @@ fn memory_that_is_mapped_again_is_never_sent_stale() {
     for (policy, tells) in [("none", false), ("invalidate", true), ("userfaultfd", false), ("invalidate", false)] {
         let (Some(first), Some(last)) = (ports().first(), ports().last()) else { return common::skip() };
         // The receiver's buffers come from the allocator, which tells nobody, so that end caches nothing.
-        let mut ends =
-            ends([(first, policy), (last, "none")].map(|(port, policy)| on(port).set("WEFTLINE_VERBS_CACHE", policy)));
+        // SAFETY: only the control breaks the promise, and there the device merely reads the old pages.
+        let sender = unsafe { on(first).allow_invalidate_cache() }.set("WEFTLINE_VERBS_CACHE", policy);
+        let mut ends = ends([sender, on(last).set("WEFTLINE_VERBS_CACHE", "none")]);
         // SAFETY: each mapping is a fresh one, or replaces the first, and no slice outlives its round.
         let fresh = (0..4).scan(std::ptr::null_mut(), |start, round| unsafe {
             if tells {
@@ -201,6 +202,24 @@ fn a_forked_child_that_writes_and_exits_changes_nothing_for_its_parent() {
     // SAFETY: the status is not asked for.
     assert_eq!(unsafe { libc::waitpid(child, std::ptr::null_mut(), 0) }, child);
     assert!(seen == [[2; 50_000], [3; 50_000]].concat() && memory.into_vec() == seen);
+}
+
+/// It needs no device: the refusal is the same on every host.
+#[test]
+fn safe_code_cannot_choose_the_cache_that_it_must_invalidate() {
+    let refused = |context: weftline::Result<weftline::Context>| {
+        let error = context.unwrap_err();
+        assert!(error.kind() == ErrorKind::Setting && error.to_string().contains("allow_invalidate_cache"), "{error}");
+    };
+    if common::role().is_some() {
+        return refused(weftline::context());
+    }
+    let builder = |transport| weftline::builder().set("WEFTLINE_TRANSPORTS", transport);
+    refused(builder("verbs").set("WEFTLINE_VERBS_CACHE", "Invalidate").build());
+    // SAFETY: no operation is made on the context.
+    unsafe { builder("verbs").allow_invalidate_cache() }.set("WEFTLINE_VERBS_CACHE", "invalidate").build().unwrap();
+    let output = common::again("from the environment").env("WEFTLINE_VERBS_CACHE", "invalidate").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 #[test]

@@ -166,6 +166,74 @@ fn another_function_reaches_exported_memory_until_it_is_revoked() {
     assert_eq!((refusal.kind(), context.import(&exported).unwrap_err().kind()), (ErrorKind::Revoked, ErrorKind::Key));
 }
 
+/// The importer's alias and the exporter's keys all come back with the numbers that they had.
+#[test]
+fn a_revoked_export_never_reaches_the_next_at_its_address() {
+    if common::role().is_none() {
+        return assert!(run(Fabric::builder().devices(3), "").doorbells > 0);
+    }
+    let (mut ends, host) = (across(), direct("mlx5_2").build().unwrap());
+    check_carry(&mut ends, 8);
+    let [client, importer] = &mut ends;
+    let context = importer.worker.context().clone();
+    let first = host.register(vec![0; 400_000], Access::ALL).unwrap();
+    let old = context.import(&first.export_key().unwrap()).unwrap().pack_key();
+    let second = host.register(first.into_vec(), Access::ALL).unwrap();
+    let imported = context.import(&second.export_key().unwrap()).unwrap();
+    put_and_get(client, &imported.pack_key(), 1);
+    let old = client.worker.context().unpack_key(&old).unwrap();
+    let put = importer.serve_during(|| client.worker.put(client.peer, old.at(0), &[1; 5]));
+    assert_eq!(put.map_err(|error| error.kind()), Err(ErrorKind::Revoked));
+    assert_eq!(second.into_vec()[..5], [0; 5]);
+}
+
+#[test]
+fn on_demand_paging_is_used_only_where_it_is_asked_for() {
+    let Some(policy) = common::role() else {
+        let paged = ["auto", "paging"].map(|policy| run(Fabric::builder(), policy).paged_registrations);
+        // With `paging`, that is the receive buffer. No key that a peer gets is ever a paged one.
+        return assert_eq!(paged, [0, 1]);
+    };
+    let mut ends = ends(["mlx5_0", "mlx5_1"].map(|port| direct(port).set("WEFTLINE_VERBS_CACHE", &policy)));
+    assert_eq!(fact(ends[0].worker.context(), "on-demand paging"), "yes");
+    check_carry(&mut ends, 1 << 20);
+}
+
+#[test]
+fn a_driver_that_takes_no_iova_gives_peers_no_key() {
+    if common::role().is_none() {
+        return assert!(run(Fabric::builder().fault(Fault::NoIova), "").doorbells > 0);
+    }
+    let mut ends = across();
+    check_carry(&mut ends, 1 << 20);
+    let [End { worker, peer }, target] = &mut ends;
+    let memory = target.worker.context().register(vec![0; 8], Access::ALL).unwrap();
+    let key = worker.context().unpack_key(&memory.pack_key()).unwrap();
+    target.serve_during(|| worker.put(*peer, key.at(0), &[1; 8])).unwrap();
+    assert_eq!((memory.into_vec(), worker.endpoint(*peer).unwrap().counters().emulated_accesses), (vec![1; 8], 1));
+    assert!(fact(worker.context(), "one-sided operations").contains("iova"));
+}
+
+/// The count of registrations shows whether a send's key outlives the send.
+#[test]
+fn a_sends_key_is_kept_only_within_memory_that_peers_may_read() {
+    const LEN: usize = 200_000;
+    if common::role().is_none() {
+        return assert!(run(Fabric::builder(), "").doorbells > 0);
+    }
+    let regions = || weftline_connectx::counters().unwrap().live.regions;
+    let mut ends = across();
+    check_carry(&mut ends, LEN);
+    for (access, kept) in [(Access::WRITE, 0), (Access::READ, 1)] {
+        let mut message = bytes(1, LEN);
+        // SAFETY: the message outlives the registration, and no peer gets the key.
+        let _memory = unsafe { ends[0].worker.context().register_raw(message.as_mut_ptr(), LEN, access) }.unwrap();
+        let before = regions();
+        assert!(common::carry(&mut ends, &message).unwrap() == message);
+        assert_eq!(regions() - before, kept, "{access:?}");
+    }
+}
+
 #[test]
 fn without_blueflame_the_plain_doorbell_is_rung() {
     if common::role().is_none() {

@@ -7,6 +7,7 @@ mod forms;
 mod lifecycle;
 mod matching;
 mod one_sided;
+mod revocation;
 mod sandbox;
 mod threads;
 
@@ -73,6 +74,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         faults::ALL,
         sandbox::ALL,
         one_sided::ALL,
+        revocation::ALL,
         active::ALL,
         threads::ALL,
     ]

@@ -35,11 +35,20 @@ pub struct Adapter {
     pub(super) is_libdapl: bool,
 }
 
+fn check_free(device: &str, is_free: &dyn Fn(&str) -> bool) -> Result<()> {
+    if is_free(device) {
+        Ok(())
+    } else {
+        Err(unavailable(format!("{device} has no active port that a better transport leaves free")))
+    }
+}
+
 impl Adapter {
-    pub fn open(library: &'static Library, entry: &Entry) -> Result<&'static Self> {
+    /// Fails, and patches nothing, unless the entry stands for a device that `is_free`.
+    pub fn open(library: &'static Library, entry: &Entry, is_free: &dyn Fn(&str) -> bool) -> Result<&'static Self> {
         let mut open = OPEN.lock();
         if let Some(adapter) = open.iter().find(|open| std::ptr::eq(open.library, library) && open.name == entry.name) {
-            return Ok(adapter);
+            return check_free(&adapter.device, is_free).map(|()| *adapter);
         }
         let mut info = entry.info;
         let (major, minor) = (info.dapl_version_major, info.dapl_version_minor);
@@ -59,12 +68,17 @@ impl Adapter {
         }
         // SAFETY: the adapter has just been opened, and nothing has been made on it.
         let close = |_: &_| _ = unsafe { (dat.ia_close)(handle, abi::CLOSE_GRACEFUL_FLAG) };
-        let adapter = Box::leak(Box::new(Self::describe(library, handle, entry).inspect_err(close)?));
+        let adapter = Box::leak(Box::new(Self::describe(library, handle, entry, is_free).inspect_err(close)?));
         open.push(adapter);
         Ok(adapter)
     }
 
-    fn describe(library: &'static Library, handle: Handle, entry: &Entry) -> Result<Self> {
+    fn describe(
+        library: &'static Library,
+        handle: Handle,
+        entry: &Entry,
+        is_free: &dyn Fn(&str) -> bool,
+    ) -> Result<Self> {
         let (mut adapter, mut provider) = (AdapterAttributes::default(), ProviderAttributes::default());
         let (query, mut errors) = (library.functions.ia_query, Handle::NULL);
         // SAFETY: the adapter is open, and the rest are places for the results.
@@ -72,6 +86,8 @@ impl Adapter {
             query(handle, &mut errors, abi::IA_FIELD_ALL, &mut adapter, abi::PROVIDER_FIELD_ALL, &mut provider)
         };
         library.check(code, "query it")?;
+        let device = text(&adapter.adapter_name);
+        check_free(&device, is_free)?;
         let theirs = adapter.ia_address_ptr.cast::<libc::sockaddr_in>();
         // SAFETY: the provider keeps a socket address there while the adapter is open, and none is shorter than this.
         let copy = (!theirs.is_null()).then(|| unsafe { theirs.read_unaligned() });
@@ -91,7 +107,7 @@ impl Adapter {
             library,
             handle,
             name: entry.name.clone(),
-            device: text(&adapter.adapter_name),
+            device,
             address: copy.sin_addr.s_addr.to_ne_bytes().into(),
             max_events: adapter.max_evd_qlen.max(1) as usize,
             max_transfer: adapter.max_rdma_size.min(adapter.max_message_size) as usize,

@@ -53,7 +53,7 @@ impl Library {
         if let Some(library) = loaded.iter().find(|library| library.name == name) {
             return Ok(library);
         }
-        // SAFETY: the user names it as libdat2, whose initialiser only reads the registry. The providers use its
+        // SAFETY: the environment names it as libdat2, whose initialiser only reads the registry. The providers use its
         // symbols without linking to it, so they must be global.
         let library = unsafe { unix::Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) }
             .map_err(|why| unavailable(format!("cannot load {name}: {why}")))?;

@@ -76,6 +76,11 @@ impl Pinned {
         Ok(Self { zone: zone.clone(), handle, start: region.start.addr() as u64, local_context, remote_context })
     }
 
+    /// Whether this is a forked child, and the region its parent's.
+    pub fn is_inherited(&self) -> bool {
+        self.zone.adapter.library.is_inherited()
+    }
+
     /// Describes a part of it for a transfer. The device checks the bounds.
     #[inline]
     pub fn part(&self, offset: usize, len: usize) -> Local {

@@ -8,7 +8,9 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use weftline::{Access, ErrorKind, Memory, PeerId, RemoteKey, Request, Tag, Worker};
 use weftline_testkit::bytes;
 
-use super::{PATIENCE, again, assert_passed, builder, deliver, finish, on_each_provider, role, until, worker};
+use super::{
+    LANDMARK_SHIFT, PATIENCE, again, assert_passed, builder, deliver, finish, on_each_provider, role, until, worker,
+};
 
 fn share(owner: &Worker, user: &Worker, len: usize, access: Access) -> (Memory, RemoteKey) {
     let memory = owner.context().register(vec![0; len], access).unwrap();
@@ -81,6 +83,68 @@ fn the_device_serves_again_after_each_refusal() {
             });
         }
         assert_eq!(bad.into_vec(), [0; 8]);
+    });
+}
+
+/// On iWARP a write completes once it has left, so only the read behind it says that it has arrived.
+#[test]
+fn a_put_is_not_done_when_the_read_behind_it_fails() {
+    on_each_provider(|provider| {
+        let [mut active, mut passive] = [0, 1].map(|device| worker(provider, device, &[]));
+        LANDMARK_SHIFT.set(4096);
+        let peer = deliver(&mut active, &mut passive, 1);
+        LANDMARK_SHIFT.set(0);
+        let (memory, key) = share(&passive, &active, 8, Access::ALL);
+        let put = active.put_owned(peer, key.at(0), vec![1; 8], 0);
+        // A refused read sends the put to the target's worker. If the connection just ends, the put is in doubt.
+        match finish(&mut active, put, &mut passive).result() {
+            Ok(_) => assert_eq!((emulated(&mut active, peer), memory.into_vec()), (1, vec![1; 8])),
+            Err(error) => assert!(error.is_outcome_unknown(), "{error}"),
+        }
+        assert_eq!(active.endpoint(peer).unwrap().counters().native_accesses, 0);
+    });
+}
+
+/// Were the first put made again because the second is refused, it would need the target's progress, and land twice.
+#[test]
+fn a_put_is_fenced_before_another_key_can_be_refused() {
+    on_each_provider(|provider| {
+        let [mut active, mut passive] = [0, 1].map(|device| worker(provider, device, &[]));
+        let peer = deliver(&mut active, &mut passive, 1);
+        let [(_good, good_key), (bad, bad_key)] = [(); 2].map(|()| share(&passive, &active, 8, Access::ALL));
+        bad.revoke();
+        let [first, second, refused] =
+            [&good_key, &good_key, &bad_key].map(|key| active.put_owned(peer, key.at(0), vec![1; 8], 0));
+        alone(&mut active, first);
+        alone(&mut active, second);
+        assert_eq!(finish(&mut active, refused, &mut passive).result().unwrap_err().kind(), ErrorKind::Revoked);
+    });
+}
+
+/// Soft-RoCE seldom gives a key again, so the conformance suite cannot show this there.
+#[test]
+fn the_device_gets_no_later_memory_at_the_address_of_a_revoked_key() {
+    on_each_provider(|provider| {
+        let [mut active, mut passive] = [0, 1].map(|device| worker(provider, device, &[]));
+        let peer = deliver(&mut active, &mut passive, 1);
+        let mut buffer = vec![0; 8];
+        for round in 0..2 {
+            let memory = passive.context().register(buffer, Access::ALL).unwrap();
+            let key = active.context().unpack_key(&memory.pack_key()).unwrap();
+            let put = active.put_owned(peer, key.at(0), vec![1 + round; 8], 0);
+            finish(&mut active, put, &mut passive).result().unwrap();
+            buffer = memory.into_vec();
+            assert_eq!((emulated(&mut active, peer), &buffer[..]), (round.into(), &[1 + round; 8][..]));
+        }
+        // A send that finishes revokes nothing, so its buffer is read by the device again.
+        let mut message = bytes(1, crate::FETCH_FROM);
+        for _ in 0..2 {
+            let sent = active.send_owned(peer, Tag(2), message, 0);
+            active.progress();
+            let received = passive.recv_owned(Tag(2), vec![0; crate::FETCH_FROM], 0);
+            assert!(alone(&mut passive, received) == bytes(1, crate::FETCH_FROM));
+            message = finish(&mut active, sent, &mut passive).into_vec().unwrap();
+        }
     });
 }
 

@@ -9,6 +9,7 @@ mod liveness;
 mod strangers;
 mod unavailable;
 
+use std::cell::Cell;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,11 @@ use self::common::{builder, lacks_adapters};
 /// Tells a process which part of a test it plays.
 const ROLE: &str = "UDAPL_TEST_ROLE";
 const PATIENCE: Duration = Duration::from_secs(60);
+
+thread_local! {
+    /// Added to the address of each landmark that this thread tells a peer, so that a test can make fences fail.
+    pub static LANDMARK_SHIFT: Cell<u64> = const { Cell::new(0) };
+}
 
 /// In a process that `again` started, its role.
 fn role() -> Option<String> {

@@ -30,7 +30,7 @@ impl Stranger {
     pub fn new(provider: &str) -> Self {
         let library = Library::load("libdat2.so.2").unwrap();
         let entry = library.registry().unwrap().into_iter().find(|entry| entry.name == format!("{provider}1")).unwrap();
-        let adapter = Adapter::open(library, &entry).unwrap();
+        let adapter = Adapter::open(library, &entry, &|_| true).unwrap();
         let realm = Arc::new(Realm::new(adapter).unwrap());
         let exchange = Exchange::new(&realm, &Settings::default().get(&settings::PORTS).unwrap(), PATIENCE).unwrap();
         Self { exchange, buffer: Buffer::new(&realm.zone, 2 * MESSAGE, 0).unwrap(), realm }

@@ -8,9 +8,10 @@ pub fn builder(adapter: &str) -> Builder {
     Builder::empty().declare(&weftline_bootstrap::SETTINGS).transport(Udapl).set("WEFTLINE_UDAPL_ADAPTER", adapter)
 }
 
-/// Whether the soft-RoCE adapters are missing, in which case the test has been reported as skipped.
+/// Whether the adapters are missing, in which case the test has been reported as skipped.
 pub fn lacks_adapters() -> bool {
     let reason = |adapter| builder(adapter).build().unwrap().transports().remove(0).unavailable;
-    let why = ["cma0", "cma1", "scm0", "scm1"].into_iter().find_map(reason);
+    let provider = std::env::var("UDAPL_TEST_PROVIDER").unwrap_or_default();
+    let why = ["cma0", "cma1", "scm0", "scm1"].into_iter().filter(|name| name.starts_with(&provider)).find_map(reason);
     why.inspect(|why| weftline_testkit::skip(&format!("this needs the VM of ci/rdma: {why}"))).is_some()
 }

@@ -127,12 +127,20 @@ pub struct Pinned {
 }
 
 impl Pinned {
+    /// Registers `len` bytes at `start`, which work requests then address from `iova` on.
+    ///
     /// # Safety
     /// No key is used for bytes that are not valid for the access that is made with it.
-    pub unsafe fn new(adapter: &Arc<Adapter>, start: usize, len: usize, access: ibv_access_flags) -> Result<Self> {
+    pub unsafe fn new(
+        adapter: &Arc<Adapter>,
+        start: usize,
+        len: usize,
+        iova: u64,
+        access: ibv_access_flags,
+    ) -> Result<Self> {
         // SAFETY: the kernel checks the range, and the adapter is kept.
         unsafe {
-            let raw = ibv_reg_mr(adapter.domain.raw(), start as *mut _, len, access.0.cast_signed());
+            let raw = ibv_reg_mr_iova2(adapter.domain.raw(), start as *mut _, len, iova, access.0);
             let raw = Owned::new(raw, ibv_dereg_mr).map_err(|why| adapter.error(&format!("pin {len} bytes"), why))?;
             Ok(Self {
                 local_key: (*raw.raw()).lkey,

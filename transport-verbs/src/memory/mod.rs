@@ -1,6 +1,7 @@
 //! Registration: for as long as the user's memory is exposed, or for one transfer, from the cache where one is safe.
 
 mod cache;
+mod iova;
 mod key;
 mod stale;
 mod steady;
@@ -14,9 +15,10 @@ use parking_lot::Mutex;
 use rdma_sys::{ibv_access_flags as Rights, ibv_atomic_cap};
 use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::{Error, ErrorKind, Result, random};
 
 use self::cache::Cache;
+use self::iova::{Iova, Iovas};
 use self::stale::Stale;
 use self::steady::Steady;
 use self::watch::Watcher;
@@ -34,6 +36,7 @@ const PIN_FROM: usize = (128 << 10) + 1;
 pub enum Policy {
     /// Nothing, so only those within registered memory are cached.
     None,
+    /// The device follows the address space. So would a peer's key, which therefore is made as under `None`.
     Paging,
     Invalidate,
     Userfaultfd,
@@ -54,6 +57,27 @@ struct Pins {
     remote_keys: Vec<u32>,
     /// Empty once revoked.
     held: Mutex<Vec<Pinned>>,
+    /// Where peers address it, with the supply that this came from. `None` if it serves our own requests.
+    iova: Option<(Iova, Arc<Iovas>)>,
+}
+
+impl Drop for Pins {
+    /// Unless it was revoked, each peer that got its key has finished with it.
+    fn drop(&mut self) {
+        if let Some((iova, supply)) = self.iova.take()
+            && !self.held.get_mut().is_empty()
+        {
+            supply.recycle(iova);
+        }
+    }
+}
+
+/// The memory that the program has registered.
+#[derive(Default)]
+struct Registered {
+    all: Steady,
+    /// The part that peers may read. Only there may a send's key outlive the send.
+    readable: Steady,
 }
 
 /// Keeps some bytes registered for our own requests.
@@ -78,7 +102,9 @@ impl Lease {
 pub struct Registrar {
     cache: Mutex<Cache<Purpose, Arc<Pins>>>,
     /// It is locked before the cache.
-    steady: Mutex<Steady>,
+    registered: Mutex<Registered>,
+    /// Or why no peer can be given a key that is sure to stay revoked.
+    iovas: Result<Arc<Iovas>, String>,
     stale: Stale,
     watcher: Option<Watcher>,
     policy: Policy,
@@ -88,26 +114,34 @@ pub struct Registrar {
 impl Registrar {
     pub fn new(devices: Vec<Device>, settings: &Settings) -> Result<Self> {
         let pageless = devices.iter().find(|device| !device.has_paging);
-        let policy = match (settings.get(&CACHE)?, pageless) {
-            (Some(Policy::Paging), Some(device)) => {
-                return Err(settings.refuse(&CACHE, format!("{} has no on-demand paging", device.name)));
-            }
-            (Some(policy), _) => policy,
-            (None, None) => Policy::Paging,
-            (None, Some(_)) => Policy::None,
-        };
+        let policy = devices[0].tuning.cache;
+        if let (Policy::Paging, Some(device)) = (policy, pageless) {
+            return Err(settings.refuse(&CACHE, format!("{} has no on-demand paging", device.name)));
+        }
         let watcher = (policy == Policy::Userfaultfd).then(Watcher::new).transpose();
         let watcher = watcher.map_err(|why| settings.refuse(&CACHE, why))?;
         let lockable =
             ibv::lock_limit().filter(|_| policy != Policy::Paging).map_or(usize::MAX, |limit| limit as usize / 2);
         let cache = Mutex::new(Cache::new(devices[0].tuning.cache_size.min(lockable)));
-        Ok(Self { cache, steady: Mutex::default(), stale: Stale::default(), watcher, policy, devices })
+        let iovas = Arc::new(Iovas::new(u64::from_le_bytes(random()?)));
+        let iovas = match devices.iter().find(|device| refuses_iovas(device, &iovas)) {
+            Some(device) => {
+                Err(format!("the driver of {} takes no iova, without which no key can be revoked", device.name))
+            }
+            None => Ok(iovas),
+        };
+        Ok(Self { cache, registered: Mutex::default(), iovas, stale: Stale::default(), watcher, policy, devices })
+    }
+
+    /// Why peers' devices get no access to memory here, if they get none.
+    pub fn why_no_keys(&self) -> Option<&str> {
+        self.iovas.as_ref().err().map(String::as_str)
     }
 
     pub fn describe(&self) -> &'static str {
         match self.policy {
             Policy::None => "cached within registered memory, and elsewhere made for each transfer",
-            Policy::Paging => "cached, with on-demand paging",
+            Policy::Paging => "cached with on-demand paging, but for those that a peer reads",
             Policy::Invalidate => "cached until the program invalidates them",
             Policy::Userfaultfd => "cached until the kernel reports an unmapping",
         }
@@ -117,9 +151,9 @@ impl Registrar {
     /// that ends sooner, since the CPU also pays for each chunk's packets and its acknowledgement.
     pub fn offer_from(&self) -> usize {
         match self.policy {
-            Policy::None if self.devices[0].software => 32 << 10,
-            Policy::None => PIN_FROM,
-            _ => CACHE_FROM,
+            Policy::None | Policy::Paging if self.devices[0].software => 32 << 10,
+            Policy::None | Policy::Paging => PIN_FROM,
+            Policy::Invalidate | Policy::Userfaultfd => CACHE_FROM,
         }
     }
 
@@ -139,22 +173,45 @@ impl Registrar {
     }
 
     fn pin_for(&self, purpose: Purpose, range: Range<usize>) -> Result<Arc<Pins>> {
-        let rights = match purpose {
-            Purpose::Fetched => Rights::IBV_ACCESS_REMOTE_READ,
-            Purpose::Source(_) => Rights(0),
-            Purpose::Target(_) => Rights::IBV_ACCESS_LOCAL_WRITE,
-        };
         let paged = if self.policy == Policy::Paging { Rights::IBV_ACCESS_ON_DEMAND } else { Rights(0) };
-        let held = self.pin(self.rails_for(purpose), range, |_| rights | paged)?;
+        let pin_locally = |rights| self.pin(self.rails_for(purpose), &range, range.start as u64, |_| rights | paged);
+        let (held, iova) = match purpose {
+            Purpose::Source(_) => (pin_locally(Rights(0))?, None),
+            Purpose::Target(_) => (pin_locally(Rights::IBV_ACCESS_LOCAL_WRITE)?, None),
+            Purpose::Fetched => {
+                let (held, iova) = self.pin_for_peers(&range, |_| Rights::IBV_ACCESS_REMOTE_READ)?;
+                (held, Some(iova).zip(self.iovas.clone().ok()))
+            }
+        };
         let (local_key, remote_keys) = (held[0].local_key, held.iter().map(|pinned| pinned.remote_key).collect());
-        Ok(Arc::new(Pins { local_key, remote_keys, held: Mutex::new(held) }))
+        Ok(Arc::new(Pins { local_key, remote_keys, held: Mutex::new(held), iova }))
+    }
+
+    /// Pins `range` on every rail, under iovas of its own. The error is `Unavailable` where there are none to give.
+    fn pin_for_peers(&self, range: &Range<usize>, rights: impl Fn(usize) -> Rights) -> Result<(Vec<Pinned>, Iova)> {
+        let iovas = self.iovas.as_ref().map_err(|why| Error::new(ErrorKind::Unavailable, why.clone()))?;
+        let iova = iovas.take(range).ok_or_else(|| Error::new(ErrorKind::Unavailable, "every iova has been used"))?;
+        match self.pin(0..self.devices.len(), range, iova.of(range.start), rights) {
+            Ok(pins) => Ok((pins, iova)),
+            Err(error) => {
+                iovas.recycle(iova);
+                Err(error)
+            }
+        }
     }
 
     /// At the limit, the cache makes way.
-    fn pin(&self, rails: Range<usize>, range: Range<usize>, rights: impl Fn(usize) -> Rights) -> Result<Vec<Pinned>> {
+    fn pin(
+        &self,
+        rails: Range<usize>,
+        range: &Range<usize>,
+        iova: u64,
+        rights: impl Fn(usize) -> Rights,
+    ) -> Result<Vec<Pinned>> {
         // SAFETY: a key is used, or handed to a peer, only for the bytes that an operation has been lent.
-        let on =
-            |rail: usize| unsafe { Pinned::new(&self.devices[rail].adapter, range.start, range.len(), rights(rail)) };
+        let on = |rail: usize| unsafe {
+            Pinned::new(&self.devices[rail].adapter, range.start, range.len(), iova, rights(rail))
+        };
         let attempt = || rails.clone().map(on).collect::<Result<Vec<_>>>();
         attempt().or_else(|error| {
             let made_way = error.kind() == ErrorKind::Limit && self.cache.lock().evict(0..usize::MAX);
@@ -163,7 +220,7 @@ impl Registrar {
     }
 
     fn cached(&self, purpose: Purpose, region: Region) -> Option<Arc<Pins>> {
-        if self.policy == Policy::None {
+        if self.policy == Policy::None || (self.policy == Policy::Paging && purpose == Purpose::Fetched) {
             return self.cached_if_steady(purpose, addresses(region));
         }
         let (page, range) = (rustix::param::page_size(), addresses(region));
@@ -191,12 +248,22 @@ impl Registrar {
             return Some(pins);
         }
         // It stays locked, so that no revocation comes between the question and the entry.
-        let steady = self.steady.lock();
+        let registered = self.registered.lock();
+        let steady = if purpose == Purpose::Fetched { &registered.readable } else { &registered.all };
         (steady.covers(&range) && self.cache.lock().could_hold(weight)).then_some(())?;
         let pins = self.pin_for(purpose, range.clone()).ok()?;
         self.cache.lock().insert(purpose, range, weight, pins.clone());
         Some(pins)
     }
+}
+
+/// Tries one registration under an iova. Running into the locked-memory limit is no refusal.
+fn refuses_iovas(device: &Device, iovas: &Iovas) -> bool {
+    let start = device.flush_memory.start().addr();
+    let Some(iova) = iovas.take(&(start..start + 8)) else { return false };
+    // SAFETY: no key of it is ever used.
+    let pinned = unsafe { Pinned::new(&device.adapter, start, 8, iova.of(start), Rights::IBV_ACCESS_REMOTE_READ) };
+    pinned.is_err_and(|error| error.kind() != ErrorKind::Limit)
 }
 
 fn addresses(region: Region) -> Range<usize> {
@@ -235,6 +302,7 @@ impl Drop for Offered {
 /// The user's memory.
 struct Exposed {
     range: Range<usize>,
+    readable: bool,
     key: Key,
     packed: Vec<u8>,
     #[cfg(feature = "mlx5")]
@@ -245,8 +313,11 @@ struct Exposed {
 
 impl Drop for Exposed {
     fn drop(&mut self) {
-        let mut steady = self.registrar.steady.lock();
-        steady.remove(&self.range);
+        let mut registered = self.registrar.registered.lock();
+        registered.all.remove(&self.range);
+        if self.readable {
+            registered.readable.remove(&self.range);
+        }
         self.registrar.cache.lock().evict(self.range.clone());
     }
 }
@@ -286,7 +357,8 @@ impl MemoryDomain for Memory {
             None if region.len < self.0.offer_from() => return Err(Error::new(ErrorKind::Limit, "it is too short")),
             None => self.0.pin_for(Purpose::Fetched, addresses(region))?,
         };
-        let key = Key::new(region.start.addr() as u64, region.len as u64, 0, &pins.remote_keys).encode();
+        let (iova, _) = pins.iova.as_ref().expect("what a peer fetches has an iova");
+        let key = Key::new(iova.of(region.start.addr()), region.len as u64, 0, &pins.remote_keys).encode();
         Ok(Box::new(Offered { key, pins: Some(pins), registrar: self.0.clone() }))
     }
 
@@ -297,8 +369,7 @@ impl MemoryDomain for Memory {
             ibv_atomic_cap::IBV_ATOMIC_NONE => false,
             _ => rail == 0 && access.allows(Access::DEVICE_ATOMIC),
         };
-        let rails = 0..self.0.devices.len();
-        let atomic_rails = rails.clone().fold(0, |mask, rail| mask | u8::from(has_atomics(rail)) << rail);
+        let atomic_rails = (0..self.0.devices.len()).fold(0, |mask, rail| mask | u8::from(has_atomics(rail)) << rail);
         let moves = access.allows(Access::READ) || access.allows(Access::WRITE);
         if atomic_rails == 0 && (!moves || access.allows(Access::DEVICE_ATOMIC)) {
             return Ok(None);
@@ -309,12 +380,22 @@ impl MemoryDomain for Memory {
                 | flag(access.allows(Access::WRITE), Rights::IBV_ACCESS_REMOTE_WRITE | Rights::IBV_ACCESS_LOCAL_WRITE)
                 | flag(has_atomics(rail), Rights::IBV_ACCESS_REMOTE_ATOMIC | Rights::IBV_ACCESS_LOCAL_WRITE)
         };
-        let pins = self.0.pin(rails, addresses(region), rights)?;
+        let (range, readable) = (addresses(region), access.allows(Access::READ));
+        // A peer may keep this key for ever, so its iova is never recycled.
+        let (pins, iova) = match self.0.pin_for_peers(&range, rights) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
+            pinned => pinned?,
+        };
         let remote_keys: Vec<_> = pins.iter().map(|pinned| pinned.remote_key).collect();
-        let key = Key::new(region.start.addr() as u64, region.len as u64, atomic_rails, &remote_keys);
-        self.0.steady.lock().add(&addresses(region));
+        let key = Key::new(iova.of(range.start), region.len as u64, atomic_rails, &remote_keys);
+        let mut registered = self.0.registered.lock();
+        registered.all.add(&range);
+        if readable {
+            registered.readable.add(&range);
+        }
         Ok(Some(Box::new(Exposed {
-            range: addresses(region),
+            range,
+            readable,
             packed: key.encode(),
             key,
             #[cfg(feature = "mlx5")]

@@ -58,11 +58,16 @@ struct Device {
     reserved: u32,
     comp_mask: u32,
     response_length: u32,
+    odp_general_caps: u64,
+    rc_odp_caps: u32,
+    uc_odp_caps: u32,
 }
 
 pub fn device(caller: Owner, request: &mut Request) {
     const ATOMIC_HCA: u32 = 1;
     const RC_RNR_NAK_GEN: u32 = 1 << 12;
+    const ODP_SUPPORT: u64 = 1;
+    const ODP_SEND_RECV_WRITE_READ: u32 = 0xf;
     let queues = MAX_QUEUES as u32;
     let device = Device {
         fw_ver: 16 << 32,
@@ -92,6 +97,8 @@ pub fn device(caller: Owner, request: &mut Request) {
         max_pkeys: 1,
         phys_port_cnt: 1,
         response_length: request.length(CORE_OUT) as u32,
+        odp_general_caps: ODP_SUPPORT,
+        rc_odp_caps: ODP_SEND_RECV_WRITE_READ,
         ..Device::default()
     };
     request.reply(CORE_OUT, &device);

@@ -3,7 +3,7 @@
 use weftline_connectx_ledger::{Counters, Ledger};
 
 use crate::completion::{CompletionQueue, Journal};
-use crate::keys::Key;
+use crate::keys::{FreedKeys, Key};
 use crate::queues::QueuePair;
 use crate::receive::Ring;
 use crate::registers::Page;
@@ -47,7 +47,7 @@ pub struct Context {
 pub struct Fabric {
     pub ledger: Ledger,
     pub journal: Journal,
-    pub registrations: u32,
+    pub freed_keys: FreedKeys,
     pub contexts: Table<Context, 4096>,
     pub channels: Table<(), MAX_QUEUES>,
     pub pages: Table<Page, 4096>,
@@ -88,7 +88,9 @@ impl Fabric {
         self.qps.remove_context(context);
         self.srqs.remove_context(context);
         self.cqs.remove_context(context);
-        self.keys.remove_context(context);
+        for id in self.keys.select(|owner, _| owner.context == context) {
+            self.remove_key(id);
+        }
         self.domains.remove_context(context);
         self.pages.remove_context(context);
         self.contexts.remove(context);

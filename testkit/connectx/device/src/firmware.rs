@@ -82,7 +82,7 @@ impl Fabric {
                 CREATE_GENERAL_OBJECT => self.alias(caller, input),
                 _ => Err(Status::BadOperation),
             };
-            let id = self.keys.insert(caller, key?).map_err(|_| Status::NoResources)?;
+            let id = self.insert_key(caller, key?).map_err(|_| Status::NoResources)?;
             set(output, 0x40, 32, id.into());
             Ok(id)
         })?;

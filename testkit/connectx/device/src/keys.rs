@@ -1,16 +1,21 @@
 //! Memory keys: who may touch which bytes. A key is its object's number above an 8-bit tag.
+//!
+//! Linux's mlx5 driver keeps deregistered keys on a stack, and gives the top one, tag included, to the device's next
+//! registration in any process. It has a stack for each size class. The model has one, so its keys return sooner still.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 
 use rustix::io::Errno;
+use weftline_connectx_ledger::Fault;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Outcome;
 use crate::commands::{CORE_IN, CORE_OUT};
-use crate::fabric::{Fabric, Owner};
+use crate::fabric::{Fabric, MAX_KEYS, Owner};
 use crate::ioctl::Request;
 use crate::memory::Span;
+use crate::table::slot_of;
 
 /// Rights, as in `enum ibv_access_flags`.
 pub const LOCAL_WRITE: u32 = 1;
@@ -50,6 +55,14 @@ pub enum Backing {
     Alias {
         original: u32,
     },
+}
+
+/// Each device's stack of destroyed keys, as a linked list of their numbers that ends with 0.
+#[repr(C)]
+pub struct FreedKeys {
+    top: [u32; 256],
+    /// By the slot of the key above.
+    below: [u32; MAX_KEYS],
 }
 
 /// `ib_uverbs_reg_mr`.
@@ -105,18 +118,18 @@ impl Fabric {
     pub fn register(&mut self, caller: Owner, request: &mut Request) -> Outcome {
         let Registration { address, length, iova, pd, rights, .. } = request.input(CORE_IN);
         let pd = self.domains.claim(caller, pd.into())?;
-        if rights & ON_DEMAND != 0 {
+        if iova != address && self.ledger.settings.has(Fault::NoIova) {
             return Err(Errno::OPNOTSUPP);
         }
         if (rights & WRITES != 0 && rights & LOCAL_WRITE == 0) || (address ^ iova) & 0xfff != 0 {
             return Err(Errno::INVAL);
         }
         check_mapped(address, length, rights & WRITES != 0)?;
-        self.registrations += 1;
-        // A period prime to that of the generations keeps stale keys stale.
-        let tag = (self.registrations % 251 + 1) as u8;
         let (rights, backing) = (rights | LOCAL_READ, Backing::Memory { address });
-        let id = self.keys.insert(caller, Key { pd, tag, rights, start: iova, length, backing, exported: None })?;
+        let id = self.insert_key(caller, Key { pd, tag: 0, rights, start: iova, length, backing, exported: None })?;
+        let tag = (id % 251 + 1) as u8;
+        self.keys[id].tag = tag;
+        self.counters().paged_registrations += u64::from(rights & ON_DEMAND != 0);
         self.counters().live.regions += 1;
         self.count_pin();
         let key = id << 8 | u32::from(tag);
@@ -130,8 +143,28 @@ impl Fabric {
             Backing::Memory { .. } => self.counters().live.regions -= 1,
             _ => self.counters().live.devx_keys -= 1,
         }
-        self.keys.remove(id);
+        self.remove_key(id);
         Ok(())
+    }
+
+    /// Gives the key the number that was freed last on its device, or else a new one.
+    pub fn insert_key(&mut self, caller: Owner, key: Key) -> Outcome<u32> {
+        let top = &mut self.freed_keys.top[usize::from(caller.device)];
+        let freed = Some(*top).filter(|&id| id != 0);
+        if let Some(id) = freed {
+            *top = self.freed_keys.below[slot_of(id)];
+        }
+        compiler_fence(Ordering::SeqCst);
+        self.keys.insert_as(freed, caller, key)
+    }
+
+    /// A process that is killed half-way loses the number, and leaves the stack whole.
+    pub fn remove_key(&mut self, id: u32) {
+        let device = usize::from(self.keys.owner(id).device);
+        self.keys.remove(id);
+        self.freed_keys.below[slot_of(id)] = self.freed_keys.top[device];
+        compiler_fence(Ordering::SeqCst);
+        self.freed_keys.top[device] = id;
     }
 
     /// Adds the memory at `address` under `key` to `spans`, or gives `None` if a queue of `pd` lacks `right` to it.

@@ -1,6 +1,7 @@
 //! Objects of one kind, by number, in memory that starts zeroed and whose writer may be killed at any instruction.
 //!
 //! A number is a slot (16 bits) under a generation (8 bits, never 0), so a stale one names nothing for a long time.
+//! Memory keys are the exception: see `keys.rs`.
 
 use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
@@ -42,6 +43,17 @@ impl<T: Copy, const N: usize> Table<T, N> {
         slot.content.write((owner, value));
         compiler_fence(Ordering::SeqCst);
         slot.id = slot.generation << 16 | index as u32;
+        Ok(slot.id)
+    }
+
+    /// As `insert`, under the number of an object that was removed, or with `None` in a slot that was never used.
+    pub fn insert_as(&mut self, id: Option<u32>, owner: Owner, value: T) -> Outcome<u32> {
+        let index = id.map_or(self.end, slot_of);
+        let slot = self.slots.get_mut(index).ok_or(Errno::NOMEM)?;
+        self.end = self.end.max(index + 1);
+        slot.content.write((owner, value));
+        compiler_fence(Ordering::SeqCst);
+        slot.id = id.unwrap_or(1 << 16 | index as u32);
         Ok(slot.id)
     }
 

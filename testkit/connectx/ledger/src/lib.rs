@@ -30,6 +30,8 @@ pub enum Fault {
     XgvmiRefused,
     /// There is no write-combining: `bf.size` is 0 and thread domains fail with `EOPNOTSUPP`.
     NoBlueFlame,
+    /// A registration fails with `EOPNOTSUPP` unless its iova is its virtual address.
+    NoIova,
 }
 
 /// How the devices of one fabric behave.
@@ -111,6 +113,8 @@ pub struct Counters {
     pub pins_before_fork_init: u64,
     /// Registrations and queues made after it.
     pub pins_after_fork_init: u64,
+    /// Registrations that asked for on-demand paging.
+    pub paged_registrations: u64,
     /// Objects made and never destroyed. Those left to a closed context or a dead process stay in the count.
     pub live: Objects,
 }

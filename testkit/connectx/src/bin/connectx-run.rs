@@ -9,13 +9,14 @@ use clap::Parser;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use weftline_connectx::{Fabric, Fault};
 
-const FAULTS: [(&str, Fault); 6] = [
+const FAULTS: [(&str, Fault); 7] = [
     ("no-devx", Fault::NoDevx),
     ("no-ksm", Fault::NoKsm),
     ("key-creation-fails", Fault::KeyCreationFails),
     ("xgvmi-not-advertised", Fault::XgvmiNotAdvertised),
     ("xgvmi-refused", Fault::XgvmiRefused),
     ("no-blueflame", Fault::NoBlueFlame),
+    ("no-iova", Fault::NoIova),
 ];
 
 /// Runs a command on a fresh software ConnectX.

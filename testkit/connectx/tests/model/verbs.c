@@ -63,8 +63,15 @@ static void keys(void)
 	MUST(rdma(pd, IBV_WR_RDMA_READ, local, memory, foreign->rkey) == IBV_WC_REM_ACCESS_ERR);
 	MUST(rdma(pd, IBV_WR_RDMA_READ, part(read_only, 0, 8), memory, mr->rkey) == IBV_WC_LOC_PROT_ERR);
 	MUST(rdma(pd, IBV_WR_RDMA_WRITE, part(mr, 0, 0), NULL, 0) == IBV_WC_SUCCESS);
-	MUST(!ibv_dereg_mr(read_only) && ibv_reg_mr(pd, memory, 64, ALL));
+	uint32_t foreign_key = foreign->rkey;
+	MUST(!ibv_dereg_mr(foreign) && !ibv_dereg_mr(read_only));
 	MUST(rdma(pd, IBV_WR_RDMA_READ, local, memory, key) == IBV_WC_REM_ACCESS_ERR);
+	/* Whole keys return, last in first out. Only another iova keeps the old key from the new registration. */
+	struct ibv_mr *again = MUST(ibv_reg_mr(pd, memory, 64, ALL));
+	struct ibv_mr *moved = MUST(ibv_reg_mr_iova(pd, memory, 64, (uintptr_t)memory + (1ull << 60), ALL));
+	MUST(again->rkey == key && moved->rkey == foreign_key);
+	MUST(rdma(pd, IBV_WR_RDMA_WRITE, local, memory, key) == IBV_WC_SUCCESS);
+	MUST(rdma(pd, IBV_WR_RDMA_WRITE, local, memory, foreign_key) == IBV_WC_REM_ACCESS_ERR);
 	MUST(!ibv_reg_mr(pd, (void *)4096, 64, ALL) && errno == EFAULT);
 	MUST(!ibv_reg_mr(pd, (void *)&SEND, 8, ALL) && errno == EFAULT);
 
