@@ -8,8 +8,8 @@ use rustix::process::{Resource, getrlimit};
 use weftline_core::memory::Region;
 use weftline_core::{Error, Result};
 
-use super::Adapter;
 use super::abi::{self, Handle, Local, RegionDescription};
+use super::{Adapter, quarantine};
 
 /// A protection zone: its endpoints reach its memory, and no other.
 pub struct Zone {
@@ -95,7 +95,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: the handle is live, and is not used again.
-        self.zone.adapter.library.free(|dat| unsafe { (dat.lmr_free)(self.handle) });
+        quarantine::bypass(|| self.zone.adapter.library.free(|dat| unsafe { (dat.lmr_free)(self.handle) }));
     }
 }
 

@@ -21,4 +21,4 @@ pub use library::{Entry, Library};
 pub use memory::{Buffer, Pinned, Zone};
 pub use module::keep_own_code_loaded;
 #[cfg(test)]
-pub use quarantine::lift as lift_quarantine;
+pub use quarantine::{lift as lift_quarantine, waiting as blocks_in_quarantine};

@@ -5,6 +5,7 @@
 //! swallows the news of the next one that gets this address. DAT has no call that avoids either, and any caller can
 //! be killed. So the provider's own import of `free` is pointed here; no other library's is.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
@@ -24,6 +25,11 @@ const LARGEST: usize = 2 << 10;
 static QUARANTINE: Mutex<Quarantine> = Mutex::new(Quarantine::new());
 /// A forked child may lack the thread that holds the lock, and runs the providers' destructors all the same.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// Whether this thread is inside [`bypass`].
+    static BYPASSED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Blocks, by their addresses.
 struct Quarantine {
@@ -73,7 +79,7 @@ unsafe extern "C" fn free_later(block: *mut c_void) {
     }
     // SAFETY: it is from `malloc`, and has not been given back.
     unsafe {
-        if libc::malloc_usable_size(block) > LARGEST {
+        if BYPASSED.get() || libc::malloc_usable_size(block) > LARGEST {
             return libc::free(block);
         }
     }
@@ -91,6 +97,21 @@ pub(super) fn impose(provider: &Module) -> Result<()> {
     let refusal = |why| unavailable(format!("its provider cannot be kept from using freed memory: {why}"));
     // SAFETY: the hook takes all that `free` does, and stays loaded.
     unsafe { provider.redirect("free", hook) }.map_err(refusal)
+}
+
+/// Makes a call whose blocks no provider uses once they are freed, and gives those back at once. Each large transfer
+/// frees an LMR's record, and these would soon push out the request that a busy worker has yet to answer.
+pub(super) fn bypass<T>(call: impl FnOnce() -> T) -> T {
+    BYPASSED.set(true);
+    let result = call();
+    BYPASSED.set(false);
+    result
+}
+
+/// How many blocks wait.
+#[cfg(test)]
+pub fn waiting() -> usize {
+    QUARANTINE.lock().line.len()
 }
 
 /// Keeps whatever a record points to from ever being used again. Its layout is private, so each word counts.

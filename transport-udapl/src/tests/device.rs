@@ -148,6 +148,17 @@ fn the_device_gets_no_later_memory_at_the_address_of_a_revoked_key() {
     });
 }
 
+/// It runs in a process of its own, where nothing else is freed meanwhile.
+#[test]
+fn transfers_push_no_block_out_of_the_quarantine() {
+    let Some(provider) = role() else { return on_each_provider(|provider| assert_passed(again(provider).output())) };
+    let [mut sender, mut receiver] = [0, 1].map(|device| worker(&provider, device, &[]));
+    deliver(&mut sender, &mut receiver, crate::FETCH_FROM);
+    let before = crate::dat::blocks_in_quarantine();
+    deliver(&mut sender, &mut receiver, crate::FETCH_FROM);
+    assert_eq!(crate::dat::blocks_in_quarantine(), before);
+}
+
 #[test]
 fn the_key_of_another_context_never_reaches_a_device() {
     on_each_provider(|provider| {
