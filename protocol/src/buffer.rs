@@ -6,8 +6,8 @@ use std::sync::Arc;
 use weftline_core::memory::Region;
 use weftline_core::{Error, ErrorKind, Result};
 
-use crate::data::Data;
-use crate::{Pack, Source, Target, Unpack, erased};
+use crate::data::{Data, Pack, Source, Target, Unpack};
+use crate::erased;
 
 /// The buffer of an owned operation. Its [`Completion`](crate::Completion) hands it back.
 #[non_exhaustive]

@@ -1,33 +1,9 @@
-//! What a worker hands back: handles, finished operations and news of peers.
+//! A finished operation, as the caller gets it back.
 
 use weftline_core::{Error, Result};
 
-use crate::engine::{Begun, OpId};
-use crate::{Buffer, HandlerId, PeerId, Status};
-
-/// Names an unfinished operation of the raw or the owned form. Dropping it changes nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Request(pub(crate) OpId);
-
-/// How a raw operation began.
-#[derive(Debug)]
-#[must_use]
-pub enum Posted<T> {
-    /// It is already over, and no completion follows.
-    Done(T),
-    /// One [`Completion`] follows.
-    Pending(Request),
-}
-
-impl Posted<()> {
-    #[inline(always)]
-    pub(crate) fn without_value<T>(begun: Begun<T>) -> Self {
-        match begun {
-            Begun::Done(_) => Self::Done(()),
-            Begun::Pending(id) => Self::Pending(Request(id)),
-        }
-    }
-}
+use crate::buffer::Buffer;
+use crate::message::Status;
 
 /// A finished operation. Its buffer is free.
 #[derive(Debug)]
@@ -69,38 +45,6 @@ impl Completion {
         match self.buffer {
             Some(Buffer::Vec(bytes)) => Some(bytes),
             _ => None,
-        }
-    }
-}
-
-/// News of a peer, from [`Worker::next_event`](crate::Worker::next_event).
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum PeerEvent {
-    /// A connection opened, on either side's call.
-    Arrived(PeerId),
-    /// One side closed the endpoint or dropped its worker.
-    Closed(PeerId),
-    /// The peer died or could not be reached. It follows `Closed` if the path died before the closing was through.
-    Failed(PeerId, Error),
-    /// The peer sent an active message for a handler that this worker lacks. It was dropped.
-    NoHandlerHere(PeerId, HandlerId),
-    /// The peer dropped an active message of ours, as it lacks this handler.
-    NoHandlerThere(PeerId, HandlerId),
-    /// A handler panicked, with this text, on a message of the peer's. It stays in place.
-    HandlerPanicked(PeerId, HandlerId, String),
-}
-
-impl PeerEvent {
-    /// The peer that it is about.
-    pub fn peer(&self) -> PeerId {
-        match *self {
-            Self::Arrived(peer)
-            | Self::Closed(peer)
-            | Self::Failed(peer, _)
-            | Self::NoHandlerHere(peer, _)
-            | Self::NoHandlerThere(peer, _)
-            | Self::HandlerPanicked(peer, ..) => peer,
         }
     }
 }

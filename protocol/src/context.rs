@@ -6,10 +6,8 @@ use std::time::Duration;
 use weftline_core::report::DeviceInfo;
 use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, SettingInfo, Settings};
 use weftline_core::transport::{Domain, Transport};
-use weftline_core::{Error, ErrorKind, Result, Secret};
+use weftline_core::{Error, ErrorKind, Result};
 
-use crate::Worker;
-use crate::engine::CREDIT_POOL;
 use crate::memory::Registry;
 use weftline_core::memory::MemoryDomain;
 
@@ -44,6 +42,14 @@ static MAX_PEERS: Setting<usize> = Setting {
     },
 };
 
+static RECEIVE_BUDGET: Setting<usize> = Setting {
+    name: "WEFTLINE_RECEIVE_BUDGET",
+    default: "32MiB",
+    help: "The memory that a worker gives to unreceived messages of all its peers together, beyond 128 KiB for each. \
+           Past it, senders keep their bytes until a receive matches.",
+    parse: |text| settings::size(text).map(|bytes| bytes.min(isize::MAX as usize / 2)),
+};
+
 /// Chooses a context's transports and settings. `weftline::builder` gives one with the built-in transports.
 #[must_use]
 pub struct Builder {
@@ -56,7 +62,7 @@ impl Builder {
     /// No transport yet, and the settings of the environment.
     pub fn empty() -> Self {
         let declared: Vec<&dyn Declaration> =
-            vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN, &FAILOVER, &MAX_PEERS];
+            vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN, &FAILOVER, &MAX_PEERS, &RECEIVE_BUDGET];
         Self { transports: Vec::new(), declared, settings: Settings::from_environment() }
     }
 
@@ -121,6 +127,7 @@ impl Builder {
             described,
             failover: self.settings.get(&FAILOVER)?,
             max_peers: self.settings.get(&MAX_PEERS)?,
+            receive_budget: self.settings.get(&RECEIVE_BUDGET)?,
             given: self.settings,
             registry: Registry::new()?,
             process: std::process::id(),
@@ -169,6 +176,7 @@ pub(crate) struct Shared {
     pub spin: Duration,
     pub failover: bool,
     pub max_peers: usize,
+    pub receive_budget: usize,
 }
 
 /// A process's open transports and devices. Clones share them, across threads too.
@@ -190,17 +198,6 @@ pub struct TransportInfo {
 }
 
 impl Context {
-    /// Makes a worker, which peers can call from now on. It fails if no transport can be used.
-    pub fn worker(&self) -> Result<Worker> {
-        Worker::new(self, Secret::generate()?, CREDIT_POOL)
-    }
-
-    /// For simulations: a worker whose secret follows from `seed`, and which has this much credit to share out.
-    #[doc(hidden)]
-    pub fn seeded_worker(&self, seed: &[u8], credit: usize) -> Result<Worker> {
-        Worker::new(self, Secret::from_key(seed), credit)
-    }
-
     /// Every transport of this context, best first.
     pub fn transports(&self) -> Vec<TransportInfo> {
         let describe = |opened: &Opened| TransportInfo {

@@ -57,9 +57,11 @@ pub trait Unpack: Send + Erased {
 }
 
 /// The bytes of a send. `&[u8]`, `&[u8; N]` and `&Vec<u8>` convert into one.
+#[doc(alias("send buffer", "datatype"))]
 pub struct Source<'a>(pub(crate) Data, PhantomData<&'a [u8]>);
 
 /// The room for a receive. `&mut [u8]`, `&mut [u8; N]` and `&mut Vec<u8>` convert into one.
+#[doc(alias = "receive buffer")]
 pub struct Target<'a>(pub(crate) Data, PhantomData<&'a mut [u8]>);
 
 impl<'a> Source<'a> {

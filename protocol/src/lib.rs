@@ -1,32 +1,47 @@
 //! The protocols of weftline, written once above every transport. Programs use the `weftline` crate.
 //!
-//! [`Worker`] is the public face. It owns its ports and an `engine`, which holds all protocol state and
-//! owns no socket.
+//! [`Worker`] is the public face. It owns an `engine`, which drives the ports and the protocol state.
+//! `docs/architecture.md` says which module owns what.
 
 #![warn(missing_debug_implementations)]
 
+mod agenda;
 mod buffer;
 mod completion;
+mod connection;
 mod context;
+mod credit;
 mod data;
 mod engine;
 mod erased;
+mod events;
+mod index;
 mod loopback;
+mod matcher;
 #[doc(hidden)]
 #[expect(missing_debug_implementations, reason = "it is public for the benchmarks alone")]
 pub mod matching;
 mod memory;
 mod message;
+mod peers;
+mod pool;
+mod ports;
 mod reception;
+mod requests;
+pub mod simulation;
+mod timers;
 mod unwind;
 mod wire;
 mod worker;
 
 pub use buffer::Buffer;
-pub use completion::{Completion, PeerEvent, Posted, Request};
+pub use completion::Completion;
 pub use context::{Builder, Context, TransportInfo};
 pub use data::{CallbackError, Pack, Source, Target, Unpack};
-pub use engine::{ActiveMessage, MAX_UNFINISHED_SENDS};
+pub use engine::{ActiveMessage, EndpointReport, LaneReport};
+pub use events::PeerEvent;
 pub use memory::{Atomic, AtomicWord, ImportedMemory, Memory, Remote, RemoteKey, Word};
 pub use message::{Claim, HandlerId, Pattern, PeerId, Selector, SendOptions, Status, Tag};
+pub use peers::Counters;
+pub use requests::{MAX_UNFINISHED_SENDS, Posted, Request};
 pub use worker::*;

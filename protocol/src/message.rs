@@ -1,12 +1,13 @@
 //! How a message is addressed, and how a receive chooses one.
 
+use crate::index::PeerIx;
 use crate::matching::{Filter, Key, PLAIN};
 
 /// A peer of one worker. It is stable: the same address always gives the same id, before, during and
 /// after any connection, until the peer is [forgotten](crate::Endpoint::forget).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId {
-    pub(crate) index: u32,
+    pub(crate) index: PeerIx,
     /// Tells this id from another worker's with the same index.
     pub(crate) check: u32,
 }
@@ -63,13 +64,25 @@ impl Label {
     }
 
     #[inline]
-    pub fn key(&self, peer: u32) -> Key {
-        Key { tag: self.tag, origin: self.space.origin(peer) }
+    pub fn key(&self, peer: PeerIx) -> Key {
+        Key { tag: self.tag, origin: self.space.origin(peer.get() as u32) }
     }
 }
 
-pub(crate) fn sender_of(key: Key) -> u32 {
-    key.origin & !PLAIN
+#[inline(always)]
+pub(crate) fn sender_of(key: Key) -> PeerIx {
+    PeerIx::new((key.origin & !PLAIN) as usize)
+}
+
+/// What a send waits for before it finishes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SendMode {
+    /// For its buffer to be free.
+    Standard,
+    /// For the peer's worker to have all its bytes.
+    Delivered,
+    /// For a receive to take it.
+    Synchronous,
 }
 
 /// How to send a message. A bare [`Tag`] converts into one.
@@ -78,7 +91,7 @@ pub(crate) fn sender_of(key: Key) -> u32 {
 pub struct SendOptions<'h> {
     pub(crate) header: &'h [u8],
     pub(crate) label: Label,
-    pub(crate) synchronous: bool,
+    pub(crate) mode: SendMode,
 }
 
 impl<'h> SendOptions<'h> {
@@ -91,19 +104,20 @@ impl<'h> SendOptions<'h> {
     pub fn active(handler: HandlerId, header: &'h [u8]) -> Self {
         let label =
             Label { tag: u64::from(handler.0) | (header.len() as u64) << 32, user_data: None, space: Space::Active };
-        Self { header, label, synchronous: false }
+        Self { header, label, mode: SendMode::Standard }
     }
 
     /// A message in the tagged space.
     #[inline]
     pub fn tagged(tag: Tag) -> Self {
-        Self { header: &[], label: Label { tag: tag.0, ..Label::default() }, synchronous: false }
+        Self { header: &[], label: Label { tag: tag.0, ..Label::default() }, mode: SendMode::Standard }
     }
 
     /// A message in the plain space, which only [`Pattern::plain`] receives.
     #[inline]
+    #[doc(alias = "untagged")]
     pub fn plain() -> Self {
-        Self { header: &[], label: Label { space: Space::Plain, ..Label::default() }, synchronous: false }
+        Self { header: &[], label: Label { space: Space::Plain, ..Label::default() }, mode: SendMode::Standard }
     }
 
     /// Adds 64 bits that the receiver finds in [`Status::user_data`].
@@ -115,9 +129,25 @@ impl<'h> SendOptions<'h> {
 
     /// Completes the send only once a receive has taken the message.
     #[inline]
+    #[doc(alias = "MPI_Ssend")]
     pub fn synchronous(mut self) -> Self {
-        self.synchronous = true;
+        self.mode = SendMode::Synchronous;
         self
+    }
+
+    /// Completes the send only once the peer's worker has all its bytes. An eager message then need not have a receive.
+    /// It replaces [`synchronous`](Self::synchronous).
+    #[inline]
+    #[doc(alias = "FI_DELIVERY_COMPLETE")]
+    pub fn delivered(mut self) -> Self {
+        self.mode = SendMode::Delivered;
+        self
+    }
+
+    /// Whether the options allow an eager frame.
+    #[inline(always)]
+    pub(crate) fn is_plain_eager(&self) -> bool {
+        self.mode == SendMode::Standard && self.header.len() <= Self::MAX_HEADER
     }
 }
 
@@ -154,6 +184,7 @@ impl Pattern {
 
     /// Messages of the plain space, from any peer.
     #[inline]
+    #[doc(alias = "untagged")]
     pub fn plain() -> Self {
         Self { space: Space::Plain, ..Self::tagged(Tag(0)) }
     }
@@ -188,7 +219,7 @@ impl Pattern {
 
     #[inline]
     pub(crate) fn filter(&self) -> Filter {
-        let (peer, origin_mask) = self.source.map_or((0, PLAIN), |peer| (peer.index, u32::MAX));
+        let (peer, origin_mask) = self.source.map_or((0, PLAIN), |peer| (peer.index.get() as u32, u32::MAX));
         Filter::new(Key { tag: self.tag, origin: self.space.origin(peer) }, Key { tag: self.mask, origin: origin_mask })
     }
 }
@@ -216,7 +247,13 @@ pub struct Status {
 
 impl Status {
     pub(crate) const UNMATCHED: Self =
-        Self { peer: PeerId { index: u32::MAX, check: 0 }, tag: Tag(0), len: 0, user_data: None };
+        Self { peer: PeerId { index: PeerIx::new(u32::MAX as usize), check: 0 }, tag: Tag(0), len: 0, user_data: None };
+
+    /// For a message that is not an active one.
+    #[inline(always)]
+    pub(crate) fn of_matched(peer: PeerId, label: &Label, len: usize) -> Self {
+        Self { peer, tag: Tag(label.tag), len, user_data: label.user_data }
+    }
 
     #[inline]
     pub(crate) fn new(peer: PeerId, label: &Label, len: usize) -> Self {
@@ -225,11 +262,19 @@ impl Status {
     }
 }
 
+/// Names a claimed message. Tickets sort by their sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    pub sender: PeerIx,
+    pub number: u64,
+}
+
 /// A message that [`Worker::claim`](crate::Worker::claim) took out of matching. Pass it to any receive.
 #[derive(Debug)]
 #[must_use = "the worker keeps a claimed message until it is received or discarded"]
+#[doc(alias("matched probe", "MPI_Message"))]
 pub struct Claim {
-    pub(crate) ticket: u64,
+    pub(crate) ticket: Ticket,
     pub(crate) space: Space,
     pub(crate) status: Status,
 }
@@ -248,7 +293,7 @@ pub struct Selector(pub(crate) Selection);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Selection {
     Matching(Pattern),
-    Claimed(u64, Space),
+    Claimed(Ticket, Space),
 }
 
 impl<P: Into<Pattern>> From<P> for Selector {

@@ -1,24 +1,28 @@
-//! The frames that two workers exchange, wire version 1.
+//! The frames that two workers exchange, wire version 2.
 //!
 //! A frame is a head of little-endian 64-bit words, then a payload. The first word holds the kind (byte 0),
 //! flags (byte 1) and the sequence number (bytes 4 to 7). `docs/wire.md` lists the rest.
 
+use std::borrow::Cow;
+
 use weftline_core::transport::Invitation;
 
-use crate::HandlerId;
 use crate::memory::{ATOMIC_CODES, RawAtomic, Refusal};
-use crate::message::{Label, Space};
+use crate::message::{HandlerId, Label, Space};
+
+/// What a peer sent that it must not. It completes the sentence "it sent ...".
+pub type Fault = Cow<'static, str>;
 
 /// No head is longer than this.
 pub const MAX_HEAD: usize = 8 * 8;
 
 const EAGER: u8 = 1;
-const OFFER: u8 = 2;
-const ACCEPT: u8 = 3;
+const RTS: u8 = 2;
+const CTS: u8 = 3;
 const ASSIST: u8 = 4;
-const DONE: u8 = 5;
+const FIN: u8 = 5;
 const WITHDRAWN: u8 = 6;
-const ASK: u8 = 7;
+const CREDIT_REQUEST: u8 = 7;
 const CREDIT: u8 = 8;
 const LANE_LOST: u8 = 9;
 const GOODBYE: u8 = 10;
@@ -27,22 +31,26 @@ const ACK: u8 = 12;
 const PUT: u8 = 13;
 const GET: u8 = 14;
 const ATOMIC: u8 = 15;
-const REPLY: u8 = 16;
-const ANSWER: u8 = 17;
+const GET_REPLY: u8 = 16;
+const RMA_ANSWER: u8 = 17;
 const UNHANDLED: u8 = 18;
 const HELLO: u8 = 19;
 const REFUSED: u8 = 20;
 const PIECE: u8 = 21;
+const CREDIT_RECALL: u8 = 22;
+const CREDIT_RETURN: u8 = 23;
 
 /// The sender keeps this frame until it is acknowledged, and may send it again.
-const KEPT: u8 = 1;
+const RETAINED: u8 = 1;
 const USER_DATA: u8 = 2;
 const PLAIN: u8 = 4;
-/// On an offer: the payload is the message. On credit: this answers an ask. On a put: it notifies.
-/// On an atomic: it is on 64 bits. On a hello: a connection is wanted. On a goodbye: the worker leaves.
+/// On an RTS: the payload is the message. On credit: this answers a request. On a put: it notifies. On an atomic: it
+/// is on 64 bits. On a get's reply: it is the last. On a hello: a connection is wanted. On a goodbye: the worker leaves.
 const VARIANT: u8 = 8;
 const ACTIVE: u8 = 16;
-const KNOWN_FLAGS: u8 = KEPT | USER_DATA | PLAIN | VARIANT | ACTIVE;
+/// On an RTS: the FIN is due when all the bytes have arrived, whether or not a receive has them.
+const DELIVERY: u8 = 32;
+const KNOWN_FLAGS: u8 = RETAINED | USER_DATA | PLAIN | VARIANT | ACTIVE | DELIVERY;
 
 /// Some bytes of a registered region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,49 +77,60 @@ pub struct Hello {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bound {
     Peers = 0,
-    Stranded = 1,
+    LeftBehind = 1,
 }
 
-/// `send` and `receive` name an operation at the side that posted it.
+/// Request to send: a message's envelope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rts {
+    pub label: Label,
+    pub send: u64,
+    pub len: u64,
+    /// Whether the payload is the message. Otherwise it is nothing, or a transport's wire id and its key to the message.
+    pub is_inline: bool,
+    /// Whether the sender wants a FIN as soon as all the bytes have arrived.
+    pub wants_delivery: bool,
+}
+
+/// `send`, `receive` and `request` name a request at the side that posted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A whole message, paid for with credit.
     Eager(Label),
-    /// A message's envelope. The payload is the message if `inline`, and otherwise nothing, or a transport's
-    /// wire id and its key to the message.
-    Offer {
-        label: Label,
-        send: u64,
-        len: u64,
-        inline: bool,
-    },
-    /// Asks for the first `len` bytes of an offer, in chunks.
-    Accept {
+    Rts(Rts),
+    /// Clear to send: asks for the first `len` bytes of a message, in chunks.
+    Cts {
         send: u64,
         receive: u64,
         len: u64,
     },
-    /// The receiver is fetching an offer, and the sender may help.
+    /// The receiver is reading a message from its sender's memory, and the sender may help.
     Assist {
         send: u64,
         invitation: Invitation,
     },
-    /// The receiver needs nothing more of an offer.
-    Done {
+    /// The receiver needs nothing more of a send.
+    Fin {
         send: u64,
     },
-    /// The sender gave up an accepted offer.
+    /// The sender has aborted a send that has had its CTS.
     Withdrawn {
         receive: u64,
     },
     /// The sender lacks the credit for a message that costs `wanted`.
-    Ask {
+    CreditRequest {
         wanted: u64,
     },
     /// More credit.
     Credit {
         bytes: u64,
-        answer: bool,
+        is_answer: bool,
+    },
+    /// Asks a sender to return the credit that it has beyond its floor.
+    CreditRecall,
+    /// Credit that the sender gives up.
+    CreditReturn {
+        bytes: u64,
     },
     /// The sender closed the lane with this token.
     LaneLost {
@@ -120,9 +139,9 @@ pub enum Frame {
     /// The first ends a side's messages. The second says that the other side's first has arrived.
     Goodbye {
         /// Its worker is being dropped, and has no use for messages that are on their way.
-        leaving: bool,
+        is_leaving: bool,
     },
-    /// Part of an accepted offer. Unordered, on any lane.
+    /// Part of a message that has had its CTS. Unordered, on any lane.
     Chunk {
         receive: u64,
         offset: u64,
@@ -133,29 +152,30 @@ pub enum Frame {
     },
     /// The bytes of a put from `at` on. The last piece is answered.
     Put {
-        op: u64,
+        request: u64,
         span: Span,
         at: u64,
         notify: Option<(HandlerId, u64)>,
     },
     /// Asks for bytes, which come in replies; only a refusal is answered.
     Get {
-        op: u64,
+        request: u64,
         span: Span,
     },
     Atomic {
-        op: u64,
+        request: u64,
         region: u64,
         start: u64,
         atomic: RawAtomic,
     },
     /// The next bytes of a get.
-    Reply {
-        op: u64,
+    GetReply {
+        request: u64,
+        is_last: bool,
     },
     /// Ends a one-sided operation, with an atomic's old value.
-    Answer {
-        op: u64,
+    RmaAnswer {
+        request: u64,
         outcome: Result<u64, Refusal>,
     },
     /// An active message was dropped.
@@ -169,18 +189,41 @@ pub enum Frame {
         bound: Bound,
         limit: u64,
     },
-    /// The bytes from `at` on of a kept frame of `len` bytes, which is sent again on a lane that takes less. Unordered.
+    /// The bytes from `at` on of a retained frame of `len` bytes, which is sent again on a lane that takes less. Unordered.
     Piece {
         at: u64,
         len: u64,
     },
 }
 
-/// What the first word says of any frame.
+/// A frame's sequence number and whether its sender retains it, in their places in the first word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
-    pub sequence: u32,
-    pub kept: bool,
+pub struct Stamp(u64);
+
+impl Stamp {
+    /// For frames that have no number.
+    pub const UNORDERED: Self = Self::new(0, false);
+
+    #[inline(always)]
+    pub const fn new(sequence: u32, is_retained: bool) -> Self {
+        Self((sequence as u64) << 32 | (flag(is_retained, RETAINED) as u64) << 8)
+    }
+
+    #[inline(always)]
+    pub fn sequence(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub fn is_retained(self) -> bool {
+        self.0 as u32 != 0
+    }
+
+    /// The stamp of the following frame.
+    #[inline(always)]
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1 << 32))
+    }
 }
 
 /// An encoded head.
@@ -219,11 +262,11 @@ impl Head {
 
 #[inline]
 fn first_word(kind: u8, flags: u8, stamp: Stamp) -> u64 {
-    u64::from(kind) | u64::from(flags | flag(stamp.kept, KEPT)) << 8 | u64::from(stamp.sequence) << 32
+    stamp.0 | u64::from(kind) | u64::from(flags) << 8
 }
 
 #[inline]
-fn flag(set: bool, bit: u8) -> u8 {
+const fn flag(set: bool, bit: u8) -> u8 {
     if set { bit } else { 0 }
 }
 
@@ -240,23 +283,21 @@ pub fn eager_head_len(label: &Label) -> usize {
     if label.user_data.is_some() { 24 } else { 16 }
 }
 
-/// Writes the head of an eager frame that is not kept, as `encode` would but in place, and returns the rest of `out`.
+/// Writes the head of an eager frame, as `encode` would but in place. `head` has the length `eager_head_len`.
 #[inline(always)]
-pub fn write_eager<'a>(out: &'a mut [u8], label: &Label, sequence: u32) -> &'a mut [u8] {
-    let (head, payload) = out.split_at_mut(eager_head_len(label));
-    head[..8].copy_from_slice(&first_word(EAGER, label_flags(label), Stamp { sequence, kept: false }).to_le_bytes());
+pub fn write_eager(head: &mut [u8], label: &Label, stamp: Stamp) {
+    head[..8].copy_from_slice(&first_word(EAGER, label_flags(label), stamp).to_le_bytes());
     head[8..16].copy_from_slice(&label.tag.to_le_bytes());
     if let Some(word) = label.user_data {
         head[16..].copy_from_slice(&word.to_le_bytes());
     }
-    payload
 }
 
-/// Reads `bytes` if it is the common case: an eager frame that is not kept, with this sequence number.
+/// Reads `bytes` if it is the common case: an eager frame with this stamp.
 #[inline(always)]
-pub fn read_eager(mut bytes: &[u8], sequence: u32) -> Option<(Label, &[u8])> {
+pub fn read_eager(mut bytes: &[u8], stamp: Stamp) -> Option<(Label, &[u8])> {
     let first = word(&mut bytes)?;
-    if first & !(u64::from(USER_DATA | PLAIN | ACTIVE) << 8) != first_word(EAGER, 0, Stamp { sequence, kept: false }) {
+    if first & !(u64::from(USER_DATA | PLAIN | ACTIVE) << 8) != first_word(EAGER, 0, stamp) {
         return None;
     }
     Some((label(&mut bytes, (first >> 8) as u8)?, bytes))
@@ -282,30 +323,38 @@ impl Frame {
         let head = |kind, words: &[u64]| Head::new(kind, 0, stamp, words);
         match *self {
             Self::Eager(label) => head(EAGER, &[]).with_label(&label),
-            Self::Offer { label, send, len, inline } => {
-                Head::new(OFFER, flag(inline, VARIANT), stamp, &[send, len]).with_label(&label)
+            Self::Rts(Rts { label, send, len, is_inline, wants_delivery }) => {
+                let flags = flag(is_inline, VARIANT) | flag(wants_delivery, DELIVERY);
+                Head::new(RTS, flags, stamp, &[send, len]).with_label(&label)
             }
-            Self::Accept { send, receive, len } => head(ACCEPT, &[send, receive, len]),
+            Self::Cts { send, receive, len } => head(CTS, &[send, receive, len]),
             Self::Assist { send, invitation: [a, b, c] } => head(ASSIST, &[send, a, b, c]),
-            Self::Done { send } => head(DONE, &[send]),
+            Self::Fin { send } => head(FIN, &[send]),
             Self::Withdrawn { receive } => head(WITHDRAWN, &[receive]),
-            Self::Ask { wanted } => head(ASK, &[wanted]),
-            Self::Credit { bytes, answer } => Head::new(CREDIT, flag(answer, VARIANT), stamp, &[bytes]),
+            Self::CreditRequest { wanted } => head(CREDIT_REQUEST, &[wanted]),
+            Self::Credit { bytes, is_answer } => Head::new(CREDIT, flag(is_answer, VARIANT), stamp, &[bytes]),
+            Self::CreditRecall => head(CREDIT_RECALL, &[]),
+            Self::CreditReturn { bytes } => head(CREDIT_RETURN, &[bytes]),
             Self::LaneLost { token } => head(LANE_LOST, &[token]),
-            Self::Goodbye { leaving } => Head::new(GOODBYE, flag(leaving, VARIANT), stamp, &[]),
+            Self::Goodbye { is_leaving } => Head::new(GOODBYE, flag(is_leaving, VARIANT), stamp, &[]),
             Self::Chunk { receive, offset } => head(CHUNK, &[receive, offset]),
             Self::Ack { chunks } => head(ACK, &[chunks]),
-            Self::Put { op, span, at, notify: None } => head(PUT, &[op, span.region, span.start, span.len, at]),
-            Self::Put { op, span, at, notify: Some((handler, value)) } => {
-                Head::new(PUT, VARIANT, stamp, &[op, span.region, span.start, span.len, at, handler.0.into(), value])
+            Self::Put { request, span, at, notify: None } => {
+                head(PUT, &[request, span.region, span.start, span.len, at])
             }
-            Self::Get { op, span } => head(GET, &[op, span.region, span.start, span.len]),
-            Self::Atomic { op, region, start, atomic: RawAtomic { code, wide, operand, expected } } => {
-                Head::new(ATOMIC, flag(wide, VARIANT), stamp, &[op, region, start, code as u64, operand, expected])
+            Self::Put { request, span, at, notify: Some((handler, value)) } => Head::new(
+                PUT,
+                VARIANT,
+                stamp,
+                &[request, span.region, span.start, span.len, at, handler.0.into(), value],
+            ),
+            Self::Get { request, span } => head(GET, &[request, span.region, span.start, span.len]),
+            Self::Atomic { request, region, start, atomic: RawAtomic { code, wide, operand, expected } } => {
+                Head::new(ATOMIC, flag(wide, VARIANT), stamp, &[request, region, start, code as u64, operand, expected])
             }
-            Self::Reply { op } => head(REPLY, &[op]),
-            Self::Answer { op, outcome: Ok(value) } => head(ANSWER, &[op, 0, value]),
-            Self::Answer { op, outcome: Err(refusal) } => head(ANSWER, &[op, refusal as u64]),
+            Self::GetReply { request, is_last } => Head::new(GET_REPLY, flag(is_last, VARIANT), stamp, &[request]),
+            Self::RmaAnswer { request, outcome: Ok(value) } => head(RMA_ANSWER, &[request, 0, value]),
+            Self::RmaAnswer { request, outcome: Err(refusal) } => head(RMA_ANSWER, &[request, refusal as u64]),
             Self::Unhandled { handler } => head(UNHANDLED, &[handler.0.into()]),
             Self::Hello(Hello { epoch, yours, ended, wanted }) => {
                 Head::new(HELLO, flag(wanted, VARIANT), stamp, &[epoch, yours, ended])
@@ -329,57 +378,62 @@ impl Frame {
         let mut next = || word(&mut rest).ok_or_else(short);
         let frame = match kind {
             EAGER => Self::Eager(label(&mut rest, flags).ok_or_else(short)?),
-            OFFER => {
+            RTS => {
                 let (send, len) = (next()?, next()?);
-                Self::Offer { send, len, inline: variant, label: label(&mut rest, flags).ok_or_else(short)? }
+                let label = label(&mut rest, flags).ok_or_else(short)?;
+                Self::Rts(Rts { label, send, len, is_inline: variant, wants_delivery: flags & DELIVERY != 0 })
             }
-            ACCEPT => Self::Accept { send: next()?, receive: next()?, len: next()? },
+            CTS => Self::Cts { send: next()?, receive: next()?, len: next()? },
             ASSIST => Self::Assist { send: next()?, invitation: [next()?, next()?, next()?] },
-            DONE => Self::Done { send: next()? },
+            FIN => Self::Fin { send: next()? },
             WITHDRAWN => Self::Withdrawn { receive: next()? },
-            ASK => Self::Ask { wanted: next()? },
-            CREDIT => Self::Credit { bytes: next()?, answer: variant },
+            CREDIT_REQUEST => Self::CreditRequest { wanted: next()? },
+            CREDIT => Self::Credit { bytes: next()?, is_answer: variant },
+            CREDIT_RECALL => Self::CreditRecall,
+            CREDIT_RETURN => Self::CreditReturn { bytes: next()? },
             LANE_LOST => Self::LaneLost { token: next()? },
-            GOODBYE => Self::Goodbye { leaving: variant },
+            GOODBYE => Self::Goodbye { is_leaving: variant },
             CHUNK => Self::Chunk { receive: next()?, offset: next()? },
             ACK => Self::Ack { chunks: next()? },
             PUT | GET => {
-                let (op, span) = (next()?, Span { region: next()?, start: next()?, len: next()? });
+                let (request, span) = (next()?, Span { region: next()?, start: next()?, len: next()? });
                 match (kind, variant) {
-                    (GET, _) => Self::Get { op, span },
-                    (_, false) => Self::Put { op, span, at: next()?, notify: None },
-                    (_, true) => Self::Put { op, span, at: next()?, notify: Some((handler(next()?)?, next()?)) },
+                    (GET, _) => Self::Get { request, span },
+                    (_, false) => Self::Put { request, span, at: next()?, notify: None },
+                    (_, true) => Self::Put { request, span, at: next()?, notify: Some((handler(next()?)?, next()?)) },
                 }
             }
             ATOMIC => {
-                let (op, region, start, code) = (next()?, next()?, next()?, next()?);
+                let (request, region, start, code) = (next()?, next()?, next()?, next()?);
                 let code = ATOMIC_CODES
                     .into_iter()
                     .find(|&known| known as u64 == code)
                     .ok_or("an unknown atomic operation")?;
                 Self::Atomic {
-                    op,
+                    request,
                     region,
                     start,
                     atomic: RawAtomic { code, wide: variant, operand: next()?, expected: next()? },
                 }
             }
-            REPLY => Self::Reply { op: next()? },
-            ANSWER => match (next()?, next()?) {
-                (op, 0) => Self::Answer { op, outcome: Ok(next()?) },
-                (op, code) => Self::Answer { op, outcome: Err(Refusal::from_wire(code).ok_or("an unknown refusal")?) },
+            GET_REPLY => Self::GetReply { request: next()?, is_last: variant },
+            RMA_ANSWER => match (next()?, next()?) {
+                (request, 0) => Self::RmaAnswer { request, outcome: Ok(next()?) },
+                (request, code) => {
+                    Self::RmaAnswer { request, outcome: Err(Refusal::from_wire(code).ok_or("an unknown refusal")?) }
+                }
             },
             UNHANDLED => Self::Unhandled { handler: handler(next()?)? },
             HELLO => Self::Hello(Hello { epoch: next()?, yours: next()?, ended: next()?, wanted: variant }),
             REFUSED => {
                 let code = next()?;
-                let bound = [Bound::Peers, Bound::Stranded].into_iter().find(|&known| known as u64 == code);
+                let bound = [Bound::Peers, Bound::LeftBehind].into_iter().find(|&known| known as u64 == code);
                 Self::Refused { bound: bound.ok_or("an unknown limit")?, limit: next()? }
             }
             PIECE => Self::Piece { at: next()?, len: next()? },
             _ => return Err(format!("a frame of unknown kind {kind}")),
         };
-        Ok((Stamp { sequence: (first >> 32) as u32, kept: flags & KEPT != 0 }, frame, rest))
+        Ok((Stamp::new((first >> 32) as u32, flags & RETAINED != 0), frame, rest))
     }
 
     /// Whether bytes may follow its head.
@@ -387,10 +441,10 @@ impl Frame {
         matches!(
             self,
             Self::Eager(_)
-                | Self::Offer { .. }
+                | Self::Rts(_)
                 | Self::Chunk { .. }
                 | Self::Put { .. }
-                | Self::Reply { .. }
+                | Self::GetReply { .. }
                 | Self::Piece { .. }
         )
     }
@@ -403,17 +457,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_one_of_an_eager_head_is_fixed() {
+    fn an_eager_head_is_as_the_manual_says() {
         let label = Label { tag: 0x0102, user_data: Some(9), space: Space::Plain };
-        let head = Frame::Eager(label).encode(Stamp { sequence: 5, kept: true });
+        let head = Frame::Eager(label).encode(Stamp::new(5, true));
         assert_eq!(head.bytes(), [1, 7, 0, 0, 5, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0]);
     }
 
     proptest! {
         #[test]
         fn whatever_decodes_encodes_to_the_same_frame(
-            kind in 0..24u8,
-            flags in 0..40u8,
+            kind in 0..26u8,
+            flags in 0..72u8,
             tail in prop::collection::vec(any::<u8>(), 0..70),
         ) {
             let bytes = [vec![kind, flags, 0, 0], tail].concat();
@@ -425,14 +479,15 @@ mod tests {
         }
 
         #[test]
-        fn the_fast_eager_path_agrees_with_the_general_one(tag: u64, user_data: Option<u64>, plain: bool, sequence: u32) {
+        fn the_fast_eager_path_agrees_with_the_general_one(tag: u64, user_data: Option<u64>, plain: bool, stamp: (u32, bool)) {
             let label = Label { tag, user_data, space: if plain { Space::Plain } else { Space::Tagged } };
-            let mut bytes = vec![0; eager_head_len(&label) + 1];
-            write_eager(&mut bytes, &label, sequence)[0] = 42;
-            let stamp = Stamp { sequence, kept: false };
+            let (mut bytes, stamp) = (vec![0; eager_head_len(&label)], Stamp::new(stamp.0, stamp.1));
+            write_eager(&mut bytes, &label, stamp);
+            bytes.push(42);
             prop_assert_eq!(Frame::decode(&bytes), Ok((stamp, Frame::Eager(label), &[42][..])));
-            prop_assert_eq!(read_eager(&bytes, sequence), Some((label, &[42][..])));
-            prop_assert_eq!(read_eager(&bytes, sequence.wrapping_add(1)), None);
+            prop_assert_eq!(read_eager(&bytes, stamp), Some((label, &[42][..])));
+            prop_assert_eq!(read_eager(&bytes, stamp.next()), None);
+            prop_assert_eq!(read_eager(&bytes, Stamp::new(stamp.sequence(), !stamp.is_retained())), None);
         }
     }
 }

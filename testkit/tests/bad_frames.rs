@@ -102,9 +102,11 @@ fn each_kind_of_malformed_frame_is_named() {
         (vec![frame(10, 0, 0, &[], 3)], "stray bytes"),
         (vec![frame(2, 8, 0, &[1, 9, 1], 4)], "wrong length"),
         (vec![frame(2, 0, 0, &[1, u64::MAX, 1], 0)], "more bytes than memory"),
-        (vec![frame(3, 0, 0, &[1, 2, 3], 0)], "accept of nothing"),
+        (vec![frame(3, 0, 0, &[1, 2, 3], 0)], "answers no RTS"),
         (vec![frame(11, 0, 0, &[1, u64::MAX], 8)], "chunk outside"),
         (vec![frame(12, 0, 3, &[1], 0)], "more than was sent"),
+        (vec![frame(23, 0, 0, &[1 << 20], 0)], "more credit than it had"),
+        (vec![frame(1, 16, 0, &[9 << 32], 8)], "shorter than its header"),
         (overdraft, "beyond its credit"),
     ] {
         let mut scene = Scene::new();
@@ -120,7 +122,7 @@ proptest! {
     /// The frames are in sequence, and their words can name the victim's real operations.
     #[test]
     fn no_run_of_frames_harms_the_victim(
-        frames in prop::collection::vec((1..24u64, 0..64u64, [0..8usize, 0..8, 0..8, 0..8, 0..8], 0..7usize, 0..3usize), 1..8),
+        frames in prop::collection::vec((1..26u64, 0..64u64, [0..8usize, 0..8, 0..8, 0..8, 0..8], 0..7usize, 0..3usize), 1..8),
     ) {
         let mut scene = Scene::new();
         let generation = scene.victim.address().id().bits() as u64 & 0xFFFF_FFFF;

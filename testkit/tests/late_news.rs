@@ -133,7 +133,7 @@ impl Scene {
     /// Reports all this in one poll. Returns the calls since the last one, and how the peer failed if it did.
     fn hear(&mut self, news: &[News]) -> (usize, Option<ErrorKind>) {
         self.record.lock().news = news.into();
-        self.worker.progress_at(self.now);
+        weftline_protocol::simulation::progress_at(&mut self.worker, self.now);
         let failure = std::iter::from_fn(|| self.worker.next_event()).find_map(|event| match event {
             PeerEvent::Failed(_, error) => Some(error.kind()),
             _ => None,

@@ -1,299 +1,270 @@
-//! The protocol's state machine.
+//! The protocol engine: a worker's ports, and the state that is driven by their events and by the caller's calls.
 //!
-//! Ports call the engine from inside their polls, when it cannot call them back. So whatever it wants of a
-//! port is queued, as a frame for a peer or as an [`Action`], and [`Engine::pump`] carries it out before
-//! control returns to the caller. That is also what makes it sound to finish an operation in the same
-//! breath as queueing the action that takes its buffer back.
+//! The state lies in `parts`. The other modules here are functions over those parts, and each calls only modules of
+//! the rows below its own:
+//!
+//! | layer | modules |
+//! |---|---|
+//! | the caller's calls | `post_send`, `post_receive`, `post_rma` |
+//! | the ports' events, and the agenda | `sink`, `inbound`, `dispatch`; `drive` |
+//! | connections | `hello`, `failover`, `connect`, `report` |
+//! | output | `transmit`, `send_queue` |
+//! | protocols | `arrival`, `rma_target`, `rma`, `am`, `stored`, `rndv_receive`, `rndv_send` |
+//! | shared steps | `finish`, `flow`, `admit`, `step` |
+//!
+//! The fast paths are `#[inline(always)]`, and pass scalars to their slow halves: copying a structure that was just
+//! stored field by field waits for every earlier store, the ring's included.
 
-mod abort;
-mod access;
-mod active;
-mod credit;
-mod express;
-mod greeting;
+mod admit;
+mod am;
+mod arrival;
+mod connect;
+mod dispatch;
+mod drive;
+mod failover;
+mod finish;
+mod flow;
+mod hello;
 mod inbound;
-mod lanes;
-mod lifecycle;
-mod native;
-mod ops;
-mod outbound;
-mod peer;
-mod pool;
-mod ranges;
-mod receive;
-mod recovery;
-mod refusal;
-mod rendezvous;
-mod replay;
-mod roster;
-mod send;
-mod serve;
-mod stream;
-mod stripe;
+mod parts;
+mod post_receive;
+mod post_rma;
+mod post_send;
+mod report;
+mod rma;
+mod rma_target;
+mod rndv_receive;
+mod rndv_send;
+mod send_queue;
+mod sink;
+mod step;
+mod stored;
+mod transmit;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::Arc;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-pub use access::Verb;
-pub use active::ActiveMessage;
-pub use credit::POOL as CREDIT_POOL;
-pub use ops::{OpId, Owner, State};
-pub use peer::Phase;
-pub use send::{Begun, TRY_SEND_LIMIT};
-use slab::Slab;
-use weftline_core::Address;
-use weftline_core::transport::{Invitation, Port, Urgency};
+pub use am::ActiveMessage;
+pub use post_send::TRY_SEND_LIMIT;
+pub use report::{EndpointReport, LaneReport};
+use weftline_core::transport::Urgency;
+use weftline_core::{Address, Result};
 
-use self::ops::Ops;
-use self::peer::{Lane, Peer};
-use self::pool::{Payload, Pool};
-use self::receive::Arrival;
-use crate::matching::{Key, PostedQueue, UnexpectedQueue};
-use crate::memory::View;
-use crate::wire::Frame;
-use crate::{Context, PeerEvent};
-
-/// The most sends to one peer that may be unfinished. It bounds the envelopes that a receiver must keep.
-pub const MAX_UNFINISHED_SENDS: usize = 1 << 22;
-/// Events that nobody reads are dropped, oldest first, beyond this many.
-const MAX_EVENTS: usize = 1 << 16;
-
-pub type Ports = Vec<Box<dyn Port>>;
-
-/// Something to ask of a port once no port is polling.
-enum Action {
-    /// Try the next transport, from this port on.
-    Dial {
-        peer: u32,
-        port: usize,
-    },
-    /// Call on this port for a lane that an open connection lacks.
-    Call {
-        peer: u32,
-        port: usize,
-    },
-    Greet {
-        lane: usize,
-    },
-    /// Tell the callers that were turned away.
-    Refuse,
-    Forget {
-        peer: u32,
-    },
-    StopConnecting {
-        peer: u32,
-        except: Option<usize>,
-    },
-    Close {
-        lane: usize,
-    },
-    /// Take back the bodies that are lent to any lane of this peer.
-    Reclaim {
-        peer: u32,
-    },
-    Fetch {
-        op: OpId,
-        key: Payload,
-    },
-    StopFetch {
-        op: OpId,
-    },
-    Assist {
-        op: OpId,
-        invitation: Invitation,
-    },
-}
+use self::am::Handler;
+use self::parts::Parts;
+use self::sink::Protocols;
+use crate::completion::Completion;
+use crate::connection::Event;
+use crate::data::Data;
+use crate::events::PeerEvent;
+use crate::index::{PeerIx, RequestIx};
+use crate::memory::Remote;
+use crate::message::{Claim, HandlerId, Pattern, PeerId, Selection, SendOptions, Space, Status};
+use crate::peers::PeerTable;
+use crate::ports::{Local, Ports};
+use crate::requests::{Begun, Poster, Received, Requests, State, Verb};
+use crate::unwind::without_unwinding;
 
 pub struct Engine {
-    pub context: Context,
-    pub address: Address,
-    /// For each port, its place among the context's transports. The loopback port, if any, comes after.
-    transports: Vec<usize>,
-    /// The port whose events are arriving.
-    pub polling: usize,
-    /// The peer whose frame a poll delivered last.
-    last_heard: u32,
-    pub ops: Ops,
-    pub peers: Vec<Peer>,
-    roster: roster::Roster,
-    pub lanes: Slab<Lane>,
-    posted: PostedQueue,
-    unexpected: UnexpectedQueue<Arrival>,
-    claimed: HashMap<u64, (Key, Arrival)>,
-    handlers: Vec<Option<active::Handler>>,
-    /// The regions that this worker has served.
-    views: HashMap<u64, Arc<View>, foldhash::fast::FixedState>,
-    pool: Pool,
-    credit_pool: usize,
-    pub events: VecDeque<PeerEvent>,
-    actions: VecDeque<Action>,
-    /// Peers that may have something to send.
-    dirty: Vec<u32>,
-    /// Peers that need a look at each maintenance.
-    watched: Vec<u32>,
-    /// When to call the lost rails of which peer.
-    call_backs: BTreeSet<(Instant, u32)>,
-    /// Oldest first.
-    refusals: Vec<refusal::Refusal>,
-    /// A simulation's time, which then stands in for the clock.
-    pub virtual_time: Option<Instant>,
-    /// Set while the worker is dropped: it takes no new peers.
-    leaving: bool,
+    /// Dropped before the requests, whose buffers they may be lent.
+    ports: Ports,
+    protocols: Protocols,
 }
 
 impl Engine {
-    pub fn new(context: Context, address: Address, transports: Vec<usize>, credit_pool: usize) -> Self {
-        Self {
-            ops: Ops::new(address.id().bits() as u32),
-            context,
-            address,
-            transports,
-            polling: 0,
-            last_heard: 0,
-            peers: Vec::new(),
-            roster: roster::Roster::default(),
-            lanes: Slab::new(),
-            posted: PostedQueue::default(),
-            unexpected: UnexpectedQueue::default(),
-            claimed: HashMap::new(),
-            handlers: Vec::new(),
-            views: HashMap::default(),
-            pool: Pool::default(),
-            credit_pool,
-            events: VecDeque::new(),
-            actions: VecDeque::new(),
-            dirty: Vec::new(),
-            watched: Vec::new(),
-            call_backs: BTreeSet::new(),
-            refusals: Vec::new(),
-            virtual_time: None,
-            leaving: false,
-        }
+    pub fn new(local: Local, ports: Ports) -> Self {
+        Self { ports, protocols: Protocols::new(Parts::new(local)) }
     }
 
-    fn now(&self) -> Instant {
-        self.virtual_time.unwrap_or_else(Instant::now)
+    #[inline(always)]
+    pub fn local(&self) -> &Local {
+        &self.protocols.parts.local
     }
 
-    /// The wire id of a port's transport.
-    fn wire_id(&self, port: usize) -> Option<u8> {
-        self.transports.get(port).map(|&at| self.context.0.transports[at].wire_id)
+    #[inline(always)]
+    pub fn peers(&self) -> &PeerTable {
+        &self.protocols.parts.peers
     }
 
-    pub fn transport_name(&self, port: usize) -> &'static str {
-        self.transports.get(port).map_or("self", |&at| self.context.0.transports[at].name)
+    #[inline(always)]
+    pub fn requests(&self) -> &Requests {
+        &self.protocols.parts.requests
     }
 
-    #[inline]
-    pub fn has_chores(&self) -> bool {
-        !self.dirty.is_empty() || !self.actions.is_empty()
+    /// For taking completions, and for giving an owned request its buffer.
+    #[inline(always)]
+    pub fn requests_mut(&mut self) -> &mut Requests {
+        &mut self.protocols.parts.requests
     }
 
-    /// Carries out the queued actions and sends what the lanes have room for. Returns whether anything moved.
-    pub fn pump(&mut self, ports: &mut Ports) -> bool {
-        let mut moved = self.act(ports);
-        let mut at = 0;
-        while let Some(&peer) = self.dirty.get(at) {
-            moved |= self.pump_peer(ports, peer, Urgency::Now);
-            if self.has_output(peer) {
-                at += 1;
-            } else {
-                self.peers[peer as usize].dirty = false;
-                self.dirty.swap_remove(at);
-            }
-        }
-        moved | self.act(ports)
+    /// Makes a change, and carries out what that has put on the agenda.
+    fn run<T>(&mut self, change: impl FnOnce(&mut Parts) -> T) -> T {
+        let value = change(&mut self.protocols.parts);
+        drive::catch_up(&mut self.protocols.parts, &mut self.ports);
+        value
     }
 
-    /// Carries out each action that is queued now. An unfinished assist or greeting queues itself again.
-    fn act(&mut self, ports: &mut Ports) -> bool {
-        let moved = !self.actions.is_empty();
-        let mut again = Vec::new();
-        while let Some(action) = self.actions.pop_front() {
-            match action {
-                Action::Dial { peer, port } => self.dial(ports, peer, port),
-                Action::Call { peer, port } => self.call_port(ports, peer, port),
-                Action::Greet { lane } => {
-                    if !self.send_greeting(ports, lane) {
-                        again.push(action);
-                    }
-                }
-                Action::Refuse => self.send_refusals(ports, self.now()),
-                Action::Forget { peer } => {
-                    let worker = self.peers[peer as usize].address.id();
-                    self.peers[peer as usize].departing = false;
-                    if !self.roster.by_id.contains_key(&worker) {
-                        self.close_refused_lanes(ports, worker);
-                        ports.iter_mut().for_each(|port| port.forget(worker));
-                    }
-                }
-                Action::StopConnecting { peer, except } => {
-                    let others = ports.iter_mut().enumerate().filter(|(at, _)| Some(*at) != except);
-                    others.for_each(|(_, port)| port.stop_connecting(self.peers[peer as usize].address.id()));
-                }
-                Action::Close { lane } => self.close_lane(ports, lane),
-                Action::Reclaim { peer } => {
-                    for &lane in &self.peers[peer as usize].connection.lanes {
-                        ports[self.lanes[lane].port].reclaim(self.lanes[lane].slot);
-                    }
-                }
-                Action::Fetch { op, key } => self.start_fetch(ports, op, key),
-                Action::StopFetch { op } => ports.iter_mut().for_each(|port| port.stop_fetch(op.to_wire())),
-                Action::Assist { op, invitation } => {
-                    if self.assist(ports, op, invitation) {
-                        again.push(action);
-                    }
-                }
-            }
-        }
-        self.actions.extend(again);
-        moved
+    // Operations.
+
+    #[inline(always)]
+    pub fn send(&mut self, to: PeerId, options: &SendOptions, data: Data, poster: Poster) -> Result<Begun<()>> {
+        let urgency = if poster.is_blocking() { Urgency::Now } else { Urgency::Batch };
+        post_send::send(&mut self.protocols.parts, &mut self.ports, to, options, data, poster, urgency)
     }
 
-    /// Looks after timers.
-    pub fn maintain(&mut self, ports: &mut Ports, now: Instant) {
-        for peer in std::mem::take(&mut self.watched) {
-            self.peers[peer as usize].watched = false;
-            self.acknowledge_soon(peer);
-            self.prefer_the_fastest(peer, now);
-            self.check_ending(ports, peer, now);
-        }
-        self.call_back(now);
-        self.send_refusals(ports, now);
-    }
-
-    /// How long until a timer is due, given the `nap` for those that only asking the kernel can settle.
-    pub fn patience(&self, now: Instant, nap: Duration) -> Duration {
-        let call_back = self.call_backs.first().map_or(Duration::MAX, |first| first.0.saturating_duration_since(now));
-        if self.watched.is_empty() && self.actions.is_empty() && !self.is_refusing() { call_back } else { nap }
+    #[inline(always)]
+    pub fn try_send(&mut self, to: PeerId, options: &SendOptions, data: Data) -> Result<bool> {
+        post_send::try_send(&mut self.protocols.parts, &mut self.ports, to, options, data)
     }
 
     #[inline]
-    fn mark_dirty(&mut self, peer: u32) {
-        if !std::mem::replace(&mut self.peers[peer as usize].dirty, true) {
-            self.dirty.push(peer);
-        }
+    pub fn is_refused_credit(&self, to: PeerId) -> bool {
+        post_send::is_refused_credit(&self.protocols.parts, to)
     }
 
-    fn watch(&mut self, peer: u32) {
-        if !std::mem::replace(&mut self.peers[peer as usize].watched, true) {
-            self.watched.push(peer);
-        }
+    #[inline(always)]
+    pub fn receive(&mut self, selection: &Selection, data: Data, poster: Poster) -> Result<Begun<Received>> {
+        post_receive::receive(&mut self.protocols.parts, &mut self.ports, selection, data, poster)
     }
 
-    /// Queues a control frame, unless our goodbye is already ahead of it.
-    fn tell(&mut self, peer: u32, frame: Frame) {
-        if self.peers[peer as usize].phase == Phase::Open {
-            self.peers[peer as usize].connection.controls.push_back(frame);
-            self.mark_dirty(peer);
-        }
+    #[inline(always)]
+    pub fn receive_if_next(&mut self, pattern: &Pattern, data: &Data, spins: bool) -> Option<Status> {
+        post_receive::receive_if_next(&mut self.protocols.parts, &mut self.ports, pattern, data, spins)
     }
 
-    fn announce(&mut self, event: PeerEvent) {
-        if self.events.len() == MAX_EVENTS {
-            self.events.pop_front();
-        }
-        self.events.push_back(event);
+    pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
+        post_receive::probe(&mut self.protocols.parts, &mut self.ports, pattern)
+    }
+
+    pub fn claim(&mut self, pattern: &Pattern) -> Result<Option<Claim>> {
+        post_receive::claim(&mut self.protocols.parts, &mut self.ports, pattern)
+    }
+
+    #[inline(always)]
+    pub fn rma(&mut self, at: (PeerId, Remote<'_>), verb: Verb, data: Data, poster: Poster) -> Result<Begun<Status>> {
+        post_rma::start(&mut self.protocols.parts, &mut self.ports, at, verb, data, poster)
+    }
+
+    pub fn cancel(&mut self, request: RequestIx) -> bool {
+        self.run(|parts| finish::cancel(parts, request))
+    }
+
+    pub fn abort_scope(&mut self) {
+        self.run(finish::abort_scope);
+    }
+
+    pub fn put_back(&mut self, completion: Completion, space: Space) {
+        self.run(|parts| stored::put_back(parts, completion, space));
+    }
+
+    pub fn set_handler(&mut self, id: HandlerId, handler: Option<Handler>) {
+        self.protocols.handlers.set(id, handler);
+    }
+
+    // Peers.
+
+    pub fn add_peer(&mut self, address: &Address) -> PeerId {
+        connect::add_peer(&mut self.protocols.parts, address)
+    }
+
+    pub fn set_context(&mut self, peer: PeerIx, context: u64) {
+        self.protocols.parts.peers[peer].set_context(context);
+    }
+
+    pub fn connect(&mut self, peer: PeerIx) {
+        self.run(|parts| connect::handle(parts, peer, Event::Connect));
+    }
+
+    pub fn close(&mut self, peer: PeerIx) {
+        self.run(|parts| connect::close(parts, peer));
+    }
+
+    /// Whether all that was sent to the peer would survive this process.
+    pub fn is_settled(&mut self, peer: PeerIx) -> bool {
+        self.protocols.parts.peers[peer].connection.is_settled(&mut self.ports)
+    }
+
+    /// Notes that a closing peer has been seen to be settled.
+    pub fn note_delivered(&mut self, peer: PeerIx) {
+        self.run(|parts| connect::handle(parts, peer, Event::Delivered));
+    }
+
+    pub fn abort(&mut self, peer: PeerIx) {
+        self.run(|parts| connect::abort(parts, peer));
+    }
+
+    pub fn forget(&mut self, peer: PeerIx) {
+        self.run(|parts| connect::forget(parts, peer));
+    }
+
+    pub fn report(&self, peer: PeerIx) -> EndpointReport {
+        report::of(&self.protocols.parts, &self.ports, peer)
+    }
+
+    #[inline]
+    pub fn next_event(&mut self) -> Option<PeerEvent> {
+        let Parts { events, peers, .. } = &mut self.protocols.parts;
+        events.pop(|id| peers.get(id).is_some())
+    }
+
+    // Progress.
+
+    /// Moves a batch of data on every port. Returns whether anything moved.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        let moved = without_unwinding(|| self.protocols.poll_each(&mut self.ports, |port, sink| port.poll(sink)));
+        moved | (self.protocols.parts.agenda.has_work() && drive::retry(&mut self.protocols.parts, &mut self.ports))
+    }
+
+    /// Does what is too slow for each poll. Returns whether anything moved.
+    pub fn maintain(&mut self, now: Instant) -> bool {
+        without_unwinding(|| {
+            let moved = self.protocols.poll_each(&mut self.ports, |port, sink| port.maintain(now, sink));
+            drive::maintain(&mut self.protocols.parts, &mut self.ports, now);
+            moved | drive::catch_up(&mut self.protocols.parts, &mut self.ports)
+        })
+    }
+
+    /// See [`Protocols::watch_last_sender`].
+    #[inline(never)]
+    pub fn watch_last_sender(&mut self) -> bool {
+        let has_taken = self.protocols.watch_last_sender(&mut self.ports);
+        drive::catch_up(&mut self.protocols.parts, &mut self.ports);
+        has_taken
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ports.iter().filter_map(|port| port.descriptor())
+    }
+
+    /// Prepares the ports for a sleep, and says for how long it may last. `nap` is the sleep while something is
+    /// awaited that no descriptor reports.
+    pub fn arm(&mut self, now: Instant, nap: Duration) -> Duration {
+        let parts = &self.protocols.parts;
+        let naps = parts.agenda.has_actions() || parts.lanes.is_refusing();
+        let own = if naps { nap } else { parts.timers.next_timeout(now, nap) };
+        self.ports.iter_mut().map(|(_, port)| port.arm(now)).fold(own, Duration::min)
+    }
+
+    pub fn simulate_time(&mut self, now: Instant) {
+        self.protocols.parts.timers.simulate(now);
+    }
+
+    // The end.
+
+    pub fn leave(&mut self) {
+        self.run(connect::leave);
+    }
+
+    /// Whether all that was sent would survive this process, and no transport holds a buffer.
+    pub fn has_left(&mut self) -> bool {
+        self.peers().indices().all(|peer| self.is_settled(peer))
+            && !self.protocols.parts.lanes.is_refusing()
+            && self.requests().indices().all(|request| self.requests()[request].state() != State::WithTransport)
+    }
+
+    /// Lets go of the ports without closing them.
+    pub fn leak_ports(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.ports));
     }
 }

@@ -10,6 +10,7 @@ mod instructions;
 mod key;
 pub(crate) mod mapped;
 mod owner;
+mod views;
 mod word;
 
 use std::collections::{HashMap, hash_map};
@@ -23,6 +24,7 @@ pub(crate) use key::{DeviceKeys, device_key};
 pub use key::{Remote, RemoteKey};
 pub(crate) use owner::{Listing, OwnerId};
 use parking_lot::Mutex;
+pub(crate) use views::Views;
 use weftline_core::memory::{Access, Mapping, Region, Registration, copy_shared};
 use weftline_core::{Error, ErrorKind, Result, random};
 pub use word::AtomicWord;

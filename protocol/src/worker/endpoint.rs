@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use weftline_core::report::PathReport;
 use weftline_core::{Address, Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::engine::Phase;
+use crate::engine::EndpointReport;
+use crate::index::PeerIx;
+use crate::peers::{Counters, Peer};
 
 /// A worker's connection with one peer, from [`Worker::endpoint`].
 ///
@@ -14,7 +15,7 @@ use crate::engine::Phase;
 /// Until then it costs under 1 KiB and no descriptor.
 pub struct Endpoint<'a> {
     pub(super) worker: &'a mut Worker,
-    pub(super) index: u32,
+    pub(super) index: PeerIx,
 }
 
 /// How far a connection is.
@@ -31,105 +32,54 @@ pub enum EndpointState {
     Ended(Error),
 }
 
-/// The paths that an endpoint uses, and those that it does not.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct EndpointReport {
-    /// The paths in use.
-    pub lanes: Vec<LaneReport>,
-    /// Every other path that was considered, with the reason.
-    pub unused: Vec<PathReport>,
-}
-
-/// What an endpoint has done since its peer was added. [`LaneReport`] has the frames and bytes of each lane.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Sends whose envelope went ahead of their bytes, for their size or for want of credit.
-    pub rendezvous_sends: u64,
-    /// Messages that arrived before their receive.
-    pub unexpected_messages: u64,
-    /// Times that it ran out of credit and asked for more.
-    pub credit_asks: u64,
-    /// One-sided operations that were loads and stores.
-    pub mapped_accesses: u64,
-    /// One-sided operations that a device carried out.
-    pub native_accesses: u64,
-    /// One-sided operations that the target served.
-    pub emulated_accesses: u64,
-    /// Sends and one-sided operations that are unfinished now.
-    pub unfinished: u64,
-}
-
-/// A path in use. Its counters include the protocol's own frames and heads.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LaneReport {
-    /// The transport's name.
-    pub transport: &'static str,
-    /// The device and the two ends.
-    pub path: String,
-    /// Whether small messages go this way.
-    pub primary: bool,
-    /// The device's nominal speed in bytes a second, where it has one.
-    pub link_bandwidth: Option<u64>,
-    /// The bytes a second that it lately delivered. It is measured only where messages are striped.
-    pub measured_bandwidth: Option<u64>,
-    /// Frames sent.
-    pub frames_sent: u64,
-    /// Bytes sent in frames, or written by its device.
-    pub bytes_sent: u64,
-    /// Frames received.
-    pub frames_received: u64,
-    /// Bytes received in frames, or read by its device.
-    pub bytes_received: u64,
-}
-
 impl Endpoint<'_> {
+    fn peer(&self) -> &Peer {
+        &self.worker.engine.peers()[self.index]
+    }
+
     /// The peer's address.
     pub fn address(&self) -> &Address {
-        &self.worker.engine.peers[self.index as usize].address
+        self.peer().address()
     }
 
     /// Attaches a number of the caller's, such as a rank. Errors name the peer by it.
     pub fn set_context(&mut self, context: u64) {
-        self.worker.engine.peers[self.index as usize].context = Some(context);
+        self.worker.engine.set_context(self.index, context);
     }
 
     /// What [`set_context`](Self::set_context) attached.
     pub fn context(&self) -> Option<u64> {
-        self.worker.engine.peers[self.index as usize].context
+        self.peer().context()
     }
 
     /// How far the connection is.
     pub fn state(&self) -> EndpointState {
-        let peer = &self.worker.engine.peers[self.index as usize];
-        match (&peer.error, peer.phase) {
-            (Some(error), _) => EndpointState::Ended(error.clone()),
-            (None, Phase::Idle) => EndpointState::Idle,
-            (None, Phase::Open) => EndpointState::Open,
-            (None, _) => EndpointState::Connecting,
+        let lifecycle = &self.peer().connection.lifecycle;
+        match lifecycle.error() {
+            Some(error) => EndpointState::Ended(error.clone()),
+            None if lifecycle.is_idle() => EndpointState::Idle,
+            None if lifecycle.is_open() => EndpointState::Open,
+            None => EndpointState::Connecting,
         }
     }
 
     /// Starts to connect, or to connect again after a close or a failure, without waiting.
     pub fn start_connect(&mut self) {
         self.worker.engine.connect(self.index);
-        self.worker.pump();
     }
 
     /// Connects, and blocks until the peer has answered, which takes its making progress, or no path is left.
     pub fn connect(&mut self) -> Result<()> {
-        let index = self.index as usize;
+        let index = self.index;
         self.start_connect();
         // A peer may answer, send and leave within one poll.
-        let before = self.worker.engine.peers[index].openings;
+        let before = self.peer().connection.epochs.openings();
         self.worker.wait_until(None, Duration::MAX, |worker, _| {
-            let peer = &worker.engine.peers[index];
-            peer.phase == Phase::Open || peer.error.is_some()
+            let lifecycle = &worker.engine.peers()[index].connection.lifecycle;
+            lifecycle.is_open() || lifecycle.error().is_some()
         });
-        let peer = &self.worker.engine.peers[index];
-        peer.error.clone().filter(|_| peer.openings == before).map_or(Ok(()), Err)
+        let connection = &self.peer().connection;
+        connection.lifecycle.error().cloned().filter(|_| connection.epochs.openings() == before).map_or(Ok(()), Err)
     }
 
     /// Closes the connection in good order: waits for the sends to this peer and the matched receives from
@@ -137,17 +87,17 @@ impl Endpoint<'_> {
     ///
     /// After `WEFTLINE_LINGER` it gives up on the rest, and returns `TimedOut`.
     pub fn close(&mut self) -> Result<()> {
-        let (index, linger, start) = (self.index, self.worker.engine.context.0.linger, Instant::now());
-        let finished = self.worker.wait_until(Some(linger), Duration::MAX, |worker, _| {
-            let peer = &worker.engine.peers[index as usize];
-            peer.sending + peer.receiving == 0
-        });
+        let (index, linger, start) = (self.index, self.worker.context().0.linger, Instant::now());
+        let has_finished = |worker: &mut Worker, _| worker.engine.requests().of(index).all().is_empty();
+        let finished = self.worker.wait_until(Some(linger), Duration::MAX, has_finished);
         self.start_close();
         let left = linger.saturating_sub(start.elapsed());
-        let arrived = self.worker.wait_for_kernel(left, |worker| worker.engine.is_settled(&mut worker.ports, index));
-        let peer = &mut self.worker.engine.peers[index as usize];
-        peer.connection.delivered = arrived && peer.is_live();
-        match &peer.error {
+        let arrived = self.worker.wait_for_kernel(left, |worker| worker.engine.is_settled(index));
+        if arrived {
+            self.worker.engine.note_delivered(index);
+        }
+        let peer = self.peer();
+        match peer.connection.lifecycle.error() {
             Some(error) if error.kind() != ErrorKind::Closed => Err(error.clone()),
             _ if finished && arrived => Ok(()),
             _ => {
@@ -163,7 +113,6 @@ impl Endpoint<'_> {
     /// goes on making progress, or else a [`Failed`](crate::PeerEvent::Failed) event follows.
     pub fn start_close(&mut self) {
         self.worker.engine.close(self.index);
-        self.worker.pump();
     }
 
     /// Frees all that the worker holds for this peer, as a server should once a client has closed or failed.
@@ -172,18 +121,12 @@ impl Endpoint<'_> {
     /// its events and unreceived messages, claimed ones too. The id is then invalid; the same address gives a new one.
     pub fn forget(self) {
         self.worker.engine.forget(self.index);
-        self.worker.pump();
     }
 
     /// Drops the connection at once. Unfinished operations fail, sends that had finished may be lost, and
     /// the peer sees a failure.
     pub fn abort(&mut self) {
-        let peer = &self.worker.engine.peers[self.index as usize];
-        if peer.phase != Phase::Ended {
-            let error = Error::new(ErrorKind::Closed, format!("the endpoint to {peer} was aborted"));
-            self.worker.engine.abort_peer(self.index, error);
-            self.worker.pump();
-        }
+        self.worker.engine.abort(self.index);
     }
 
     /// As [`Worker::flush`], for this peer alone.
@@ -198,32 +141,13 @@ impl Endpoint<'_> {
 
     /// What this endpoint has done.
     pub fn counters(&self) -> Counters {
-        let peer = &self.worker.engine.peers[self.index as usize];
-        Counters { unfinished: peer.sending as u64, ..peer.counts }
+        let unfinished = self.worker.engine.requests().of(self.index).outgoing() as u64;
+        Counters { unfinished, ..self.peer().counters() }
     }
 
     /// Says which paths are in use, and why each other one is not.
     pub fn report(&self) -> EndpointReport {
-        let engine = &self.worker.engine;
-        let connection = &engine.peers[self.index as usize].connection;
-        let describe = |&at: &usize| {
-            let lane = &engine.lanes[at];
-            let express =
-                Some(connection.express_traffic).filter(|_| connection.primary == Some(at)).unwrap_or_default();
-            LaneReport {
-                transport: engine.transport_name(lane.port),
-                path: lane.info.path.clone(),
-                primary: connection.primary == Some(at),
-                link_bandwidth: Some(lane.info.bandwidth).filter(|&speed| speed > 0),
-                measured_bandwidth: lane.gauge.rate().map(|rate| rate as u64),
-                frames_sent: lane.traffic.frames_sent + express.frames_sent,
-                bytes_sent: lane.traffic.bytes_sent + express.bytes_sent,
-                frames_received: lane.traffic.frames_received + express.frames_received,
-                bytes_received: lane.traffic.bytes_received + express.bytes_received,
-            }
-        };
-        let unused = engine.unused_paths(&self.worker.ports, self.index);
-        EndpointReport { lanes: connection.lanes.iter().map(describe).collect(), unused }
+        self.worker.engine.report(self.index)
     }
 }
 

@@ -1,11 +1,11 @@
 //! The immediate form: the buffer is borrowed for the length of the call.
 
 use weftline_core::Result;
-use weftline_core::transport::Urgency;
 
 use super::Worker;
-use crate::engine::{Begun, Owner};
-use crate::{PeerId, Selector, SendOptions, Source, Status, Target};
+use crate::data::{Source, Target};
+use crate::message::{PeerId, Selector, SendOptions, Status};
+use crate::requests::{Begun, Poster, Received};
 
 /// These never return or unwind before their operation has finished. A panic in a callback or a handler is caught,
 /// and one in weftline or a transport aborts the process.
@@ -35,9 +35,9 @@ impl Worker {
         options: impl Into<SendOptions<'h>>,
         data: impl Into<Source<'a>>,
     ) -> Result<()> {
-        match self.engine.send(&mut self.ports, to, &options.into(), data.into().0, (Owner::Caller, 0), Urgency::Now)? {
+        match self.engine.send(to, &options.into(), data.into().0, Poster::CALLER)? {
             Begun::Done(()) => Ok(()),
-            Begun::Pending(id) => self.finish(id.index).map(drop),
+            Begun::Pending(id) => self.finish(id.index()).map(drop),
         }
     }
 
@@ -46,18 +46,20 @@ impl Worker {
     /// `true` means that it will arrive without another call. `false` means that nothing was sent, because
     /// the peer is not connected yet, earlier sends wait, or there is no room or credit: make progress and retry.
     #[inline(always)]
+    #[doc(alias("inject", "fi_tinject"))]
     pub fn try_send<'a, 'h>(
         &mut self,
         to: PeerId,
         options: impl Into<SendOptions<'h>>,
         data: impl Into<Source<'a>>,
     ) -> Result<bool> {
-        self.engine.try_send(&mut self.ports, to, &options.into(), data.into().0)
+        self.engine.try_send(to, &options.into(), data.into().0)
     }
 
     /// Whether `to` holds its fill of this worker's unmatched messages. [`try_send`](Self::try_send) then fails
     /// until the peer receives some, while other sends still offer their envelopes.
     #[inline]
+    #[doc(alias = "out of credit")]
     pub fn is_refused_credit(&self, to: PeerId) -> bool {
         self.engine.is_refused_credit(to)
     }
@@ -68,9 +70,12 @@ impl Worker {
     /// A receive that names its source fails if that peer does; one that names none goes on waiting.
     #[inline(always)]
     pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
-        match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Caller, 0))? {
-            Begun::Done((status, error, _)) => error.map_or(Ok(status), Err),
-            Begun::Pending(id) => self.finish(id.index),
+        match self.engine.receive(&selector.into().0, data.into().0, Poster::CALLER)? {
+            Begun::Done(Received { status, error, .. }) => {
+                self.count_spin();
+                error.map_or(Ok(status), Err)
+            }
+            Begun::Pending(id) => self.finish(id.index()),
         }
     }
 }

@@ -14,16 +14,19 @@ mod wait;
 use std::time::Instant;
 
 pub use crate::reception::Call;
-pub use endpoint::{Counters, Endpoint, EndpointReport, EndpointState, LaneReport};
+pub use endpoint::{Endpoint, EndpointState};
 pub use scope::{Pending, Scope};
 pub use shared::{Operation, SharedWorker};
 pub use wait::Waker;
 use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};
 
-use crate::engine::{Engine, Ports, State};
+use crate::context::{Context, TransportInfo};
+use crate::engine::{ActiveMessage, Engine};
+use crate::events::PeerEvent;
 use crate::memory::Listing;
+use crate::message::{Claim, HandlerId, Pattern, PeerId, Status};
+use crate::ports::{Local, Ports};
 use crate::reception::Reception;
-use crate::{ActiveMessage, Claim, Context, HandlerId, Pattern, PeerEvent, PeerId, Status, TransportInfo};
 
 /// Idle polls after which maintenance runs even though the clock has not ticked.
 const IDLE_POLLS: u32 = 2048;
@@ -56,8 +59,6 @@ fn coarse_tick() -> u64 {
 /// Dropping a worker aborts its unfinished operations, and waits up to `WEFTLINE_LINGER` for its finished
 /// sends to arrive.
 pub struct Worker {
-    /// Dropped before the engine, whose buffers they may be lent.
-    ports: Ports,
     engine: Engine,
     /// Why each of the context's transports gave this worker no port, where it did not.
     refusals: Vec<Option<String>>,
@@ -75,12 +76,19 @@ pub struct Worker {
     process: u32,
 }
 
+impl Context {
+    /// Makes a worker, which peers can call from now on. It fails if no transport can be used.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self, Secret::generate()?)
+    }
+}
+
 impl Worker {
     /// The longest message that [`try_send`](Self::try_send) takes.
     pub const TRY_SEND_LIMIT: usize = crate::engine::TRY_SEND_LIMIT;
 
-    pub(crate) fn new(context: &Context, secret: Secret, credit: usize) -> Result<Self> {
-        let (mut ports, mut opened, mut refusals, mut hints) = (Ports::new(), Vec::new(), Vec::new(), Vec::new());
+    pub(crate) fn new(context: &Context, secret: Secret) -> Result<Self> {
+        let (mut ports, mut opened, mut refusals, mut hints) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         hints.push(Hint { transport: Address::CONTEXT_HINT, bytes: context.0.registry.context_id.into() });
         let mut kind = ErrorKind::Unavailable;
         for (at, transport) in context.0.transports.iter().enumerate() {
@@ -107,8 +115,7 @@ impl Worker {
         let address = Address::new(secret, &hints);
         ports.iter_mut().for_each(|port| port.start(&address));
         Ok(Self {
-            ports,
-            engine: Engine::new(context.clone(), address, opened, credit),
+            engine: Engine::new(Local::new(context.clone(), address, opened), Ports::new(ports)),
             refusals,
             tick: 0,
             idle_polls: 0,
@@ -125,17 +132,17 @@ impl Worker {
 
     /// What a peer needs in order to reach this worker.
     pub fn address(&self) -> &Address {
-        &self.engine.address
+        self.engine.local().address()
     }
 
     /// The context that made this worker.
     pub fn context(&self) -> &Context {
-        &self.engine.context
+        self.engine.local().context()
     }
 
     /// The context's transports, with the reason for each that this worker could not open.
     pub fn transports(&self) -> Vec<TransportInfo> {
-        let mut transports = self.engine.context.transports();
+        let mut transports = self.context().transports();
         transports.iter_mut().zip(&self.refusals).for_each(|(info, why)| info.unavailable.clone_from(why));
         transports
     }
@@ -147,7 +154,7 @@ impl Worker {
 
     /// The connection with `peer`, to open, close or inspect.
     pub fn endpoint(&mut self, peer: PeerId) -> Result<Endpoint<'_>> {
-        Ok(Endpoint { index: self.engine.resolve(peer)?, worker: self })
+        Ok(Endpoint { index: self.engine.peers().resolve(peer)?, worker: self })
     }
 
     /// Moves a batch of data on every transport, without blocking. Returns whether anything moved.
@@ -163,45 +170,25 @@ impl Worker {
         moved | self.poll()
     }
 
-    /// For simulations: makes progress at the time `now`, which stands until the next such call.
-    #[doc(hidden)]
-    pub fn progress_at(&mut self, now: Instant) -> bool {
-        self.engine.virtual_time = Some(now);
+    pub(crate) fn progress_in_simulation(&mut self, now: Instant) -> bool {
+        self.engine.simulate_time(now);
         self.maintain(now) | self.poll()
     }
 
     #[inline]
     fn poll(&mut self) -> bool {
-        let mut moved = false;
-        for (at, port) in self.ports.iter_mut().enumerate() {
-            self.engine.polling = at;
-            moved |= port.poll(&mut self.engine);
-        }
-        if self.engine.has_chores() {
-            moved |= self.engine.pump(&mut self.ports);
-        }
+        let moved = self.engine.poll();
         self.idle_polls = if moved { 0 } else { self.idle_polls + 1 };
         moved
     }
 
-    /// Must be followed by a `poll`, which carries out what it queued.
     #[cold]
     fn maintain(&mut self, now: Instant) -> bool {
-        let mut moved = false;
         self.idle_polls = 0;
-        for (at, port) in self.ports.iter_mut().enumerate() {
-            self.engine.polling = at;
-            moved |= port.maintain(now, &mut self.engine);
-        }
         if let Some(reception) = &mut self.reception {
-            reception.serve(&self.engine.address, now);
+            reception.serve(self.engine.local().address(), now);
         }
-        self.engine.maintain(&mut self.ports, now);
-        moved
-    }
-
-    fn pump(&mut self) {
-        self.engine.pump(&mut self.ports);
+        self.engine.maintain(now)
     }
 
     /// Calls `handler` for each active message with this id, from within the calls that make progress.
@@ -234,7 +221,7 @@ impl Worker {
 
     /// The oldest piece of news about a peer. Of those that are never read, the newest 65,536 are kept.
     pub fn next_event(&mut self) -> Option<PeerEvent> {
-        self.engine.events.pop_front()
+        self.engine.next_event()
     }
 
     /// Makes progress, and describes the message that a receive with `pattern` would take now.
@@ -246,7 +233,7 @@ impl Worker {
 
     /// As [`probe`](Self::probe), among the messages that earlier progress has brought.
     pub fn probe_arrived(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
-        self.engine.probe(&mut self.ports, &pattern.into())
+        self.engine.probe(&pattern.into())
     }
 
     /// As [`probe`](Self::probe), and sets the message aside for a receive that is given the claim.
@@ -269,6 +256,7 @@ impl Worker {
     /// assert_eq!(message, b"hello");
     /// # Ok::<_, weftline::Error>(())
     /// ```
+    #[doc(alias("MPI_Improbe", "FI_CLAIM"))]
     pub fn claim(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
         self.progress();
         self.claim_arrived(pattern)
@@ -276,7 +264,7 @@ impl Worker {
 
     /// As [`claim`](Self::claim), among the messages that earlier progress has brought.
     pub fn claim_arrived(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
-        self.engine.claim(&mut self.ports, &pattern.into())
+        self.engine.claim(&pattern.into())
     }
 
     /// Throws a claimed message away. Its sender sees it as received.
@@ -290,23 +278,11 @@ impl Drop for Worker {
     fn drop(&mut self) {
         if self.process != std::process::id() {
             // A forked child shares its parent's sockets and rings, and must not say goodbye on them.
-            return std::mem::forget(std::mem::take(&mut self.ports));
+            return self.engine.leak_ports();
         }
-        let peers = 0..self.engine.peers.len() as u32;
         self.engine.leave();
-        self.pump();
-        let fetching = |engine: &Engine, op| engine.ops[op].state == State::Fetching;
-        self.wait_for_kernel(self.engine.context.0.linger, |worker| {
-            peers.clone().all(|peer| worker.engine.is_settled(&mut worker.ports, peer))
-                && !worker.engine.is_refusing()
-                && !worker.engine.ops.indices().any(|op| fetching(&worker.engine, op))
-        });
-        for op in self.engine.ops.indices() {
-            if fetching(&self.engine, op) {
-                // A peer that stopped in the middle of a copy may yet write here.
-                std::mem::forget(self.engine.ops[op].buffer.take());
-            }
-        }
+        self.wait_for_kernel(self.context().0.linger, |worker| worker.engine.has_left());
+        self.engine.requests_mut().leak_lent_buffers();
     }
 }
 

@@ -6,10 +6,12 @@ use std::time::Duration;
 use weftline_core::Result;
 
 use super::Worker;
-use crate::data::Data;
-use crate::engine::{Begun, OpId, Owner, Verb};
-use crate::message::Label;
-use crate::{Atomic, Buffer, PeerId, Posted, Remote, Request, Source, Status, Target, Word};
+use crate::buffer::Buffer;
+use crate::data::{Data, Source, Target};
+use crate::index::PeerIx;
+use crate::memory::{Atomic, Remote, Word};
+use crate::message::{Label, PeerId, Status};
+use crate::requests::{Begun, Posted, Poster, Request, RequestId, Verb};
 
 /// One-sided operations. `peer` is a worker of the context that owns the memory.
 ///
@@ -30,9 +32,9 @@ impl Worker {
         place: (PeerId, Remote<'_>),
         verb: Verb,
         data: Data,
-        poster: (Owner, u64),
+        poster: Poster,
     ) -> Result<Begun<Status>> {
-        let begun = self.engine.access(&mut self.ports, place, verb, data, poster)?;
+        let begun = self.engine.rma(place, verb, data, poster)?;
         if let Begun::Done(_) = begun {
             self.count_spin();
         }
@@ -41,9 +43,9 @@ impl Worker {
 
     #[inline(always)]
     fn access_now(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Status> {
-        match self.access(place, verb, data, (Owner::Caller, 0))? {
+        match self.access(place, verb, data, Poster::CALLER)? {
             Begun::Done(status) => Ok(status),
-            Begun::Pending(id) => self.finish(id.index),
+            Begun::Pending(id) => self.finish(id.index()),
         }
     }
 
@@ -99,22 +101,22 @@ impl Worker {
     /// also reports its failure, if this call does not.
     #[inline]
     pub fn atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<()> {
-        self.access((peer, word), Verb::Atomic(atomic.0), Data::default(), (Owner::Nobody, 0)).map(drop)
+        self.access((peer, word), Verb::Atomic(atomic.0), Data::default(), Poster::NOBODY).map(drop)
     }
 
     /// Starts a put. Exactly one completion follows, with the buffer and with any error.
     pub fn put_owned(&mut self, peer: PeerId, to: Remote<'_>, buffer: impl Into<Buffer>, context: u64) -> Request {
-        Request(self.access_owned((peer, to), Verb::Put, Some(buffer.into()), (Owner::Queue, context)))
+        Request(self.access_owned((peer, to), Verb::Put, Some(buffer.into()), Poster::queue(context)))
     }
 
     /// Starts a get of as many bytes as the buffer's *length*. Exactly one completion follows, with the buffer.
     pub fn get_owned(&mut self, peer: PeerId, from: Remote<'_>, buffer: impl Into<Buffer>, context: u64) -> Request {
-        Request(self.access_owned((peer, from), Verb::Get, Some(buffer.into()), (Owner::Queue, context)))
+        Request(self.access_owned((peer, from), Verb::Get, Some(buffer.into()), Poster::queue(context)))
     }
 
     /// Starts an atomic operation. Exactly one completion follows, whose [`Status::user_data`] is the old value.
     pub fn post_atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>, context: u64) -> Request {
-        Request(self.access_owned((peer, word), Verb::Atomic(atomic.0), None, (Owner::Queue, context)))
+        Request(self.access_owned((peer, word), Verb::Atomic(atomic.0), None, Poster::queue(context)))
     }
 
     pub(super) fn access_owned(
@@ -122,22 +124,19 @@ impl Worker {
         place: (PeerId, Remote<'_>),
         verb: Verb,
         mut buffer: Option<Buffer>,
-        poster: (Owner, u64),
-    ) -> OpId {
+        poster: Poster,
+    ) -> RequestId {
         let data = match (&mut buffer, verb) {
             (Some(buffer), Verb::Put) => buffer.as_source(),
             (Some(buffer), _) => buffer.as_target_of_its_length(),
             (None, _) => Ok(Data::default()),
         };
         let (status, error) = match data.and_then(|data| self.access(place, verb, data, poster)) {
-            Ok(Begun::Pending(id)) => {
-                self.engine.ops[id.index].buffer = buffer;
-                return id;
-            }
+            Ok(Begun::Pending(id)) => return self.engine.requests_mut().hold(id, buffer),
             Ok(Begun::Done(status)) => (status, None),
             Err(error) => (Status::new(place.0, &Label::default(), 0), Some(error)),
         };
-        self.engine.ops.finished(poster, status, error, buffer)
+        self.engine.requests_mut().add_finished(poster, status, error, buffer)
     }
 
     /// Starts a put.
@@ -152,7 +151,7 @@ impl Worker {
         data: impl Into<Source<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
-        self.access((peer, to), Verb::Put, data.into().0, (Owner::Queue, context)).map(Posted::without_value)
+        self.access((peer, to), Verb::Put, data.into().0, Poster::queue(context)).map(Posted::without_value)
     }
 
     /// Starts a get.
@@ -167,36 +166,29 @@ impl Worker {
         data: impl Into<Target<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
-        self.access((peer, from), Verb::Get, data.into().0, (Owner::Queue, context)).map(Posted::without_value)
+        self.access((peer, from), Verb::Get, data.into().0, Poster::queue(context)).map(Posted::without_value)
     }
 
     /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first
     /// error of an [`atomic`](Self::atomic) since the last flush; other operations report their own.
     pub fn flush(&mut self) -> Result<()> {
         self.fence();
-        let errors = self.engine.peers.iter_mut().filter_map(|peer| peer.unreported.take());
-        errors.reduce(|first, _| first).map_or(Ok(()), Err)
+        self.engine.requests_mut().take_all_unreported().map_or(Ok(()), Err)
     }
 
     /// Orders every one-sided operation so far before all later operations. It waits for any that is unfinished.
     pub fn fence(&mut self) {
-        (0..self.engine.peers.len() as u32).for_each(|peer| self.finish_accesses(peer));
+        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.requests().unfinished_rma() == 0);
         fence(Ordering::SeqCst);
-        self.count_spin();
     }
 
-    pub(super) fn fence_peer(&mut self, peer: u32) {
-        self.finish_accesses(peer);
+    pub(super) fn fence_peer(&mut self, peer: PeerIx) {
+        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.requests().of(peer).rma() == 0);
         fence(Ordering::SeqCst);
-        self.count_spin();
     }
 
-    fn finish_accesses(&mut self, peer: u32) {
-        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.peers[peer as usize].accessing == 0);
-    }
-
-    pub(super) fn flush_peer(&mut self, peer: u32) -> Result<()> {
+    pub(super) fn flush_peer(&mut self, peer: PeerIx) -> Result<()> {
         self.fence_peer(peer);
-        self.engine.peers[peer as usize].unreported.take().map_or(Ok(()), Err)
+        self.engine.requests_mut().take_unreported(peer).map_or(Ok(()), Err)
     }
 }

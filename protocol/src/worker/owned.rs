@@ -1,11 +1,9 @@
 //! The owned form: the worker holds the buffer, and the completion hands it back whatever happens.
 
-use weftline_core::transport::Urgency;
-
 use super::Worker;
-use crate::engine::{Begun, OpId, Owner};
-use crate::message::Selection;
-use crate::{Buffer, PeerId, Request, Selector, SendOptions, Status};
+use crate::buffer::Buffer;
+use crate::message::{PeerId, Selection, Selector, SendOptions, Status};
+use crate::requests::{Begun, Poster, Request, RequestId};
 
 impl Worker {
     /// Starts a send. Exactly one completion follows, with the buffer and with any error.
@@ -17,7 +15,7 @@ impl Worker {
         buffer: impl Into<Buffer>,
         context: u64,
     ) -> Request {
-        Request(self.send_owned_for(to, options.into(), buffer.into(), (Owner::Queue, context)))
+        Request(self.send_owned_for(to, options.into(), buffer.into(), Poster::queue(context)))
     }
 
     #[inline(always)]
@@ -26,17 +24,19 @@ impl Worker {
         to: PeerId,
         options: SendOptions<'_>,
         mut buffer: Buffer,
-        poster: (Owner, u64),
-    ) -> OpId {
+        poster: Poster,
+    ) -> RequestId {
         let data = match buffer.as_source() {
             Ok(data) => data,
-            Err(error) => return self.engine.ops.finished(poster, Status::UNMATCHED, Some(error), Some(buffer)),
+            Err(error) => {
+                return self.engine.requests_mut().add_finished(poster, Status::UNMATCHED, Some(error), Some(buffer));
+            }
         };
         let status = Status::new(to, &options.label, data.len());
-        match self.engine.send(&mut self.ports, to, &options, data, poster, Urgency::Batch) {
-            Ok(Begun::Done(())) => self.engine.ops.finished(poster, status, None, Some(buffer)),
-            Ok(Begun::Pending(id)) => self.engine.ops.hold(id, buffer),
-            Err(error) => self.engine.ops.finished(poster, status, Some(error), Some(buffer)),
+        match self.engine.send(to, &options, data, poster) {
+            Ok(Begun::Done(())) => self.engine.requests_mut().add_finished(poster, status, None, Some(buffer)),
+            Ok(Begun::Pending(id)) => self.engine.requests_mut().hold(id, Some(buffer)),
+            Err(error) => self.engine.requests_mut().add_finished(poster, status, Some(error), Some(buffer)),
         }
     }
 
@@ -59,12 +59,12 @@ impl Worker {
     /// ```
     #[inline(always)]
     pub fn recv_owned(&mut self, selector: impl Into<Selector>, buffer: impl Into<Buffer>, context: u64) -> Request {
-        Request(self.recv_owned_for(selector.into().0, buffer.into(), (Owner::Queue, context)))
+        Request(self.recv_owned_for(selector.into().0, buffer.into(), Poster::queue(context)))
     }
 
     #[inline(always)]
-    pub(super) fn recv_owned_for(&mut self, selection: Selection, mut buffer: Buffer, poster: (Owner, u64)) -> OpId {
-        let begun = buffer.as_target().and_then(|data| self.engine.receive(&mut self.ports, &selection, data, poster));
-        self.engine.ops.own_receive(begun, poster, buffer)
+    pub(super) fn recv_owned_for(&mut self, selection: Selection, mut buffer: Buffer, poster: Poster) -> RequestId {
+        let begun = buffer.as_target().and_then(|data| self.engine.receive(&selection, data, poster));
+        self.engine.requests_mut().own_receive(begun, poster, buffer)
     }
 }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use weftline_core::transport::Urgency;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::engine::{Begun, Owner, State};
-use crate::{Completion, Pattern, PeerId, Posted, Request, Selector, SendOptions, Source, Status, Target};
+use crate::completion::Completion;
+use crate::data::{Source, Target};
+use crate::message::{Pattern, PeerId, Selector, SendOptions, Status};
+use crate::requests::{Begun, Owner, Posted, Poster, Received, Request};
 
 impl Worker {
     /// Starts a send, behind all earlier ones to this peer. After an error nothing was sent.
@@ -23,10 +24,8 @@ impl Worker {
         data: impl Into<Source<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
-        let poster = (Owner::Queue, context);
-        self.engine
-            .send(&mut self.ports, to, &options.into(), data.into().0, poster, Urgency::Batch)
-            .map(Posted::without_value)
+        let poster = Poster::queue(context);
+        self.engine.send(to, &options.into(), data.into().0, poster).map(Posted::without_value)
     }
 
     /// Starts a receive. After an error no message was taken.
@@ -58,8 +57,10 @@ impl Worker {
         data: impl Into<Target<'a>>,
         context: u64,
     ) -> Result<Posted<Completion>> {
-        Ok(match self.engine.receive(&mut self.ports, &selector.into().0, data.into().0, (Owner::Queue, context))? {
-            Begun::Done((status, error, _)) => Posted::Done(Completion { context, status, error, buffer: None }),
+        Ok(match self.engine.receive(&selector.into().0, data.into().0, Poster::queue(context))? {
+            Begun::Done(Received { status, error, .. }) => {
+                Posted::Done(Completion { context, status, error, buffer: None })
+            }
             Begun::Pending(id) => Posted::Pending(Request(id)),
         })
     }
@@ -67,7 +68,7 @@ impl Worker {
     /// Takes the oldest completion that is ready. It makes no progress.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        self.engine.ops.take_oldest()
+        self.engine.requests_mut().take_oldest()
     }
 
     /// A short cut for a caller that polls: receives a short message if it is the very next from the pattern's source,
@@ -76,20 +77,18 @@ impl Worker {
     /// It makes no progress, and `None` says nothing about what has arrived: post the receive then.
     #[inline(always)]
     pub fn recv_if_next<'a>(&mut self, pattern: Pattern, data: impl Into<Target<'a>>, linger: bool) -> Option<Status> {
-        self.engine.receive_if_next(&mut self.ports, &pattern, &data.into().0, linger)
+        self.engine.receive_if_next(&pattern, &data.into().0, linger)
     }
 
     /// The raw and the owned operations whose completions have not been taken, each with its context, in no order.
     pub fn requests(&self) -> impl Iterator<Item = (Request, u64)> {
-        let ops = &self.engine.ops;
-        let open = ops.indices().filter(|&at| ops[at].owner == Owner::Queue && ops[at].state != State::Free);
-        open.map(|at| (Request(ops.id(at)), ops[at].context))
+        self.engine.requests().of_queue().map(|(id, context)| (Request(id), context))
     }
 
     /// Makes progress until a completion is ready, and takes the oldest; `None` once `timeout` has passed.
     #[inline(always)]
     pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        self.wait_until(timeout, Duration::MAX, |worker, _| worker.engine.ops.has_finished());
+        self.wait_until(timeout, Duration::MAX, |worker, _| worker.engine.requests_mut().has_completion());
         self.next_completion()
     }
 
@@ -97,26 +96,28 @@ impl Worker {
     /// It fails only if the completion was taken before.
     pub fn wait(&mut self, request: Request) -> Result<Completion> {
         self.check(request)?;
-        self.wait_for(request.0.index, None);
-        Ok(self.engine.ops.take_early(request.0.index))
+        self.wait_for(request.0.index(), None);
+        Ok(self.engine.requests_mut().take_early(request.0.index()))
     }
 
     /// As [`wait`](Self::wait), but gives `None` once `timeout` has passed; the operation then goes on.
     /// With a timeout of zero it polls once.
     pub fn wait_timeout(&mut self, request: Request, timeout: Duration) -> Result<Option<Completion>> {
         self.check(request)?;
-        Ok(self.wait_for(request.0.index, Some(timeout)).then(|| self.engine.ops.take_early(request.0.index)))
+        Ok(self
+            .wait_for(request.0.index(), Some(timeout))
+            .then(|| self.engine.requests_mut().take_early(request.0.index())))
     }
 
     /// Cancels a receive that has not matched, or a send of which nothing has left. Returns whether it did:
     /// the completion then says `Cancelled`, and otherwise the operation runs to its end.
     pub fn cancel(&mut self, request: Request) -> bool {
-        self.check(request).is_ok() && self.engine.cancel(request.0.index)
+        self.check(request).is_ok() && self.engine.cancel(request.0.index())
     }
 
     fn check(&mut self, request: Request) -> Result<()> {
-        match self.engine.ops.get(request.0) {
-            Some(op) if op.owner == Owner::Queue => Ok(()),
+        match self.engine.requests_mut().get(request.0) {
+            Some(record) if record.owner() == Owner::Queue => Ok(()),
             _ => Err(Error::new(ErrorKind::Argument, "the request's completion was taken, or it is another worker's")),
         }
     }

@@ -3,16 +3,15 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use weftline_core::transport::Urgency;
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::{Error, Result};
 
 use super::Worker;
-use crate::data::Data;
-use crate::engine::{Begun, Owner, Verb};
+use crate::data::{Data, Source, Target};
+use crate::index::RequestIx;
+use crate::memory::{Atomic, Remote, Word};
+use crate::message::{Claim, Pattern, PeerId, Selector, SendOptions, Status};
+use crate::requests::{Begun, Poster, Received, Verb};
 use crate::unwind::without_unwinding;
-use crate::{Atomic, Claim, Pattern, PeerId, Remote, Selector, SendOptions, Source, Status, Target, Word};
-
-const POSTER: (Owner, u64) = (Owner::Scope, 0);
 
 /// Posts operations on buffers that outlive `'env`. See [`Worker::scope`].
 pub struct Scope<'scope, 'env> {
@@ -28,7 +27,7 @@ pub struct Pending<'scope>(Progress, PhantomData<&'scope mut &'scope ()>);
 #[derive(Clone, Copy, Debug)]
 enum Progress {
     Done(Status),
-    Running(u32),
+    Running(RequestIx),
 }
 
 /// Aborts what is left of the scope, on every way out of it.
@@ -62,7 +61,7 @@ impl Worker {
     ) -> Result<T, E> {
         let guard = Guard(self);
         let value = body(&mut Scope { worker: guard.0, _lifetimes: PhantomData })?;
-        if guard.0.engine.ops.scope_len() > 0 {
+        if guard.0.engine.requests().scope_len() > 0 {
             guard.0.drain_scope()?;
         }
         Ok(value)
@@ -70,22 +69,18 @@ impl Worker {
 
     fn drain_scope(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        for place in 0..self.engine.ops.scope_len() {
-            if let Some(Err(error)) = self.engine.ops.scoped(place).map(|op| self.finish(op)) {
+        for place in 0..self.engine.requests().scope_len() {
+            if let Some(Err(error)) = self.engine.requests().scoped(place).map(|request| self.finish(request)) {
                 outcome = outcome.and(Err(error));
             }
         }
-        self.engine.ops.close_scope();
+        self.engine.requests_mut().close_scope();
         outcome
     }
 
     #[cold]
     fn abort_scope(&mut self) {
-        let error = Error::new(ErrorKind::Cancelled, "the operation's scope failed");
-        for place in 0..self.engine.ops.scope_len() {
-            self.engine.ops.scoped(place).into_iter().for_each(|op| self.engine.abort(op, error.clone()));
-        }
-        self.pump();
+        self.engine.abort_scope();
         // The errors are the ones just made.
         let _ = self.drain_scope();
     }
@@ -94,7 +89,7 @@ impl Worker {
 impl Drop for Guard<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.0.engine.ops.scope_len() > 0 {
+        if self.0.engine.requests().scope_len() > 0 {
             without_unwinding(|| self.0.abort_scope());
         }
     }
@@ -111,9 +106,9 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     ) -> Result<Pending<'scope>> {
         let (options, data, worker) = (options.into(), data.into().0, &mut *self.worker);
         let status = Status::new(to, &options.label, data.len());
-        let progress = match worker.engine.send(&mut worker.ports, to, &options, data, POSTER, Urgency::Batch)? {
+        let progress = match worker.engine.send(to, &options, data, Poster::SCOPE)? {
             Begun::Done(()) => Progress::Done(status),
-            Begun::Pending(id) => Progress::Running(id.index),
+            Begun::Pending(id) => Progress::Running(id.index()),
         };
         Ok(Pending(progress, PhantomData))
     }
@@ -122,12 +117,15 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     #[inline(always)]
     pub fn recv(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
         let worker = &mut *self.worker;
-        let progress = match worker.engine.receive(&mut worker.ports, &selector.into().0, data.into().0, POSTER)? {
-            Begun::Done((status, None, _)) => Progress::Done(status),
-            Begun::Done((status, error, _)) => {
-                Progress::Running(worker.engine.ops.finished(POSTER, status, error, None).index)
+        let progress = match worker.engine.receive(&selector.into().0, data.into().0, Poster::SCOPE)? {
+            Begun::Done(Received { status, error: None, .. }) => {
+                worker.count_spin();
+                Progress::Done(status)
             }
-            Begun::Pending(id) => Progress::Running(id.index),
+            Begun::Done(Received { status, error, .. }) => {
+                Progress::Running(worker.engine.requests_mut().add_finished(Poster::SCOPE, status, error, None).index())
+            }
+            Begun::Pending(id) => Progress::Running(id.index()),
         };
         Ok(Pending(progress, PhantomData))
     }
@@ -152,9 +150,9 @@ impl<'scope, 'env> Scope<'scope, 'env> {
 
     #[inline(always)]
     fn access(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Pending<'scope>> {
-        let progress = match self.worker.access(place, verb, data, POSTER)? {
+        let progress = match self.worker.access(place, verb, data, Poster::SCOPE)? {
             Begun::Done(status) => Progress::Done(status),
-            Begun::Pending(id) => Progress::Running(id.index),
+            Begun::Pending(id) => Progress::Running(id.index()),
         };
         Ok(Pending(progress, PhantomData))
     }
@@ -164,7 +162,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     pub fn wait(&mut self, pending: Pending<'scope>) -> Result<Status> {
         match pending.0 {
             Progress::Done(status) => Ok(status),
-            Progress::Running(op) => self.worker.finish(op),
+            Progress::Running(request) => self.worker.finish(request),
         }
     }
 
@@ -172,13 +170,13 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     pub fn is_finished(&mut self, pending: &Pending<'scope>, timeout: Duration) -> bool {
         match pending.0 {
             Progress::Done(_) => true,
-            Progress::Running(op) => self.worker.wait_for(op, Some(timeout)),
+            Progress::Running(request) => self.worker.wait_for(request, Some(timeout)),
         }
     }
 
     /// As [`Worker::cancel`]. Wait for a cancelled operation, or its error becomes the scope's.
     pub fn cancel(&mut self, pending: &Pending<'scope>) -> bool {
-        matches!(pending.0, Progress::Running(op) if self.worker.engine.cancel(op))
+        matches!(pending.0, Progress::Running(request) if self.worker.engine.cancel(request))
     }
 
     /// As [`Worker::progress`].

@@ -6,7 +6,7 @@ use std::time::Duration;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::PeerId;
+use crate::message::PeerId;
 use crate::reception::{Call, Reception};
 
 impl Worker {

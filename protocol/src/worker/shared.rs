@@ -16,8 +16,9 @@ use weftline_core::Result;
 
 use super::Worker;
 use super::wait::{Bed, Waker};
-use crate::engine::{OpId, Owner, State, Verb};
+use crate::index::RequestIx;
 use crate::message::Selection;
+use crate::requests::{Poster, RequestId, Verb};
 use crate::{Atomic, Buffer, Completion, PeerId, Remote, Selector, SendOptions, Word};
 
 /// Polls that the driver makes before it lets other tasks run.
@@ -68,7 +69,7 @@ enum Task {
 pub struct Operation {
     worker: SharedWorker,
     /// `None` once the completion is taken.
-    id: Option<OpId>,
+    id: Option<RequestId>,
     receive: bool,
 }
 
@@ -96,19 +97,19 @@ impl Worker {
 }
 
 impl Shared {
-    fn task(&mut self, op: u32) -> &mut Task {
-        self.tasks.resize_with(self.tasks.len().max(op as usize + 1), Task::default);
-        &mut self.tasks[op as usize]
+    fn task(&mut self, op: RequestIx) -> &mut Task {
+        self.tasks.resize_with(self.tasks.len().max(op.get() + 1), Task::default);
+        &mut self.tasks[op.get()]
     }
 
-    fn is_finished(&self, id: OpId) -> bool {
-        self.worker.engine.ops[id.index].state == State::Finished
+    fn is_finished(&self, id: RequestId) -> bool {
+        self.worker.engine.requests().is_finished(id.index())
     }
 
     /// Frees a finished operation whose future is gone.
-    fn bury(&mut self, op: u32, receive: bool) {
-        let space = self.worker.engine.ops[op].space;
-        let completion = self.worker.engine.ops.take(op);
+    fn bury(&mut self, op: RequestIx, receive: bool) {
+        let space = self.worker.engine.requests()[op].space();
+        let completion = self.worker.engine.requests_mut().take(op);
         if receive {
             self.worker.engine.put_back(completion, space);
         }
@@ -119,10 +120,10 @@ impl SharedWorker {
     /// Unlocks, and then wakes the tasks whose operations have finished and, if the worker has `changed`, the sleepers.
     fn release(&self, mut shared: MutexGuard<'_, Shared>, changed: bool) {
         let mut ready = Vec::new();
-        while let Some(id) = shared.worker.engine.ops.next_for_future() {
-            match std::mem::take(shared.task(id.index)) {
+        while let Some(id) = shared.worker.engine.requests_mut().next_for_future() {
+            match std::mem::take(shared.task(id.index())) {
                 Task::Waiting(waker) => ready.push(waker),
-                Task::Dropped { receive } => shared.bury(id.index, receive),
+                Task::Dropped { receive } => shared.bury(id.index(), receive),
                 Task::Unpolled => {}
             }
         }
@@ -148,13 +149,13 @@ impl SharedWorker {
         self.change(|shared| body(&mut shared.worker))
     }
 
-    fn start(&self, receive: bool, post: impl FnOnce(&mut Shared) -> OpId) -> Operation {
+    fn start(&self, receive: bool, post: impl FnOnce(&mut Shared) -> RequestId) -> Operation {
         Operation { id: Some(self.change(post)), worker: self.clone(), receive }
     }
 
     /// As [`Worker::send_owned`].
     pub fn send<'h>(&self, to: PeerId, options: impl Into<SendOptions<'h>>, buffer: impl Into<Buffer>) -> Operation {
-        self.start(false, |shared| shared.worker.send_owned_for(to, options.into(), buffer.into(), (Owner::Future, 0)))
+        self.start(false, |shared| shared.worker.send_owned_for(to, options.into(), buffer.into(), Poster::future(0)))
     }
 
     /// As [`Worker::recv_owned`].
@@ -162,11 +163,11 @@ impl SharedWorker {
         let selection = selector.into().0;
         self.start(true, |shared| {
             shared.receives += 1;
-            let id = shared.worker.recv_owned_for(selection, buffer.into(), (Owner::Future, shared.receives));
-            shared.worker.engine.ops[id.index].space = match selection {
+            let id = shared.worker.recv_owned_for(selection, buffer.into(), Poster::future(shared.receives));
+            shared.worker.engine.requests_mut()[id.index()].note_space(match selection {
                 Selection::Matching(pattern) => pattern.space,
                 Selection::Claimed(_, space) => space,
-            };
+            });
             id
         })
     }
@@ -187,7 +188,7 @@ impl SharedWorker {
     }
 
     fn access(&self, place: (PeerId, Remote<'_>), verb: Verb, buffer: Option<Buffer>) -> Operation {
-        self.start(false, |shared| shared.worker.access_owned(place, verb, buffer, (Owner::Future, 0)))
+        self.start(false, |shared| shared.worker.access_owned(place, verb, buffer, Poster::future(0)))
     }
 
     /// Blocks this thread, and makes progress, until `done` gives a value. It is asked, with the lock held,
@@ -203,7 +204,7 @@ impl SharedWorker {
             }
             let now = Instant::now();
             idle_since = idle_since.filter(|_| !moved).or(Some(now));
-            if moved || idle_since.is_some_and(|since| now - since < shared.worker.engine.context.0.spin) {
+            if moved || idle_since.is_some_and(|since| now - since < shared.worker.context().0.spin) {
                 self.release(shared, moved);
                 if !moved {
                     std::thread::yield_now();
@@ -259,7 +260,7 @@ impl SharedWorker {
         if moved {
             *idle_since = Instant::now();
         }
-        let sleepy = may_sleep && !moved && idle_since.elapsed() >= shared.worker.engine.context.0.spin;
+        let sleepy = may_sleep && !moved && idle_since.elapsed() >= shared.worker.context().0.spin;
         let limit = sleepy.then(|| self.0.beds[DRIVER].make(&mut shared.worker));
         shared.asleep[DRIVER] = sleepy;
         self.release(shared, !sleepy);
@@ -284,9 +285,10 @@ impl Future for YieldOnce {
 impl Operation {
     /// Blocks this thread, and makes progress, until the operation has finished.
     pub fn wait(mut self) -> Completion {
-        let op = self.id.take().expect("the operation was awaited to its end before").index;
-        let take =
-            |worker: &mut Worker| (worker.engine.ops[op].state == State::Finished).then(|| worker.engine.ops.take(op));
+        let op = self.id.take().expect("the operation was awaited to its end before").index();
+        let take = |worker: &mut Worker| {
+            worker.engine.requests().is_finished(op).then(|| worker.engine.requests_mut().take(op))
+        };
         let mut shared = self.worker.0.shared.lock();
         *shared.task(op) = Task::Unpolled;
         let ready = take(&mut shared.worker);
@@ -303,10 +305,10 @@ impl Future for Operation {
         let (id, mut shared) =
             (this.id.expect("the operation was awaited to its end before"), this.worker.0.shared.lock());
         if shared.is_finished(id) {
-            (this.id, *shared.task(id.index)) = (None, Task::Unpolled);
-            return Poll::Ready(shared.worker.engine.ops.take(id.index));
+            (this.id, *shared.task(id.index())) = (None, Task::Unpolled);
+            return Poll::Ready(shared.worker.engine.requests_mut().take(id.index()));
         }
-        *shared.task(id.index) = Task::Waiting(context.waker().clone());
+        *shared.task(id.index()) = Task::Waiting(context.waker().clone());
         Poll::Pending
     }
 }
@@ -316,12 +318,12 @@ impl Drop for Operation {
         let (Some(id), receive) = (self.id, self.receive) else { return };
         self.worker.change(|shared| {
             if receive {
-                shared.worker.engine.cancel(id.index);
+                shared.worker.engine.cancel(id.index());
             }
             let finished = shared.is_finished(id);
-            *shared.task(id.index) = if finished { Task::Unpolled } else { Task::Dropped { receive } };
+            *shared.task(id.index()) = if finished { Task::Unpolled } else { Task::Dropped { receive } };
             if finished {
-                shared.bury(id.index, receive);
+                shared.bury(id.index(), receive);
             }
         });
     }

@@ -11,8 +11,8 @@ use weftline_core::poller::Poller;
 use weftline_core::{Error, Result};
 
 use super::Worker;
-use crate::Status;
-use crate::engine::State;
+use crate::index::RequestIx;
+use crate::message::Status;
 use crate::reception::Reception;
 use crate::unwind::without_unwinding;
 
@@ -149,7 +149,7 @@ impl Worker {
     /// is work now. Call it last before each sleep, and [`progress`](Self::progress) first after it.
     pub fn arm(&mut self) -> Result<Duration> {
         self.descriptor()?;
-        let busy = self.progress() || self.engine.ops.has_finished();
+        let busy = self.progress() || self.engine.requests_mut().has_completion();
         let bed = self.bed.take();
         let limit = bed.as_ref().filter(|_| !busy).map_or(Duration::ZERO, |bed| bed.make(self));
         self.bed = bed;
@@ -157,15 +157,14 @@ impl Worker {
     }
 
     fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.ports.iter().filter_map(|port| port.descriptor()).chain(self.reception.iter().map(Reception::descriptor))
+        self.engine.descriptors().chain(self.reception.iter().map(Reception::descriptor))
     }
 
     /// Returns for how long the worker may sleep. The next progress is a thorough one.
     fn arm_ports(&mut self, now: Instant) -> Duration {
         self.tick = 0;
         let reception = self.reception.as_ref().map_or(Duration::MAX, Reception::patience);
-        let own = self.engine.patience(now, NAP).min(reception);
-        self.ports.iter_mut().map(|port| port.arm(now)).fold(own, Duration::min)
+        self.engine.arm(now, NAP).min(reception)
     }
 
     /// A handle with which other threads end this worker's waits.
@@ -178,21 +177,21 @@ impl Worker {
     #[inline(always)]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> bool {
         self.wait_until(timeout, Duration::MAX, |worker, moved| {
-            moved || worker.engine.ops.has_finished() || worker.waker.take()
+            moved || worker.engine.requests_mut().has_completion() || worker.waker.take()
         })
     }
 
     /// Waits for an operation that has not been taken. Returns whether it finished in time.
     #[inline(always)]
-    pub(super) fn wait_for(&mut self, op: u32, timeout: Option<Duration>) -> bool {
-        self.wait_until(timeout, Duration::MAX, move |worker, _| worker.engine.ops[op].state == State::Finished)
+    pub(super) fn wait_for(&mut self, request: RequestIx, timeout: Option<Duration>) -> bool {
+        self.wait_until(timeout, Duration::MAX, move |worker, _| worker.engine.requests().is_finished(request))
     }
 
     /// Waits for an operation of a blocking call or a scope, and takes its result.
     #[inline(always)]
-    pub(super) fn finish(&mut self, op: u32) -> Result<Status> {
-        without_unwinding(|| self.wait_for(op, None));
-        self.engine.ops.take_result(op)
+    pub(super) fn finish(&mut self, request: RequestIx) -> Result<Status> {
+        without_unwinding(|| self.wait_for(request, None));
+        self.engine.requests_mut().take_result(request)
     }
 
     /// Waits for something that only asking the kernel reveals.
@@ -209,12 +208,13 @@ impl Worker {
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
         if done(self, false) {
+            self.count_spin();
             return true;
         }
         if timeout != Some(Duration::ZERO) {
             self.lingers = (self.lingers + 1) % LINGERS;
             // An answer takes longer than a poll, which therefore comes first.
-            let moved = (self.lingers == 0 && self.progress_out_of_line()) || self.engine.linger(&mut self.ports);
+            let moved = (self.lingers == 0 && self.progress_out_of_line()) || self.engine.watch_last_sender();
             if moved && done(self, true) {
                 return true;
             }
@@ -256,7 +256,7 @@ impl Worker {
                     return false;
                 }
                 let idle = now - *idle_since.get_or_insert(now);
-                if idle >= self.engine.context.0.spin {
+                if idle >= self.context().0.spin {
                     moved = self.sleep(now, left.min(longest_sleep));
                     if done(self, moved) {
                         return true;

@@ -9,6 +9,7 @@ use weftline::{
     Access, Address, Atomic, Builder, HandlerId, Memory, Pattern, PeerEvent, PeerId, RemoteKey, Request, SendOptions,
     Tag, Worker,
 };
+use weftline_protocol::simulation::{progress_at, seeded_worker};
 
 use super::model::{Deed, Model, SLOT, SLOTS, TAGS, contents};
 use super::network::{Kind, World};
@@ -37,9 +38,9 @@ impl Actor {
         let rails = world.lock().rails;
         let kinds = [Kind::Device, Kind::Socket].into_iter().filter(|&kind| rails[kind as usize] > 0);
         let add = |builder: Builder, kind| builder.transport(Adapter { world: world.clone(), host, kind });
-        let context = kinds.fold(Builder::empty(), add).set("WEFTLINE_LINGER", "0").build().unwrap();
-        let credit = if random.bool() { 0 } else { 32 << 20 };
-        let mut worker = context.seeded_worker(&random.u64(..).to_le_bytes(), credit).unwrap();
+        let builder = kinds.fold(Builder::empty(), add).set("WEFTLINE_LINGER", "0");
+        let context = builder.set("WEFTLINE_RECEIVE_BUDGET", if random.bool() { "0" } else { "32MiB" }).build().unwrap();
+        let mut worker = seeded_worker(&context, &random.u64(..).to_le_bytes()).unwrap();
         let memory = context.allocate(SLOT * (2 + SLOTS), Access::ALL).unwrap();
         memory.write(SLOT, contents(host as u64, SLOT)).unwrap();
         let (report, handled) = mpsc::channel();
@@ -137,7 +138,7 @@ impl Actor {
     }
 
     pub fn progress(&mut self, now: Instant, model: &mut Model) -> bool {
-        let moved = self.alive && self.worker.progress_at(now);
+        let moved = self.alive && progress_at(&mut self.worker, now);
         self.observe(model);
         moved
     }

@@ -1,0 +1,150 @@
+//! A connection's account of the lanes that it has lost, from which it decides whether to look for others. No I/O.
+
+use std::time::Duration;
+
+use weftline_core::ErrorKind;
+
+use crate::index::PortIx;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// Lanes that may be lost with data stuck in them, and next to nothing delivered between, before no more are
+/// sought. A path that lets a handshake through and nothing larger would otherwise be tried for ever.
+const MAX_FAILURES: usize = 12;
+/// Acknowledged bytes that reset the count of failures.
+const PROOF_OF_DELIVERY: usize = 64 << 10;
+/// After this many redials, a lane that was given up for a stall no longer counts as likely to come back.
+const HOPEFUL_REDIALS: u32 = 4;
+
+/// How a lane was lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// We gave it up for a stall, in favour of another.
+    Stalled,
+    /// Its path died, or the peer said that it has given the lane up. The peer may well live.
+    PathDied,
+    /// The peer's host was silent on it for as long as is allowed.
+    Silent,
+    /// The other end closed or reset it.
+    HungUp,
+    /// The peer broke the transport's protocol.
+    Violation,
+}
+
+impl Loss {
+    /// What a port means by the kind of the error that it gives to `Sink::lost`.
+    pub fn of(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::Unreachable => Self::PathDied,
+            ErrorKind::TimedOut => Self::Silent,
+            ErrorKind::Protocol => Self::Violation,
+            _ => Self::HungUp,
+        }
+    }
+}
+
+/// A lane that has not come back.
+struct Missing {
+    port: PortIx,
+    path: String,
+    loss: Loss,
+}
+
+#[derive(Default)]
+pub struct Failover {
+    missing: Vec<Missing>,
+    /// The pause before the last redial.
+    pause: Duration,
+    redials_since_stall: u32,
+    failures: usize,
+    /// Bytes acknowledged since the last loss.
+    delivered: usize,
+}
+
+impl Failover {
+    pub fn is_exhausted(&self) -> bool {
+        self.failures >= MAX_FAILURES
+    }
+
+    /// Whether the peer may be alive and have another path, although the last lane was lost in this way.
+    ///
+    /// In an outage of all rails the two sides may each give up a different one, and each then sees the other hang up
+    /// on its last. So a hang-up is taken for a death only if no lane was lost before on this side's own evidence.
+    pub fn expects_another_path(&self, last: Loss) -> bool {
+        let mut earlier = self.missing.iter().map(|missing| missing.loss);
+        match last {
+            Loss::Stalled | Loss::PathDied => true,
+            Loss::HungUp => earlier.any(|loss| loss != Loss::HungUp),
+            Loss::Silent => self.redials_since_stall < HOPEFUL_REDIALS && earlier.any(|loss| loss != Loss::Silent),
+            Loss::Violation => false,
+        }
+    }
+
+    /// Notes a lost lane, and whether data was stuck in it.
+    pub fn lane_lost(&mut self, port: PortIx, path: &str, loss: Loss, had_data: bool) {
+        self.lane_found(port, path);
+        self.missing.push(Missing { port, path: path.into(), loss });
+        self.failures += usize::from(had_data);
+        self.delivered = 0;
+        if loss != Loss::Silent {
+            self.redials_since_stall = 0;
+        }
+    }
+
+    pub fn lane_found(&mut self, port: PortIx, path: &str) {
+        self.missing.retain(|missing| (missing.port, missing.path.as_str()) != (port, path));
+    }
+
+    pub fn misses_lane_of(&self, port: PortIx) -> bool {
+        self.missing.iter().any(|missing| missing.port == port)
+    }
+
+    /// Notes acknowledged bytes, and whether nothing else is outstanding.
+    pub fn delivered(&mut self, bytes: usize, drained: bool) {
+        self.delivered = self.delivered.saturating_add(bytes);
+        if drained || self.delivered >= PROOF_OF_DELIVERY {
+            self.failures = 0;
+        }
+    }
+
+    /// The pause before the next redial. Each is twice the last, so a rail that keeps failing is not taken back eagerly.
+    pub fn next_pause(&mut self) -> Duration {
+        self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.pause
+    }
+
+    pub fn note_redial(&mut self) {
+        self.redials_since_stall = self.redials_since_stall.saturating_add(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Loss::*;
+    use super::*;
+
+    #[test]
+    fn the_last_lanes_loss_is_a_death_unless_an_earlier_loss_explains_it() {
+        for (earlier, redials, last, searches) in [
+            (None, 0, PathDied, true),
+            (None, 0, HungUp, false),
+            (None, 0, Silent, false),
+            (Some(HungUp), 0, HungUp, false),
+            (Some(Stalled), 100, HungUp, true),
+            (Some(Silent), 0, HungUp, true),
+            (Some(Silent), 0, Silent, false),
+            (Some(Stalled), 1, Silent, true),
+            (Some(Stalled), HOPEFUL_REDIALS, Silent, false),
+            (Some(Stalled), 0, Violation, false),
+        ] {
+            let mut failover = Failover::default();
+            if let Some(loss) = earlier {
+                failover.lane_lost(PortIx::new(0), "first", loss, false);
+            }
+            (0..redials).for_each(|_| failover.note_redial());
+            assert_eq!(failover.expects_another_path(last), searches, "{earlier:?}, {redials} redials, {last:?}");
+            failover.lane_found(PortIx::new(0), "first");
+            assert!(!failover.expects_another_path(HungUp));
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! A worker's table of lanes, and each connection's set of them. A lane's stage changes only here, together with the
+//! list that holds it.
+
+use std::cmp::Reverse;
+use std::ops::{Index, IndexMut};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use weftline_core::WorkerId;
+use weftline_core::report::PathReport;
+use weftline_core::transport::LaneInfo;
+
+use super::lane::{Lane, Route, Stage};
+use crate::index::{LaneIx, PeerIx};
+use crate::ports::Ports;
+use crate::wire::Bound;
+
+/// How long a refusal may take to arrive.
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
+/// Refused lanes that may be open at once. Beyond that the oldest are closed.
+const MAX_REFUSED: usize = 256;
+const MAX_LOST_PATHS: usize = 16;
+
+#[derive(Default)]
+pub struct LaneTable {
+    lanes: Slab<Lane>,
+    /// The refused lanes, oldest first, each with the time at which to close it at the latest.
+    refused: Vec<(LaneIx, Instant)>,
+}
+
+impl LaneTable {
+    /// Adds a lane, which the caller then gives to a [`LaneSet`] or refuses.
+    pub fn add(&mut self, route: Route, info: LaneInfo) -> LaneIx {
+        LaneIx::new(self.lanes.insert(Lane::new(Stage::Closing, route, info)))
+    }
+
+    pub fn get_mut(&mut self, lane: LaneIx) -> Option<&mut Lane> {
+        self.lanes.get_mut(lane.get())
+    }
+
+    pub fn close(&mut self, lane: LaneIx, ports: &mut Ports) {
+        let Route { port, slot } = self.lanes.remove(lane.get()).route();
+        ports[port].close(slot);
+    }
+
+    /// Has a lane that is in no set tell its caller which limit keeps it out.
+    pub fn refuse(&mut self, lane: LaneIx, bound: Bound, limit: usize, now: Instant) {
+        self[lane].set_stage(Stage::Refused);
+        self[lane].queue_refusal(bound, limit);
+        self.refused.push((lane, now + REFUSAL_TIME));
+    }
+
+    pub fn is_refusing(&self) -> bool {
+        !self.refused.is_empty()
+    }
+
+    /// Gives up the refusal of a lane that is lost. The caller has the lane closed.
+    pub fn abandon_refusal(&mut self, lane: LaneIx) {
+        self.refused.retain(|(refused, _)| *refused != lane);
+        self[lane].set_stage(Stage::Closing);
+    }
+
+    /// Sends the refusals that have room, and closes the lanes whose refusal has arrived or is overdue.
+    pub fn send_refusals(&mut self, ports: &mut Ports, now: Instant) {
+        let excess = self.refused.len().saturating_sub(MAX_REFUSED);
+        for (place, (index, deadline)) in std::mem::take(&mut self.refused).into_iter().enumerate() {
+            let lane = &mut self[index];
+            let arrived = lane.send_first_frame(ports) && ports[lane.route().port].is_settled(lane.route().slot);
+            if arrived || place < excess || now >= deadline || lane.stall().is_some() {
+                self.close(index, ports);
+            } else {
+                self.refused.push((index, deadline));
+            }
+        }
+    }
+
+    /// Closes a worker's refused lanes now, since a port neither dials nor forgets a peer to which it has a lane.
+    pub fn close_refused(&mut self, worker: WorkerId, ports: &mut Ports) {
+        let is_its = |(lane, _): &mut (LaneIx, Instant)| self.lanes[lane.get()].info().peer.id() == worker;
+        for (lane, _) in self.refused.extract_if(.., is_its).collect::<Vec<_>>() {
+            self[lane].send_first_frame(ports);
+            self.close(lane, ports);
+        }
+    }
+}
+
+impl Index<LaneIx> for LaneTable {
+    type Output = Lane;
+
+    #[inline(always)]
+    fn index(&self, lane: LaneIx) -> &Lane {
+        &self.lanes[lane.get()]
+    }
+}
+
+impl IndexMut<LaneIx> for LaneTable {
+    #[inline(always)]
+    fn index_mut(&mut self, lane: LaneIx) -> &mut Lane {
+        &mut self.lanes[lane.get()]
+    }
+}
+
+/// One peer's lanes.
+#[derive(Default)]
+pub struct LaneSet {
+    active: Vec<LaneIx>,
+    pending: Vec<LaneIx>,
+    /// The active lane that carries our ordered frames.
+    primary: Option<LaneIx>,
+    /// The lanes that this connection or the last has lost, with the reasons.
+    lost_paths: Vec<PathReport>,
+}
+
+impl LaneSet {
+    pub fn active(&self) -> &[LaneIx] {
+        &self.active
+    }
+
+    pub fn pending(&self) -> &[LaneIx] {
+        &self.pending
+    }
+
+    pub fn primary(&self) -> Option<LaneIx> {
+        self.primary
+    }
+
+    pub(super) fn set_primary(&mut self, lane: Option<LaneIx>) {
+        debug_assert!(lane.is_none_or(|lane| self.active.contains(&lane)));
+        self.primary = lane;
+    }
+
+    pub fn add_pending(&mut self, lane: LaneIx, peer: PeerIx, table: &mut LaneTable) {
+        table[lane].set_stage(Stage::Pending(peer));
+        self.pending.push(lane);
+    }
+
+    pub fn activate(&mut self, lane: LaneIx, peer: PeerIx, table: &mut LaneTable) {
+        self.pending.retain(|&other| other != lane);
+        table[lane].set_stage(Stage::Active(peer));
+        self.active.push(lane);
+    }
+
+    /// Takes out a lane that is not the primary. The caller has it closed, or refuses it.
+    pub fn remove(&mut self, lane: LaneIx, table: &mut LaneTable) {
+        debug_assert_ne!(self.primary, Some(lane));
+        self.active.retain(|&other| other != lane);
+        self.pending.retain(|&other| other != lane);
+        table[lane].set_stage(Stage::Closing);
+    }
+
+    /// Whether `lane` is better than the primary by its nature: by its transport, and then by its link's speed.
+    pub fn outranks_primary(&self, lane: LaneIx, table: &LaneTable) -> bool {
+        let rank = |lane: LaneIx| (Reverse(table[lane].route().port), table[lane].info().bandwidth);
+        self.primary.is_none_or(|primary| rank(lane) > rank(primary))
+    }
+
+    /// The active lane that is best suited to be the primary.
+    pub fn best(&self, table: &LaneTable) -> Option<LaneIx> {
+        self.active.iter().copied().max_by_key(|&lane| {
+            let lane = &table[lane];
+            let rate = lane.gauge().rate().map(|rate| rate as u64);
+            (lane.stall().is_none(), Reverse(lane.route().port), lane.info().bandwidth, rate)
+        })
+    }
+
+    pub fn are_all_stalled(&self, table: &LaneTable) -> bool {
+        self.active.iter().all(|&lane| table[lane].stall().is_some())
+    }
+
+    pub fn lost_paths(&self) -> &[PathReport] {
+        &self.lost_paths
+    }
+
+    pub fn note_lost_path(&mut self, report: PathReport) {
+        self.lost_paths.retain(|earlier| earlier.path != report.path);
+        if self.lost_paths.len() < MAX_LOST_PATHS {
+            self.lost_paths.push(report);
+        }
+    }
+
+    pub fn clear_lost_paths(&mut self) {
+        self.lost_paths = Vec::new();
+    }
+}

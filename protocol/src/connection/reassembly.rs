@@ -1,0 +1,106 @@
+//! The frame that a lane is in the middle of.
+
+use weftline_core::memory::Region;
+use weftline_core::transport::MAX_FRAME;
+
+use crate::requests::RequestId;
+use crate::wire::{Fault, Frame, Stamp};
+
+/// Where the rest of a frame's payload goes.
+#[derive(Default)]
+pub enum Destination {
+    #[default]
+    Nowhere,
+    /// The frame is handled once it is whole. The vector has room for all of it.
+    Buffer {
+        stamp: Stamp,
+        frame: Frame,
+        bytes: Vec<u8>,
+    },
+    /// An eager message goes straight to its receive. Only a frame that cannot come again may.
+    Message {
+        receive: RequestId,
+        offset: usize,
+    },
+    Chunk {
+        receive: RequestId,
+        offset: usize,
+        wants_ack: bool,
+    },
+}
+
+#[derive(Default)]
+pub struct Reassembly {
+    /// The bytes of the frame that are still to come.
+    left: usize,
+    destination: Destination,
+    /// What has come of a frame that is sent again in pieces, as it is too long for this lane.
+    pieces: Vec<u8>,
+}
+
+impl Reassembly {
+    #[inline(always)]
+    pub fn left(&self) -> usize {
+        self.left
+    }
+
+    pub fn destination(&self) -> &Destination {
+        &self.destination
+    }
+
+    pub fn begin(&mut self, len: usize, destination: Destination) {
+        if let Destination::Buffer { bytes, .. } = &destination {
+            assert!(bytes.is_empty() && bytes.capacity() >= len);
+        }
+        self.left = len;
+        self.destination = destination;
+    }
+
+    /// Sends the rest of a buffered message to `receive`, and returns what has come of it so far.
+    pub fn redirect(&mut self, receive: RequestId) -> Vec<u8> {
+        let Destination::Buffer { bytes, .. } = std::mem::take(&mut self.destination) else { return Vec::new() };
+        self.destination = Destination::Message { receive, offset: bytes.len() };
+        bytes
+    }
+
+    /// The room for the rest of a buffered frame.
+    pub fn buffer_room(&mut self) -> Option<Region> {
+        let Destination::Buffer { bytes, .. } = &mut self.destination else { return None };
+        Some(Region::host(bytes.spare_capacity_mut().as_mut_ptr().cast(), self.left))
+    }
+
+    /// Moves past the next `len` bytes, and buffers them if the frame is buffered.
+    ///
+    /// # Safety
+    /// `bytes` has that length. If it is `None`, that much was written to `buffer_room`, if there is any.
+    pub unsafe fn advance(&mut self, len: usize, bytes: Option<&[u8]>) -> Result<(), Fault> {
+        self.left = self.left.checked_sub(len).ok_or("more bytes than its frame announced")?;
+        match (&mut self.destination, bytes) {
+            (Destination::Nowhere, _) => {}
+            (Destination::Buffer { bytes: buffer, .. }, Some(bytes)) => buffer.extend_from_slice(bytes),
+            // SAFETY: `begin` saw room for the whole frame, and the caller vouches for these bytes.
+            (Destination::Buffer { bytes: buffer, .. }, None) => unsafe { buffer.set_len(buffer.len() + len) },
+            (Destination::Message { offset, .. } | Destination::Chunk { offset, .. }, _) => *offset += len,
+        }
+        Ok(())
+    }
+
+    /// Ends the frame if all of it has come, and gives its destination.
+    pub fn finish(&mut self) -> Option<Destination> {
+        (self.left == 0).then(|| std::mem::take(&mut self.destination))
+    }
+
+    /// Takes the piece at `offset` of a frame of `len` bytes, and gives the frame once it is whole. The sender may
+    /// leave a frame unfinished, if it hears that we have it.
+    #[cold]
+    pub fn add_piece(&mut self, offset: u64, len: u64, piece: &[u8]) -> Result<Option<Vec<u8>>, Fault> {
+        if offset == 0 {
+            self.pieces.clear();
+        }
+        if offset != self.pieces.len() as u64 || len > MAX_FRAME as u64 || offset + piece.len() as u64 > len {
+            return Err("a piece that does not fit its frame".into());
+        }
+        self.pieces.extend_from_slice(piece);
+        Ok((self.pieces.len() as u64 == len).then(|| std::mem::take(&mut self.pieces)))
+    }
+}

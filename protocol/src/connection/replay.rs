@@ -1,0 +1,167 @@
+//! Copies of the ordered frames that a peer has not yet acknowledged.
+//!
+//! When ordered frames move to another lane, all of these are sent again there before any new one. Each lane keeps its
+//! order, so the receiver meets no gap and only has to drop the numbers that it has seen.
+
+use weftline_core::memory::copy;
+
+/// New frames wait while this much is unacknowledged.
+const LIMIT: usize = 16 << 20;
+/// Each frame follows its length.
+const PREFIX: usize = size_of::<u32>();
+
+/// All offsets are into `bytes`.
+#[derive(Default)]
+pub struct Replay {
+    bytes: Vec<u8>,
+    /// The offset and the sequence number of the oldest frame that is not acknowledged.
+    start: usize,
+    first: u32,
+    /// The end of the newest whole message, whose send does not wait for it to arrive.
+    message_end: usize,
+    /// While frames are being sent again: the offset of the next, and how much of it has gone in pieces.
+    resend: Option<(usize, usize)>,
+}
+
+impl Replay {
+    /// Whether a new frame may be sent.
+    pub fn is_open(&self) -> bool {
+        self.resend.is_none() && self.bytes.len() - self.start < LIMIT
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.start == self.bytes.len()
+    }
+
+    pub fn is_resending(&self) -> bool {
+        self.resend.is_some()
+    }
+
+    /// Keeps a copy of the next frame. Returns false if that may have reached the limit.
+    #[inline(always)]
+    #[must_use]
+    pub fn record(&mut self, frame: &[u8], is_message: bool) -> bool {
+        let had_room = self.bytes.capacity() - self.bytes.len() >= PREFIX + frame.len();
+        if !had_room {
+            self.make_room(PREFIX + frame.len());
+        }
+        let end = self.bytes.len() + PREFIX + frame.len();
+        // SAFETY: the spare capacity holds the prefix and the frame, which initialise it up to `end`.
+        unsafe {
+            let place = self.bytes.as_mut_ptr().add(self.bytes.len());
+            place.cast::<u32>().write_unaligned(frame.len() as u32);
+            copy(frame.as_ptr(), place.add(PREFIX), frame.len());
+            self.bytes.set_len(end);
+        }
+        if is_message {
+            self.message_end = end;
+        }
+        had_room
+    }
+
+    /// Moves the unacknowledged frames to the front, and leaves at least as much room again.
+    #[cold]
+    fn make_room(&mut self, needed: usize) {
+        self.bytes.drain(..self.start);
+        self.message_end = self.message_end.saturating_sub(std::mem::take(&mut self.start));
+        self.bytes.reserve_exact(needed.max(self.bytes.len()).max(4096));
+    }
+
+    /// Notes that nobody would miss the messages so far.
+    pub fn write_off_messages(&mut self) {
+        self.message_end = 0;
+    }
+
+    pub fn holds_message(&self) -> bool {
+        self.message_end > self.start
+    }
+
+    #[inline]
+    fn frame_len(&self, offset: usize) -> Option<usize> {
+        Some(u32::from_ne_bytes(*self.bytes.get(offset..)?.first_chunk()?) as usize)
+    }
+
+    /// Forgets the frames before `sequence`. `next` is the number of the next frame to be sent.
+    /// Returns their bytes, or `None` if that is more than was sent.
+    pub fn acknowledge(&mut self, sequence: u32, next: u32) -> Option<usize> {
+        // An acknowledgement that was overtaken on another lane is older than what is known.
+        let Ok(count) = u32::try_from(sequence.wrapping_sub(self.first).cast_signed()) else { return Some(0) };
+        let mut end = self.bytes.len();
+        if sequence != next {
+            end = (0..count).try_fold(self.start, |offset, _| Some(offset + PREFIX + self.frame_len(offset)?))?;
+        }
+        let len = end - self.start - PREFIX * count as usize;
+        self.start = end;
+        self.first = sequence;
+        if self.resend.is_some_and(|(offset, _)| offset < end) {
+            self.rewind();
+        }
+        if self.is_empty() {
+            self.bytes.clear();
+            self.start = 0;
+            self.message_end = 0;
+        }
+        Some(len)
+    }
+
+    /// Starts to send every unacknowledged frame again.
+    pub fn rewind(&mut self) {
+        self.resend = (!self.is_empty()).then_some((self.start, 0));
+    }
+
+    /// The next frame to send again, and how much of it has gone.
+    pub fn next_to_resend(&self) -> Option<(&[u8], usize)> {
+        let (offset, sent) = self.resend?;
+        Some((&self.bytes[offset + PREFIX..][..self.frame_len(offset)?], sent))
+    }
+
+    /// Notes that `len` more bytes of that frame have gone.
+    pub fn resent(&mut self, len: usize) {
+        let Some((offset, sent)) = self.resend else { return };
+        self.resend = if self.frame_len(offset) == Some(sent + len) {
+            Some((offset + PREFIX + sent + len, 0)).filter(|(next, _)| *next < self.bytes.len())
+        } else {
+            Some((offset, sent + len))
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_unacknowledged_frames_come_again_across_the_wrap_of_the_numbers() {
+        let mut replay = Replay { first: u32::MAX, ..Replay::default() };
+        for frame in [&b"a"[..], b"bb", b"ccc", b"dddd"] {
+            let _ = replay.record(frame, frame == b"bb");
+        }
+        assert_eq!([0, u32::MAX, 4].map(|sequence| replay.acknowledge(sequence, 3)), [Some(1), Some(0), None]);
+        replay.rewind();
+        replay.resent(1);
+        assert_eq!((replay.is_open(), replay.next_to_resend()), (false, Some((&b"bb"[..], 1))));
+        assert!(replay.holds_message());
+        assert_eq!(replay.acknowledge(1, 3), Some(2));
+        assert!(!replay.holds_message());
+        let mut again = Vec::new();
+        while let Some((frame, sent)) = replay.next_to_resend() {
+            again.push(frame[sent..].chunks(3).next().unwrap().to_vec());
+            replay.resent(again.last().unwrap().len());
+        }
+        assert_eq!(again, [&b"ccc"[..], b"ddd", b"d"]);
+        assert!(replay.is_open());
+        assert_eq!((replay.acknowledge(3, 3), replay.is_empty()), (Some(7), true));
+    }
+
+    #[test]
+    fn a_peer_that_lags_a_little_costs_little_and_one_that_never_acknowledges_is_stopped() {
+        let mut replay = Replay::default();
+        for sequence in 1..100_000u32 {
+            let _ = replay.record(&[0; 60], true);
+            assert!(replay.acknowledge(sequence.saturating_sub(10), sequence).is_some());
+        }
+        assert!(replay.bytes.capacity() <= 8192);
+        while replay.record(&[0; 60], true) || replay.is_open() {}
+        assert!((LIMIT..=2 * LIMIT + 64).contains(&replay.bytes.len()));
+    }
+}

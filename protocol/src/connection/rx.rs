@@ -1,0 +1,215 @@
+//! A connection's receive side: the one judge of whether an ordered frame is next and is paid for.
+
+use super::lane::{Route, Traffic};
+use crate::credit::{self, Budget, ReceiveCredit};
+use crate::index::PeerIx;
+use crate::message::Label;
+use crate::requests::MAX_UNFINISHED_SENDS;
+use crate::wire::{self, Fault, Stamp};
+
+/// Retained frames are acknowledged at once from this weight on, and otherwise at the next maintenance.
+const ACKNOWLEDGE_AT: usize = 256 << 10;
+/// A frame's weight towards an acknowledgement, beyond its bytes.
+const FRAME_WEIGHT: usize = 256;
+
+pub const OVERDRAWN: &str = "a message beyond its credit";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Next,
+    /// The frame came before, on a lane that the peer has since left.
+    Repeated,
+}
+
+pub struct Rx {
+    /// The stamp that the fast path takes. It is marked as retained only while maintenance watches this peer, so the
+    /// first retained frame after a pause takes the general path, which starts the watch.
+    expected: Stamp,
+    credit: ReceiveCredit,
+    /// The primary lane, if its next frame can be had without a poll, and what was taken from it that way.
+    ring: Option<Route>,
+    ring_traffic: Traffic,
+    /// Whether the peer keeps what it sends until we acknowledge it.
+    peer_retains: bool,
+    /// The sequence number of our last acknowledgement.
+    acknowledged: u32,
+    /// The weight of the frames that took the general path since then.
+    weight: usize,
+    acknowledgement_is_due: bool,
+    /// The RTS frames of this connection that no receive has taken.
+    unmatched_rts: usize,
+    /// `expected` when a long message was last sent to the peer.
+    at_last_long_send: Stamp,
+}
+
+impl Rx {
+    pub(super) fn new(peer: PeerIx) -> Self {
+        Self::with_credit(ReceiveCredit::new(peer))
+    }
+
+    fn with_credit(credit: ReceiveCredit) -> Self {
+        Self {
+            expected: Stamp::new(0, false),
+            credit,
+            ring: None,
+            ring_traffic: Traffic::default(),
+            peer_retains: false,
+            acknowledged: 0,
+            weight: 0,
+            acknowledgement_is_due: false,
+            unmatched_rts: 0,
+            at_last_long_send: Stamp::new(0, false),
+        }
+    }
+
+    /// Ends the connection. The account of its unreceived messages stays.
+    pub(super) fn reset(&mut self, peer: PeerIx, budget: &mut Budget) {
+        self.credit.close(budget);
+        *self = Self::with_credit(std::mem::replace(&mut self.credit, ReceiveCredit::new(peer)));
+    }
+
+    #[inline(always)]
+    pub fn credit(&mut self) -> &mut ReceiveCredit {
+        &mut self.credit
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.expected = self.expected.next();
+    }
+
+    /// The fast path: takes `bytes` if they are the next frame, a whole eager message that its sender had credit for,
+    /// and one that is `wanted`. Otherwise nothing changes. The caller frees the message's credit once it is received.
+    #[inline(always)]
+    pub fn take_eager<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        wanted: impl FnOnce(&Label, usize) -> bool,
+    ) -> Option<(Label, &'a [u8])> {
+        let (label, payload) = wire::read_eager(bytes, self.expected)?;
+        if !wanted(&label, payload.len()) || !self.credit.charge(credit::cost(payload.len())) {
+            return None;
+        }
+        self.advance();
+        Some((label, payload))
+    }
+
+    /// The general path: takes the stamp of any ordered frame, whose payload has `len` bytes. After a retained
+    /// frame, the caller has maintenance watch the peer.
+    pub fn take_stamp(&mut self, stamp: Stamp, len: usize) -> Result<Order, Fault> {
+        if stamp.is_retained() {
+            self.peer_retains = true;
+            self.expected = Stamp::new(self.expected.sequence(), true);
+            self.weight += FRAME_WEIGHT + len;
+            self.acknowledgement_is_due |= self.weight >= ACKNOWLEDGE_AT;
+        }
+        match stamp.sequence().wrapping_sub(self.expected.sequence()).cast_signed() {
+            0 => self.advance(),
+            ..0 if stamp.is_retained() => return Ok(Order::Repeated),
+            _ => return Err(format!("frame {} where {} was due", stamp.sequence(), self.expected.sequence()).into()),
+        }
+        Ok(Order::Next)
+    }
+
+    /// Charges a message that took the general path, and whose frame carries `len` bytes.
+    pub fn charge(&mut self, label: &Label, len: usize) -> Result<(), Fault> {
+        if len < label.header_len() {
+            return Err("an active message shorter than its header".into());
+        }
+        if self.credit.charge(credit::cost(len)) { Ok(()) } else { Err(OVERDRAWN.into()) }
+    }
+
+    /// Whether an eager message that is still arriving is next, is paid for, and cannot come again.
+    pub fn may_place(&self, stamp: Stamp, len: usize) -> bool {
+        stamp == Stamp::new(self.expected.sequence(), false) && self.credit.covers(credit::cost(len))
+    }
+
+    pub fn rts_arrived(&mut self) -> Result<(), Fault> {
+        if self.unmatched_rts == MAX_UNFINISHED_SENDS {
+            return Err(format!("more than {MAX_UNFINISHED_SENDS} unmatched envelopes").into());
+        }
+        self.unmatched_rts += 1;
+        Ok(())
+    }
+
+    pub fn rts_taken(&mut self) {
+        self.unmatched_rts -= 1;
+    }
+
+    /// Whether nothing has arrived since the last call, which is made for each long message that is sent to the peer.
+    #[inline(always)]
+    pub fn is_one_way(&mut self) -> bool {
+        std::mem::replace(&mut self.at_last_long_send, self.expected) == self.expected
+    }
+}
+
+/// The primary lane's ring.
+impl Rx {
+    /// Changes the lane, and returns what was taken from the old one.
+    pub(super) fn set_ring(&mut self, ring: Option<Route>) -> Traffic {
+        self.ring = ring;
+        std::mem::take(&mut self.ring_traffic)
+    }
+
+    #[inline(always)]
+    pub fn ring(&self) -> Option<Route> {
+        self.ring
+    }
+
+    #[inline(always)]
+    pub fn count_from_ring(&mut self, frame_len: usize) {
+        self.ring_traffic.count(frame_len);
+    }
+
+    pub fn ring_traffic(&self) -> Traffic {
+        self.ring_traffic
+    }
+}
+
+/// Acknowledgements.
+impl Rx {
+    pub fn note_retained_chunk(&mut self) {
+        self.peer_retains = true;
+    }
+
+    pub fn peer_retains(&self) -> bool {
+        self.peer_retains
+    }
+
+    #[inline]
+    pub fn acknowledgement_is_due(&self) -> bool {
+        self.acknowledgement_is_due
+    }
+
+    /// Makes an acknowledgement due if any retained frame has come since the last. Returns whether one is due.
+    pub fn acknowledge_soon(&mut self) -> bool {
+        let is_owed = self.weight > 0 || self.acknowledged != self.expected.sequence();
+        self.acknowledgement_is_due |= self.peer_retains && is_owed;
+        self.acknowledgement_is_due
+    }
+
+    /// Makes an acknowledgement due, since the last may have been lost with its lane.
+    pub(super) fn acknowledge_again(&mut self) {
+        self.acknowledgement_is_due = self.peer_retains;
+    }
+
+    /// For maintenance: as `acknowledge_soon`. Unless it returns true, the peer need not be watched any more.
+    pub fn tick(&mut self) -> bool {
+        let is_due = self.acknowledge_soon();
+        if !is_due {
+            self.expected = Stamp::new(self.expected.sequence(), false);
+        }
+        is_due
+    }
+
+    /// The stamp of an acknowledgement of all that has come.
+    pub fn acknowledgement(&self) -> Stamp {
+        Stamp::new(self.expected.sequence(), false)
+    }
+
+    pub fn note_acknowledged(&mut self) {
+        self.acknowledged = self.expected.sequence();
+        self.weight = 0;
+        self.acknowledgement_is_due = false;
+    }
+}

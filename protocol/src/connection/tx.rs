@@ -1,0 +1,454 @@
+//! A connection's transmit side: the one writer of its ordered frames.
+//!
+//! It numbers each frame, pays for each eager message, and keeps a copy where the connection can fail over. It also
+//! holds the send queue, since a send may bypass that queue only while it is empty.
+
+use std::collections::VecDeque;
+
+use weftline_core::Result;
+use weftline_core::memory::copy;
+use weftline_core::transport::{LaneInfo, Outcome, Slot, Urgency};
+
+use super::body::{AnyBody, Body};
+use super::lane::{Route, Traffic};
+use super::replay::Replay;
+use crate::credit::{self, SendCredit, Shortage};
+use crate::index::PortIx;
+use crate::message::{Label, SendOptions};
+use crate::ports::Ports;
+use crate::requests::RequestId;
+use crate::wire::{self, Frame, MAX_HEAD, Stamp};
+
+/// Where lanes may be several, longer messages are striped.
+const STRIPED_EAGER_LIMIT: usize = 32 << 10;
+/// Stands for the mark of a staged send that waits for its frame to be sent again on another lane.
+const AWAITS_REPLAY: u64 = u64::MAX;
+
+/// How a message travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// Eagerly, copied into the lane.
+    Copy,
+    /// Eagerly, from the caller's buffer.
+    Lend,
+    Rendezvous,
+}
+
+/// The longest messages that the primary lane takes eagerly.
+#[derive(Clone, Copy)]
+struct Limits {
+    /// The longest payload of any frame that is copied.
+    frame_payload: usize,
+    copy: usize,
+    /// From `lend_from` to `lend`, a contiguous message is lent. Without lending the range is empty.
+    lend_from: usize,
+    lend: usize,
+}
+
+pub struct Tx {
+    /// A message that is shorter than this may bypass the send queue, so 0 means none. See `update_bypass`.
+    bypass_below: usize,
+    /// The primary lane, while `limits` is there.
+    route: Route,
+    /// The stamp of the next ordered frame.
+    stamp: Stamp,
+    credit: SendCredit,
+    /// What has been sent on the primary lane since it became that.
+    traffic: Traffic,
+    /// Present where a second lane is possible.
+    replay: Option<Box<Replay>>,
+    limits: Option<Limits>,
+    /// Whether the connection takes new messages.
+    is_open: bool,
+    /// Whether other output waits for room in the lane, so that new sends must take their turn.
+    is_contended: bool,
+    /// Sends and one-sided operations that no lane has taken, in order. A cancelled one leaves its id behind.
+    queue: VecDeque<RequestId>,
+    /// Sends that finish when the primary lane has flushed their mark, in order.
+    staged: VecDeque<(u64, RequestId)>,
+}
+
+impl Default for Tx {
+    fn default() -> Self {
+        Self {
+            bypass_below: 0,
+            route: Route { port: PortIx::new(0), slot: Slot(0) },
+            stamp: Stamp::new(0, false),
+            credit: SendCredit::default(),
+            traffic: Traffic::default(),
+            replay: None,
+            limits: None,
+            is_open: false,
+            is_contended: false,
+            queue: VecDeque::new(),
+            staged: VecDeque::new(),
+        }
+    }
+}
+
+/// The connection and its primary lane.
+impl Tx {
+    /// Starts a connection. With `retains`, it keeps each frame until the peer has acknowledged it.
+    pub(super) fn open(&mut self, retains: bool) {
+        self.stamp = Stamp::new(0, retains);
+        self.replay = retains.then(Box::default);
+        self.is_open = true;
+    }
+
+    /// Takes no more messages. Control frames still leave.
+    pub(super) fn stop_messages(&mut self) {
+        self.is_open = false;
+        self.update_bypass();
+    }
+
+    /// Ends the connection. With `keeps_queue`, the queued sends are for the next one.
+    pub(super) fn reset(&mut self, keeps_queue: bool) {
+        let queue = if keeps_queue { std::mem::take(&mut self.queue) } else { VecDeque::new() };
+        *self = Self { queue, ..Self::default() };
+    }
+
+    /// Starts to send on a lane whose hello has left.
+    pub(super) fn attach(&mut self, route: Route, lane: &LaneInfo) {
+        let frame_payload = lane.max_reserve - MAX_HEAD;
+        let copy = frame_payload.min(if self.retains() { STRIPED_EAGER_LIMIT } else { lane.eager_limit });
+        // A frame that is retained is copied anyway.
+        let (lend_from, lend) = if lane.lend_from <= lane.max_reserve && !self.retains() {
+            (lane.lend_from.min(frame_payload + 1), lane.eager_limit)
+        } else {
+            (usize::MAX, 0)
+        };
+        self.route = route;
+        self.limits = Some(Limits { frame_payload, copy, lend_from, lend });
+        self.update_bypass();
+    }
+
+    /// Stops sending on the primary lane, and returns what was sent on it. Retained frames go again on the next.
+    pub(super) fn detach(&mut self) -> Traffic {
+        self.limits = None;
+        if let Some(replay) = &mut self.replay {
+            replay.rewind();
+        }
+        for (mark, _) in &mut self.staged {
+            *mark = AWAITS_REPLAY;
+        }
+        self.update_bypass();
+        std::mem::take(&mut self.traffic)
+    }
+
+    /// The lane that frames leave on, if there is one.
+    #[inline]
+    pub fn route(&self) -> Option<Route> {
+        self.limits.map(|_| self.route)
+    }
+
+    /// The longest payload of a frame that is copied into the primary lane.
+    pub fn frame_payload(&self) -> usize {
+        self.limits.map_or(0, |limits| limits.frame_payload)
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
+    }
+
+    /// Chooses the protocol for a message of `len` bytes that credit covers.
+    #[inline]
+    pub fn protocol(&self, len: usize, can_be_lent: bool) -> Protocol {
+        match self.limits {
+            Some(limits) if can_be_lent && (limits.lend_from..=limits.lend).contains(&len) => Protocol::Lend,
+            Some(limits) if len <= limits.copy => Protocol::Copy,
+            _ => Protocol::Rendezvous,
+        }
+    }
+}
+
+/// The send queue, and bypassing it.
+impl Tx {
+    /// A contiguous message that is shorter than this may go straight to [`send_eager`](Self::send_eager) as a copy.
+    #[inline(always)]
+    pub fn bypass_below(&self) -> usize {
+        self.bypass_below
+    }
+
+    /// Whether a new message would overtake none, and the lane could take it.
+    pub fn is_clear(&self) -> bool {
+        self.is_open && self.limits.is_some() && self.queue.is_empty() && self.accepts_frames()
+    }
+
+    fn accepts_frames(&self) -> bool {
+        self.replay.as_ref().is_none_or(|replay| replay.is_open())
+    }
+
+    /// Every change to what this reads is followed by a call to it.
+    fn update_bypass(&mut self) {
+        self.bypass_below = match self.limits {
+            Some(limits) if self.is_clear() && !self.is_contended => (limits.copy + 1).min(limits.lend_from),
+            _ => 0,
+        };
+    }
+
+    pub fn set_contended(&mut self, is_contended: bool) {
+        if std::mem::replace(&mut self.is_contended, is_contended) != is_contended {
+            self.update_bypass();
+        }
+    }
+
+    pub fn enqueue(&mut self, request: RequestId) {
+        self.queue.push_back(request);
+        self.bypass_below = 0;
+    }
+
+    pub fn queue_len(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// The request whose turn it is, unless the connection takes no messages.
+    #[inline]
+    pub fn front(&self) -> Option<RequestId> {
+        self.queue.front().copied().filter(|_| self.is_open)
+    }
+
+    pub fn pop_front(&mut self) {
+        self.queue.pop_front();
+        if self.queue.is_empty() {
+            self.update_bypass();
+        }
+    }
+
+    /// Drops the ids of cancelled requests.
+    pub fn sweep_queue(&mut self, mut is_queued: impl FnMut(RequestId) -> bool) {
+        self.queue.retain(|&request| is_queued(request));
+        self.update_bypass();
+    }
+}
+
+/// Credit.
+impl Tx {
+    #[inline]
+    pub fn has_credit_for(&self, len: usize) -> bool {
+        self.credit.covers(credit::cost(len))
+    }
+
+    #[inline]
+    pub fn shortage(&self) -> Shortage {
+        self.credit.shortage()
+    }
+
+    /// Gives the frame that requests credit for a message of `len` bytes, which the caller sends.
+    pub fn request_credit(&mut self, len: usize) -> Frame {
+        self.credit.note_request();
+        Frame::CreditRequest { wanted: credit::cost(len) as u64 }
+    }
+
+    pub fn deposit_credit(&mut self, bytes: usize, is_answer: bool) {
+        self.credit.deposit(bytes, is_answer);
+    }
+
+    pub fn surrender_credit(&mut self) -> usize {
+        self.credit.surrender()
+    }
+}
+
+/// Writing frames. There must be a [`route`](Self::route). A frame that fails or finds no room changes nothing.
+impl Tx {
+    /// Sends a whole message in one frame, if credit covers it. Every eager message leaves through here.
+    ///
+    /// The caller has seen that the message may bypass the queue, or is at its front and
+    /// [`is_blocked`](Self::is_blocked) is false.
+    #[inline(always)]
+    pub fn send_eager(
+        &mut self,
+        ports: &mut Ports,
+        label: &Label,
+        header: &[u8],
+        body: impl Body,
+        urgency: Urgency,
+    ) -> Result<Outcome> {
+        let head = (wire::eager_head_len(label), |room: &mut [u8], stamp| wire::write_eager(room, label, stamp));
+        self.pay_and_write(ports, head, header, body, urgency)
+    }
+
+    /// Sends an RTS that holds its whole message, if credit covers it. It is called as `send_eager` is.
+    pub fn send_inline_rts(
+        &mut self,
+        ports: &mut Ports,
+        rts: &Frame,
+        header: &[u8],
+        body: AnyBody<'_>,
+        urgency: Urgency,
+    ) -> Result<Outcome> {
+        let head = rts.encode(self.stamp);
+        let head = (head.bytes().len(), |room: &mut [u8], _| room.copy_from_slice(head.bytes()));
+        self.pay_and_write(ports, head, header, body, urgency)
+    }
+
+    /// Sends a frame that needs no credit, with an active message's header before its body.
+    pub fn send(
+        &mut self,
+        ports: &mut Ports,
+        frame: &Frame,
+        header: &[u8],
+        body: AnyBody<'_>,
+        urgency: Urgency,
+    ) -> Result<Outcome> {
+        if self.is_blocked() {
+            return Ok(Outcome::Full);
+        }
+        let head = frame.encode(self.stamp);
+        let head = (head.bytes().len(), |room: &mut [u8], _| room.copy_from_slice(head.bytes()));
+        self.write(ports, head, header, body, false, urgency)
+    }
+
+    /// Whether no new frame may leave: there is no lane, or the peer has too much to acknowledge.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.limits.is_none() || !self.accepts_frames()
+    }
+
+    #[inline(always)]
+    fn pay_and_write(
+        &mut self,
+        ports: &mut Ports,
+        head: (usize, impl FnOnce(&mut [u8], Stamp)),
+        header: &[u8],
+        body: impl Body,
+        urgency: Urgency,
+    ) -> Result<Outcome> {
+        let cost = credit::cost(header.len() + body.len());
+        if !self.credit.covers(cost) {
+            return Ok(Outcome::Full);
+        }
+        let outcome = self.write(ports, head, header, body, true, urgency)?;
+        if outcome != Outcome::Full {
+            self.credit.spend(cost);
+        }
+        Ok(outcome)
+    }
+
+    /// `head` is the length of the frame's head, and a function that writes it.
+    #[inline(always)]
+    fn write(
+        &mut self,
+        ports: &mut Ports,
+        (head_len, write_head): (usize, impl FnOnce(&mut [u8], Stamp)),
+        header: &[u8],
+        body: impl Body,
+        is_message: bool,
+        urgency: Urgency,
+    ) -> Result<Outcome> {
+        let (port, slot) = (&mut ports[self.route.port], self.route.slot);
+        let (body_start, len) = (head_len + header.len(), head_len + header.len() + body.len());
+        let write_start = |room: &mut [u8], stamp| {
+            let (head, rest) = room.split_at_mut(head_len);
+            write_head(head, stamp);
+            // SAFETY: the room is the port's own or the stack's, and the slice has the header's length.
+            unsafe { copy(header.as_ptr(), rest[..header.len()].as_mut_ptr(), header.len()) };
+        };
+        let outcome = if let Some(region) = body.to_lend() {
+            debug_assert!(!self.retains());
+            let mut start = [0; MAX_HEAD + SendOptions::MAX_HEADER];
+            write_start(&mut start[..body_start], self.stamp);
+            // SAFETY: see `Body::to_lend`.
+            match unsafe { port.lend(slot, &start[..body_start], region) } {
+                Outcome::Full => return Ok(Outcome::Full),
+                outcome => outcome,
+            }
+        } else {
+            let Some(room) = port.reserve(slot, len) else { return Ok(Outcome::Full) };
+            let room = &mut room[..len];
+            let (start, payload) = room.split_at_mut(body_start);
+            write_start(start, self.stamp);
+            body.write(payload)?;
+            if self.replay.as_mut().is_some_and(|replay| !replay.record(room, is_message)) {
+                self.replay_has_grown();
+            }
+            port.commit(slot, len, urgency)
+        };
+        self.stamp = self.stamp.next();
+        self.traffic.count(len);
+        Ok(outcome)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn replay_has_grown(&mut self) {
+        self.update_bypass();
+    }
+}
+
+/// Finishing sends, and replay.
+impl Tx {
+    /// Has `send` wait until the primary lane has flushed `mark`.
+    #[inline]
+    pub fn await_flush(&mut self, mark: u64, send: RequestId) {
+        self.staged.push_back((mark, send));
+    }
+
+    /// Removes the oldest staged send, if the primary lane has finished with it by flushing `flushed`.
+    #[inline]
+    pub fn next_flushed(&mut self, flushed: u64) -> Option<RequestId> {
+        let &(_, send) = self.staged.front().filter(|(mark, _)| *mark <= flushed && *mark != AWAITS_REPLAY)?;
+        self.staged.pop_front();
+        Some(send)
+    }
+
+    #[inline]
+    pub fn retains(&self) -> bool {
+        self.replay.is_some()
+    }
+
+    /// Whether some ordered frame has not been acknowledged, on a connection that retains them.
+    pub fn has_unacknowledged(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| !replay.is_empty())
+    }
+
+    pub fn has_unacknowledged_message(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| replay.holds_message())
+    }
+
+    /// Notes that the peer has no use for the messages so far.
+    pub fn write_off_messages(&mut self) {
+        if let Some(replay) = &mut self.replay {
+            replay.write_off_messages();
+        }
+    }
+
+    /// Takes an acknowledgement of the frames before `next`. Returns their bytes, or `None` if they were not sent.
+    pub fn acknowledge(&mut self, next: Stamp) -> Option<usize> {
+        let bytes = self.replay.as_mut()?.acknowledge(next.sequence(), self.stamp.sequence());
+        self.update_bypass();
+        bytes
+    }
+
+    /// Whether frames or staged sends wait for [`resend`](Self::resend).
+    pub fn must_resend(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| {
+            replay.is_resending() || self.staged.front().is_some_and(|(mark, _)| *mark == AWAITS_REPLAY)
+        })
+    }
+
+    /// Sends the unacknowledged frames again on a new primary lane, as far as it has room. A frame that is too long
+    /// for the lane goes in pieces. Returns whether anything moved.
+    pub fn resend(&mut self, ports: &mut Ports) -> bool {
+        let (Some(replay), Some(limits)) = (self.replay.as_deref_mut(), self.limits) else { return false };
+        let (port, slot, longest) = (&mut ports[self.route.port], self.route.slot, limits.frame_payload + MAX_HEAD);
+        let mut last = None;
+        while let Some((frame, sent)) = replay.next_to_resend() {
+            let piece = Frame::Piece { at: sent as u64, len: frame.len() as u64 }.encode(Stamp::UNORDERED);
+            let head = if frame.len() > longest { piece.bytes() } else { &[] };
+            let len = (head.len() + frame.len() - sent).min(longest);
+            let Some(room) = port.reserve(slot, len) else { return last.is_some() };
+            room[..head.len()].copy_from_slice(head);
+            room[head.len()..len].copy_from_slice(&frame[sent..][..len - head.len()]);
+            replay.resent(len - head.len());
+            last = Some(port.commit(slot, len, if replay.is_resending() { Urgency::Later } else { Urgency::Now }));
+            self.traffic.count(len);
+        }
+        // The staged sends of the old lane have now been acknowledged, or lie ahead of the last frame.
+        let new_mark = if let Some(Outcome::Staged(mark)) = last { mark } else { 0 };
+        for (mark, _) in self.staged.iter_mut().take_while(|(mark, _)| *mark == AWAITS_REPLAY) {
+            *mark = new_mark;
+        }
+        self.update_bypass();
+        true
+    }
+}

@@ -1,0 +1,209 @@
+//! Going on without a lane that has stalled or was lost, and getting it back.
+//!
+//! Both need the connection to retain what it sends. A lost lane is closed before anything that was in it is sent
+//! again, since the agenda's actions come first.
+
+use std::time::Instant;
+
+use weftline_core::report::{PathReport, PathState};
+use weftline_core::{Error, ErrorKind};
+
+use super::parts::Parts;
+use super::{connect, rndv_send};
+use crate::agenda::Action;
+use crate::connection::{Event, Loss, Stage};
+use crate::index::{LaneIx, PeerIx, PortIx};
+use crate::timers::Timer;
+use crate::wire::{Fault, Frame, Stamp};
+
+fn shared_ports(parts: &Parts, peer: PeerIx) -> Vec<PortIx> {
+    parts.local.ports_shared_with(parts.peers[peer].address()).collect()
+}
+
+/// Whether something could take over from a connection's first lane, so that what is sent is worth retaining.
+pub fn has_spare_path(parts: &Parts, peer: PeerIx, first: LaneIx) -> bool {
+    let (info, port) = (parts.lanes[first].info(), parts.lanes[first].route().port);
+    let may_change_transport = parts.local.context().0.failover && info.fails_alone;
+    info.has_siblings || (may_change_transport && shared_ports(parts, peer).last() > Some(&port))
+}
+
+fn make_primary(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
+    parts.peers[peer].connection.set_primary(Some(lane), &mut parts.lanes);
+    parts.agenda.mark_ready(peer);
+}
+
+/// Puts a lane that has just joined to use. It becomes the primary if it is the only one, or the best by its nature.
+pub fn lane_joined(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
+    let connection = &mut parts.peers[peer].connection;
+    if connection.failover().is_some() {
+        connection.failover_mut().lane_found(parts.lanes[lane].route().port, &parts.lanes[lane].info().path);
+    }
+    let takes_over = match connection.lanes.primary() {
+        Some(_) => connection.tx.retains() && connection.lanes.outranks_primary(lane, &parts.lanes),
+        None => !connection.lifecycle.is_draining(),
+    };
+    if takes_over {
+        make_primary(parts, peer, lane);
+    }
+    parts.agenda.mark_ready(peer);
+}
+
+/// Moves the ordered frames to another lane if striping has shown it to be far faster.
+pub fn prefer_the_fastest(parts: &mut Parts, peer: PeerIx, now: Instant) {
+    let lanes = &parts.peers[peer].connection.lanes;
+    let Some(gauge) = lanes.primary().map(|primary| parts.lanes[primary].gauge()) else { return };
+    let is_far_faster = |&lane: &LaneIx| gauge.is_far_slower_than(parts.lanes[lane].gauge(), now);
+    if let Some(lane) = lanes.active().iter().copied().find(is_far_faster) {
+        make_primary(parts, peer, lane);
+    } else if lanes.active().len() > 1 && gauge.is_on_trial(now) {
+        parts.timers.watch(peer);
+    }
+}
+
+/// Takes the acknowledgement of the ordered frames before `next`, and of `chunks` more on this lane.
+pub fn on_ack(parts: &mut Parts, peer: PeerIx, lane: LaneIx, next: Stamp, chunks: u64) -> Result<(), Fault> {
+    const TOO_MUCH: &str = "an acknowledgement of more than was sent";
+    let connection = &mut parts.peers[peer].connection;
+    let mut bytes = connection.tx.acknowledge(next).ok_or(TOO_MUCH)?;
+    let now = (chunks > 0).then(|| parts.timers.now());
+    if let Some(now) = now {
+        bytes += parts.lanes[lane].land(chunks, now).ok_or(TOO_MUCH)?;
+    }
+    if connection.failover().is_some() {
+        let in_flight = connection.lanes.active().iter().any(|&lane| parts.lanes[lane].has_flights());
+        let is_drained = !in_flight && !connection.tx.has_unacknowledged() && connection.outbox.stream_bytes() == 0;
+        connection.failover_mut().delivered(bytes, is_drained);
+    }
+    if let Some(now) = now {
+        prefer_the_fastest(parts, peer, now);
+    }
+    Ok(())
+}
+
+/// Gives up the peer's stalled lanes if another can take over, and otherwise dials for such a one.
+///
+/// Only a lane that the peer is known to have can take over. Otherwise the peer might see its only lane hang up.
+pub fn drop_stalled_lanes(parts: &mut Parts, peer: PeerIx) {
+    let connection = &parts.peers[peer].connection;
+    let (stalled, others): (Vec<LaneIx>, Vec<LaneIx>) =
+        connection.lanes.active().iter().partition(|&&lane| parts.lanes[lane].stall().is_some());
+    if !connection.tx.retains() || stalled.is_empty() {
+        return;
+    }
+    if !others.iter().any(|&lane| parts.lanes[lane].is_confirmed()) {
+        return redial_later(parts, peer);
+    }
+    for lane in stalled {
+        let cause = format!("stalled: {}", parts.lanes[lane].stall().unwrap_or_default());
+        lane_lost(parts, lane, Loss::Stalled, &cause);
+    }
+}
+
+/// The peer says that it has given up the lane with this token.
+pub fn on_lane_lost(parts: &mut Parts, peer: PeerIx, token: u64) {
+    let lanes = parts.peers[peer].connection.lanes.active();
+    if let Some(&lane) = lanes.iter().find(|&&lane| parts.lanes[lane].info().token == token) {
+        lane_lost(parts, lane, Loss::PathDied, "the peer gave it up");
+    }
+}
+
+pub fn lane_lost(parts: &mut Parts, lane: LaneIx, loss: Loss, cause: &str) {
+    match parts.lanes[lane].stage() {
+        Stage::Active(peer) => active_lane_lost(parts, peer, lane, loss, cause),
+        Stage::Pending(peer) => {
+            let connection = &mut parts.peers[peer].connection;
+            // The lane may have joined at the other end, which may have given up another for it.
+            if connection.may_fail_over() {
+                let lane = &parts.lanes[lane];
+                connection.failover_mut().lane_lost(lane.route().port, &lane.info().path, loss, false);
+                redial_later(parts, peer);
+            }
+            drop_pending_lane(parts, peer, lane, cause);
+        }
+        Stage::Refused => {
+            parts.lanes.abandon_refusal(lane);
+            parts.agenda.push(Action::CloseLane(lane));
+        }
+        Stage::Closing => {}
+    }
+}
+
+/// Closes a lane that has not joined. A peer that now has no way in or out is dialled again, a few times.
+pub fn drop_pending_lane(parts: &mut Parts, peer: PeerIx, lane: LaneIx, cause: &str) {
+    connect::close_lane(parts, peer, lane);
+    let record = &parts.peers[peer];
+    let connection = &record.connection;
+    if !connection.lanes.pending().is_empty() || !connection.lanes.active().is_empty() {
+        return;
+    }
+    if connection.lifecycle.wants_lanes() {
+        let error = Error::new(ErrorKind::PeerFailed, format!("{record} failed while connecting: {cause}"));
+        connect::handle(parts, peer, Event::PendingLaneLost { error, ports: shared_ports(parts, peer) });
+    } else if !record.is_known() {
+        connect::forget(parts, peer);
+    }
+}
+
+fn active_lane_lost(parts: &mut Parts, peer: PeerIx, index: LaneIx, loss: Loss, cause: &str) {
+    let (record, lane) = (&mut parts.peers[peer], &mut parts.lanes[index]);
+    let (port, token) = (lane.route().port, lane.info().token);
+    let report = PathReport::new(parts.local.transport_name(port), &lane.info().path, PathState::Failed, cause);
+    let kind = if loss == Loss::Violation { ErrorKind::Protocol } else { ErrorKind::PeerFailed };
+    let error = Error::new(kind, format!("{record} failed: {report}"));
+    let connection = &mut record.connection;
+    connection.lanes.note_lost_path(report);
+    if loss == Loss::Violation || (connection.lanes.active() == [index] && !connection.outlives_last_lane(loss)) {
+        return connect::fail(parts, peer, error);
+    }
+
+    let (was_primary, flights) = (connection.lanes.primary() == Some(index), lane.take_flights());
+    let retains = connection.tx.retains();
+    if retains {
+        let had_data = !flights.is_empty() || (was_primary && connection.tx.has_unacknowledged());
+        connection.failover_mut().lane_lost(port, &lane.info().path, loss, had_data);
+    }
+    if was_primary {
+        connection.set_primary(None, &mut parts.lanes);
+    }
+    connect::close_lane(parts, peer, index);
+    if retains {
+        redial_later(parts, peer);
+    }
+    for flight in flights.into_iter().rev() {
+        rndv_send::queue_chunks(parts, peer, flight.send, flight.range);
+    }
+    parts.send_control(peer, Frame::LaneLost { token });
+    match parts.peers[peer].connection.lanes.best(&parts.lanes) {
+        _ if !was_primary => {}
+        _ if !retains => _ = connect::handle(parts, peer, Event::PrimaryLost(error)),
+        Some(best) => make_primary(parts, peer, best),
+        None => _ = connect::handle(parts, peer, Event::LastLaneLost { error, ports: shared_ports(parts, peer) }),
+    }
+}
+
+fn redial_later(parts: &mut Parts, peer: PeerIx) {
+    if !parts.timers.is_running(Timer::Redial(peer)) {
+        let pause = parts.peers[peer].connection.failover_mut().next_pause();
+        parts.timers.start(Timer::Redial(peer), pause);
+    }
+}
+
+/// Dials the rails that the peer has lost, or every port if all its lanes have stalled.
+pub fn redial(parts: &mut Parts, peer: PeerIx) {
+    let mut ports = shared_ports(parts, peer);
+    let connection = &mut parts.peers[peer].connection;
+    if !connection.lanes.are_all_stalled(&parts.lanes) {
+        ports.retain(|&port| connection.failover().is_some_and(|failover| failover.misses_lane_of(port)));
+    }
+    if ports.is_empty() || !connection.may_fail_over() {
+        return;
+    }
+    // A search has asked every port already.
+    if !connection.lifecycle.is_searching() {
+        connection.failover_mut().note_redial();
+        for port in ports {
+            parts.agenda.push(Action::Redial { peer, port });
+        }
+    }
+    redial_later(parts, peer);
+}

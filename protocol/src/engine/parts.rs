@@ -1,0 +1,69 @@
+//! The owners of a worker's protocol state. Each keeps its own invariant behind private fields, and the protocols
+//! combine them.
+
+use crate::agenda::{Action, Agenda};
+use crate::connection::{Effect, Event, LaneTable};
+use crate::credit::Budget;
+use crate::events::Events;
+use crate::index::PeerIx;
+use crate::matcher::Matcher;
+use crate::memory::Views;
+use crate::peers::PeerTable;
+use crate::pool::Pool;
+use crate::ports::Local;
+use crate::requests::Requests;
+use crate::timers::Timers;
+use crate::wire::Frame;
+
+pub struct Parts {
+    pub local: Local,
+    pub peers: PeerTable,
+    pub lanes: LaneTable,
+    pub requests: Requests,
+    pub matcher: Matcher,
+    pub pool: Pool,
+    pub budget: Budget,
+    pub views: Views,
+    pub timers: Timers,
+    pub agenda: Agenda,
+    pub events: Events,
+}
+
+impl Parts {
+    pub fn new(local: Local) -> Self {
+        let worker = local.address().id();
+        Self {
+            peers: PeerTable::new(worker),
+            lanes: LaneTable::default(),
+            requests: Requests::new(worker.bits() as u32),
+            matcher: Matcher::default(),
+            pool: Pool::default(),
+            budget: Budget::new(local.context().0.receive_budget),
+            views: Views::default(),
+            timers: Timers::default(),
+            agenda: Agenda::default(),
+            events: Events::default(),
+            local,
+        }
+    }
+
+    /// Queues a control frame, unless the connection is not open, so that our goodbye may be ahead of it.
+    pub fn send_control(&mut self, peer: PeerIx, frame: Frame) {
+        let connection = &mut self.peers[peer].connection;
+        if connection.lifecycle.is_open() {
+            connection.outbox.push_control(frame);
+            self.agenda.mark_ready(peer);
+        }
+    }
+
+    /// Starts to dial a peer at its first use.
+    #[inline]
+    pub fn use_peer(&mut self, peer: PeerIx) {
+        let lifecycle = &mut self.peers[peer].connection.lifecycle;
+        if lifecycle.is_idle()
+            && let Effect::Dial { failed } = lifecycle.handle(Event::Use, self.timers.now())
+        {
+            self.agenda.push(Action::Dial { peer, failed });
+        }
+    }
+}

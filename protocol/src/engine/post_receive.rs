@@ -1,0 +1,141 @@
+//! Posting a receive, probing and claiming.
+
+use weftline_core::memory::copy;
+use weftline_core::{Error, ErrorKind, Result};
+
+use super::parts::Parts;
+use super::{drive, finish, flow, stored};
+use crate::connection::Route;
+use crate::credit;
+use crate::data::Data;
+use crate::message::{Claim, Label, Pattern, Selection, Status};
+use crate::ports::Ports;
+use crate::requests::{Begun, Poster, Received, RequestId};
+use crate::unwind::without_unwinding;
+
+/// Posts a receive. `data` stays valid until the receive is done or its request has finished.
+#[inline(always)]
+pub fn receive(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    selection: &Selection,
+    data: Data,
+    poster: Poster,
+) -> Result<Begun<Received>> {
+    if let Selection::Matching(pattern) = selection
+        && !parts.matcher.has_unexpected()
+        && pattern.source.is_none_or(|source| parts.peers.is_open(source))
+    {
+        return Ok(match take_from_ring(parts, ports, pattern, &data, poster.is_blocking()) {
+            Some(status) => Begun::Done(Received { status, error: None, stored: status.len }),
+            None => Begun::Pending(post(parts, pattern, data, poster)),
+        });
+    }
+    without_unwinding(|| receive_slowly(parts, ports, *selection, data, poster))
+}
+
+/// As [`take_from_ring`], for a caller that posts no receive if there is no such message.
+#[inline(always)]
+pub fn receive_if_next(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    pattern: &Pattern,
+    data: &Data,
+    spins: bool,
+) -> Option<Status> {
+    if parts.matcher.has_unexpected() || !parts.peers.is_open(pattern.source?) {
+        return None;
+    }
+    take_from_ring(parts, ports, pattern, data, spins)
+}
+
+/// With both queues empty, the next frame of the named source is the only candidate. If it is a whole eager message
+/// that fits, this takes it straight from the source's ring, with no request and no poll.
+#[inline(always)]
+fn take_from_ring(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern, data: &Data, spins: bool) -> Option<Status> {
+    let (source, target) = pattern.source.zip(data.contiguous()).filter(|_| !parts.matcher.has_posted())?;
+    let rx = &mut parts.peers[source.index].connection.rx;
+    let Route { port, slot } = rx.ring()?;
+    let port = &mut ports[port];
+    let frame = port.peek(slot, spins && !parts.agenda.has_work())?;
+    let (label, payload) = rx.take_eager(frame, |label: &Label, len| pattern.takes(label) && len <= target.len)?;
+    let (len, frame_len) = (payload.len(), frame.len());
+    // SAFETY: the caller lends the target, which holds the payload.
+    unsafe { copy(payload.as_ptr(), target.start, len) };
+    port.skip(slot, frame_len);
+    rx.count_from_ring(frame_len);
+    if rx.credit().free(credit::cost(len)) {
+        flow::settle(parts, source.index);
+        drive::catch_up(parts, ports);
+    }
+    Some(Status::of_matched(source, &label, len))
+}
+
+#[inline(always)]
+fn post(parts: &mut Parts, pattern: &Pattern, data: Data, poster: Poster) -> RequestId {
+    let receive = parts.requests.add_receive(poster, data, pattern.patient);
+    parts.matcher.post(receive.index(), pattern);
+    receive
+}
+
+#[inline(never)]
+fn receive_slowly(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    selection: Selection,
+    data: Data,
+    poster: Poster,
+) -> Result<Begun<Received>> {
+    let (key, message) = match &selection {
+        Selection::Claimed(ticket, _) => parts.matcher.take_claimed(*ticket).ok_or_else(unknown_claim)?,
+        Selection::Matching(pattern) => {
+            check_source(parts, pattern)?;
+            let Some(found) = parts.matcher.take_unexpected(pattern) else {
+                expect_from_source(parts, ports, pattern)?;
+                return Ok(Begun::Pending(post(parts, pattern, data, poster)));
+            };
+            found
+        }
+    };
+    let begun = stored::receive(parts, key, message, data, poster);
+    drive::catch_up(parts, ports);
+    Ok(begun)
+}
+
+#[cold]
+fn unknown_claim() -> Error {
+    Error::new(ErrorKind::Argument, "the claim is another worker's, or its peer was forgotten")
+}
+
+#[inline(always)]
+fn check_source(parts: &Parts, pattern: &Pattern) -> Result<()> {
+    pattern.source.map_or(Ok(()), |source| parts.peers.resolve(source).map(drop))
+}
+
+/// Connects to the source that `pattern` names, or says why nothing more can come from it.
+#[inline]
+fn expect_from_source(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern) -> Result<()> {
+    let Some(source) = pattern.source else { return Ok(()) };
+    parts.use_peer(source.index);
+    drive::catch_up(parts, ports);
+    match parts.peers[source.index].connection.lifecycle.error() {
+        Some(error) if !(pattern.patient && finish::is_absence(error)) => Err(error.clone()),
+        _ => Ok(()),
+    }
+}
+
+pub fn probe(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern) -> Result<Option<Status>> {
+    check_source(parts, pattern)?;
+    match parts.matcher.peek(pattern) {
+        Some((key, envelope)) => Ok(Some(stored::status(parts, key, &envelope))),
+        None => expect_from_source(parts, ports, pattern).map(|()| None),
+    }
+}
+
+pub fn claim(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern) -> Result<Option<Claim>> {
+    check_source(parts, pattern)?;
+    match parts.matcher.take_unexpected(pattern) {
+        Some((key, message)) => Ok(Some(stored::claim(parts, key, pattern.space, message))),
+        None => expect_from_source(parts, ports, pattern).map(|()| None),
+    }
+}

@@ -1,0 +1,99 @@
+//! Posting a one-sided operation. On memory that is mapped here it is loads and stores, and otherwise a request.
+
+use weftline_core::Result;
+use weftline_core::transport::Urgency;
+
+use super::parts::Parts;
+use super::{admit, drive, post_send};
+use crate::data::Data;
+use crate::memory::{Remote, RemoteKey, mapped};
+use crate::message::{HandlerId, Label, PeerId, SendOptions, Status};
+use crate::peers::Counted;
+use crate::ports::Ports;
+use crate::requests::{Begun, Poster, Rma, RmaTransfer, Verb};
+use crate::unwind::without_unwinding;
+use crate::wire::Span;
+
+/// Starts a one-sided operation. `data` stays valid until it is done or its request has finished.
+/// An atomic's old value is its status's user data.
+#[inline(always)]
+pub fn start(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    (to, remote): (PeerId, Remote<'_>),
+    verb: Verb,
+    data: Data,
+    poster: Poster,
+) -> Result<Begun<Status>> {
+    let (peer, (need, len)) = (admit::peer(parts, to)?, verb.needs(data.len()));
+    let Some(part) = remote.key.check(parts.peers[peer].memory_owner(), need, remote.offset, len)? else {
+        // Passing `remote` and `verb` on as they are would put them on the stack in the mapped case too.
+        let Remote { key, offset, notify } = remote;
+        let span = Span { region: key.id, start: offset as u64, len: len as u64 };
+        let rma = Rma { verb, span, memory_len: key.size(), notify, device_atomics: key.has_device_atomics() };
+        return start_through_peer(parts, ports, to, rma, key, data, poster);
+    };
+    let mut status = Status::new(to, &Label::default(), len);
+    parts.peers[peer].count(Counted::MappedAccess);
+    match verb {
+        Verb::Put => {
+            // SAFETY: the key keeps its mapping alive, and `check` has seen to the right and the bounds.
+            unsafe { mapped::put(data, part) }?;
+            if let Some((handler, value)) = remote.notify {
+                return notify(parts, ports, status, handler, value, poster);
+            }
+        }
+        // SAFETY: as above.
+        Verb::Get => unsafe { mapped::get(data, part) }?,
+        // SAFETY: as above, and `check` has seen to the width and the alignment.
+        Verb::Atomic(atomic) => status.user_data = Some(unsafe { atomic.apply(part) }),
+    }
+    Ok(Begun::Done(status))
+}
+
+/// Starts an operation on memory that is not mapped here, or is not yet known to be the peer's.
+#[inline(never)]
+fn start_through_peer(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    to: PeerId,
+    rma: Rma,
+    key: &RemoteKey,
+    data: Data,
+    poster: Poster,
+) -> Result<Begun<Status>> {
+    let peer = &mut parts.peers[to.index];
+    if peer.memory_owner() != key.owner && key.is_mapped_from(peer.address().id()) {
+        peer.set_memory_owner(key.owner);
+        // Loads and stores need no connection, but only a connection reports the peer's death.
+        parts.use_peer(to.index);
+        drive::catch_up(parts, ports);
+        let remote = Remote { key, offset: rma.span.start as usize, notify: rma.notify };
+        return start(parts, ports, (to, remote), rma.verb, data, poster);
+    }
+    let peer = admit::request(parts, to)?;
+    let status = Status::new(to, &Label::default(), rma.span.len as usize);
+    let request = parts.requests.add_rma(poster, status, data, RmaTransfer::new(rma, key.devices.clone()));
+    // It needs our progress for its answer anyway, and each write costs the target one in return.
+    let urgency = if poster.is_blocking() { Urgency::Now } else { Urgency::Later };
+    without_unwinding(|| post_send::enqueue(parts, ports, peer, request, urgency));
+    Ok(Begun::Pending(request))
+}
+
+/// Sends the notification of a put that was stores, as an active message.
+#[inline(never)]
+fn notify(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    put: Status,
+    handler: HandlerId,
+    value: u64,
+    poster: Poster,
+) -> Result<Begun<Status>> {
+    let header = value.to_le_bytes();
+    let options = SendOptions::active(handler, &header);
+    Ok(match post_send::send(parts, ports, put.peer, &options, Data::default(), poster, Urgency::Now)? {
+        Begun::Done(()) => Begun::Done(put),
+        Begun::Pending(request) => Begun::Pending(request),
+    })
+}

@@ -1,0 +1,170 @@
+//! Where receives meet messages. A message that has no receive is in exactly one of two places: the unexpected queue,
+//! or the claimed messages.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::index::{PeerIx, RequestIx};
+use crate::matching::{Key, PostedQueue, UnexpectedQueue};
+use crate::message::{Pattern, PeerId, Status, Tag, Ticket, sender_of};
+use crate::pool::{Incoming, Payload, Pool};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// The payload is the message.
+    Eager,
+    /// The payload is the message, and its sender waits for a FIN, which says that it was received.
+    Synchronous,
+    /// The message is still with its sender. The payload is a memory key or nothing.
+    Rendezvous {
+        /// Whether the sender waits for a FIN even after it has sent every chunk.
+        wants_fin: bool,
+    },
+}
+
+/// All that is known of a message but its key and its payload.
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub kind: Kind,
+    pub len: usize,
+    /// As bytes, which need no padding, so that a waiting message fits two cache lines.
+    user_data: Option<[u8; 8]>,
+    /// Unless the message is eager: the sender's name for its request, and our epoch for the connection.
+    pub send: u64,
+    pub epoch: u32,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn eager(len: usize, user_data: Option<u64>) -> Self {
+        Self { kind: Kind::Eager, len, user_data: user_data.map(u64::to_ne_bytes), send: 0, epoch: 0 }
+    }
+
+    pub fn of_rts(kind: Kind, len: usize, user_data: Option<u64>, send: u64, epoch: u32) -> Self {
+        Self { kind, send, epoch, ..Self::eager(len, user_data) }
+    }
+
+    #[inline(always)]
+    pub fn user_data(&self) -> Option<u64> {
+        self.user_data.map(u64::from_ne_bytes)
+    }
+
+    #[inline(always)]
+    pub fn is_rendezvous(&self) -> bool {
+        matches!(self.kind, Kind::Rendezvous { .. })
+    }
+
+    #[inline(always)]
+    pub fn status(&self, sender: PeerId, key: Key) -> Status {
+        Status { peer: sender, tag: Tag(key.tag), len: self.len, user_data: self.user_data() }
+    }
+}
+
+/// A message that waits for its receive.
+pub struct Message {
+    pub envelope: Envelope,
+    pub payload: Payload,
+}
+
+#[derive(Default)]
+pub struct Matcher {
+    posted: PostedQueue,
+    unexpected: UnexpectedQueue<Message>,
+    claimed: BTreeMap<Ticket, (Key, Message)>,
+}
+
+/// Posted receives.
+impl Matcher {
+    #[inline(always)]
+    pub fn has_posted(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
+    /// Adds a receive that fits no unexpected message.
+    #[inline(always)]
+    pub fn post(&mut self, receive: RequestIx, pattern: &Pattern) {
+        self.posted.post(receive.get() as u32, pattern.filter());
+    }
+
+    /// Removes the oldest posted receive that takes a message with this key.
+    #[inline(always)]
+    pub fn take_posted(&mut self, key: Key) -> Option<RequestIx> {
+        let first = self.posted.first_if_it_takes(key);
+        if first.is_some() {
+            self.posted.drop_first();
+        }
+        first.or_else(|| self.posted.take(key)).map(|receive| RequestIx::new(receive as usize))
+    }
+
+    pub fn remove_posted(&mut self, receive: RequestIx) {
+        self.posted.remove(receive.get() as u32);
+    }
+
+    /// The posted receives that name `source`.
+    pub fn posted_for(&mut self, source: PeerIx) -> impl Iterator<Item = RequestIx> + use<> {
+        self.posted.naming(source.get() as u32).into_iter().map(|receive| RequestIx::new(receive as usize))
+    }
+}
+
+/// Messages without a receive.
+impl Matcher {
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        !self.unexpected.is_empty()
+    }
+
+    /// Adds a message that fits no posted receive.
+    #[inline(always)]
+    pub fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>, pool: &mut Pool) {
+        let message = self.unexpected.push(key, Message { envelope, payload: Payload::EMPTY });
+        pool.keep_in(&mut message.payload, payload);
+    }
+
+    /// Adds a message that a receive has given back. See `UnexpectedQueue::put_back` for its `place`.
+    pub fn put_back(&mut self, key: Key, message: Message, place: u64) {
+        self.unexpected.put_back(key, message, place);
+    }
+
+    /// The oldest unexpected message that `pattern` takes.
+    pub fn peek(&mut self, pattern: &Pattern) -> Option<(Key, Envelope)> {
+        self.unexpected.peek(&pattern.filter()).map(|(key, message)| (key, message.envelope))
+    }
+
+    /// Removes the oldest unexpected message that `pattern` takes.
+    #[inline(always)]
+    pub fn take_unexpected(&mut self, pattern: &Pattern) -> Option<(Key, Message)> {
+        let place = self.unexpected.find(&pattern.filter())?;
+        let (key, _) = self.unexpected.at(&place);
+        Some((key, self.unexpected.remove(place)))
+    }
+
+    /// Sets a message aside for the receive that brings the ticket.
+    pub fn claim(&mut self, key: Key, message: Message) -> Ticket {
+        // The numbers are unique in the process, so no worker takes another's ticket for one of its own.
+        static NUMBERS: AtomicU64 = AtomicU64::new(0);
+        let ticket = Ticket { sender: sender_of(key), number: NUMBERS.fetch_add(1, Ordering::Relaxed) };
+        self.claimed.insert(ticket, (key, message));
+        ticket
+    }
+
+    pub fn take_claimed(&mut self, ticket: Ticket) -> Option<(Key, Message)> {
+        self.claimed.remove(&ticket)
+    }
+
+    /// Frees the room that a burst has left in the two queues.
+    pub fn trim(&mut self) {
+        self.posted.trim();
+        self.unexpected.trim();
+    }
+
+    /// Drops every message of this sender, unexpected or claimed.
+    pub fn drop_messages_of(&mut self, sender: PeerId) {
+        for pattern in [Pattern::any_tag(), Pattern::plain().mask(0)] {
+            while self.take_unexpected(&pattern.source(sender)).is_some() {}
+        }
+        let ticket = |number| Ticket { sender: sender.index, number };
+        while let Some((&next, _)) = self.claimed.range(ticket(0)..=ticket(u64::MAX)).next() {
+            self.claimed.remove(&next);
+        }
+    }
+}

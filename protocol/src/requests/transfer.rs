@@ -1,0 +1,197 @@
+//! The state that only some requests need: of a rendezvous, of a one-sided operation, or of a queued active message.
+
+use std::ops::Range;
+
+use weftline_core::memory::{Access, Registration};
+
+use super::ranges::Ranges;
+use crate::memory::{DeviceKeys, RawAtomic};
+use crate::message::HandlerId;
+use crate::pool::Payload;
+use crate::wire::Span;
+
+pub enum Transfer {
+    Send(SendTransfer),
+    Receive(ReceiveTransfer),
+    Rma(RmaTransfer),
+}
+
+#[derive(Default)]
+pub struct SendTransfer {
+    /// An active message's header, until it has left.
+    header: Vec<u8>,
+    /// Lets the receiver read the message, through the transport with this wire id.
+    registration: Option<(u8, Box<dyn Registration>)>,
+    /// The receiver's name for its request, from its CTS.
+    receive: u64,
+    /// The bytes that no lane has taken. The last range goes first.
+    unsent: Vec<Range<usize>>,
+    /// The mark of the newest chunk that a lane has staged.
+    staged: Option<u64>,
+}
+
+impl SendTransfer {
+    pub fn with_header(header: &[u8]) -> Self {
+        Self { header: header.into(), ..Self::default() }
+    }
+
+    pub fn header(&self) -> &[u8] {
+        &self.header
+    }
+
+    /// The wire id of the transport that has registered the message, and its key.
+    pub fn key(&self) -> Option<(u8, &[u8])> {
+        self.registration.as_ref().map(|(wire_id, registration)| (*wire_id, registration.key()))
+    }
+
+    pub fn set_registration(&mut self, wire_id: u8, registration: Box<dyn Registration>) {
+        self.registration = Some((wire_id, registration));
+    }
+
+    /// Ends the registration after the receiver's FIN, so that it need not be revoked.
+    pub fn retire_registration(&mut self) {
+        if let Some((_, registration)) = self.registration.take() {
+            registration.retire();
+        }
+    }
+
+    /// Takes a CTS: the message goes in chunks after all, so its key is revoked.
+    pub fn clear_to_send(&mut self, receive: u64) {
+        self.receive = receive;
+        self.registration = None;
+    }
+
+    pub fn receive(&self) -> u64 {
+        self.receive
+    }
+
+    pub fn add_unsent(&mut self, range: Range<usize>) {
+        self.unsent.push(range);
+    }
+
+    pub fn next_unsent(&self) -> Option<Range<usize>> {
+        self.unsent.last().cloned()
+    }
+
+    /// Notes that a lane has taken the first `len` bytes of the next unsent range.
+    pub fn chunk_sent(&mut self, len: usize, staged: Option<u64>) {
+        if let Some(range) = self.unsent.last_mut() {
+            range.start += len;
+        }
+        self.unsent.pop_if(|range| range.start == range.end);
+        self.staged = staged.or(self.staged);
+    }
+
+    pub fn staged(&self) -> Option<u64> {
+        self.staged
+    }
+
+    /// Gives up what no lane has taken, and returns its length.
+    pub fn drop_unsent(&mut self) -> usize {
+        self.unsent.drain(..).map(|range| range.len()).sum()
+    }
+}
+
+/// What a receive knows of the RTS that it matched.
+#[derive(Clone, Copy)]
+pub struct MatchedRts {
+    /// The sender's name for its request.
+    pub send: u64,
+    /// The bytes to move, which a short receive cuts.
+    pub len: usize,
+    /// Our epoch for the connection that brought the RTS.
+    pub epoch: u32,
+    /// Whether the sender waits for a FIN even after it has sent every chunk.
+    pub wants_fin: bool,
+}
+
+pub struct ReceiveTransfer {
+    rts: MatchedRts,
+    /// The wire id and the memory key from the RTS, until the transport has been given them.
+    key: Payload,
+    arrived: Ranges,
+}
+
+impl ReceiveTransfer {
+    pub fn new(rts: MatchedRts, key: Payload) -> Self {
+        Self { rts, key, arrived: Ranges::default() }
+    }
+
+    pub fn rts(&self) -> MatchedRts {
+        self.rts
+    }
+
+    pub fn take_key(&mut self) -> Payload {
+        std::mem::replace(&mut self.key, Payload::EMPTY)
+    }
+
+    /// Notes a chunk, and calls `fresh` with each part of it that had not arrived before.
+    pub fn add_chunk(&mut self, range: Range<usize>, fresh: impl FnMut(Range<usize>)) {
+        self.arrived.insert(range, fresh);
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.arrived.prefix() >= self.rts.len
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Verb {
+    Put,
+    Get,
+    Atomic(RawAtomic),
+}
+
+impl Verb {
+    /// The right that the operation needs, and how many bytes it touches if its buffer has `len`.
+    #[inline(always)]
+    pub fn needs(&self, len: usize) -> (Access, usize) {
+        match self {
+            Self::Put => (Access::WRITE, len),
+            Self::Get => (Access::READ, len),
+            Self::Atomic(atomic) => (Access::ATOMIC, atomic.width()),
+        }
+    }
+}
+
+/// A one-sided operation on memory that is not mapped here.
+#[derive(Clone, Copy)]
+pub struct Rma {
+    pub verb: Verb,
+    pub span: Span,
+    /// The length of the whole remote memory, for errors.
+    pub memory_len: usize,
+    pub notify: Option<(HandlerId, u64)>,
+    /// Whether the memory takes only a device's atomics.
+    pub device_atomics: bool,
+}
+
+pub struct RmaTransfer {
+    operation: Rma,
+    /// Present until a device has been asked to carry out the operation.
+    device_keys: Option<DeviceKeys>,
+    /// The bytes of a put that have been sent, or of a get that have been received.
+    moved: usize,
+}
+
+impl RmaTransfer {
+    pub fn new(operation: Rma, device_keys: Option<DeviceKeys>) -> Self {
+        Self { operation, device_keys, moved: 0 }
+    }
+
+    pub fn operation(&self) -> Rma {
+        self.operation
+    }
+
+    pub fn take_device_keys(&mut self) -> Option<DeviceKeys> {
+        self.device_keys.take()
+    }
+
+    pub fn moved(&self) -> usize {
+        self.moved
+    }
+
+    pub fn advance(&mut self, len: usize) {
+        self.moved += len;
+    }
+}
