@@ -1,0 +1,89 @@
+//! A thread's wait on a shared worker. It polls until nothing has moved for `WEFTLINE_SPIN`. Then it sleeps on the
+//! ports if it is the leader, and parks if it is not.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Instant;
+
+use crossbeam_utils::sync::Parker;
+
+use super::SharedWorker;
+use super::lock::{Interest, Locked};
+use super::requests::RequestId;
+use crate::{Completion, Worker};
+
+impl SharedWorker {
+    /// Blocks this thread, and makes progress, until `done` gives a value. It is asked, with the lock held,
+    /// whenever anything has happened to the worker. It [panics](Self#panics) if `done` uses this `SharedWorker`.
+    pub fn wait_until<T>(&self, mut done: impl FnMut(&mut Worker) -> Option<T>) -> T {
+        let outcome = self.block(self.0.lock(), None, |locked| {
+            // `done` may post or poll, after which the ports must be armed again.
+            locked.wake_leader();
+            locked.wake_driver();
+            let moved = locked.progress();
+            // A panic is carried out of the loop like a value, so that another thread takes over as the leader.
+            let (outcome, moved_in_done) =
+                locked.worker.noting_progress(|worker| catch_unwind(AssertUnwindSafe(|| done(worker))).transpose());
+            if outcome.is_some() || moved_in_done {
+                locked.changed();
+            }
+            (outcome, moved || moved_in_done)
+        });
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    pub(super) fn wait_for_request<'a>(&'a self, locked: Locked<'a>, id: RequestId) -> Completion {
+        self.block(locked, Some(id), |locked| {
+            let moved = !locked.worker.is_finished_shared(id) && locked.progress();
+            (locked.try_take(id), moved)
+        })
+    }
+
+    /// Calls `poll` until it gives a value. `poll` also says whether anything moved. Once parked, the thread is woken
+    /// when `request` finishes or, if there is none, by any change.
+    fn block<'a, T>(
+        &'a self,
+        mut locked: Locked<'a>,
+        request: Option<RequestId>,
+        mut poll: impl FnMut(&mut Locked<'_>) -> (Option<T>, bool),
+    ) -> T {
+        let ticket = locked.waiters.enter();
+        let mut idle_since = None;
+        loop {
+            let (value, moved) = poll(&mut locked);
+            if let Some(value) = value {
+                locked.leave(ticket);
+                return value;
+            }
+            let now = Instant::now();
+            if moved {
+                idle_since = Some(now);
+                drop(locked);
+            } else if now - *idle_since.get_or_insert(now) < locked.worker.spin_time() {
+                drop(locked);
+                std::thread::yield_now();
+            } else if locked.waiters.try_lead(ticket) {
+                let limit = locked.arm_for_leader();
+                drop(locked);
+                self.0.leader_bed.sleep(limit);
+                locked = self.0.lock();
+                if locked.leader_woke() {
+                    // A timer may change the worker though nothing moves.
+                    locked.changed();
+                }
+                continue;
+            } else {
+                let parker = Parker::new();
+                let thread = parker.unparker().clone();
+                if let Some(id) = request {
+                    locked.set_interest(id, Interest::Thread(ticket));
+                    locked.waiters.park_for_operation(ticket, thread);
+                } else {
+                    locked.waiters.park_for_change(ticket, thread);
+                }
+                drop(locked);
+                parker.park();
+            }
+            locked = self.0.lock();
+        }
+    }
+}

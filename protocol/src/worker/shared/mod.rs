@@ -1,0 +1,113 @@
+//! A worker behind a lock, for threads and for futures.
+//!
+//! `lock` decides whom to wake at each unlock, `waiters` records which thread sleeps for what, `blocking` is a waiting
+//! thread's loop and `driver` is a task's. Only `requests` reaches into the worker.
+
+mod blocking;
+mod driver;
+mod lock;
+mod operation;
+mod requests;
+mod waiters;
+
+use std::sync::Arc;
+
+use weftline_core::Result;
+
+use self::lock::{Inner, Shared};
+pub use self::operation::Operation;
+use self::requests::{RequestId, Verb};
+use super::Worker;
+use crate::{Atomic, Buffer, PeerId, Remote, Selector, SendOptions, Word};
+
+/// A handle to a worker that threads and tasks share, from [`Worker::into_shared`].
+///
+/// Each operation starts at once and gives an [`Operation`], to `.await` or to [`wait`](Operation::wait) for.
+/// Awaiting needs something to make progress: spawn the [`driver`](Self::driver) or [`driver_with`](Self::driver_with).
+///
+/// # Panics
+///
+/// The worker is locked while it runs a handler, a callback, a buffer's `Drop`, or the closure of [`with`](Self::with)
+/// or [`wait_until`](Self::wait_until). If that code uses the same `SharedWorker`, or waits for one of its operations,
+/// the call panics. Dropping an [`Operation`] there is allowed, and takes effect when the worker is unlocked.
+#[derive(Clone)]
+pub struct SharedWorker(Arc<Inner>);
+
+impl Worker {
+    /// Puts this worker behind a lock.
+    ///
+    /// ```
+    /// # use weftline::Tag;
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let worker = worker.into_shared()?;
+    /// let other = worker.clone();
+    /// std::thread::spawn(move || other.send(peer, Tag(7), b"hello".to_vec()).wait());
+    ///
+    /// let completion = worker.recv(Tag(7), Vec::with_capacity(64)).wait();
+    /// assert_eq!(completion.into_vec(), Some(b"hello".to_vec()));
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
+    pub fn into_shared(self) -> Result<SharedWorker> {
+        Ok(SharedWorker(Arc::new(Inner::new(self)?)))
+    }
+}
+
+impl SharedWorker {
+    /// Runs `body` with the worker to itself, for anything that has no method here. A blocking call in it
+    /// keeps all other threads waiting. It [panics](Self#panics) if `body` uses this `SharedWorker`.
+    pub fn with<T>(&self, body: impl FnOnce(&mut Worker) -> T) -> T {
+        let mut locked = self.0.lock();
+        locked.changed();
+        body(&mut locked.worker)
+    }
+
+    fn start(&self, is_receive: bool, post: impl FnOnce(&mut Shared) -> RequestId) -> Operation {
+        let mut locked = self.0.lock();
+        locked.changed();
+        let id = post(&mut locked);
+        drop(locked);
+        Operation::new(self.clone(), id, is_receive)
+    }
+
+    /// As [`Worker::send_owned`].
+    pub fn send<'h>(&self, to: PeerId, options: impl Into<SendOptions<'h>>, buffer: impl Into<Buffer>) -> Operation {
+        let (options, buffer) = (options.into(), buffer.into());
+        self.start(false, |shared| shared.worker.start_shared_send(to, options, buffer))
+    }
+
+    /// As [`Worker::recv_owned`].
+    pub fn recv(&self, selector: impl Into<Selector>, buffer: Vec<u8>) -> Operation {
+        let selector = selector.into();
+        self.start(true, |shared| {
+            shared.receives += 1;
+            shared.worker.start_shared_recv(selector, buffer, shared.receives)
+        })
+    }
+
+    /// As [`Worker::put_owned`].
+    pub fn put(&self, peer: PeerId, to: Remote<'_>, buffer: impl Into<Buffer>) -> Operation {
+        self.access((peer, to), Verb::Put, Some(buffer.into()))
+    }
+
+    /// As [`Worker::get_owned`].
+    pub fn get(&self, peer: PeerId, from: Remote<'_>, buffer: impl Into<Buffer>) -> Operation {
+        self.access((peer, from), Verb::Get, Some(buffer.into()))
+    }
+
+    /// As [`Worker::post_atomic`].
+    pub fn atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Operation {
+        self.access((peer, word), Verb::Atomic(atomic.0), None)
+    }
+
+    fn access(&self, place: (PeerId, Remote<'_>), verb: Verb, buffer: Option<Buffer>) -> Operation {
+        self.start(false, |shared| shared.worker.start_shared_access(place, verb, buffer))
+    }
+}
+
+impl std::fmt::Debug for SharedWorker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SharedWorker").finish_non_exhaustive()
+    }
+}

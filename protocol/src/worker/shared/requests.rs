@@ -1,0 +1,82 @@
+//! All that a shared worker needs of the engine, and of the worker's private state.
+
+use std::time::Duration;
+
+pub(super) use crate::engine::{OpId as RequestId, Verb};
+use crate::engine::{Owner, State};
+use crate::message::Selection;
+use crate::worker::{IDLE_POLLS, Worker};
+use crate::{Buffer, Completion, PeerId, Remote, Selector, SendOptions};
+
+/// A small number that no other request has until this one is taken.
+pub(super) fn slot_of(id: RequestId) -> usize {
+    id.index as usize
+}
+
+impl Worker {
+    pub(super) fn start_shared_send(&mut self, to: PeerId, options: SendOptions<'_>, buffer: Buffer) -> RequestId {
+        self.send_owned_for(to, options, buffer, (Owner::Future, 0))
+    }
+
+    /// `number` counts the receives, and orders the messages that are put back.
+    pub(super) fn start_shared_recv(&mut self, selector: Selector, buffer: Vec<u8>, number: u64) -> RequestId {
+        let id = self.recv_owned_for(selector.0, buffer.into(), (Owner::Future, number));
+        self.engine.ops[id.index].space = match selector.0 {
+            Selection::Matching(pattern) => pattern.space,
+            Selection::Claimed(_, space) => space,
+        };
+        id
+    }
+
+    pub(super) fn start_shared_access(
+        &mut self,
+        place: (PeerId, Remote<'_>),
+        verb: Verb,
+        buffer: Option<Buffer>,
+    ) -> RequestId {
+        self.access_owned(place, verb, buffer, (Owner::Future, 0))
+    }
+
+    /// The next request that has finished and has not been taken. Each is given once.
+    pub(super) fn next_finished_shared(&mut self) -> Option<RequestId> {
+        self.engine.ops.next_for_future()
+    }
+
+    pub(super) fn is_finished_shared(&self, id: RequestId) -> bool {
+        self.engine.ops[id.index].state == State::Finished
+    }
+
+    /// Frees a finished request.
+    pub(super) fn take_shared(&mut self, id: RequestId) -> Completion {
+        self.engine.ops.take(id.index)
+    }
+
+    /// Cancels a receive, unless it has matched.
+    pub(super) fn cancel_shared(&mut self, id: RequestId) {
+        self.engine.cancel(id.index);
+    }
+
+    /// Frees a finished receive, and gives its message to the next receive that fits.
+    pub(super) fn put_back_shared(&mut self, id: RequestId) {
+        let space = self.engine.ops[id.index].space;
+        let completion = self.engine.ops.take(id.index);
+        self.engine.put_back(completion, space);
+    }
+
+    pub(super) fn spin_time(&self) -> Duration {
+        self.engine.context.0.spin
+    }
+
+    /// Runs `body`, and also says whether it made progress that may have moved anything.
+    pub(super) fn noting_progress<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> (T, bool) {
+        // A poll that moves anything resets the count of idle polls, as maintenance does. Any other poll raises it.
+        const MARK: u32 = IDLE_POLLS / 2;
+        let idle_polls = std::mem::replace(&mut self.idle_polls, MARK);
+        let value = body(self);
+        let moved = self.idle_polls < MARK;
+        if !moved {
+            self.idle_polls = idle_polls;
+        }
+        (value, moved)
+    }
+}
