@@ -20,7 +20,24 @@ fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
     }
     println!("{total:?}");
     assert!(failed.is_empty(), "seeds {failed:?} fail");
-    assert!(total.unknown > 0 && total.failures > 0 && total.failovers > 0, "the schedules are too tame");
+    let cases = [
+        ("an unknown outcome", total.unknown),
+        ("a failed connection", total.failures),
+        ("a failover", total.failovers),
+        ("a dial that fails by itself", total.failed_dials),
+        ("dials that cross on different transports", total.crossed_dials),
+        ("an outage in which two peers see different rails stall", total.crossed_stalls),
+        ("a dial that outlasts an outage", total.dials_in_outages),
+        ("a device lane that one end loses before the other", total.lone_losses),
+        ("a silent socket", total.silences),
+        ("an operation amid saturating traffic", total.contests),
+        ("a sender that runs out of credit", total.exhaustions),
+        ("a sender that leaves messages behind", total.departures),
+        ("a sender that is refused for those", total.refusals),
+    ];
+    for (case, count) in cases {
+        assert!(count > 0, "no schedule has {case}");
+    }
 }
 
 /// In these a message crosses a close, after which the closing side aborts or fails.

@@ -6,14 +6,14 @@ use std::time::Instant;
 use fastrand::Rng;
 use parking_lot::Mutex;
 use weftline::{
-    Access, Address, Atomic, Builder, HandlerId, Memory, Pattern, PeerEvent, PeerId, RemoteKey, Request, SendOptions,
-    Tag, Worker,
+    Access, Address, Atomic, HandlerId, Memory, Pattern, PeerEvent, PeerId, RemoteKey, Request, SendOptions, Tag,
+    Worker,
 };
-use weftline_protocol::simulation::{progress_at, seeded_worker};
+use weftline_protocol::simulation::progress_at;
 
 use super::model::{Deed, Model, SLOT, SLOTS, TAGS, contents};
-use super::network::{Kind, World};
-use super::port::Adapter;
+use super::network::World;
+use super::port::open_worker;
 
 const HANDLER: HandlerId = HandlerId(1);
 /// On both sides of each switch between protocols.
@@ -35,13 +35,9 @@ pub struct Actor {
 
 impl Actor {
     pub fn new(host: usize, world: &Arc<Mutex<World>>, random: &mut Rng) -> Self {
-        let rails = world.lock().rails;
-        let kinds = [Kind::Device, Kind::Socket].into_iter().filter(|&kind| rails[kind as usize] > 0);
-        let add = |builder: Builder, kind| builder.transport(Adapter { world: world.clone(), host, kind });
-        let builder = kinds.fold(Builder::empty(), add).set("WEFTLINE_LINGER", "0");
-        let context = builder.set("WEFTLINE_RECEIVE_BUDGET", if random.bool() { "0" } else { "32MiB" }).build().unwrap();
-        let mut worker = seeded_worker(&context, &random.u64(..).to_le_bytes()).unwrap();
-        let memory = context.allocate(SLOT * (2 + SLOTS), Access::ALL).unwrap();
+        let budget = [0, 256 << 10, 32 << 20][random.usize(..3)];
+        let mut worker = open_worker(world, host, budget, random);
+        let memory = worker.context().allocate(SLOT * (2 + SLOTS), Access::ALL).unwrap();
         memory.write(SLOT, contents(host as u64, SLOT)).unwrap();
         let (report, handled) = mpsc::channel();
         worker.set_handler(HANDLER, move |message| {
@@ -96,6 +92,13 @@ impl Actor {
             }
         };
         self.requests.push(request);
+    }
+
+    /// Sends a message of any size.
+    pub fn send_any(&mut self, to: usize, random: &mut Rng, model: &mut Model) {
+        if self.alive {
+            self.send(to, SIZES[random.usize(..SIZES.len())], random, model);
+        }
     }
 
     fn send(&mut self, to: usize, len: usize, random: &mut Rng, model: &mut Model) {

@@ -2,12 +2,17 @@
 //!
 //! A *schedule* is a few workers on a `network` whose links delay, die and come back. They post random operations,
 //! pause, close, abort and die, and then all links heal and the rest drains. The `model` judges what came of it.
+//! A few seeds run a costlier schedule without faults instead, which checks `fairness` or the receive `budget`.
 //! Nothing reads a clock or shares a thread, so a seed always gives the same run.
 
 mod actor;
+mod budget;
+mod cluster;
+mod fairness;
 mod model;
 mod network;
 mod port;
+mod tally;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,21 +22,36 @@ use parking_lot::Mutex;
 
 use self::actor::Actor;
 use self::model::Model;
-pub use self::model::Tally;
-use self::network::{Fate, Kind, Link, World};
+use self::network::{CONNECT_TIMEOUT, Fate, Kind, Link, World};
+pub use self::tally::Tally;
 
 /// After this long without news, no timer of the protocol or the network is still to come.
 const QUIET: Duration = Duration::from_secs(60);
 const MOST_ROUNDS: usize = 100_000;
+/// The networks to choose from: how many rails there are of each [`Kind`].
+const RAILS: [[usize; 2]; 8] = [[1, 0], [2, 0], [0, 1], [0, 2], [1, 1], [1, 1], [2, 1], [1, 2]];
 
 /// Runs the schedule of `seed`, and panics if a promise is broken. With `trace`, it prints each step.
 pub fn run(seed: u64, trace: bool) -> Tally {
+    match seed % 400 {
+        199 | 399 => fairness::run(seed, trace),
+        398 => budget::run(seed, trace),
+        _ => run_with_faults(seed, trace),
+    }
+}
+
+fn run_with_faults(seed: u64, trace: bool) -> Tally {
     let mut schedule = Schedule::new(seed, trace);
+    if schedule.random.u8(..4) == 0 {
+        schedule.cross_dials();
+    }
     let longest = 16 << schedule.random.u32(..5);
     (0..schedule.random.usize(longest / 2..longest)).for_each(|_| schedule.step());
     schedule.drain();
     schedule.actors.iter_mut().for_each(|actor| actor.account(&mut schedule.model));
-    schedule.model.judge()
+    let mut tally = schedule.model.judge();
+    tally += schedule.world.lock().tally;
+    tally
 }
 
 struct Schedule {
@@ -47,7 +67,7 @@ impl Schedule {
     fn new(seed: u64, trace: bool) -> Self {
         let mut random = Rng::with_seed(seed);
         let count = if random.u8(..16) == 0 { random.usize(4..=12) } else { random.usize(2..=3) };
-        let rails = [[1, 0], [2, 0], [0, 1], [0, 2], [1, 1], [1, 1], [2, 1], [1, 2]][random.usize(..8)];
+        let rails = RAILS[random.usize(..RAILS.len())];
         let world = Arc::new(Mutex::new(World::new(count, rails, random.fork())));
         let mut actors: Vec<_> = (0..count).map(|host| Actor::new(host, &world, &mut random)).collect();
         let cards: Vec<_> = actors.iter().map(Actor::card).collect();
@@ -56,7 +76,7 @@ impl Schedule {
             .into_iter()
             .flat_map(|kind| (0..rails[kind as usize]).map(move |rail| Link { kind, rail }))
             .collect();
-        // In a calm schedule one link is safe and nobody leaves, so nothing may fail.
+        // In a calm schedule one link is down in short outages alone and nobody leaves, so nothing may fail.
         let calm = random.bool();
         frail.drain(..usize::from(calm));
         let model = Model::new(count, calm, trace);
@@ -88,8 +108,49 @@ impl Schedule {
                 self.pass(time);
             }
             44..64 => _ = self.round(),
+            64 if random.bool() => self.outage([host, other]),
             _ => _ = self.turn(host),
         }
+    }
+
+    /// Hosts 0 and 1 dial each other at once. Where there are two transports, one of them cannot dial on the first.
+    fn cross_dials(&mut self) {
+        let mut world = self.world.lock();
+        if !world.rails.contains(&0) {
+            let host = self.random.usize(..2);
+            world.hosts[host].cannot_dial = Some(Kind::Device);
+            self.model.trace(format_args!("{host}: cannot dial on its device"));
+        }
+        drop(world);
+        self.exchange([0, 1]);
+    }
+
+    /// Each of the two hosts sends the other a message.
+    fn exchange(&mut self, [first, second]: [usize; 2]) {
+        self.actors[first].send_any(second, &mut self.random, &mut self.model);
+        self.actors[second].send_any(first, &mut self.random, &mut self.model);
+    }
+
+    /// All links go down while `pair` is talking, for less time than any wire or dial waits.
+    fn outage(&mut self, pair: [usize; 2]) {
+        let mut world = self.world.lock();
+        let limit = if world.rails[Kind::Device as usize] > 0 { Kind::Device.patience() } else { CONNECT_TIMEOUT };
+        world.begin_outage();
+        drop(world);
+        self.model.trace(format_args!("all links go down"));
+        self.exchange(pair);
+        // The rest of the limit is for the turns, which take time too.
+        let length = limit * self.random.u32(30..95) / 100;
+        let pauses = self.random.u32(2..8);
+        for _ in 0..pauses {
+            for host in pair {
+                self.turn(host);
+            }
+            self.pass(length / pauses);
+        }
+        self.round();
+        self.model.trace(format_args!("the outage ends"));
+        self.world.lock().end_outage();
     }
 
     fn pass(&mut self, time: Duration) {

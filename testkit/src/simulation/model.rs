@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use weftline::{Completion, EndpointReport, Error, ErrorKind, PathState};
 
+use super::Tally;
+
 pub const TAGS: u64 = 3;
 /// The length of a put or a get, and how many puts a target has room for.
 pub const SLOT: usize = 1600;
@@ -57,35 +59,6 @@ struct Operation {
     outcome: Option<Result<(), Error>>,
     /// Of a send: the receive that matched it. Of an addition: the old value.
     partner: Option<u64>,
-}
-
-/// What a schedule went through. Sums of these show that the simulation reaches the cases that it is for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Tally {
-    /// Operations that succeeded.
-    pub succeeded: u64,
-    /// Operations that ended with an error.
-    pub failed: u64,
-    /// Those among them whose outcome is unknown.
-    pub unknown: u64,
-    /// Connections that failed.
-    pub failures: u64,
-    /// Connections that ended up with lanes of both transports.
-    pub failovers: u64,
-    /// Depends on when and how each operation ended.
-    pub digest: u64,
-}
-
-impl std::ops::AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.succeeded += other.succeeded;
-        self.failed += other.failed;
-        self.unknown += other.unknown;
-        self.failures += other.failures;
-        self.failovers += other.failovers;
-        self.digest ^= other.digest;
-    }
 }
 
 pub struct Model {

@@ -1,7 +1,7 @@
 //! Hosts, links and wires in virtual time, with no worker in sight.
 //!
 //! A wire holds on to what it cannot deliver while a link is down, as a reliable connection does, and breaks if that
-//! lasts. The times are those of the real transports.
+//! lasts. Its two ends open, stall and give up at times of their own. The times are those of the real transports.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -10,7 +10,8 @@ use fastrand::Rng;
 use weftline::Address;
 use weftline_core::memory::{Access, Region};
 
-const STALL: Duration = Duration::from_millis(1400);
+use super::Tally;
+
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(14);
 
 /// What a transport is modelled on.
@@ -23,7 +24,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    fn patience(self) -> Duration {
+    /// How long a wire may be down before one of its ends gives up.
+    pub fn patience(self) -> Duration {
         Duration::from_millis([3800, 30_000][self as usize])
     }
 }
@@ -52,6 +54,12 @@ pub struct Host {
     down: Vec<Link>,
     /// The wires that end here and that its port has not opened yet.
     pub unopened: Vec<usize>,
+    /// Its own dials on this transport fail at once, as for want of descriptors. Dials to it still work.
+    pub cannot_dial: Option<Kind>,
+    /// For each peer, the transport of the first lane that opened here.
+    first_lanes: Vec<Option<Kind>>,
+    /// For each peer, the first link that was reported stalled here in the present outage.
+    first_stalls: Vec<Option<Link>>,
 }
 
 /// One end of a wire.
@@ -66,6 +74,18 @@ pub struct End {
     pub closed: bool,
     /// Whether the news has come that the other end has closed.
     pub hung_up: bool,
+    /// When this end's part of the handshake is done.
+    pub opens_at: Duration,
+    /// How long this end sends in vain before it reports a stall.
+    stalls_after: Duration,
+    /// Whether this end has been sending in vain for that long.
+    pub stalled: bool,
+    /// After the link's return, nothing arrives here before the other end's next retransmission, at this time.
+    resumes_at: Duration,
+    /// How long after the wire broke this end finds out. It is zero for the end that gives up first.
+    gives_up_after: Duration,
+    /// Whether this end's retries have run out, or its limit on silence. The other end is not told.
+    pub gave_up: bool,
 }
 
 pub struct Wire {
@@ -73,8 +93,8 @@ pub struct Wire {
     pub ends: [End; 2],
     pub latency: Duration,
     pub down_since: Option<Duration>,
-    /// It was down for too long, and carries nothing more.
-    pub broken: bool,
+    /// When it had been down for too long. It carries nothing after that.
+    pub broken_at: Option<Duration>,
 }
 
 /// One port's wish for lanes to a host.
@@ -82,6 +102,7 @@ pub struct Call {
     pub kind: Kind,
     pub from: usize,
     pub to: usize,
+    /// It moves on for as long as a link reaches the host, since a busy peer is waited for.
     pub deadline: Duration,
 }
 
@@ -98,21 +119,31 @@ pub struct World {
     /// Registered memory, by its key.
     pub regions: HashMap<u64, (Region, Access)>,
     pub keys: u64,
+    /// A new wire's latency is a power of two of microseconds, with an exponent below this.
+    pub latency_bits: u32,
+    /// Whether every link is down.
+    outage: bool,
+    /// The network's part of the schedule's tally.
+    pub tally: Tally,
 }
 
 impl World {
     pub fn new(hosts: usize, rails: [usize; 2], random: Rng) -> Self {
+        let host = |_| Host { first_lanes: vec![None; hosts], first_stalls: vec![None; hosts], ..Host::default() };
         Self {
             random,
             start: Instant::now(),
             now: Duration::ZERO,
             rails,
-            hosts: (0..hosts).map(|_| Host::default()).collect(),
+            hosts: (0..hosts).map(host).collect(),
             wires: Vec::new(),
             live: Vec::new(),
             calls: Vec::new(),
             regions: HashMap::new(),
             keys: 0,
+            latency_bits: 13,
+            outage: false,
+            tally: Tally::default(),
         }
     }
 
@@ -129,7 +160,8 @@ impl World {
     }
 
     pub fn is_up(&self, link: Link, hosts: [usize; 2]) -> bool {
-        hosts.map(|host| &self.hosts[host]).iter().all(|host| host.fate != Fate::Vanished && !host.down.contains(&link))
+        let is_up = |host: &Host| host.fate != Fate::Vanished && !host.down.contains(&link);
+        !self.outage && hosts.iter().all(|&host| is_up(&self.hosts[host]))
     }
 
     /// Returns whether the host's link is up now.
@@ -146,7 +178,42 @@ impl World {
     }
 
     pub fn heal(&mut self) {
-        self.hosts.iter_mut().for_each(|host| host.down.clear());
+        for host in &mut self.hosts {
+            host.down.clear();
+            host.cannot_dial = None;
+        }
+    }
+
+    /// Takes every link down.
+    pub fn begin_outage(&mut self) {
+        self.advance(Duration::ZERO);
+        self.outage = true;
+        for host in &mut self.hosts {
+            host.first_stalls.fill(None);
+        }
+        self.advance(Duration::ZERO);
+    }
+
+    pub fn end_outage(&mut self) {
+        self.outage = false;
+        self.tally.dials_in_outages += self.calls.len() as u64;
+        self.advance(Duration::ZERO);
+    }
+
+    /// Notes that `host` has opened a lane to `peer`.
+    pub fn note_opening(&mut self, host: usize, peer: usize, kind: Kind) {
+        if self.hosts[host].first_lanes[peer].is_none() {
+            self.hosts[host].first_lanes[peer] = Some(kind);
+            self.tally.crossed_dials += u64::from(self.hosts[peer].first_lanes[host].is_some_and(|far| far != kind));
+        }
+    }
+
+    /// Notes that the port of `host` reports a lane to `peer` as stalled.
+    pub fn note_stall(&mut self, host: usize, peer: usize, link: Link) {
+        if self.outage && self.hosts[host].first_stalls[peer].is_none() {
+            self.hosts[host].first_stalls[peer] = Some(link);
+            self.tally.crossed_stalls += u64::from(self.hosts[peer].first_stalls[host].is_some_and(|far| far != link));
+        }
     }
 
     pub fn end(&mut self, host: usize, fate: Fate) {
@@ -165,41 +232,73 @@ impl World {
         self.live.retain(|&wire| self.wires[wire].ends.iter().any(|end| !end.closed));
         for &at in &self.live {
             let up = self.is_up(self.wires[at].link, self.wires[at].hosts());
-            let wire = &mut self.wires[at];
-            wire.down_since = if up && !wire.broken { None } else { wire.down_since.or(Some(before)) };
-            wire.broken |= wire.down_since.is_some_and(|since| self.now - since > wire.link.kind.patience());
-            for side in (0..2).filter(|_| wire.down_since.is_none()) {
-                let (closed, end) = (wire.ends[1 - side].closed, &mut wire.ends[side]);
-                let due = end.flying.partition_point(|(due, _)| *due <= self.now);
-                end.arrived.extend(end.flying.drain(..due).map(|(_, frame)| frame));
-                end.hung_up = closed && end.flying.is_empty();
+            self.wires[at].advance(up, before, self.now, &mut self.random);
+        }
+        for at in 0..self.calls.len() {
+            if self.reaches(&self.calls[at]) {
+                self.calls[at].deadline = self.now + CONNECT_TIMEOUT;
             }
         }
         self.now
     }
 
-    /// Whether `host` has a wire on this link to `peer`, which it has not closed.
-    pub fn holds(&self, host: usize, peer: usize, link: Link) -> bool {
-        self.live.iter().map(|&wire| &self.wires[wire]).filter(|wire| wire.link == link).any(|wire| {
-            (0..2)
-                .any(|side| (wire.ends[side].host, wire.ends[1 - side].host) == (host, peer) && !wire.ends[side].closed)
+    /// The wires on this link between `host` and `peer` that `host` has not closed, each with its place in `wires`.
+    fn held(&self, host: usize, peer: usize, link: Link) -> impl Iterator<Item = (usize, &Wire)> {
+        self.live.iter().map(|&at| (at, &self.wires[at])).filter(move |(_, wire)| {
+            let is_held = |side: usize| {
+                [wire.ends[side].host, wire.ends[1 - side].host] == [host, peer] && !wire.ends[side].closed
+            };
+            wire.link == link && (0..2).any(is_held)
         })
     }
 
-    /// Lays a wire for each call to `host` on each link that is up, and on which neither side has one.
-    pub fn answer(&mut self, host: usize, kind: Kind) {
+    /// Whether a link on which the dialler has no open lane reaches the other host.
+    pub fn reaches(&self, call: &Call) -> bool {
+        let unopened = &self.hosts[call.from].unopened;
+        self.links(call.kind).any(|link| {
+            self.is_up(link, [call.from, call.to])
+                && self.held(call.from, call.to, link).all(|(at, _)| unopened.contains(&at))
+        })
+    }
+
+    /// Lays a wire for each dial to `host` on each link that is up and free. Returns whether it laid any.
+    ///
+    /// A broken wire that `host` has yet to give up is not in the way, so a rail's next lane may open before its last
+    /// is lost.
+    pub fn answer(&mut self, host: usize, kind: Kind) -> bool {
+        let laid = self.wires.len();
         for at in 0..self.calls.len() {
-            let (from, wanted) = (self.calls[at].from, (self.calls[at].to, self.calls[at].kind) == (host, kind));
-            for link in self.links(kind).filter(|_| wanted) {
-                if self.is_up(link, [from, host]) && !self.holds(host, from, link) && !self.holds(from, host, link) {
-                    let latency = Duration::from_micros(1 << self.random.u32(..13));
-                    let ends = [from, host].map(|host| End { host, ..End::default() });
-                    [from, host].into_iter().for_each(|host| self.hosts[host].unopened.push(self.wires.len()));
-                    self.live.push(self.wires.len());
-                    self.wires.push(Wire { link, ends, latency, down_since: None, broken: false });
+            let Call { from, to, kind: dialled, .. } = self.calls[at];
+            if (to, dialled) != (host, kind) || self.hosts[from].cannot_dial == Some(kind) {
+                continue;
+            }
+            for link in self.links(kind) {
+                if self.is_up(link, [from, host])
+                    && self.held(from, host, link).next().is_none()
+                    && self.held(host, from, link).all(|(_, wire)| wire.broken_at.is_some())
+                {
+                    self.lay(link, [from, host]);
                 }
             }
         }
+        self.wires.len() > laid
+    }
+
+    fn lay(&mut self, link: Link, hosts: [usize; 2]) {
+        let random = &mut self.random;
+        let latency = Duration::from_micros(1 << random.u32(..self.latency_bits));
+        let mut ends = hosts.map(|host| End {
+            host,
+            opens_at: self.now + Duration::from_micros((1 << random.u32(..14)) - 1),
+            stalls_after: Duration::from_millis(random.u64(1000..2200)),
+            ..End::default()
+        });
+        ends[random.usize(..2)].gives_up_after = Duration::from_millis(random.u64(..5000));
+        for host in hosts {
+            self.hosts[host].unopened.push(self.wires.len());
+        }
+        self.live.push(self.wires.len());
+        self.wires.push(Wire { link, ends, latency, down_since: None, broken_at: None });
     }
 }
 
@@ -208,9 +307,45 @@ impl Wire {
         [self.ends[0].host, self.ends[1].host]
     }
 
-    /// Whether `side` has been sending in vain for long enough to know it.
-    pub fn is_stalled(&self, side: usize, now: Duration) -> bool {
-        let oldest = self.ends[1 - side].flying.front().map(|(due, _)| *due);
-        self.down_since.zip(oldest).is_some_and(|(since, due)| now > since.max(due) + STALL)
+    /// Lets the time from `before` to `now` pass, during which the link was `up` or not.
+    fn advance(&mut self, up: bool, before: Duration, now: Duration, random: &mut Rng) {
+        if up && self.broken_at.is_none() {
+            return self.deliver(before, now, random);
+        }
+        let since = *self.down_since.get_or_insert(before);
+        let limit = since + self.link.kind.patience();
+        if now > limit {
+            self.broken_at = Some(limit);
+        }
+        for side in 0..2 {
+            let oldest = self.ends[1 - side].flying.front().map(|(due, _)| *due);
+            let end = &mut self.ends[side];
+            end.stalled |= oldest.is_some_and(|due| now > since.max(due) + end.stalls_after);
+            // The kernel that has given up a socket answers the other end's next segment with a reset.
+            end.hung_up |= up && self.link.kind == Kind::Socket && before <= limit + end.gives_up_after;
+            end.gave_up = now > limit + end.gives_up_after;
+        }
+    }
+
+    fn deliver(&mut self, before: Duration, now: Duration, random: &mut Rng) {
+        if let Some(since) = self.down_since.take()
+            && self.link.kind == Kind::Socket
+        {
+            // TCP's pauses between retransmissions grow with the outage.
+            let longest = (before - since).min(Duration::from_secs(2)).as_micros() as u64;
+            for end in &mut self.ends {
+                end.resumes_at = before + Duration::from_micros(random.u64(..=longest));
+            }
+        }
+        for side in 0..2 {
+            if now < self.ends[side].resumes_at {
+                continue;
+            }
+            self.ends[1 - side].stalled = false;
+            let (closed, end) = (self.ends[1 - side].closed, &mut self.ends[side]);
+            let due = end.flying.partition_point(|(due, _)| *due <= now);
+            end.arrived.extend(end.flying.drain(..due).map(|(_, frame)| frame));
+            end.hung_up = closed && end.flying.is_empty();
+        }
     }
 }

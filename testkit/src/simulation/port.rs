@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use fastrand::Rng;
 use parking_lot::Mutex;
-use weftline::{Address, Error, ErrorKind, Result};
+use weftline::{Address, Builder, Error, ErrorKind, Result, Worker};
 use weftline_core::WorkerId;
 use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
@@ -19,12 +20,25 @@ use crate::sim::deliver_piece;
 /// The bytes that one direction of a wire holds.
 const CAPACITY: usize = 40 << 10;
 
+/// The bytes that a device reads and writes between two polls.
+const DEVICE_BYTES_PER_POLL: usize = 16 << 10;
+
+/// Makes the worker of `host`, with each transport that the world has rails for, and a receive budget in bytes.
+pub fn open_worker(world: &Arc<Mutex<World>>, host: usize, budget: usize, random: &mut Rng) -> Worker {
+    let rails = world.lock().rails;
+    let kinds = [Kind::Device, Kind::Socket].into_iter().filter(|&kind| rails[kind as usize] > 0);
+    let add = |builder: Builder, kind| builder.transport(Adapter { world: world.clone(), host, kind });
+    let builder = kinds.fold(Builder::empty(), add).set("WEFTLINE_LINGER", "0");
+    let context = builder.set("WEFTLINE_RECEIVE_BUDGET", &budget.to_string()).build().unwrap();
+    weftline_protocol::simulation::seeded_worker(&context, &random.u64(..).to_le_bytes()).unwrap()
+}
+
 /// One host's transport of one kind.
 #[derive(Clone)]
-pub struct Adapter {
-    pub world: Arc<Mutex<World>>,
-    pub host: usize,
-    pub kind: Kind,
+struct Adapter {
+    world: Arc<Mutex<World>>,
+    host: usize,
+    kind: Kind,
 }
 
 impl Adapter {
@@ -136,6 +150,8 @@ struct Job {
     offset: usize,
     operation: Native,
     is_fetch: bool,
+    /// The bytes that the device has yet to move before the job takes effect.
+    unmoved: usize,
     outcome: Option<Accessed>,
 }
 
@@ -159,14 +175,20 @@ impl Job {
         Accessed::Done(0)
     }
 
-    /// Returns how it ended, once it has.
-    fn step(&mut self, world: &mut World) -> Option<Accessed> {
+    /// Moves its bytes out of the poll's `allowance`. Returns how it ended, once it has.
+    fn step(&mut self, world: &mut World, allowance: &mut usize) -> Option<Accessed> {
         let wire = &world.wires[self.wire];
-        if wire.broken || wire.ends[self.side].closed || wire.ends[self.side].hung_up {
+        if wire.ends[self.side].gave_up || wire.ends[self.side].closed || wire.ends[self.side].hung_up {
             let reads = matches!(self.operation, Native::Get(_));
             return Some(if reads { Accessed::Undone } else { Accessed::Unknown("the wire broke".into()) });
         }
         if wire.down_since.is_some() || wire.ends[1 - self.side].closed {
+            return None;
+        }
+        let moved = self.unmoved.min(*allowance);
+        self.unmoved -= moved;
+        *allowance -= moved;
+        if self.unmoved > 0 {
             return None;
         }
         self.outcome.take().or_else(|| self.outcome.replace(self.carry_out(world)))
@@ -185,19 +207,20 @@ fn lane(lanes: &mut [Option<Lane>], slot: Slot) -> &mut Lane {
 }
 
 impl WorldPort {
-    /// Opens the next wire that has been laid to this port and is up, and closes those that broke before that.
+    /// Opens the next wire whose handshake is done here and that is up, and closes those that broke before that.
     fn open_one(&mut self, sink: &mut dyn Sink) -> bool {
         let (Adapter { host, kind, .. }, mut guard) = (self.adapter.clone(), self.adapter.world.lock());
         let world = &mut *guard;
         let is_due = |&at: &usize| {
             let wire = &world.wires[at];
-            wire.link.kind == kind && (wire.broken || wire.down_since.is_none())
+            let opens_at = wire.ends[usize::from(wire.ends[1].host == host)].opens_at;
+            wire.link.kind == kind && (wire.broken_at.is_some() || (wire.down_since.is_none() && opens_at <= world.now))
         };
         let Some(place) = world.hosts[host].unopened.iter().position(is_due) else { return false };
         let at = world.hosts[host].unopened.remove(place);
         let wire = &mut world.wires[at];
         let side = usize::from(wire.ends[1].host == host);
-        if wire.broken {
+        if wire.broken_at.is_some() {
             wire.ends[side].closed = true;
             return true;
         }
@@ -210,6 +233,7 @@ impl WorldPort {
             Kind::Socket => (info.lend_from, info.eager_limit) = (2000, 20_000),
         }
         world.calls.retain(|call| (call.kind, call.from, call.to) != (kind, host, peer));
+        world.note_opening(host, peer, kind);
         drop(guard);
         let (id, staged) = (sink.opened(Slot(self.lanes.len()), info), VecDeque::new());
         self.lanes.push(Some(Lane {
@@ -231,12 +255,14 @@ impl WorldPort {
         let (world, mut unreachable) = (&mut *guard, Vec::new());
         let mut calls = std::mem::take(&mut world.calls);
         calls.retain(|call| {
-            let (to, links) = (call.to, || world.links(kind));
+            let to = call.to;
             if (call.from, call.kind) != (host, kind) {
                 return true;
             }
-            let reached = links().any(|link| world.is_up(link, [host, to]) && !world.holds(host, to, link));
-            let over = if reached { world.hosts[to].fate == Fate::Killed } else { world.now > call.deadline };
+            let cannot_dial = world.hosts[host].cannot_dial == Some(kind);
+            world.tally.failed_dials += u64::from(cannot_dial);
+            let over = cannot_dial
+                || if world.reaches(call) { world.hosts[to].fate == Fate::Killed } else { world.now > call.deadline };
             let opened = |lane: &Lane| !lane.lost && world.wires[lane.wire].hosts().contains(&to);
             if over && !self.lanes.iter().flatten().any(opened) {
                 unreachable.extend(world.hosts[to].address.as_ref().map(Address::id));
@@ -253,8 +279,16 @@ impl WorldPort {
         let (mut world, mut moved) = (adapter.world.lock(), !lane.staged.is_empty());
         lane.transmit(&mut world);
         let (mut random, wire) = (world.random.fork(), &world.wires[lane.wire]);
-        let (broken, hung_up) = (wire.broken, wire.ends[lane.side].hung_up);
-        let stalled = adapter.kind == Kind::Socket && wire.is_stalled(lane.side, world.now);
+        let (end, far) = (&wire.ends[lane.side], &wire.ends[1 - lane.side]);
+        let (gave_up, hung_up) = (end.gave_up, end.hung_up);
+        let stalled = adapter.kind == Kind::Socket && end.stalled;
+        let (peer, link, alone) = (far.host, wire.link, !far.gave_up && !far.closed);
+        match (gave_up && !hung_up, adapter.kind) {
+            (true, Kind::Device) => world.tally.lone_losses += u64::from(alone),
+            (true, Kind::Socket) => world.tally.silences += 1,
+            _ if stalled && !lane.stalled => world.note_stall(adapter.host, peer, link),
+            _ => {}
+        }
         drop(world);
         sink.flushed(lane.id, lane.marks);
         let next = |lane: &mut Lane| {
@@ -262,15 +296,15 @@ impl WorldPort {
             let end = &mut world.wires[lane.wire].ends[lane.side];
             end.arrived.pop_front().inspect(|frame| end.bytes -= frame.len()).map(|frame| (frame, 0))
         };
-        for _ in 0..if broken || hung_up { usize::MAX } else { random.usize(1..20) } {
+        for _ in 0..if gave_up || hung_up { usize::MAX } else { random.usize(1..20) } {
             let Some(frame) = lane.partial.take().or_else(|| next(lane)) else { break };
             (lane.partial, moved) = (deliver_piece(lane.id, frame, &mut random, sink), true);
         }
-        lane.lost = broken || hung_up;
-        match (hung_up, broken, adapter.kind) {
+        lane.lost = gave_up || hung_up;
+        match (hung_up, gave_up, adapter.kind) {
             (true, ..) => sink.lost(lane.id, Error::new(ErrorKind::PeerFailed, "the other end has gone")),
             (_, true, Kind::Device) => sink.lost(lane.id, Error::new(ErrorKind::Unreachable, "the retries ran out")),
-            (_, true, Kind::Socket) => sink.lost(lane.id, Error::new(ErrorKind::PeerFailed, "its host is silent")),
+            (_, true, Kind::Socket) => sink.lost(lane.id, Error::new(ErrorKind::TimedOut, "its host is silent")),
             _ if std::mem::replace(&mut lane.stalled, stalled) != stalled => {
                 sink.stalled(lane.id, stalled.then(|| "nothing is acknowledged".into()))
             }
@@ -282,6 +316,10 @@ impl WorldPort {
     fn start_job(&mut self, slot: Slot, key: &[u8], (offset, operation): (usize, Native), token: u64, is_fetch: bool) {
         assert_eq!(self.adapter.kind, Kind::Device, "a key went to the wrong transport");
         let (lane, key) = (lane(&mut self.lanes, slot), u64::from_le_bytes(key.try_into().expect("a key of ours")));
+        let unmoved = match operation {
+            Native::Put(bytes) | Native::Get(bytes) => bytes.len,
+            _ => size_of::<u64>(),
+        };
         self.jobs.push(Job {
             token,
             wire: lane.wire,
@@ -290,6 +328,7 @@ impl WorldPort {
             offset,
             operation,
             is_fetch,
+            unmoved,
             outcome: None,
         });
     }
@@ -372,18 +411,18 @@ impl Port for WorldPort {
         if world.hosts[self.adapter.host].fate != Fate::Alive {
             return false;
         }
-        world.answer(self.adapter.host, self.adapter.kind);
+        let mut moved = world.answer(self.adapter.host, self.adapter.kind);
         let setting_up = !world.calls.is_empty() || !world.hosts[self.adapter.host].unopened.is_empty();
         drop(world);
-        let mut moved = false;
         while setting_up && self.open_one(sink) {
             moved = true;
         }
         for lane in self.lanes.iter_mut().flatten().filter(|lane| !lane.lost) {
             moved |= Self::poll_lane(&self.adapter, lane, sink);
         }
+        let mut allowance = DEVICE_BYTES_PER_POLL;
         self.jobs.retain_mut(|job| {
-            let ended = job.step(&mut self.adapter.world.lock());
+            let ended = job.step(&mut self.adapter.world.lock(), &mut allowance);
             moved |= ended.is_some();
             match ended {
                 Some(outcome) if job.is_fetch => sink.fetched(job.token, matches!(outcome, Accessed::Done(_))),
@@ -392,6 +431,7 @@ impl Port for WorldPort {
             }
             false
         });
+        moved |= allowance < DEVICE_BYTES_PER_POLL;
         moved | (setting_up && self.give_up_calls(sink))
     }
 
