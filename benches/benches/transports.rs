@@ -3,7 +3,7 @@
 #![expect(missing_docs, reason = "criterion's macro makes a public function")]
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use weftline::{Context, Pattern, PeerId, Result, SendOptions, Tag, Worker};
+use weftline::{Context, Pattern, PeerId, Result, SendOptions, Tag, TransportInfo, Worker};
 
 const SIZES: [usize; 4] = [8, 4 << 10, 64 << 10, 1 << 20];
 const WINDOW: usize = 32;
@@ -18,11 +18,15 @@ fn serve(mut worker: Worker, peer: PeerId) {
     }
 }
 
-fn measure(criterion: &mut Criterion, context: &Context, label: String) -> Result<()> {
+fn measure(criterion: &mut Criterion, context: &Context, transport: &TransportInfo) -> Result<()> {
     let (mut worker, mut server) = (context.worker()?, context.worker()?);
     let (peer, client) = (worker.add_peer(server.address()), server.add_peer(worker.address()));
     let server = std::thread::spawn(move || serve(server, client));
-    let (mut group, answer) = (criterion.benchmark_group(label), Pattern::any_tag().source(peer));
+    worker.endpoint(peer)?.connect()?;
+    let report = worker.endpoint(peer)?.report();
+    assert!(report.lanes.iter().all(|lane| lane.transport == transport.name), "{report:#?}");
+    let (mut group, answer) =
+        (criterion.benchmark_group(weftline_benches::label(transport)), Pattern::any_tag().source(peer));
     let asking = |len: usize| SendOptions::tagged(Tag(0)).user_data(len as u64);
     for size in SIZES {
         let mut buffer = vec![1; size];
@@ -52,14 +56,17 @@ fn measure(criterion: &mut Criterion, context: &Context, label: String) -> Resul
 }
 
 fn transports(criterion: &mut Criterion) {
-    let named = |name| weftline::builder().set("WEFTLINE_TRANSPORTS", name).build().expect("the settings are right");
-    // Each is opened alone, since one may take another's place.
-    for name in named("all").transports().into_iter().map(|transport| transport.name) {
-        let context = named(name);
+    let named =
+        |list: &str| weftline::builder().set("WEFTLINE_TRANSPORTS", list).build().expect("the settings are right");
+    let all = named("all").transports();
+    for (place, name) in all.iter().map(|transport| transport.name).enumerate() {
+        // The transports above it would take its place. Those below it stay open for a failover, as by default.
+        let fallbacks = all[place + 1..].iter().filter(|transport| transport.unavailable.is_none());
+        let context = named(&fallbacks.fold(name.to_string(), |list, transport| list + "," + transport.name));
         let transport =
             context.transports().into_iter().find(|transport| transport.name == name).expect("it is listed");
         match &transport.unavailable {
-            None => measure(criterion, &context, weftline_benches::label(&transport)).expect("the transport opens"),
+            None => measure(criterion, &context, &transport).expect("the transport opens"),
             Some(why) => println!("{name} is skipped: {why}"),
         }
     }

@@ -149,18 +149,17 @@ impl Address {
     }
 
     /// The name of the worker that this address leads to.
-    #[doc(hidden)]
     pub fn id(&self) -> WorkerId {
         self.id
     }
 
-    #[doc(hidden)]
+    /// What a caller must know to connect to this worker. A transport's handshake proves it, with a
+    /// [`Seal`](crate::Seal), and never sends it in the clear.
     pub fn secret(&self) -> Secret {
         secret_of(&self.bytes)
     }
 
-    /// One transport's hints, best first.
-    #[doc(hidden)]
+    /// For transports: the hints of the one with this [`wire_id`](crate::transport::Transport::wire_id), best first.
     pub fn hints(&self, transport: u8) -> impl Iterator<Item = &[u8]> {
         self.all_hints().filter(move |hint| hint.0 == transport).map(|hint| hint.1)
     }

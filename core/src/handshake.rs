@@ -16,14 +16,12 @@
 //! The hello and the welcome keep their layout in every release, and each nonce ends with its sender's
 //! [`WIRE_VERSION`]. So even a peer of another release answers, and its version is proven.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+use rustix::net::{RecvFlags, SendFlags};
 
 use crate::dialer::Retry;
-use crate::fork::Private;
 use crate::{Address, Error, ErrorKind, Result, Seal, Secret, WorkerId, random};
 
 /// The version of all that follows a handshake, on any transport. Workers talk only if theirs are equal.
@@ -81,27 +79,6 @@ fn new_nonce() -> Result<[u8; NONCE]> {
 fn version_of(nonce: &[u8; NONCE]) -> u8 {
     let [rest @ .., version] = nonce;
     if rest.ends_with(&VERSION_MARK) { *version } else { 1 }
-}
-
-/// Takes a call, without blocking.
-pub fn accept<T: From<OwnedFd> + std::os::fd::AsFd>(listener: BorrowedFd<'_>) -> std::io::Result<Private<T>> {
-    Private::open(|| Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?.into()))
-}
-
-/// Whether `accept` failed for want of descriptors or memory, and so would fail again at once.
-pub fn is_scarcity(cause: &std::io::Error) -> bool {
-    matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
-}
-
-/// Which of the `silent` connections, given with the time of their accepting, to hang up on: the oldest
-/// beyond the limit and, when descriptors are `scarce`, all that have had a moment to speak. A real caller
-/// that was only slow calls again.
-pub fn excess<K>(silent: impl Iterator<Item = (Instant, K)>, scarce: bool, now: Instant) -> Vec<K> {
-    let mut silent: Vec<_> = silent.collect();
-    silent.sort_by_key(|(accepted, _)| std::cmp::Reverse(*accepted));
-    let expendable = |place, accepted| place >= MAX_UNPROVEN || (scarce && now - accepted > Duration::from_millis(100));
-    let chosen = silent.into_iter().enumerate().filter(|(place, (accepted, _))| expendable(*place, *accepted));
-    chosen.map(|(_, (_, key))| key).collect()
 }
 
 /// How far a handshake is.

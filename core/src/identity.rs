@@ -50,6 +50,11 @@ impl Secret {
 pub struct WorkerId(u128);
 
 impl WorkerId {
+    /// The name that a peer claims in a connect request, before it has proven anything.
+    pub fn from_bits(bits: u128) -> Self {
+        Self(bits)
+    }
+
     /// All of the name's bits.
     pub fn bits(self) -> u128 {
         self.0

@@ -1,10 +1,11 @@
 //! Memory registration: making a region reachable by a peer's transport.
 
+use std::any::Any;
 use std::sync::atomic::AtomicU64;
 
+use crate::Result;
 pub use crate::copy::{LONG, copy, kernel_copies_slowly, overwrite, prefetch_for_copy, prefetch_for_write};
 pub use crate::shared::copy_shared;
-use crate::{Error, ErrorKind, Result};
 
 /// Where a region's bytes live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,40 +111,66 @@ impl Region {
 }
 
 /// A transport's way to register memory. One serves all the workers of a context.
+#[doc(alias("uct_md", "protection_domain"))]
 pub trait MemoryDomain: Send + Sync {
-    /// Lets the peer that gets the registration's key [`fetch`](crate::transport::Port::fetch) `region`.
-    /// After an error, the bytes travel in frames.
+    /// Registers a message for one rendezvous, in which its receiver [gets](crate::transport::Endpoint::access) it.
+    /// After an error, the message travels in frames.
     ///
     /// # Safety
     /// The region stays valid for `access` until the registration is dropped.
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>>;
 
-    /// Lets peers that get the registration's key [`access`](crate::transport::Port::access) `region` with no
-    /// progress here; `None` if this transport cannot do that.
+    /// Registers memory for the [one-sided operations](crate::transport::Endpoint::access) of any peer that has the
+    /// key, with no progress here. `None` says that this transport cannot do that.
     ///
     /// # Safety
     /// The region stays valid for reads and writes until the registration is dropped.
+    #[doc(alias("ibv_reg_mr", "mem_reg"))]
     unsafe fn expose(&self, _region: Region, _access: Access) -> Result<Option<Box<dyn Registration>>> {
         Ok(None)
     }
 
-    /// As `expose`, for memory that another function of the adapter has [exported](Registration::export).
-    fn import(&self, _exported: &[u8]) -> Result<Box<dyn Registration>> {
-        Err(Error::new(ErrorKind::Unavailable, "exported keys are unsupported on this transport"))
+    /// The further calls of a transport whose peers can map memory.
+    fn as_shared(&self) -> Option<&dyn SharedMemory> {
+        None
     }
 
+    /// The further calls of a transport that caches an adapter's registrations.
+    fn as_adapter(&self) -> Option<&dyn AdapterMemory> {
+        None
+    }
+}
+
+/// A registered region. Dropping it revokes the key: an access that had not finished by then fails.
+#[doc(alias("MR", "ibv_mr", "memh"))]
+pub trait Registration: Any + Send + Sync {
+    /// What a peer passes to its endpoint; at most 255 bytes.
+    #[doc(alias = "rkey")]
+    fn key(&self) -> &[u8];
+
+    /// Ends a message's registration after its receiver has finished, so that the key need not be revoked.
+    fn retire(self: Box<Self>) {}
+}
+
+/// An adapter's registration cache, and its keys for the adapter's other functions.
+pub trait AdapterMemory {
     /// Forgets any cached registration that overlaps these addresses. It neither allocates nor locks.
-    fn invalidate(&self, _start: usize, _len: usize) {}
+    fn invalidate(&self, start: usize, len: usize);
 
-    /// Allocates zeros that peers can [`attach`](Self::attach); `None` if this transport has no such memory.
-    fn allocate(&self, _len: usize, _access: Access) -> Result<Option<Box<dyn Mapping>>> {
-        Ok(None)
-    }
+    /// The bytes with which another function of the adapter can `import` exposed memory, until `registration` is dropped.
+    fn export(&self, registration: &dyn Registration) -> Result<Vec<u8>>;
+
+    /// As [`MemoryDomain::expose`], for memory that another function of the adapter has exported.
+    fn import(&self, exported: &[u8]) -> Result<Box<dyn Registration>>;
+}
+
+/// Memory that peers on this host map.
+pub trait SharedMemory {
+    /// Allocates zeros that peers can `attach`.
+    fn allocate(&self, len: usize, access: Access) -> Result<Box<dyn Mapping>>;
 
     /// Maps what another process allocated with this length and these rights.
-    fn attach(&self, _key: &[u8], _len: usize, _access: Access) -> Result<Box<dyn Mapping>> {
-        Err(Error::new(ErrorKind::Unavailable, "this transport maps no memory"))
-    }
+    fn attach(&self, key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>>;
 }
 
 /// Memory that several processes have mapped.
@@ -163,20 +190,6 @@ pub unsafe trait Mapping: Send + Sync {
         &[]
     }
 
-    /// At the owner, what a peer passes to [`MemoryDomain::attach`]; at most 256 bytes.
+    /// At the owner, what a peer passes to [`SharedMemory::attach`]; at most 256 bytes.
     fn key(&self) -> &[u8];
-}
-
-/// A registered region. Dropping it revokes the key: an access that had not finished by then fails.
-pub trait Registration: Send + Sync {
-    /// What a peer passes to its port; at most 255 bytes.
-    fn key(&self) -> &[u8];
-
-    /// Ends it after its peer has finished with it, so that it need not be revoked and may be cached.
-    fn retire(self: Box<Self>) {}
-
-    /// Lets another function of the adapter [`import`](MemoryDomain::import) exposed memory, until this is dropped.
-    fn export(&self) -> Result<Vec<u8>> {
-        Err(Error::new(ErrorKind::Unavailable, "exported keys are unsupported on this transport"))
-    }
 }

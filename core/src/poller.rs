@@ -41,21 +41,6 @@ impl Poller {
         let _ = epoll::delete(&self.0, fd);
     }
 
-    /// Stops watching `listeners` while it is `wanted`, since one that cannot accept stays readable and would keep
-    /// the worker from sleeping. Returns whether they are `paused` now.
-    pub fn pause<'a>(
-        &self,
-        listeners: impl IntoIterator<Item = (u64, BorrowedFd<'a>)>,
-        paused: bool,
-        wanted: bool,
-    ) -> bool {
-        let change = |(key, fd)| {
-            self.remove(fd);
-            wanted || self.add(fd, key, false).is_err()
-        };
-        if paused == wanted { paused } else { listeners.into_iter().map(change).filter(|&out| out).count() > 0 }
-    }
-
     /// The keys of a batch of ready descriptors, without waiting.
     pub fn ready(&self) -> impl ExactSizeIterator<Item = u64> + use<> {
         let mut events = [MaybeUninit::uninit(); BATCH];

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use weftline_core::WorkerId;
-use weftline_core::transport::Invitation;
+use weftline_core::transport::ring::Invitation;
 
 use crate::index::{LaneIx, PeerIx, PeerSet, PortIx};
 use crate::requests::RequestId;

@@ -7,6 +7,7 @@ use crate::message::Status;
 
 /// A finished operation. Its buffer is free.
 #[derive(Debug)]
+#[doc(alias = "CQE")]
 pub struct Completion {
     pub(crate) context: u64,
     pub(crate) status: Status,

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use weftline_core::memory::{AdapterMemory, MemoryDomain};
 use weftline_core::report::DeviceInfo;
 use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, SettingInfo, Settings};
 use weftline_core::transport::{Domain, Transport};
 use weftline_core::{Error, ErrorKind, Result};
 
-use crate::memory::Registry;
-use weftline_core::memory::MemoryDomain;
+use crate::registry::Registry;
 
 static TRANSPORTS: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_TRANSPORTS",
@@ -214,11 +214,21 @@ impl Context {
         self.0.transports.iter().filter_map(|opened| Some((opened.wire_id, opened.domain.as_ref().ok()?.memory()?)))
     }
 
+    pub(crate) fn memory_domain(&self, wire_id: u8) -> Option<&dyn MemoryDomain> {
+        self.memory_domains().find(|(id, _)| *id == wire_id).map(|(_, domain)| domain)
+    }
+
+    pub(crate) fn adapter_memory(&self, wire_id: u8) -> Option<&dyn AdapterMemory> {
+        self.memory_domain(wire_id)?.as_adapter()
+    }
+
     /// Says that the `len` bytes at `start` are about to be unmapped or given back to the kernel, so that no cached
     /// registration of them is used again. It neither allocates nor locks: call it from an allocator's hook, on any
     /// thread. It is needed only with `WEFTLINE_VERBS_CACHE=invalidate`; see [`Builder::allow_invalidate_cache`].
     pub fn invalidate(&self, start: *const u8, len: usize) {
-        self.memory_domains().for_each(|(_, domain)| domain.invalidate(start.addr(), len));
+        for adapter in self.memory_domains().filter_map(|(_, domain)| domain.as_adapter()) {
+            adapter.invalidate(start.addr(), len);
+        }
     }
 
     /// Every setting, with the value in force.

@@ -400,7 +400,7 @@ mod tests {
         pair.sweep(budget);
         assert!(budget.available() < BUDGET - COMFORTABLE_WINDOW);
         pair.sweep(budget);
-        assert_eq!(budget.available(), BUDGET);
+        assert_eq!(budget.available(), BUDGET - pair.held);
     }
 
     proptest! {

@@ -21,8 +21,10 @@ pub enum PeerEvent {
     /// The peer died or could not be reached. It follows `Closed` if the path died before the closing was through.
     Failed(PeerId, Error),
     /// The peer sent an active message for a handler that this worker lacks. It was dropped.
+    #[doc(alias = "no local handler")]
     NoHandlerHere(PeerId, HandlerId),
     /// The peer dropped an active message of ours, as it lacks this handler.
+    #[doc(alias = "no remote handler")]
     NoHandlerThere(PeerId, HandlerId),
     /// A handler panicked, with this text, on a message of the peer's. It stays in place.
     HandlerPanicked(PeerId, HandlerId, String),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use weftline_core::memory::Region;
-use weftline_core::transport::{LaneId, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::transport::{Endpoint, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{Address, WorkerId};
 
 const MAX_RESERVE: usize = 8192;
@@ -13,7 +13,8 @@ const ROOM: usize = 256 << 10;
 /// Frames wait here until the next poll.
 #[derive(Default)]
 pub struct Loopback {
-    calling: Option<Address>,
+    /// The worker's own address, from a dial until the next poll opens the lane.
+    dialed: Option<Address>,
     lane: Option<LaneId>,
     bytes: Vec<u8>,
     used: usize,
@@ -27,21 +28,7 @@ enum Body {
     Copied(Vec<u8>),
 }
 
-impl Port for Loopback {
-    fn hints(&self) -> Vec<Vec<u8>> {
-        Vec::new()
-    }
-
-    fn start(&mut self, _own: &Address) {}
-
-    fn connect(&mut self, peer: &Address, _now: Instant) {
-        self.calling = Some(peer.clone());
-    }
-
-    fn stop_connecting(&mut self, peer: WorkerId) {
-        self.calling.take_if(|own| own.id() == peer);
-    }
-
+impl Endpoint for Loopback {
     fn reserve(&mut self, _slot: Slot, len: usize) -> Option<&mut [u8]> {
         let end = self.used + len;
         if end > self.bytes.len() && end <= ROOM {
@@ -79,10 +66,35 @@ impl Port for Loopback {
         }
     }
 
+    fn is_settled(&mut self, _slot: Slot) -> bool {
+        self.frames.is_empty()
+    }
+
+    fn close(&mut self, _slot: Slot) {
+        *self = Self::default();
+    }
+}
+
+impl Port for Loopback {
+    fn hints(&self) -> Vec<Vec<u8>> {
+        Vec::new()
+    }
+
+    fn start(&mut self, _own: &Address) {}
+
+    fn connect(&mut self, peer: &Address, _now: Instant) {
+        self.dialed = Some(peer.clone());
+    }
+
+    fn stop_connecting(&mut self, peer: WorkerId) {
+        self.dialed.take_if(|own| own.id() == peer);
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        if let Some(own) = self.calling.take() {
+        if let Some(own) = self.dialed.take() {
             let mut info = LaneInfo::new(own, 0, "within this worker".into(), MAX_RESERVE);
-            (info.lend_from, info.eager_limit) = (MAX_RESERVE / 2, 64 << 10);
+            info.lend_from = MAX_RESERVE / 2;
+            info.eager_limit = 64 << 10;
             self.lane = Some(sink.opened(Slot(0), info));
             return true;
         }
@@ -111,14 +123,6 @@ impl Port for Loopback {
     }
 
     fn arm(&mut self, _now: Instant) -> Duration {
-        if self.calling.is_none() && self.frames.is_empty() { Duration::MAX } else { Duration::ZERO }
-    }
-
-    fn is_settled(&mut self, _slot: Slot) -> bool {
-        self.frames.is_empty()
-    }
-
-    fn close(&mut self, _slot: Slot) {
-        *self = Self::default();
+        if self.dialed.is_none() && self.frames.is_empty() { Duration::MAX } else { Duration::ZERO }
     }
 }

@@ -206,6 +206,7 @@ impl Pattern {
     /// Goes on waiting while the source has closed or cannot be called, as MPI expects of a receive that may yet
     /// be cancelled. It still fails if a connection with the source breaks.
     #[inline]
+    #[doc(alias = "keep posted")]
     pub fn patient(mut self) -> Self {
         self.patient = true;
         self

@@ -10,8 +10,8 @@ use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::connection::{Connection, Epochs};
 use crate::index::PeerIx;
-use crate::memory::OwnerId;
 use crate::message::PeerId;
+use crate::registry::OwnerId;
 
 /// How many forgotten peers leave their last epoch behind, so that their old connection cannot start over.
 const MAX_FORGOTTEN: usize = 1024;

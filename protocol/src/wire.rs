@@ -5,10 +5,11 @@
 
 use std::borrow::Cow;
 
-use weftline_core::transport::Invitation;
+use weftline_core::transport::ring::Invitation;
 
-use crate::memory::{ATOMIC_CODES, RawAtomic, Refusal};
+use crate::memory::{ATOMIC_CODES, RawAtomic};
 use crate::message::{HandlerId, Label, Space};
+use crate::registry::Refusal;
 
 /// What a peer sent that it must not. It completes the sentence "it sent ...".
 pub type Fault = Cow<'static, str>;

@@ -17,10 +17,10 @@ use crate::sim;
 /// Tells a process which rank of which test it is.
 const ROLE: &str = "CONFORMANCE_ROLE";
 /// After this long, a scenario has hung.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 /// The same on an emulated device. A scenario there takes up to 40 s alone, twice that beside another, and several
 /// times that again on a busy host.
-const EMULATED_PATIENCE: Duration = Duration::from_secs(900);
+const EMULATED_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// A transport under test.
 #[derive(Clone, Copy)]
@@ -41,11 +41,11 @@ impl Fixture {
         format!("{name}::{}", scenario.name)
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         match self {
-            _ if is_full_size() || is_small(false) => 10 * PATIENCE,
-            Self::Emulated(..) => EMULATED_PATIENCE,
-            _ => PATIENCE,
+            _ if is_full_size() || is_small(false) => 10 * TIMEOUT,
+            Self::Emulated(..) => EMULATED_TIMEOUT,
+            _ => TIMEOUT,
         }
     }
 }
@@ -92,15 +92,15 @@ pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
         Trial::test(fixture.test_name(&scenario), move || {
             let folder = tempfile::tempdir()?;
             match fixture {
-                Fixture::Simulated(_, rails) => in_threads(scenario, rails, folder.path(), fixture.patience()),
-                _ => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path(), fixture.patience()),
+                Fixture::Simulated(_, rails) => in_threads(scenario, rails, folder.path(), fixture.timeout()),
+                _ => in_processes(&fixture.test_name(&scenario), scenario.ranks, folder.path(), fixture.timeout()),
             }
         })
     };
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).collect()).exit_code()
 }
 
-fn in_processes(name: &str, ranks: usize, folder: &Path, patience: Duration) -> Result<(), Failed> {
+fn in_processes(name: &str, ranks: usize, folder: &Path, timeout: Duration) -> Result<(), Failed> {
     let (mut log, mut running) = (tempfile::tempfile()?, Vec::new());
     for rank in 0..ranks {
         let mut command = Command::new(std::env::current_exe()?);
@@ -117,9 +117,9 @@ fn in_processes(name: &str, ranks: usize, folder: &Path, patience: Duration) -> 
             }
             false
         });
-        if start.elapsed() > patience {
+        if start.elapsed() > timeout {
             let ranks: Vec<_> = running.iter().map(|(rank, _)| rank).collect();
-            fault = Some(format!("ranks {ranks:?} have not ended after {patience:?}"));
+            fault = Some(format!("ranks {ranks:?} have not ended after {timeout:?}"));
         }
     }
     for (_, mut child) in running {
@@ -139,7 +139,7 @@ fn in_processes(name: &str, ranks: usize, folder: &Path, patience: Duration) -> 
     fault.map_or(Ok(()), |fault| Err(format!("{fault}\n{said}").into()))
 }
 
-fn in_threads(scenario: Scenario, rails: usize, folder: &Path, patience: Duration) -> Result<(), Failed> {
+fn in_threads(scenario: Scenario, rails: usize, folder: &Path, timeout: Duration) -> Result<(), Failed> {
     // The same seed cuts the same rails after as many frames, though the threads may take other turns.
     let seed = std::env::var("CONFORMANCE_SEED").map_or(Ok(fastrand::u64(..)), |seed| seed.parse())?;
     let (network, (report, reports)) = (sim::Network::new(rails, seed), mpsc::channel());
@@ -154,7 +154,7 @@ fn in_threads(scenario: Scenario, rails: usize, folder: &Path, patience: Duratio
             let _ = report.send((rank, failed));
         }));
     }
-    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(patience) {
+    (0..scenario.ranks).try_for_each(|_| match reports.recv_timeout(timeout) {
         Ok((_, false)) => Ok(()),
         Ok((rank, true)) => Err(format!("rank {rank} panicked, with CONFORMANCE_SEED={seed}")),
         Err(_) => Err(format!("a rank hangs, with CONFORMANCE_SEED={seed}")),

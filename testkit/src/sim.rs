@@ -15,7 +15,9 @@ use weftline::{Address, Builder, Error, ErrorKind, Result};
 use weftline_core::WorkerId;
 use weftline_core::memory::Region;
 use weftline_core::settings::Settings;
-use weftline_core::transport::{Domain, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency, WHOLE_FRAME};
+use weftline_core::transport::{
+    Domain, Endpoint, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency, WHOLE_FRAME,
+};
 
 const MAX_RESERVE: usize = 3000;
 /// The bytes that one direction of a rail holds.
@@ -139,7 +141,7 @@ pub(crate) fn deliver_piece(
 ) -> Option<(Vec<u8>, usize)> {
     let least = if at == 0 { WHOLE_FRAME } else { 1 };
     let mut len = (least + random.usize(..2 * frame.len().max(1))).min(frame.len() - at);
-    match (at, if at > 0 && random.bool() { sink.landing(lane) } else { None }) {
+    match (at, if at > 0 && random.bool() { sink.as_stream().landing(lane) } else { None }) {
         (0, _) => drop(sink.frame(lane, &frame[..len], frame.len() - len)),
         (_, None) => drop(sink.more(lane, &frame[at..at + len])),
         (_, Some(region)) => {
@@ -147,7 +149,7 @@ pub(crate) fn deliver_piece(
             // SAFETY: the sink vouches for its landing, which is then written as `landed` says.
             unsafe {
                 std::ptr::copy_nonoverlapping(frame[at..].as_ptr(), region.start, len);
-                sink.landed(lane, len);
+                sink.as_stream().landed(lane, len);
             }
         }
     }
@@ -229,7 +231,7 @@ impl Lane {
         let cut = self.wire.lock().fuse == Some(0);
         if cut && self.unanswered && self.stalled.is_none() {
             self.stalled = Some(Instant::now());
-            sink.stalled(self.id, Some("the rail was cut".into()));
+            sink.as_stream().stalled(self.id, Some("the rail was cut".into()));
         }
         // Over a cut rail, the news of a close comes late, as it would through keepalive.
         self.lost = closed && (!cut || random.u8(..) == 0);
@@ -314,29 +316,7 @@ impl SimPort {
     }
 }
 
-impl Port for SimPort {
-    fn hints(&self) -> Vec<Vec<u8>> {
-        vec![Vec::new()]
-    }
-
-    fn start(&mut self, own: &Address) {
-        self.own = Some(own.clone());
-    }
-
-    fn connect(&mut self, peer: &Address, _now: Instant) {
-        self.calling.push(peer.id());
-        if let Some(port) = self.host.network.0.lock().ports.get_mut(&peer.id()) {
-            port.callers.extend(self.own.clone());
-        }
-    }
-
-    fn stop_connecting(&mut self, peer: WorkerId) {
-        self.calling.retain(|&other| other != peer);
-        if let Some(port) = self.host.network.0.lock().ports.get_mut(&peer) {
-            port.callers.retain(|caller| caller.id() != self.id);
-        }
-    }
-
+impl Endpoint for SimPort {
     fn reserve(&mut self, slot: Slot, len: usize) -> Option<&mut [u8]> {
         let full = !self.is_dead() && (self.random.u8(..32) == 0 || self.lane(slot).is_full());
         (!full).then(|| &mut self.lane(slot).room[..len])
@@ -366,6 +346,45 @@ impl Port for SimPort {
         self.lane(slot).reclaim();
     }
 
+    fn is_settled(&mut self, slot: Slot) -> bool {
+        let (dead, lane) = (self.is_dead(), self.lane(slot));
+        let mut wire = lane.wire.lock();
+        // What has been acknowledged is with the far host, where no later cut can reach it.
+        wire.fuse = wire.fuse.filter(|&left| left == 0);
+        lane.unanswered |= wire.fuse.is_some();
+        dead || lane.staged.is_empty() && wire.fuse.is_none()
+    }
+
+    fn close(&mut self, slot: Slot) {
+        if let Some(lane) = self.lanes[slot.0].take() {
+            lane.wire.lock().closed[lane.end] = true;
+        }
+    }
+}
+
+impl Port for SimPort {
+    fn hints(&self) -> Vec<Vec<u8>> {
+        vec![Vec::new()]
+    }
+
+    fn start(&mut self, own: &Address) {
+        self.own = Some(own.clone());
+    }
+
+    fn connect(&mut self, peer: &Address, _now: Instant) {
+        self.calling.push(peer.id());
+        if let Some(port) = self.host.network.0.lock().ports.get_mut(&peer.id()) {
+            port.callers.extend(self.own.clone());
+        }
+    }
+
+    fn stop_connecting(&mut self, peer: WorkerId) {
+        self.calling.retain(|&other| other != peer);
+        if let Some(port) = self.host.network.0.lock().ports.get_mut(&peer) {
+            port.callers.retain(|caller| caller.id() != self.id);
+        }
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         if self.is_dead() {
             return false;
@@ -380,21 +399,6 @@ impl Port for SimPort {
 
     fn maintain(&mut self, _now: Instant, _sink: &mut dyn Sink) -> bool {
         false
-    }
-
-    fn is_settled(&mut self, slot: Slot) -> bool {
-        let (dead, lane) = (self.is_dead(), self.lane(slot));
-        let mut wire = lane.wire.lock();
-        // What has been acknowledged is with the far host, where no later cut can reach it.
-        wire.fuse = wire.fuse.filter(|&left| left == 0);
-        lane.unanswered |= wire.fuse.is_some();
-        dead || lane.staged.is_empty() && wire.fuse.is_none()
-    }
-
-    fn close(&mut self, slot: Slot) {
-        if let Some(lane) = self.lanes[slot.0].take() {
-            lane.wire.lock().closed[lane.end] = true;
-        }
     }
 }
 

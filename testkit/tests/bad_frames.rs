@@ -5,6 +5,7 @@ use std::time::Instant;
 use proptest::prelude::*;
 use weftline::{Address, Error, ErrorKind, Pattern, PeerEvent, PeerId, Tag, Worker};
 use weftline_core::memory::Region;
+use weftline_core::transport::stream::StreamSink;
 use weftline_core::transport::{Domain, LaneId, LaneInfo, Port, Sink, Slot, Urgency};
 use weftline_core::{Hint, Secret, WorkerId};
 use weftline_testkit::sim::Network;
@@ -23,17 +24,25 @@ impl Sink for Deaf {
     fn more(&mut self, _: LaneId, _: &[u8]) -> bool {
         true
     }
+    fn flushed(&mut self, _: LaneId, _: u64) {}
+    unsafe fn accessed(&mut self, _: u64, _: weftline_core::transport::Accessed) {}
+    fn lost(&mut self, _: LaneId, _: Error) {}
+
+    fn as_stream(&mut self) -> &mut dyn StreamSink {
+        self
+    }
+}
+
+impl StreamSink for Deaf {
     fn landing(&mut self, _: LaneId) -> Option<Region> {
         None
     }
+
     unsafe fn landed(&mut self, _: LaneId, _: usize) -> bool {
         true
     }
-    fn flushed(&mut self, _: LaneId, _: u64) {}
-    fn fetched(&mut self, _: u64, _: bool) {}
-    fn accessed(&mut self, _: u64, _: weftline_core::transport::Accessed) {}
+
     fn stalled(&mut self, _: LaneId, _: Option<String>) {}
-    fn lost(&mut self, _: LaneId, _: Error) {}
 }
 
 struct Scene {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use weftline::{Address, Error, ErrorKind, PeerEvent, PeerId, Result, Worker};
 use weftline_core::settings::Settings;
-use weftline_core::transport::{Domain, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency};
+use weftline_core::transport::{Domain, Endpoint, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency};
 use weftline_core::{Hint, Secret, WorkerId};
 
 const WIRE_ID: u8 = 125;
@@ -57,6 +57,24 @@ impl Domain for Puppet {
     }
 }
 
+impl Endpoint for Puppet {
+    fn reserve(&mut self, _: Slot, len: usize) -> Option<&mut [u8]> {
+        Some(&mut self.room[..len])
+    }
+
+    fn commit(&mut self, _: Slot, _: usize, _: Urgency) -> Outcome {
+        Outcome::Sent
+    }
+
+    fn is_settled(&mut self, _: Slot) -> bool {
+        true
+    }
+
+    fn close(&mut self, _: Slot) {
+        self.record.lock().lane = None;
+    }
+}
+
 impl Port for Puppet {
     fn hints(&self) -> Vec<Vec<u8>> {
         vec![Vec::new()]
@@ -66,12 +84,6 @@ impl Port for Puppet {
         self.record.lock().calls += 1;
     }
     fn stop_connecting(&mut self, _: WorkerId) {}
-    fn reserve(&mut self, _: Slot, len: usize) -> Option<&mut [u8]> {
-        Some(&mut self.room[..len])
-    }
-    fn commit(&mut self, _: Slot, _: usize, _: Urgency) -> Outcome {
-        Outcome::Sent
-    }
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut record = self.record.lock();
         let moved = !record.news.is_empty();
@@ -91,12 +103,6 @@ impl Port for Puppet {
     }
     fn maintain(&mut self, _: Instant, _: &mut dyn Sink) -> bool {
         false
-    }
-    fn is_settled(&mut self, _: Slot) -> bool {
-        true
-    }
-    fn close(&mut self, _: Slot) {
-        self.record.lock().lane = None;
     }
 }
 

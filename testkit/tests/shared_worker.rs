@@ -123,7 +123,7 @@ fn wait_until_sees_what_another_thread_changes() {
 #[test]
 fn a_thread_or_task_that_never_has_to_wait_still_serves_other_peers() {
     let block = |operation: Operation| drop(operation.wait());
-    let poll = |operation| assert!(pin!(operation).poll(&mut Context::from_waker(Waker::noop())).is_ready());
+    let poll = |operation: Operation| assert!(pin!(operation).poll(&mut Context::from_waker(Waker::noop())).is_ready());
     let finishers: [fn(Operation); 2] = [block, poll];
     for finish in finishers {
         let (shared, me) = shared();

@@ -10,7 +10,7 @@ use weftline::{
     Unpack, Worker,
 };
 use weftline_core::settings::Settings;
-use weftline_core::transport::{Domain, Outcome, Port, Sink, Slot, Transport, Urgency};
+use weftline_core::transport::{Domain, Endpoint, Outcome, Port, Sink, Slot, Transport, Urgency};
 use weftline_core::{Hint, Secret, WorkerId};
 use weftline_testkit::sim::Network;
 
@@ -137,6 +137,22 @@ impl Domain for Broken {
     }
 }
 
+impl Endpoint for Broken {
+    fn reserve(&mut self, _: Slot, _: usize) -> Option<&mut [u8]> {
+        None
+    }
+
+    fn commit(&mut self, _: Slot, _: usize, _: Urgency) -> Outcome {
+        Outcome::Sent
+    }
+
+    fn is_settled(&mut self, _: Slot) -> bool {
+        true
+    }
+
+    fn close(&mut self, _: Slot) {}
+}
+
 impl Port for Broken {
     fn hints(&self) -> Vec<Vec<u8>> {
         vec![Vec::new()]
@@ -146,22 +162,12 @@ impl Port for Broken {
         assert!(!self.panics_in_connect, "a bug in the transport");
     }
     fn stop_connecting(&mut self, _: WorkerId) {}
-    fn reserve(&mut self, _: Slot, _: usize) -> Option<&mut [u8]> {
-        None
-    }
-    fn commit(&mut self, _: Slot, _: usize, _: Urgency) -> Outcome {
-        Outcome::Sent
-    }
     fn poll(&mut self, _: &mut dyn Sink) -> bool {
         panic!("a bug in the transport")
     }
     fn maintain(&mut self, _: Instant, _: &mut dyn Sink) -> bool {
         false
     }
-    fn is_settled(&mut self, _: Slot) -> bool {
-        true
-    }
-    fn close(&mut self, _: Slot) {}
 }
 
 #[test]

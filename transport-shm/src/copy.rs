@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 use weftline_core::memory::{Region, Registration, kernel_copies_slowly};
-use weftline_core::transport::Invitation;
+use weftline_core::transport::ring::Invitation;
 use weftline_core::{Result, random};
 
 use crate::lane::{BOARDS, Segment};
@@ -355,7 +355,7 @@ impl Job {
         let offset = self.front * self.chunks.len;
         let (source, target) = (self.source.wrapping_add(offset as u64), self.target.part(offset, self.chunks.len));
         let start = Instant::now();
-        // SAFETY: the caller of `Port::fetch` keeps the target valid until the job has ended.
+        // SAFETY: the caller of `Endpoint::access` keeps the target valid until the job has ended.
         self.whole = unsafe { read(self.pid, source, target, self.witness) }.is_ok();
         self.front += 1;
         Step::Copied { len: target.len, time: start.elapsed() }

@@ -6,7 +6,7 @@
 //! | offset | written by | holds |
 //! |---|---|---|
 //! | 0, 128 | consumer | the heads of the narrow and the wide ring |
-//! | 256 | consumer | `POLLED`: not 0 while it polls this lane, so that the producer need not ring its bell |
+//! | 256 | consumer | `POLLED`: not 0 while it polls this lane, so that the producer need not ring its doorbell |
 //! | 384 | both | `WANTS_ROOM`: not 0 while the producer sleeps for room |
 //! | 512 | producer | the narrow ring |
 //! | `BOARDS` | both | the words through which the two sides share out direct copies |
@@ -20,10 +20,11 @@ use std::time::Instant;
 use rustix::net::SendFlags;
 use weftline_core::Activity;
 use weftline_core::memory::{Region, copy, overwrite, prefetch_for_copy, prefetch_for_write};
-use weftline_core::transport::{Invitation, LaneId, Outcome, Sink};
+use weftline_core::transport::ring::Invitation;
+use weftline_core::transport::{LaneId, Outcome, Sink};
 
-use crate::bell::Bell;
 use crate::copy::{BOARD_COUNT, Neighbour};
+use crate::doorbell::Doorbell;
 use crate::pace::Pace;
 use crate::ring::{Consumer, Damaged, HEADER, Kind, LINE, Memory, Producer, Record, Shape};
 
@@ -68,17 +69,17 @@ impl Memory for Segment {
 }
 
 /// Calls a peer's attention to one lane.
-pub struct Doorbell {
-    pub bell: Bell,
+pub struct PeerDoorbell {
+    pub doorbell: Doorbell,
     pub bit: usize,
     pub socket: weftline_core::fork::Private<OwnedFd>,
 }
 
-impl Doorbell {
+impl PeerDoorbell {
     #[cold]
     #[inline(never)]
     fn ring(&self) {
-        if self.bell.ring(self.bit) {
+        if self.doorbell.ring(self.bit) {
             // A full socket will wake the peer already, and a closed one is noticed elsewhere.
             let _ = rustix::net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
@@ -126,12 +127,12 @@ pub struct Lane {
     blocked: Option<usize>,
     pub inbox: Arc<Segment>,
     consumers: [Consumer; 2],
-    pub doorbell: Doorbell,
+    pub peer_doorbell: PeerDoorbell,
     pub neighbour: Result<Neighbour, String>,
     /// Whether the peer's process can be made to fence, so that it need not ring while we poll.
-    pub may_skip_bell: bool,
+    pub may_skip_doorbell: bool,
     pub polled: bool,
-    /// Reads through the bell since the lane was last polled or the worker slept.
+    /// Reads through the doorbell since the lane was last polled or the worker slept.
     pub visits: u32,
     pub sent: Activity,
     pub received: Activity,
@@ -140,7 +141,12 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(inbox: Segment, outbox: Segment, doorbell: Doorbell, neighbour: Result<Neighbour, String>) -> Self {
+    pub fn new(
+        inbox: Segment,
+        outbox: Segment,
+        peer_doorbell: PeerDoorbell,
+        neighbour: Result<Neighbour, String>,
+    ) -> Self {
         let now = Instant::now();
         Self {
             id: LaneId(0),
@@ -154,9 +160,9 @@ impl Lane {
             blocked: None,
             inbox: Arc::new(inbox),
             consumers: [NARROW, WIDE].map(Consumer::new),
-            doorbell,
+            peer_doorbell,
             neighbour,
-            may_skip_bell: false,
+            may_skip_doorbell: false,
             polled: false,
             visits: 0,
             sent: Activity::new(now),
@@ -247,7 +253,7 @@ impl Lane {
         // matters: either it sees our record, or we see the cleared word.
         compiler_fence(Ordering::SeqCst);
         if self.outbox.load(POLLED, Ordering::Relaxed) == 0 {
-            self.doorbell.ring();
+            self.peer_doorbell.ring();
         }
     }
 
@@ -258,7 +264,7 @@ impl Lane {
     }
 
     /// # Safety
-    /// As for `Port::lend`.
+    /// As for `Endpoint::lend`.
     pub unsafe fn lend(&mut self, head: &[u8], body: Region, spare_wide: &mut usize) -> Outcome {
         let prepared = self.replied_at == self.producers[0].next_offset();
         // In a stream, whole frames overlap with each other.
@@ -316,7 +322,7 @@ impl Lane {
         }
     }
 
-    /// Asks for the bell when room appears, if the lane waits for some. Returns false if there is room already.
+    /// Asks for the doorbell when room appears, if the lane waits for some. Returns false if there is room already.
     pub fn sleep_for_room(&mut self) -> bool {
         let Some(len) = self.blocked else { return true };
         self.outbox.store(WANTS_ROOM, 1, Ordering::Relaxed);
@@ -328,13 +334,13 @@ impl Lane {
         full
     }
 
-    /// Tells the peer whether it may skip the bell.
+    /// Tells the peer whether it may skip the doorbell.
     pub fn set_polled(&mut self, polled: bool) {
         self.polled = polled;
-        self.inbox.store(POLLED, u64::from(polled && self.may_skip_bell), Ordering::SeqCst);
+        self.inbox.store(POLLED, u64::from(polled && self.may_skip_doorbell), Ordering::SeqCst);
     }
 
-    /// The next record, if it is a whole frame. A quiet lane is left to the bell, which counts its visits.
+    /// The next record, if it is a whole frame. A quiet lane is left to the doorbell, which counts its visits.
     #[inline(always)]
     pub fn peek(&mut self, linger: bool) -> Option<&[u8]> {
         if !self.polled {
@@ -466,7 +472,7 @@ impl Lane {
         if self.inbox.load(WANTS_ROOM, Ordering::Relaxed) != 0
             && self.inbox.word(WANTS_ROOM).swap(0, Ordering::SeqCst) != 0
         {
-            self.doorbell.ring();
+            self.peer_doorbell.ring();
         }
     }
 
@@ -476,12 +482,12 @@ impl Lane {
     }
 
     pub fn assist(&mut self, invitation: Invitation, source: &[u8]) -> bool {
-        let socket = self.doorbell.socket.as_fd();
+        let socket = self.peer_doorbell.socket.as_fd();
         self.neighbour.as_mut().is_ok_and(|neighbour| neighbour.assist(&self.outbox, socket, invitation, source))
     }
 
     /// What becomes readable when the peer wakes us or goes away.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [self.doorbell.socket.as_fd()].into_iter().chain(self.neighbour.iter().map(Neighbour::process))
+        [self.peer_doorbell.socket.as_fd()].into_iter().chain(self.neighbour.iter().map(Neighbour::process))
     }
 }

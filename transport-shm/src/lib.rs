@@ -3,8 +3,8 @@
 //! Two workers share memory when a handshake over an abstract Unix socket proves that they can. Each passes
 //! the other a sealed memfd, so nothing has a name to leave behind, and the socket's closing reports a death.
 
-mod bell;
 mod copy;
+mod doorbell;
 mod lane;
 mod link;
 mod map_limit;
@@ -17,7 +17,7 @@ mod window;
 use std::sync::Arc;
 
 use rustix::thread::{MembarrierCommand, membarrier};
-use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration};
+use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration, SharedMemory};
 use weftline_core::settings::{self, Declaration, Setting, Settings};
 use weftline_core::transport::{Domain, Port, Transport};
 use weftline_core::{Error, ErrorKind, Result, WorkerId};
@@ -106,8 +106,14 @@ impl MemoryDomain for ShmDomain {
         Ok(exposer.ok_or_else(refusal)?.expose(region))
     }
 
-    fn allocate(&self, len: usize, access: Access) -> Result<Option<Box<dyn Mapping>>> {
-        window::allocate(len, access).map(Some)
+    fn as_shared(&self) -> Option<&dyn SharedMemory> {
+        Some(self)
+    }
+}
+
+impl SharedMemory for ShmDomain {
+    fn allocate(&self, len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+        window::allocate(len, access)
     }
 
     fn attach(&self, key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>> {

@@ -20,9 +20,9 @@ use weftline_core::poller::Poller;
 use weftline_core::report::{PathReport, PathState};
 use weftline_core::{Acceptor, Address, Attempt, Error, ErrorKind, Result, WorkerId};
 
-use crate::bell::{BITS, Bell};
 use crate::copy::{Neighbour, Witness};
-use crate::lane::{Doorbell, Lane, Segment};
+use crate::doorbell::{BITS, Doorbell};
+use crate::lane::{Lane, PeerDoorbell, Segment};
 use crate::{Host, NAME};
 
 /// A peer that hangs up is dialled again, since it does so on the oldest of too many callers.
@@ -45,7 +45,7 @@ struct Exchange {
 /// What the peer has sent.
 struct PeerMemory {
     outbox: Segment,
-    bell: Bell,
+    doorbell: Doorbell,
     /// The bit of the peer's doorbell that we ring.
     bit: usize,
     witness: Witness,
@@ -69,7 +69,7 @@ pub struct Linker {
     /// How many lanes each peer has that are neither lost nor closed.
     lanes: HashMap<WorkerId, usize>,
     /// The memory of our doorbell, which each peer maps.
-    bell: OwnedFd,
+    doorbell: OwnedFd,
     next_bit: usize,
 }
 
@@ -83,7 +83,7 @@ fn new_socket() -> Result<Private<OwnedFd>, Errno> {
 }
 
 impl Linker {
-    pub fn new(host: Arc<Host>, worker: WorkerId, bell: OwnedFd, poller: Arc<Poller>) -> Result<Self> {
+    pub fn new(host: Arc<Host>, worker: WorkerId, doorbell: OwnedFd, poller: Arc<Poller>) -> Result<Self> {
         let listen = || {
             let socket = new_socket()?;
             net::bind(&socket, &socket_name(worker)?)?;
@@ -91,7 +91,15 @@ impl Linker {
         };
         let listener = listen().map_err(|cause| Error::system("listen on a Unix socket", cause))?;
         let acceptor = Acceptor::new([listener], poller)?;
-        Ok(Self { own: None, host, acceptor, dialer: Dialer::new(POLICY), lanes: HashMap::new(), bell, next_bit: 0 })
+        Ok(Self {
+            own: None,
+            host,
+            acceptor,
+            dialer: Dialer::new(POLICY),
+            lanes: HashMap::new(),
+            doorbell,
+            next_bit: 0,
+        })
     }
 
     pub fn connect(&mut self, peer: &Address, now: Instant) {
@@ -247,17 +255,19 @@ impl Linker {
                 let witness = exposer.map_or(Witness { address: 0, value: 0 }, |exposer| exposer.witness());
                 let bit = self.next_bit;
                 self.next_bit = (bit + 1) % BITS;
-                send_terms(socket, [bit as u64, witness.address, witness.value], [fd.as_fd(), self.bell.as_fd()])?;
+                send_terms(socket, [bit as u64, witness.address, witness.value], [fd.as_fd(), self.doorbell.as_fd()])?;
                 Result::Ok(Some((inbox, bit)))
             };
             if state.sent.is_none() && !calling {
                 state.sent = send_memory()?;
             }
             if state.received.is_none() {
-                let Some(([bit, address, value], [outbox, bell])) = receive_terms(socket)? else { return Ok(false) };
-                let (outbox, bell) = (Segment::map(outbox.as_fd())?, Bell::map(bell.as_fd())?);
+                let Some(([bit, address, value], [outbox, doorbell])) = receive_terms(socket)? else {
+                    return Ok(false);
+                };
+                let (outbox, doorbell) = (Segment::map(outbox.as_fd())?, Doorbell::map(doorbell.as_fd())?);
                 let witness = Witness { address, value };
-                state.received = Some(PeerMemory { outbox, bell, bit: bit as usize % BITS, witness });
+                state.received = Some(PeerMemory { outbox, doorbell, bit: bit as usize % BITS, witness });
             }
             if state.sent.is_none() {
                 state.sent = send_memory()?;
@@ -279,14 +289,14 @@ impl Linker {
     /// Turns an attempt whose memory has been exchanged into a lane, which ends the dial to its peer.
     fn make_lane(&mut self, key: usize, peer: Address) -> Option<Linked> {
         let Attempt { socket, handshake, state, .. } = self.acceptor.attempts.remove(key);
-        let ((inbox, own_bit), PeerMemory { outbox, bell, bit, witness }) = state.sent.zip(state.received)?;
+        let ((inbox, own_bit), PeerMemory { outbox, doorbell, bit, witness }) = state.sent.zip(state.received)?;
         let neighbour = match (&self.host.exposer, witness.address) {
             (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
             (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
             _ => Neighbour::probe(peer_process(socket.as_fd()), witness),
         };
-        let mut lane = Lane::new(inbox, outbox, Doorbell { bell, bit, socket }, neighbour);
-        lane.may_skip_bell = self.host.barriers && handshake.note() == 1;
+        let mut lane = Lane::new(inbox, outbox, PeerDoorbell { doorbell, bit, socket }, neighbour);
+        lane.may_skip_doorbell = self.host.barriers && handshake.note() == 1;
         *self.lanes.entry(peer.id()).or_default() += 1;
         self.dialer.stop(peer.id());
         self.dialer.forget(peer.id());

@@ -1,6 +1,6 @@
 //! A worker's lanes, and which of them each poll looks at.
 //!
-//! A poll reads the bell and a bounded number of *hot* lanes, so its cost does not grow with the peers.
+//! A poll reads the doorbell and a bounded number of *hot* lanes, so its cost does not grow with the peers.
 //! A lane that keeps ringing becomes hot, and one that falls quiet, or whose worker sleeps, rings again.
 
 use std::collections::{HashMap, VecDeque};
@@ -16,18 +16,19 @@ use slab::Slab;
 use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
-use weftline_core::transport::{Fetch, Invitation, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::transport::ring::{Invitation, RingEndpoint};
+use weftline_core::transport::{Accessed, Endpoint, LaneInfo, Native, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
-use crate::bell::{BITS, Bell};
 use crate::copy::{self, Job, Step};
+use crate::doorbell::{BITS, Doorbell};
 use crate::lane::{self, Lane, Read, Width};
 use crate::link::{Linked, Linker};
 
 const MAX_HOT: usize = 16;
 const MAX_WIDE: usize = 16;
-/// Reads through the bell that make a lane hot.
+/// Reads through the doorbell that make a lane hot.
 const VISITS: u32 = 8;
 /// How long a lane keeps its place among the hot or the wide without using it; less when there is none left.
 const QUIET: Duration = Duration::from_millis(250);
@@ -40,6 +41,7 @@ struct Fetching {
     /// `None` once the lane is closed.
     slot: Option<usize>,
     job: Job,
+    invitation: Option<Invitation>,
 }
 
 /// Whom a lane is with, and where `by_bit` has it.
@@ -52,7 +54,7 @@ struct Registered {
 pub struct ShmPort {
     lanes: Slab<Lane>,
     hot: Vec<usize>,
-    bell: Bell,
+    doorbell: Doorbell,
     /// Bits whose lanes were left before they were empty.
     due: u64,
     /// Lanes that have a backlog.
@@ -62,7 +64,7 @@ pub struct ShmPort {
     setup_countdown: u32,
     spare_wide: usize,
     wide: Vec<usize>,
-    /// The lanes that share each bit of the bell.
+    /// The lanes that share each bit of the doorbell.
     by_bit: Vec<Vec<usize>>,
     /// By slot.
     registered: HashMap<usize, Registered>,
@@ -72,11 +74,11 @@ pub struct ShmPort {
 
 impl ShmPort {
     pub fn new(host: Arc<Host>, worker: WorkerId) -> Result<Self> {
-        let (poller, (bell, bell_fd)) = (Arc::new(Poller::new()?), Bell::create()?);
+        let (poller, (doorbell, doorbell_fd)) = (Arc::new(Poller::new()?), Doorbell::create()?);
         Ok(Self {
             lanes: Slab::new(),
             hot: Vec::with_capacity(MAX_HOT),
-            bell,
+            doorbell,
             due: 0,
             pushing: Vec::new(),
             fetches: VecDeque::new(),
@@ -85,7 +87,7 @@ impl ShmPort {
             wide: Vec::new(),
             by_bit: vec![Vec::new(); BITS],
             registered: HashMap::new(),
-            linker: Linker::new(host, worker, bell_fd, poller.clone())?,
+            linker: Linker::new(host, worker, doorbell_fd, poller.clone())?,
             poller,
         })
     }
@@ -103,7 +105,7 @@ impl ShmPort {
     }
 
     #[inline(never)]
-    fn answer_bell(&mut self, mut bits: u64, sink: &mut dyn Sink) -> bool {
+    fn answer_doorbell(&mut self, mut bits: u64, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
         self.due = 0;
         while bits != 0 {
@@ -131,11 +133,11 @@ impl ShmPort {
         moved
     }
 
-    /// Makes the hot lanes that `chosen` picks ring the bell again. Returns false if that cannot be made sure of.
+    /// Makes the hot lanes that `chosen` picks ring the doorbell again. Returns false if that cannot be made sure of.
     fn cool(&mut self, chosen: impl Fn(&Lane) -> bool) -> bool {
         let cooled: Vec<usize> = self.hot.extract_if(.., |slot| chosen(&self.lanes[*slot])).collect();
         cooled.iter().for_each(|&slot| self.lanes[slot].set_polled(false));
-        let skipped = cooled.iter().any(|&slot| self.lanes[slot].may_skip_bell);
+        let skipped = cooled.iter().any(|&slot| self.lanes[slot].may_skip_doorbell);
         if skipped && membarrier(MembarrierCommand::GlobalExpedited).is_err() {
             self.hot.extend(cooled);
             return false;
@@ -199,7 +201,8 @@ impl ShmPort {
                     if let Some(Ok(neighbour)) = fetch.slot.map(|slot| &mut self.lanes[slot].neighbour) {
                         neighbour.end(&fetch.job);
                     }
-                    sink.fetched(fetch.token, whole);
+                    // SAFETY: a job ends once, when neither side copies any more, and is whole only if each chunk was copied.
+                    unsafe { sink.accessed(fetch.token, if whole { Accessed::Done(0) } else { Accessed::Undone }) };
                     self.fetches.remove(at);
                     moved = true;
                     break;
@@ -246,7 +249,7 @@ impl ShmPort {
     /// Takes the wake-up bytes from a lane's socket, and notices if its peer has gone.
     fn check_lane(&mut self, slot: usize, sink: &mut dyn Sink) {
         let Some(lane) = self.lanes.get(slot).filter(|lane| !lane.lost) else { return };
-        let gone = match rustix::net::recv(&lane.doorbell.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
+        let gone = match rustix::net::recv(&lane.peer_doorbell.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
             Ok((read, _)) => read == 0,
             Err(Errno::AGAIN | Errno::INTR) => {
                 lane.neighbour.as_ref().is_ok_and(|neighbour| copy::any_gone([(neighbour.process(), PollFlags::IN)]))
@@ -285,6 +288,96 @@ impl ShmPort {
     }
 }
 
+impl Endpoint for ShmPort {
+    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
+        self.lanes[slot].reserve(len, &mut self.spare_wide)
+    }
+
+    fn commit(&mut self, Slot(slot): Slot, len: usize, _urgency: Urgency) -> Outcome {
+        self.lanes[slot].commit(len);
+        Outcome::Sent
+    }
+
+    unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
+        // SAFETY: the caller's promise is the same.
+        let outcome = unsafe { self.lanes[slot].lend(head, body, &mut self.spare_wide) };
+        if matches!(outcome, Outcome::Staged(_)) {
+            self.pushing.push(slot);
+        }
+        outcome
+    }
+
+    fn reclaim(&mut self, Slot(slot): Slot) {
+        self.lanes[slot].reclaim();
+    }
+
+    unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
+        // Only whole messages are registered here. Other memory is mapped, or its owner serves it.
+        let (Native::Get(target), 0) = (operation, offset) else { return false };
+        let lane = &mut self.lanes[slot];
+        if lane.neighbour.is_ok() && lane.pace.prefers_ring(target.len, Instant::now()) {
+            return false;
+        }
+        let begun = lane
+            .neighbour
+            .as_mut()
+            .ok()
+            .and_then(|neighbour| neighbour.begin(&lane.inbox, key, target, !self.fetches.is_empty()));
+        let Some((job, invitation)) = begun else { return false };
+        self.fetches.push_back(Fetching { token, slot: Some(slot), job, invitation });
+        true
+    }
+
+    fn stop_access(&mut self, token: u64) {
+        self.fetches.iter_mut().filter(|fetch| fetch.token == token).for_each(|fetch| fetch.job.stop());
+    }
+
+    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
+        self.lanes[slot].flushed().is_some()
+    }
+
+    fn close(&mut self, Slot(slot): Slot) {
+        let lane = self.lanes.remove(slot);
+        lane.descriptors().for_each(|fd| self.poller.remove(fd));
+        // A forked child's copy of the socket must not hide the closing from the peer.
+        let _ = rustix::net::shutdown(&lane.peer_doorbell.socket, rustix::net::Shutdown::Both);
+        self.spare_wide += usize::from(lane.width != Width::Narrow);
+        let peer = self.unregister(slot);
+        if !lane.lost {
+            self.linker.lane_ended(peer);
+        }
+        for list in [&mut self.hot, &mut self.pushing, &mut self.wide] {
+            list.retain(|&other| other != slot);
+        }
+        for fetch in self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)) {
+            fetch.slot = None;
+            fetch.job.stop();
+        }
+    }
+
+    fn as_ring(&mut self) -> Option<&mut dyn RingEndpoint> {
+        Some(self)
+    }
+}
+
+impl RingEndpoint for ShmPort {
+    fn peek(&mut self, Slot(slot): Slot, spin: bool) -> Option<&[u8]> {
+        self.lanes[slot].peek(spin && self.fetches.is_empty() && self.pushing.is_empty())
+    }
+
+    fn skip(&mut self, Slot(slot): Slot, len: usize) {
+        self.lanes[slot].skip(len);
+    }
+
+    fn invitation(&mut self, token: u64) -> Option<Invitation> {
+        self.fetches.back().filter(|fetch| fetch.token == token)?.invitation
+    }
+
+    fn assist(&mut self, Slot(slot): Slot, invitation: Invitation, source: &[u8]) -> bool {
+        self.lanes[slot].assist(invitation, source)
+    }
+}
+
 impl Port for ShmPort {
     fn hints(&self) -> Vec<Vec<u8>> {
         // The socket's name derives from the secret, so it is enough to say that there is one.
@@ -312,59 +405,6 @@ impl Port for ShmPort {
         self.linker.report(peer.id()).into_iter().collect()
     }
 
-    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
-        self.lanes[slot].reserve(len, &mut self.spare_wide)
-    }
-
-    fn commit(&mut self, Slot(slot): Slot, len: usize, _urgency: Urgency) -> Outcome {
-        self.lanes[slot].commit(len);
-        Outcome::Sent
-    }
-
-    unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
-        // SAFETY: the caller's promise is the same.
-        let outcome = unsafe { self.lanes[slot].lend(head, body, &mut self.spare_wide) };
-        if matches!(outcome, Outcome::Staged(_)) {
-            self.pushing.push(slot);
-        }
-        outcome
-    }
-
-    fn reclaim(&mut self, Slot(slot): Slot) {
-        self.lanes[slot].reclaim();
-    }
-
-    unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
-        let lane = &mut self.lanes[slot];
-        if lane.neighbour.is_ok() && lane.pace.prefers_ring(target.len, Instant::now()) {
-            return Fetch::Declined;
-        }
-        let begun = lane
-            .neighbour
-            .as_mut()
-            .ok()
-            .and_then(|neighbour| neighbour.begin(&lane.inbox, key, target, !self.fetches.is_empty()));
-        let Some((job, invitation)) = begun else { return Fetch::Declined };
-        self.fetches.push_back(Fetching { token, slot: Some(slot), job });
-        Fetch::Started(invitation)
-    }
-
-    fn stop_fetch(&mut self, token: u64) {
-        self.fetches.iter_mut().filter(|fetch| fetch.token == token).for_each(|fetch| fetch.job.stop());
-    }
-
-    fn assist(&mut self, Slot(slot): Slot, invitation: Invitation, source: &[u8]) -> bool {
-        self.lanes[slot].assist(invitation, source)
-    }
-
-    fn peek(&mut self, Slot(slot): Slot, linger: bool) -> Option<&[u8]> {
-        self.lanes[slot].peek(linger && self.fetches.is_empty() && self.pushing.is_empty())
-    }
-
-    fn skip(&mut self, Slot(slot): Slot, len: usize) {
-        self.lanes[slot].skip(len);
-    }
-
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
         for at in 0..self.hot.len() {
@@ -376,9 +416,9 @@ impl Port for ShmPort {
                 break;
             }
         }
-        let bits = self.bell.take() | self.due;
+        let bits = self.doorbell.take() | self.due;
         if bits != 0 {
-            moved |= self.answer_bell(bits, sink);
+            moved |= self.answer_doorbell(bits, sink);
         }
         if !self.pushing.is_empty() {
             moved |= self.push_backlogs(sink);
@@ -406,7 +446,7 @@ impl Port for ShmPort {
 
     fn arm(&mut self, now: Instant) -> Duration {
         let cooled = self.cool(|_| true);
-        let quiet = self.bell.fall_asleep() && self.due == 0;
+        let quiet = self.doorbell.fall_asleep() && self.due == 0;
         let mut still_full = true;
         for (_, lane) in &mut self.lanes {
             lane.visits = 0;
@@ -417,29 +457,6 @@ impl Port for ShmPort {
             // Nothing announces the end of a peer's chunk, or a record on a lane that could not be cooled.
             (true, false) => Duration::from_micros(100),
             (true, true) => self.linker.next_timeout(now),
-        }
-    }
-
-    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
-        self.lanes[slot].flushed().is_some()
-    }
-
-    fn close(&mut self, Slot(slot): Slot) {
-        let lane = self.lanes.remove(slot);
-        lane.descriptors().for_each(|fd| self.poller.remove(fd));
-        // A forked child's copy of the socket must not hide the closing from the peer.
-        let _ = rustix::net::shutdown(&lane.doorbell.socket, rustix::net::Shutdown::Both);
-        self.spare_wide += usize::from(lane.width != Width::Narrow);
-        let peer = self.unregister(slot);
-        if !lane.lost {
-            self.linker.lane_ended(peer);
-        }
-        for list in [&mut self.hot, &mut self.pushing, &mut self.wide] {
-            list.retain(|&other| other != slot);
-        }
-        for fetch in self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)) {
-            fetch.slot = None;
-            fetch.job.stop();
         }
     }
 }

@@ -11,7 +11,8 @@ use slab::Slab;
 use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
-use weftline_core::transport::{LaneInfo, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::transport::stream::StreamEndpoint;
+use weftline_core::transport::{Endpoint, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
@@ -180,9 +181,11 @@ impl TcpPort {
                 match stream.watch.judge(&info, has_input, self.host.silence, now) {
                     Verdict::Dead(evidence) => lose(stream, Error::new(ErrorKind::TimedOut, evidence), sink),
                     Verdict::Stalled(evidence) if !std::mem::replace(&mut stream.stalled, true) => {
-                        sink.stalled(stream.id, Some(evidence))
+                        sink.as_stream().stalled(stream.id, Some(evidence))
                     }
-                    Verdict::Delivering if std::mem::take(&mut stream.stalled) => sink.stalled(stream.id, None),
+                    Verdict::Delivering if std::mem::take(&mut stream.stalled) => {
+                        sink.as_stream().stalled(stream.id, None)
+                    }
                     Verdict::Stalled(_) | Verdict::Delivering => {}
                 }
             }
@@ -196,6 +199,57 @@ fn lose(stream: &mut Stream, cause: Error, sink: &mut dyn Sink) {
     stream.flush(sink);
     stream.lost = true;
     sink.lost(stream.id, cause);
+}
+
+impl Endpoint for TcpPort {
+    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
+        self.lanes[slot].stream.reserve(len)
+    }
+
+    fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
+        let outcome = self.lanes[slot].stream.commit(len, urgency, self.polls);
+        self.after_send(slot, outcome)
+    }
+
+    unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
+        // SAFETY: the caller's promise is the same.
+        let outcome = unsafe { self.lanes[slot].stream.lend(head, body, self.polls) };
+        self.after_send(slot, outcome)
+    }
+
+    fn reclaim(&mut self, Slot(slot): Slot) {
+        self.lanes[slot].stream.reclaim();
+    }
+
+    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
+        self.lanes[slot].stream.is_settled()
+    }
+
+    fn close(&mut self, Slot(slot): Slot) {
+        let Lane { stream, peer, rail } = self.lanes.remove(slot);
+        self.poller.remove(&stream.socket);
+        // A stalled socket must not go on retransmitting, and a forked child's copy must not keep one open.
+        let _ = if stream.stalled {
+            stream.socket.set_linger(Some(Duration::ZERO))
+        } else {
+            stream.socket.shutdown(std::net::Shutdown::Write)
+        };
+        self.linker.lane_closed(peer, rail, Instant::now());
+        self.hot.retain(|&other| other != slot);
+        if stream.flushing {
+            self.flushing.retain(|&other| other != slot);
+        }
+    }
+
+    fn as_stream(&mut self) -> Option<&mut dyn StreamEndpoint> {
+        Some(self)
+    }
+}
+
+impl StreamEndpoint for TcpPort {
+    fn sends_at_once(&mut self, Slot(slot): Slot, len: usize) -> bool {
+        self.lanes[slot].stream.sends_at_once(len)
+    }
 }
 
 impl Port for TcpPort {
@@ -222,29 +276,6 @@ impl Port for TcpPort {
 
     fn paths(&self, peer: &Address) -> Vec<PathReport> {
         self.linker.paths(peer)
-    }
-
-    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
-        self.lanes[slot].stream.reserve(len)
-    }
-
-    fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
-        let outcome = self.lanes[slot].stream.commit(len, urgency, self.polls);
-        self.after_send(slot, outcome)
-    }
-
-    fn sends_at_once(&mut self, Slot(slot): Slot, len: usize) -> bool {
-        self.lanes[slot].stream.sends_at_once(len)
-    }
-
-    unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
-        // SAFETY: the caller's promise is the same.
-        let outcome = unsafe { self.lanes[slot].stream.lend(head, body, self.polls) };
-        self.after_send(slot, outcome)
-    }
-
-    fn reclaim(&mut self, Slot(slot): Slot) {
-        self.lanes[slot].stream.reclaim();
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
@@ -280,25 +311,5 @@ impl Port for TcpPort {
             });
         }
         timeout
-    }
-
-    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
-        self.lanes[slot].stream.is_settled()
-    }
-
-    fn close(&mut self, Slot(slot): Slot) {
-        let Lane { stream, peer, rail } = self.lanes.remove(slot);
-        self.poller.remove(&stream.socket);
-        // A stalled socket must not go on retransmitting, and a forked child's copy must not keep one open.
-        let _ = if stream.stalled {
-            stream.socket.set_linger(Some(Duration::ZERO))
-        } else {
-            stream.socket.shutdown(std::net::Shutdown::Write)
-        };
-        self.linker.lane_closed(peer, rail, Instant::now());
-        self.hot.retain(|&other| other != slot);
-        if stream.flushing {
-            self.flushing.retain(|&other| other != slot);
-        }
     }
 }

@@ -182,7 +182,7 @@ impl Stream {
     }
 
     /// # Safety
-    /// As for `Port::lend`.
+    /// As for `Endpoint::lend`.
     pub unsafe fn lend(&mut self, head: &[u8], body: Region, poll: u64) -> Outcome {
         let padding = BODY_OFFSET.saturating_sub(PREFIX + head.len());
         let Some(room) = (if self.blocked { None } else { self.reserve(padding + head.len()) }) else {
@@ -356,7 +356,7 @@ impl Stream {
     pub fn read(&mut self, scratch: &mut [u8], sink: &mut dyn Sink) -> Read {
         let mut found = Read::Nothing;
         for _ in 0..READS_A_POLL {
-            let direct = if self.left >= DIRECT_FROM { sink.landing(self.id) } else { None };
+            let direct = if self.left >= DIRECT_FROM { sink.as_stream().landing(self.id) } else { None };
             let kept = self.carry.len();
             // Around large frames, only the next one's start goes through the buffer.
             let room = match direct {
@@ -383,7 +383,7 @@ impl Stream {
             let landed = len.min(offered);
             self.left -= landed;
             // SAFETY: the kernel has just written that much of the landing.
-            let mut go_on = landed == 0 || unsafe { sink.landed(self.id, landed) };
+            let mut go_on = landed == 0 || unsafe { sink.as_stream().landed(self.id, landed) };
             scratch[..kept].copy_from_slice(&self.carry);
             match self.deliver(&scratch[..kept + len - landed], sink) {
                 Ok(more) => go_on &= more,

@@ -10,8 +10,8 @@ use weftline_core::memory::Region;
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::dat::abi::Remote;
-use crate::dat::{Buffer, Completion, Work};
-use crate::exchange::{Exchange, Id, Tag, severed};
+use crate::dat::{Buffer, Completion, Dto};
+use crate::endpoints::{EndpointTable, Id, Tag, severed};
 use crate::wire::{FRAME_HEAD, Kind, MESSAGE, MESSAGE_HEAD};
 
 const CREDITS: u8 = 30;
@@ -47,10 +47,10 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(exchange: &Exchange, endpoint: Id) -> Result<Self> {
+    pub fn new(endpoints: &EndpointTable, endpoint: Id) -> Result<Self> {
         Ok(Self {
             endpoint,
-            buffer: Buffer::new(&exchange.realm.zone, BUFFERS, 0)?,
+            buffer: Buffer::new(&endpoints.registrar.zone, BUFFERS, 0)?,
             received: 0,
             posted: 0,
             arrived: 0,
@@ -64,8 +64,8 @@ impl Channel {
     }
 
     /// Posts the receives. From then on the channel must end through `into_buffer`.
-    pub fn listen(&mut self, exchange: &mut Exchange) -> Result<()> {
-        (0..RECEIVES).try_for_each(|at| self.post_receive(exchange, at))
+    pub fn listen(&mut self, endpoints: &mut EndpointTable) -> Result<()> {
+        (0..RECEIVES).try_for_each(|at| self.post_receive(endpoints, at))
     }
 
     /// The memory, which must outlive the endpoint.
@@ -74,10 +74,10 @@ impl Channel {
     }
 
     #[inline]
-    fn post_receive(&mut self, exchange: &mut Exchange, at: usize) -> Result<()> {
-        let work = Work::Receive(self.buffer.pinned.part(at * MESSAGE, MESSAGE));
+    fn post_receive(&mut self, endpoints: &mut EndpointTable, at: usize) -> Result<()> {
+        let dto = Dto::Receive(self.buffer.lmr.part(at * MESSAGE, MESSAGE));
         // SAFETY: this buffer is next read after its completion, and the memory outlives the endpoint.
-        unsafe { exchange.post(self.endpoint, Tag::Receive, work) }
+        unsafe { endpoints.post(self.endpoint, Tag::Receive, dto) }
     }
 
     /// Takes the message that a receive's completion announces. It is valid until `release`.
@@ -99,35 +99,35 @@ impl Channel {
 
     /// Gives the buffer of the last message back to the device.
     #[inline]
-    pub fn release(&mut self, exchange: &mut Exchange, kind: Kind) -> Result<()> {
+    pub fn release(&mut self, endpoints: &mut EndpointTable, kind: Kind) -> Result<()> {
         self.received += 1;
         self.owed += u8::from(kind != Kind::Credit);
         if self.owed > CREDITS {
             self.owed = CREDITS;
             return Err(violation("more messages than it had credits for"));
         }
-        self.post_receive(exchange, (self.received - 1) % RECEIVES)?;
-        self.repay(exchange)
+        self.post_receive(endpoints, (self.received - 1) % RECEIVES)?;
+        self.repay(endpoints)
     }
 
     /// Notes that a send or a probe has arrived.
     #[inline]
-    pub fn acknowledged(&mut self, exchange: &mut Exchange, tag: Tag) -> Result<()> {
+    pub fn acknowledged(&mut self, endpoints: &mut EndpointTable, tag: Tag) -> Result<()> {
         self.heard = true;
         if tag == Tag::Send {
             self.arrived = self.posted.min(self.arrived + 1)
         } else {
             self.probing = false
         }
-        self.repay(exchange)
+        self.repay(endpoints)
     }
 
     #[inline]
-    fn repay(&mut self, exchange: &mut Exchange) -> Result<()> {
+    fn repay(&mut self, endpoints: &mut EndpointTable) -> Result<()> {
         match self.staged {
             _ if self.owed < CREDITS / 2 || !self.has_buffer() => Ok(()),
-            0 => self.post(exchange, Kind::Credit),
-            _ => self.post(exchange, Kind::Frames),
+            0 => self.post(endpoints, Kind::Credit),
+            _ => self.post(endpoints, Kind::Frames),
         }
     }
 
@@ -171,30 +171,30 @@ impl Channel {
 
     /// Sends the staged frames, if there are any.
     #[inline]
-    pub fn flush(&mut self, exchange: &mut Exchange) -> Result<()> {
-        if self.staged == 0 { Ok(()) } else { self.post(exchange, Kind::Frames) }
+    pub fn flush(&mut self, endpoints: &mut EndpointTable) -> Result<()> {
+        if self.staged == 0 { Ok(()) } else { self.post(endpoints, Kind::Frames) }
     }
 
     /// Sends a message of the handshake, during which nothing is staged.
-    pub fn say(&mut self, exchange: &mut Exchange, kind: Kind, body: &[u8]) -> Result<()> {
+    pub fn say(&mut self, endpoints: &mut EndpointTable, kind: Kind, body: &[u8]) -> Result<()> {
         self.room(body.len()).ok_or_else(|| violation("so much that the handshake has no room"))?;
         // SAFETY: `room` found that the device has finished with this buffer, and that the body fits.
         unsafe { self.buffer.region(self.send_offset() + MESSAGE_HEAD, body.len()).bytes_mut() }.copy_from_slice(body);
         self.staged = body.len();
-        self.post(exchange, kind)
+        self.post(endpoints, kind)
     }
 
     #[inline]
-    fn post(&mut self, exchange: &mut Exchange, kind: Kind) -> Result<()> {
+    fn post(&mut self, endpoints: &mut EndpointTable, kind: Kind) -> Result<()> {
         let offset = self.send_offset();
         // SAFETY: every caller has found that the device has finished with this buffer. It is next written after
         // this send's completion, and the memory outlives the endpoint.
         unsafe {
             self.buffer.region(offset, MESSAGE_HEAD).bytes_mut().copy_from_slice(&[kind as u8, self.owed]);
-            exchange.post(
+            endpoints.post(
                 self.endpoint,
                 Tag::Send,
-                Work::Send(self.buffer.pinned.part(offset, MESSAGE_HEAD + self.staged)),
+                Dto::Send(self.buffer.lmr.part(offset, MESSAGE_HEAD + self.staged)),
             )?;
         }
         self.credits -= u8::from(kind != Kind::Credit);
@@ -209,15 +209,15 @@ impl Channel {
 
     /// Fails if the peer's device has owed an answer for `timeout`, and probes one that is merely quiet.
     /// Every completion so far must have been taken.
-    pub fn check(&mut self, exchange: &mut Exchange, now: Instant, timeout: Duration) -> Result<()> {
+    pub fn check(&mut self, endpoints: &mut EndpointTable, now: Instant, timeout: Duration) -> Result<()> {
         if std::mem::take(&mut self.heard) {
             self.silent_since = None;
             return Ok(());
         }
         if !self.probing && self.arrived == self.posted {
-            let probe = Work::Write(self.buffer.pinned.part(0, 0), Remote::default());
+            let probe = Dto::Write(self.buffer.lmr.part(0, 0), Remote::default());
             // SAFETY: an empty write touches no memory at either end, which is also why it needs no key.
-            unsafe { exchange.post(self.endpoint, Tag::Other, probe) }?;
+            unsafe { endpoints.post(self.endpoint, Tag::Other, probe) }?;
             self.probing = true;
         }
         if now.saturating_duration_since(*self.silent_since.get_or_insert(now)) < timeout {

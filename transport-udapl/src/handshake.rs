@@ -5,10 +5,10 @@
 //! address sealed with that key: its name derives from the secret in there, so it can claim no worker whose
 //! address it lacks, and a recorded call is of no use. No secret travels in the clear.
 
+use weftline_core::handshake::WIRE_VERSION;
 use weftline_core::{Address, Result, Seal, random};
 
 use crate::dat::PRIVATE_DATA;
-use crate::wire::VERSION;
 
 const MAGIC: [u8; 3] = *b"wfl";
 /// The magic, the version, the length of the whole, and the form.
@@ -24,9 +24,9 @@ pub type Name = u128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// Asks for a connection for messages.
-    Call = 1,
+    Hello = 1,
     /// Asks for one for the caller's reads and writes, within a session.
-    MemoryCall = 2,
+    RmaHello = 2,
     Welcome = 3,
     Rejection = 4,
 }
@@ -54,17 +54,22 @@ impl Reason {
 
     pub fn words(self) -> &'static str {
         match self {
-            Self::Unknown => "what listens there is not this peer, or is of another version, and rejected the call",
+            Self::Unknown => "what listens there is not this peer, and rejected the call",
             Self::Crossed => "the peer has another connection with this worker",
             Self::Exhausted => "the peer cannot make another endpoint or pin its buffers; raise `ulimit -l` there",
         }
     }
 }
 
+/// The wire version of a peer's private data, if that is weftline's. It has this place in every release.
+pub fn version_of(data: &[u8]) -> Option<u8> {
+    data.strip_prefix(&MAGIC)?.first().copied()
+}
+
 /// Starts private data, to which `more` bytes will be added.
 fn compose(form: Form, parts: &[&[u8]], more: usize) -> Vec<u8> {
     let body = parts.concat();
-    [&MAGIC[..], &[VERSION, (HEAD + body.len() + more) as u8, form as u8], &body].concat()
+    [&MAGIC[..], &[WIRE_VERSION, (HEAD + body.len() + more) as u8, form as u8], &body].concat()
 }
 
 /// Cuts the padding off private data that has this form and a body of this length.
@@ -78,7 +83,7 @@ pub struct Proofs(Seal<PROOF>);
 
 /// A call, whose proof may not have been checked.
 #[derive(Clone)]
-pub struct Call {
+pub struct Hello {
     pub form: Form,
     /// Who the caller says that it is.
     pub caller: Name,
@@ -87,10 +92,10 @@ pub struct Call {
     pub bytes: Vec<u8>,
 }
 
-impl Call {
+impl Hello {
     pub fn read(data: &[u8]) -> Option<Self> {
         let known = |form| Some((form, recognise(data, form, NAME + NONCE + PROOF)?));
-        let (form, bytes) = known(Form::Call).or_else(|| known(Form::MemoryCall))?;
+        let (form, bytes) = known(Form::Hello).or_else(|| known(Form::RmaHello))?;
         let &[caller, nonce, _] = bytes[HEAD..].as_chunks().0 else { return None };
         Some(Self { form, caller: u128::from_le_bytes(caller), nonce: u128::from_le_bytes(nonce), bytes: bytes.into() })
     }
@@ -102,26 +107,26 @@ impl Proofs {
         Self(Seal::new(address.secret(), "weftline 1 udapl call"))
     }
 
-    pub fn call(&self, form: Form, caller: Name, nonce: u128) -> Call {
+    pub fn hello(&self, form: Form, caller: Name, nonce: u128) -> Hello {
         let bytes = self.0.sign(b"call", &compose(form, &[&caller.to_le_bytes(), &nonce.to_le_bytes()], PROOF));
-        Call { form, caller, nonce, bytes }
+        Hello { form, caller, nonce, bytes }
     }
 
-    pub fn proves(&self, call: &Call) -> bool {
-        self.0.verify(b"call", &call.bytes).is_some()
+    pub fn proves(&self, hello: &Hello) -> bool {
+        self.0.verify(b"call", &hello.bytes).is_some()
     }
 
     /// The answer to a proven call, and the session's key.
-    pub fn welcome(&self, call: &Call) -> Result<(Vec<u8>, Self)> {
-        let seal = self.0.within(&call.bytes);
+    pub fn welcome(&self, hello: &Hello) -> Result<(Vec<u8>, Self)> {
+        let seal = self.0.within(&hello.bytes);
         let welcome = seal.sign(b"welcome", &compose(Form::Welcome, &[&random::<NONCE>()?], PROOF));
         let session = Self(seal.within(&welcome));
         Ok((welcome, session))
     }
 
-    /// The session's key, if this is the called worker's answer to `call`.
-    pub fn welcomed(&self, call: &Call, data: &[u8]) -> Option<Self> {
-        let (seal, welcome) = (self.0.within(&call.bytes), recognise(data, Form::Welcome, NONCE + PROOF)?);
+    /// The session's key, if this is the called worker's answer to `hello`.
+    pub fn welcomed(&self, hello: &Hello, data: &[u8]) -> Option<Self> {
+        let (seal, welcome) = (self.0.within(&hello.bytes), recognise(data, Form::Welcome, NONCE + PROOF)?);
         seal.verify(b"welcome", welcome).map(|_| Self(seal.within(welcome)))
     }
 
@@ -155,17 +160,20 @@ mod tests {
     fn a_padded_handshake_names_the_caller_and_any_change_to_it_is_refused() {
         let (caller, proofs) = (address("caller"), Proofs::of(&address("called")));
         let padded = |bytes: &[u8]| [bytes, &[0xEE; 140]].concat();
-        let call = proofs.call(Form::Call, caller.id().bits(), 5);
-        let heard = Call::read(&padded(&call.bytes)).unwrap();
+        let hello = proofs.hello(Form::Hello, caller.id().bits(), 5);
+        let heard = Hello::read(&padded(&hello.bytes)).unwrap();
         assert!(proofs.proves(&heard) && !Proofs::of(&caller).proves(&heard));
-        assert_eq!((heard.caller, heard.nonce, usize::from(call.bytes[4])), (caller.id().bits(), 5, call.bytes.len()));
-        assert!(flips(&call.bytes).all(|bytes| Call::read(&bytes).is_none_or(|call| !proofs.proves(&call))));
+        assert_eq!(
+            (heard.caller, heard.nonce, usize::from(hello.bytes[4])),
+            (caller.id().bits(), 5, hello.bytes.len())
+        );
+        assert!(flips(&hello.bytes).all(|bytes| Hello::read(&bytes).is_none_or(|hello| !proofs.proves(&hello))));
 
         let (welcome, theirs) = proofs.welcome(&heard).unwrap();
-        assert!(flips(&welcome).all(|bytes| proofs.welcomed(&call, &bytes).is_none()));
-        assert!(proofs.welcomed(&proofs.call(Form::Call, caller.id().bits(), 6), &welcome).is_none());
+        assert!(flips(&welcome).all(|bytes| proofs.welcomed(&hello, &bytes).is_none()));
+        assert!(proofs.welcomed(&proofs.hello(Form::Hello, caller.id().bits(), 6), &welcome).is_none());
 
-        let sealed = proofs.welcomed(&call, &padded(&welcome)).unwrap().seal(&caller);
+        let sealed = proofs.welcomed(&hello, &padded(&welcome)).unwrap().seal(&caller);
         assert_eq!(theirs.unseal(&sealed, heard.caller).as_ref(), Some(&caller));
         assert!(flips(&sealed).all(|bytes| theirs.unseal(&bytes, heard.caller).is_none()));
         assert!(!sealed.windows(16).any(|window| window == &caller.as_bytes()[1..17]));
@@ -174,9 +182,9 @@ mod tests {
     #[test]
     fn neither_a_claimed_name_nor_a_recorded_introduction_proves_anything() {
         let (victim, proofs) = (address("victim"), Proofs::of(&address("called")));
-        let call = proofs.call(Form::Call, victim.id().bits(), 5);
-        let [first, second] = [(); 2].map(|()| proofs.welcome(&call).unwrap().1);
-        assert_eq!(first.unseal(&first.seal(&address("impostor")), call.caller), None);
-        assert_eq!(second.unseal(&first.seal(&victim), call.caller), None);
+        let hello = proofs.hello(Form::Hello, victim.id().bits(), 5);
+        let [first, second] = [(); 2].map(|()| proofs.welcome(&hello).unwrap().1);
+        assert_eq!(first.unseal(&first.seal(&address("impostor")), hello.caller), None);
+        assert_eq!(second.unseal(&first.seal(&victim), hello.caller), None);
     }
 }

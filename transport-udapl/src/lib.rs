@@ -1,17 +1,17 @@
 //! The uDAPL transport of weftline. Programs use the `weftline` crate, with its feature `udapl`.
 //!
 //! It loads libdat2 at run time and opens one adapter of the DAT registry. `dat` is the shim over the library,
-//! `exchange` keeps a worker's endpoints, and `links` makes lanes of them.
+//! `endpoints` keeps a worker's endpoints, and `links` makes lanes of them.
 
 mod channel;
 mod dat;
-mod exchange;
+mod endpoints;
 mod handshake;
 mod host;
 mod links;
 mod memory;
-mod mover;
 mod port;
+mod rma_channel;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -31,9 +31,9 @@ use weftline_core::transport::{Domain, Port, Transport};
 use weftline_core::{Error, ErrorKind, Result, WorkerId};
 
 use crate::dat::{Adapter, Entry, Library};
-use crate::exchange::Exchange;
+use crate::endpoints::EndpointTable;
 use crate::links::Links;
-use crate::memory::Realm;
+use crate::memory::Registrar;
 use crate::settings::{ADAPTER, LIBRARY, PEER_TIMEOUT, PORTS, Ports};
 
 const NAME: &str = "udapl";
@@ -88,7 +88,7 @@ impl Transport for Udapl {
 fn open_domain(library: &str, settings: &Settings, is_free: &dyn Fn(&str) -> bool) -> Result<Box<dyn Domain>> {
     let (adapter, devices) = choose(Library::load(library)?, &settings.get(&ADAPTER)?, is_free)?;
     Ok(Box::new(UdaplDomain {
-        realm: Arc::new(Realm::new(adapter)?),
+        registrar: Arc::new(Registrar::new(adapter)?),
         devices,
         ports: settings.get(&PORTS)?,
         connect_timeout: settings.get(&CONNECT_TIMEOUT)?,
@@ -154,7 +154,7 @@ fn none_opens<'a>(tried: impl Iterator<Item = &'a DeviceInfo>) -> Error {
 }
 
 struct UdaplDomain {
-    realm: Arc<Realm>,
+    registrar: Arc<Registrar>,
     devices: Vec<DeviceInfo>,
     ports: Ports,
     connect_timeout: Duration,
@@ -165,7 +165,7 @@ struct UdaplDomain {
 impl Domain for UdaplDomain {
     fn capabilities(&self) -> Vec<(&'static str, String)> {
         vec![
-            ("reaches", format!("workers that {} can call", self.realm.zone.adapter.name)),
+            ("reaches", format!("workers that {} can call", self.registrar.zone.adapter.name)),
             ("longest frame", format!("{} bytes", wire::MAX_FRAME)),
             ("large messages", format!("read by the receiver's device, from {} KiB", FETCH_FROM >> 10)),
             ("one-sided operations", "puts and gets by the device; atomics are served by the target".into()),
@@ -174,7 +174,7 @@ impl Domain for UdaplDomain {
                 format!(
                     "{} KiB, and {} KiB more from the first read or write",
                     channel::BUFFERS >> 10,
-                    mover::BUFFERS >> 10
+                    rma_channel::BUFFERS >> 10
                 ),
             ),
         ]
@@ -185,11 +185,11 @@ impl Domain for UdaplDomain {
     }
 
     fn memory(&self) -> Option<&dyn MemoryDomain> {
-        Some(&*self.realm)
+        Some(&*self.registrar)
     }
 
     fn port(&self, _worker: WorkerId) -> Result<Box<dyn Port>> {
-        let exchange = Exchange::new(&self.realm, &self.ports, self.connect_timeout)?;
-        Ok(Box::new(port::UdaplPort::new(Links::new(exchange, self.peer_timeout), self.linger)?))
+        let endpoints = EndpointTable::new(&self.registrar, &self.ports, self.connect_timeout)?;
+        Ok(Box::new(port::UdaplPort::new(Links::new(endpoints, self.peer_timeout), self.linger)?))
     }
 }

@@ -16,17 +16,17 @@ use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::{Error, ErrorKind, Result, random};
 
 use crate::dat::abi::{self, Local};
-use crate::dat::{Adapter, Buffer, Pinned, Zone};
+use crate::dat::{Adapter, Buffer, Lmr, Zone};
 use crate::wire::Key;
 
 /// The most that sends which wait for their receives keep pinned. The rest travel in messages.
-const MAX_OFFERED: u64 = 16 << 30;
+const MAX_RENDEZVOUS_BYTES: u64 = 16 << 30;
 const LINE: usize = 64;
 
-pub struct Realm {
+pub struct Registrar {
     pub zone: Arc<Zone>,
     name: u64,
-    /// Its first line is the *landmark*, which every peer may read. Reads of other landmarks land in its second.
+    /// Its first line is the *flush word*, which every peer may read. Reads of other flush words land in its second.
     scratch: Buffer,
     /// How many more bytes sends may pin.
     allowance: Arc<AtomicUsize>,
@@ -35,7 +35,7 @@ pub struct Realm {
 }
 
 struct Registered {
-    pinned: Pinned,
+    lmr: Lmr,
     key: [u8; Key::LEN],
     /// What to give back to which allowance.
     debt: Option<(usize, Arc<AtomicUsize>)>,
@@ -58,7 +58,7 @@ impl Drop for Registered {
     /// The LMR is freed after this, so its context is not given again before its addresses are on record.
     fn drop(&mut self) {
         // A forked child may lack the thread that holds the lock, and registers nothing.
-        if let Some(revoked) = self.revoked.as_ref().filter(|_| !self.pinned.is_inherited()) {
+        if let Some(revoked) = self.revoked.as_ref().filter(|_| !self.lmr.is_inherited()) {
             revoked.lock().insert(self.addresses.clone());
         }
         if let Some((bytes, allowance)) = &self.debt {
@@ -67,32 +67,34 @@ impl Drop for Registered {
     }
 }
 
-impl Realm {
+impl Registrar {
     pub fn new(adapter: &'static Adapter) -> Result<Self> {
         let zone = Zone::new(adapter)?;
         let scratch = Buffer::new(&zone, 2 * LINE, abi::MEM_PRIV_REMOTE_READ_FLAG)?;
         // Half of the limit is left for the buffers of new connections.
-        let allowance = getrlimit(Resource::Memlock).current.map_or(MAX_OFFERED, |limit| MAX_OFFERED.min(limit / 2));
+        let allowance = getrlimit(Resource::Memlock)
+            .current
+            .map_or(MAX_RENDEZVOUS_BYTES, |limit| MAX_RENDEZVOUS_BYTES.min(limit / 2));
         let allowance = Arc::new(AtomicUsize::new(allowance.try_into().unwrap_or(usize::MAX)));
         Ok(Self { zone, name: u64::from_le_bytes(random()?), scratch, allowance, revoked: Arc::default() })
     }
 
-    fn key(&self, pinned: &Pinned, region: Region, access: Access) -> Key {
+    fn key(&self, lmr: &Lmr, region: Region, access: Access) -> Key {
         let (start, len) = (region.start.addr() as u64, region.len as u64);
-        Key { realm: self.name, start, len, context: pinned.remote_context, access }
+        Key { zone: self.name, start, len, context: lmr.remote_context, access }
     }
 
     /// A byte that peers read to learn that their writes have landed.
-    pub fn landmark(&self) -> Key {
-        let key = self.key(&self.scratch.pinned, self.scratch.region(0, 1), Access::READ);
+    pub fn flush_key(&self) -> Key {
+        let key = self.key(&self.scratch.lmr, self.scratch.region(0, 1), Access::READ);
         #[cfg(test)]
-        let key = Key { start: key.start + crate::tests::LANDMARK_SHIFT.get(), ..key };
+        let key = Key { start: key.start + crate::tests::FLUSH_KEY_SHIFT.get(), ..key };
         key
     }
 
-    /// Where a peer's landmark is read to. Nothing looks at it, so any number of reads may share it.
-    pub fn bin(&self) -> Local {
-        self.scratch.pinned.part(LINE, 1)
+    /// Where a peer's flush word is read to. Nothing looks at it, so any number of reads may share it.
+    pub fn flush_sink(&self) -> Local {
+        self.scratch.lmr.part(LINE, 1)
     }
 
     /// # Safety
@@ -102,7 +104,7 @@ impl Realm {
         let rights = [(Access::READ, abi::MEM_PRIV_REMOTE_READ_FLAG), (Access::WRITE, write)];
         let privileges = rights.into_iter().filter(|right| access.allows(right.0)).map(|right| right.1).sum();
         let addresses = region.start.addr()..region.start.addr() + region.len;
-        if addresses.is_empty() || self.scratch.pinned.is_inherited() {
+        if addresses.is_empty() || self.scratch.lmr.is_inherited() {
             return Err(Error::new(ErrorKind::Unavailable, "neither empty memory nor a forked child's can be pinned"));
         }
         // It stays locked, so that no other thread revokes these addresses and frees its context in between.
@@ -111,27 +113,27 @@ impl Realm {
             return Err(Error::new(ErrorKind::Unavailable, "a revoked key could reach these addresses"));
         }
         // SAFETY: the caller's promise.
-        let pinned = unsafe { Pinned::new(&self.zone, region, privileges) }?;
+        let lmr = unsafe { Lmr::new(&self.zone, region, privileges) }?;
         drop(revoked);
-        let key = self.key(&pinned, region, access).to_bytes();
-        Ok(Box::new(Registered { pinned, key, debt: None, addresses, revoked: Some(self.revoked.clone()) }))
+        let key = self.key(&lmr, region, access).to_bytes();
+        Ok(Box::new(Registered { lmr, key, debt: None, addresses, revoked: Some(self.revoked.clone()) }))
     }
 }
 
-impl MemoryDomain for Realm {
+impl MemoryDomain for Registrar {
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
         let take = |left: usize| left.checked_sub(region.len);
         if self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_err() {
             return Err(Error::new(ErrorKind::Limit, "unfinished sends have pinned all that they may"));
         }
         // SAFETY: the caller's promise is the same.
-        let pinned = unsafe { self.pin(region, access) };
-        let mut registered = pinned.inspect_err(|_| _ = self.allowance.fetch_add(region.len, Ordering::Relaxed))?;
+        let lmr = unsafe { self.pin(region, access) };
+        let mut registered = lmr.inspect_err(|_| _ = self.allowance.fetch_add(region.len, Ordering::Relaxed))?;
         registered.debt = Some((region.len, self.allowance.clone()));
         Ok(registered)
     }
 
-    /// Memory that cannot be pinned, or that lies where a revoked key does, is served by its owner's worker, and so is every atomic operation.
+    /// The owner's worker serves memory that cannot be pinned or that a revoked key covers, and every atomic operation.
     unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
         if access.allows(Access::DEVICE_ATOMIC) || !(access.allows(Access::READ) || access.allows(Access::WRITE)) {
             return Ok(None);

@@ -4,13 +4,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use weftline_core::exit::Lingering;
-use weftline_core::memory::Region;
 use weftline_core::report::PathReport;
-use weftline_core::transport::{Fetch, Native, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::transport::{Endpoint, Native, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{Address, Error, Result, WorkerId};
 
 use crate::links::Links;
-use crate::mover::Verb;
+use crate::rma_channel::Verb;
 use crate::wire;
 
 pub struct UdaplPort {
@@ -20,15 +19,49 @@ pub struct UdaplPort {
 
 impl UdaplPort {
     pub fn new(links: Links, linger: Duration) -> Result<Self> {
-        let descriptor = links.exchange.descriptor().try_clone_to_owned();
+        let descriptor = links.endpoints.descriptor().try_clone_to_owned();
         let descriptor = descriptor.map_err(|cause| Error::system("copy an event descriptor", cause))?;
         Ok(Self { links: Lingering::new(links, linger), descriptor })
     }
 }
 
+impl Endpoint for UdaplPort {
+    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
+        // SAFETY: the room is in a send buffer that the device has finished with. Only a later call on this port
+        // posts or frees it, and settling at exit does neither.
+        self.links.turn().reserve(slot, len).map(|room| unsafe { room.bytes_mut() })
+    }
+
+    fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
+        self.links.turn().commit(slot, len, urgency)
+    }
+
+    unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
+        let (verb, local) = match operation {
+            Native::Put(local) => (Verb::Put, local),
+            Native::Get(local) => (Verb::Get, local),
+            _ => return false,
+        };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.links.turn().start(slot, (key, offset), verb, local, token) }
+    }
+
+    fn stop_access(&mut self, token: u64) {
+        self.links.turn().stop(token);
+    }
+
+    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
+        self.links.turn().is_settled(slot)
+    }
+
+    fn close(&mut self, Slot(slot): Slot) {
+        self.links.turn().remove(slot);
+    }
+}
+
 impl Port for UdaplPort {
     fn hints(&self) -> Vec<Vec<u8>> {
-        vec![wire::write_hint(self.links.look(|links| links.exchange.service))]
+        vec![wire::write_hint(self.links.look(|links| links.endpoints.service))]
     }
 
     fn start(&mut self, own: &Address) {
@@ -51,36 +84,6 @@ impl Port for UdaplPort {
         self.links.look(|links| links.paths(peer))
     }
 
-    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
-        // SAFETY: the room is in a send buffer that the device has finished with. Only a later call on this port
-        // posts or frees it, and settling at exit does neither.
-        self.links.turn().reserve(slot, len).map(|room| unsafe { room.bytes_mut() })
-    }
-
-    fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
-        self.links.turn().commit(slot, len, urgency)
-    }
-
-    unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
-        // SAFETY: the caller's promise is the same.
-        let started = unsafe { self.links.turn().start(slot, (key, 0), Verb::Fetch, target, token) };
-        if started { Fetch::Started(None) } else { Fetch::Declined }
-    }
-
-    unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
-        let (verb, local) = match operation {
-            Native::Put(local) => (Verb::Put, local),
-            Native::Get(local) => (Verb::Get, local),
-            _ => return false,
-        };
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.links.turn().start(slot, (key, offset), verb, local, token) }
-    }
-
-    fn stop_fetch(&mut self, token: u64) {
-        self.links.turn().stop(token);
-    }
-
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         self.links.turn().poll(sink)
     }
@@ -95,13 +98,5 @@ impl Port for UdaplPort {
 
     fn arm(&mut self, now: Instant) -> Duration {
         self.links.turn().arm(now)
-    }
-
-    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
-        self.links.turn().is_settled(slot)
-    }
-
-    fn close(&mut self, Slot(slot): Slot) {
-        self.links.turn().remove(slot);
     }
 }

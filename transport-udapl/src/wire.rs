@@ -6,8 +6,8 @@ use weftline_core::memory::Access;
 
 use crate::dat::abi::Remote;
 
-/// The version of everything that this transport sends or stores.
-pub const VERSION: u8 = 1;
+/// The version of the hint and of the key, which users store.
+const VERSION: u8 = 1;
 
 /// The longest message, which holds a payload of 8 KiB, or the longest address, with its heads.
 pub const MESSAGE: usize = 8448;
@@ -25,7 +25,7 @@ pub enum Kind {
     Credit = 2,
     /// The caller's sealed address.
     Introduction = 3,
-    /// The key of the sender's landmark. Frames may follow.
+    /// The key of the sender's flush word. Frames may follow.
     Ready = 4,
 }
 
@@ -63,7 +63,7 @@ pub fn read_hint(hint: &[u8]) -> Result<SocketAddrV4, String> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
     /// A random name of the context that registered it. Through any other, the rest could mean other memory.
-    pub realm: u64,
+    pub zone: u64,
     pub start: u64,
     pub len: u64,
     pub context: u32,
@@ -77,7 +77,7 @@ impl Key {
         let mut bytes = [0; Self::LEN];
         bytes[..2].copy_from_slice(&[VERSION, self.access.bits()]);
         bytes[2..6].copy_from_slice(&self.context.to_le_bytes());
-        for (place, word) in bytes[6..].as_chunks_mut().0.iter_mut().zip([self.realm, self.start, self.len]) {
+        for (place, word) in bytes[6..].as_chunks_mut().0.iter_mut().zip([self.zone, self.start, self.len]) {
             *place = word.to_le_bytes();
         }
         bytes
@@ -85,10 +85,10 @@ impl Key {
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (&[VERSION, access, ref context @ ..], rest) = bytes.split_first_chunk::<6>()? else { return None };
-        let (&[realm, start, len], []) = rest.as_chunks() else { return None };
-        let [realm, start, len] = [realm, start, len].map(u64::from_le_bytes);
+        let (&[zone, start, len], []) = rest.as_chunks() else { return None };
+        let [zone, start, len] = [zone, start, len].map(u64::from_le_bytes);
         start.checked_add(len)?;
-        Some(Self { realm, start, len, context: u32::from_le_bytes(*context), access: Access::from_bits(access)? })
+        Some(Self { zone, start, len, context: u32::from_le_bytes(*context), access: Access::from_bits(access)? })
     }
 
     /// The key of `len` bytes from `offset` on, if it has them and gives the right.
@@ -109,7 +109,7 @@ mod tests {
 
     use super::*;
 
-    const KEY: Key = Key { realm: 7, start: 0x1000, len: 100, context: 9, access: Access::READ };
+    const KEY: Key = Key { zone: 7, start: 0x1000, len: 100, context: 9, access: Access::READ };
 
     #[test]
     fn a_hint_has_the_documented_bytes_and_others_are_refused() {

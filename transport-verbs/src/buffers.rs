@@ -6,8 +6,8 @@ use rdma_sys::ibv_access_flags;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use weftline_core::{Error, Result};
 
-use crate::ibv::{Adapter, Pinned};
-use crate::work::Local;
+use crate::ibv::{Adapter, Mr};
+use crate::wr::Local;
 
 /// The longest send, which is part of the wire format: 8 KiB of payload and its heads.
 pub const BUFFER: usize = (8 << 10) + 128;
@@ -35,7 +35,7 @@ impl Drop for Pages {
 
 /// Registered zeros.
 pub struct Slab {
-    pub pinned: Pinned,
+    pub mr: Mr,
     pages: Pages,
 }
 
@@ -48,7 +48,7 @@ impl Slab {
                     .map_err(|cause| Error::system(format_args!("map {len} bytes of buffers"), cause))?;
             let (pages, access) = (Pages(start.cast(), len), access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
             let address = start.expose_provenance();
-            Ok(Self { pinned: Pinned::new(adapter, address, len, address as u64, access)?, pages })
+            Ok(Self { mr: Mr::new(adapter, address, len, address as u64, access)?, pages })
         }
     }
 
@@ -63,7 +63,7 @@ impl Slab {
     #[inline(always)]
     pub fn buffer(&self, index: usize, size: usize) -> Buffer {
         assert!(size >= BUFFER && (index + 1) * size <= self.pages.1);
-        Buffer { start: self.pages.0.wrapping_add(index * size), key: self.pinned.local_key }
+        Buffer { start: self.pages.0.wrapping_add(index * size), key: self.mr.local_key }
     }
 }
 

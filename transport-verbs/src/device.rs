@@ -9,10 +9,10 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use crate::buffers::Slab;
 use crate::discover::{self, DeviceList, Listed};
-use crate::ibv::{Adapter, Destination, Reliability, extended, fork};
-use crate::place::{Kind, Location, MAX_RAILS, Origin};
+use crate::ibv::{Adapter, AddressHandle, RcAttributes, extended, fork};
+use crate::port_address::{Kind, Location, MAX_RAILS, Origin};
 use crate::settings::{DEVICES, GID_INDEX, Tuning};
-use crate::work::Remote;
+use crate::wr::Remote;
 
 /// Reads and atomics in flight on one connection.
 const MAX_READS: i32 = 16;
@@ -88,7 +88,7 @@ impl Device {
                 && all.odp_caps.per_transport_caps.rc_odp_caps & paged.0 == paged.0,
             max_completions: limits.max_cqe as usize,
             tuning,
-            flush: Remote { address: flush_memory.start().addr() as u64, key: flush_memory.pinned.remote_key },
+            flush: Remote { address: flush_memory.start().addr() as u64, key: flush_memory.mr.remote_key },
             #[cfg(feature = "mlx5")]
             mlx5: None,
             flush_memory,
@@ -103,7 +103,7 @@ impl Device {
         std::iter::once(origin.index).chain(0..=255).find(holds).ok_or_else(gone)
     }
 
-    pub fn way(&self, origin: &Origin, to: &Location) -> Result<Destination> {
+    pub fn create_ah(&self, origin: &Origin, to: &Location) -> Result<AddressHandle> {
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: to.gid.octets() },
             flow_label: 0,
@@ -114,13 +114,13 @@ impl Device {
         let (sl, is_global) = (self.tuning.service_level, u8::from(to.kind != Kind::Lid));
         let attributes =
             ibv_ah_attr { grh, dlid: to.lid, sl, src_path_bits: 0, static_rate: 0, is_global, port_num: self.port };
-        Destination::new(&self.adapter, attributes)
+        AddressHandle::new(&self.adapter, attributes)
     }
 
-    /// The terms with a peer that has this MTU and takes this many reads.
-    pub fn terms(&self, mtu: ibv_mtu::Type, reads: u8, sequence: u32) -> Reliability {
+    /// The attributes of a connection with a peer that has this MTU and takes this many reads.
+    pub fn attributes(&self, mtu: ibv_mtu::Type, reads: u8, sequence: u32) -> RcAttributes {
         let (Tuning { timeout, retries, .. }, atomics) = (self.tuning, self.atomics != ibv_atomic_cap::IBV_ATOMIC_NONE);
-        Reliability {
+        RcAttributes {
             mtu: mtu.clamp(1, self.mtu),
             sequence,
             reads: reads.clamp(1, self.reads),
@@ -131,7 +131,7 @@ impl Device {
     }
 
     /// What to add to the report of a failure.
-    pub fn ailment(&self) -> String {
+    pub fn port_error(&self) -> String {
         match self.adapter.port(self.port) {
             Ok(port) if port.state == ibv_port_state::IBV_PORT_ACTIVE => String::new(),
             Ok(port) => format!("; {} is {}", self.name, discover::state_text(&port)),

@@ -11,7 +11,7 @@ use rdma_sys::*;
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::ibv::{Adapter, Owned, blank, checked, fork};
-use crate::place::{Kind, Location, Origin};
+use crate::port_address::{Kind, Location, Origin};
 
 /// A port offers no more addresses than this.
 const MAX_ORIGINS: usize = 4;

@@ -12,16 +12,16 @@ mod memory;
 #[cfg(feature = "mlx5")]
 mod mlx5;
 mod outbox;
-mod place;
 mod plain;
 mod port;
+mod port_address;
 mod progress;
 mod rail;
 mod settings;
 mod setup;
 mod state;
 mod transfer;
-mod work;
+mod wr;
 
 use std::sync::Arc;
 
@@ -82,8 +82,8 @@ impl Domain for VerbsDomain {
     fn capabilities(&self) -> Vec<(&'static str, String)> {
         let registrar = &self.memory.0;
         let tuning = registrar.devices[0].tuning;
-        let patience = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
-        let mut large_messages = format!("read by the receiver's device, from {} bytes", registrar.offer_from());
+        let retry_time = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
+        let mut large_messages = format!("read by the receiver's device, from {} bytes", registrar.register_from());
         let mut one_sided = "puts and gets by the device; atomics as each port says".to_string();
         if let Some(why) = registrar.why_no_keys() {
             large_messages = format!("copied, as {why}");
@@ -95,7 +95,7 @@ impl Domain for VerbsDomain {
             ("registrations", registrar.describe().into()),
             ("locked-memory limit", ibv::lock_limit().map_or("none".into(), |limit| format!("{limit} bytes"))),
             ("one-sided operations", one_sided),
-            ("a dead peer", format!("is given up after {patience:.1?} of retries")),
+            ("a dead peer", format!("is given up after {retry_time:.1?} of retries")),
             ("fork", self.fork.describe().into()),
         ]
     }

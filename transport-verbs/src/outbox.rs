@@ -1,4 +1,4 @@
-//! The sending half of a lane's message pair.
+//! The sending half of a lane's message QP.
 //!
 //! A send holds one or more records, each a little-endian word of its length (low 24 bits) and kind, and then its
 //! bytes. Records gather in the open buffer until it is posted: inline if it is short, which frees the buffer at once.
@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::io;
 
 use crate::buffers::{BUFFER, Buffer};
-use crate::rail::{Pair, Rail};
-use crate::work::{Local, Remote, Ticket, Verb, Work};
+use crate::rail::{Qp, Rail};
+use crate::wr::{Local, Remote, Verb, Wr, WrId};
 
 pub const RECORD_HEAD: usize = 4;
 pub const MAX_RECORD: usize = BUFFER - RECORD_HEAD;
@@ -34,11 +34,11 @@ pub fn first_record(bytes: &[u8]) -> Option<(u8, &[u8])> {
 }
 
 pub struct Outbox {
-    pub pair: Pair,
-    /// While there is one, the pair has room to post it.
+    pub qp: Qp,
+    /// While there is one, the QP has room to post it.
     open: Option<Buffer>,
     filled: usize,
-    in_flight: VecDeque<(Ticket, Option<Buffer>)>,
+    in_flight: VecDeque<(WrId, Option<Buffer>)>,
     held: usize,
     /// Requests since the last signalled one.
     unsignalled: usize,
@@ -47,8 +47,8 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(pair: Pair) -> Self {
-        Self { pair, open: None, filled: 0, in_flight: VecDeque::new(), held: 0, unsignalled: 0, refusal: None }
+    pub fn new(qp: Qp) -> Self {
+        Self { qp, open: None, filled: 0, in_flight: VecDeque::new(), held: 0, unsignalled: 0, refusal: None }
     }
 
     /// Room for a record of `len` bytes, at most `MAX_RECORD`. Without room, a completion is on its way unless
@@ -87,27 +87,27 @@ impl Outbox {
     pub fn post(&mut self, rail: &mut Rail) {
         let Some(buffer) = self.open.take_if(|_| self.filled > 0) else { return };
         let local = buffer.first(std::mem::take(&mut self.filled));
-        let inline = local.len <= self.pair.handle.max_inline;
+        let inline = local.len <= self.qp.handle.max_inline;
         let signalled = !inline || self.unsignalled + 1 == SIGNAL_EVERY;
-        let ticket = self.start(rail, Work { verb: Verb::Send, local, inline, signalled });
+        let wr_id = self.start(rail, Wr { verb: Verb::Send, local, inline, signalled });
         if inline {
             rail.pool.give(buffer);
-            self.in_flight.push_back((ticket, None));
+            self.in_flight.push_back((wr_id, None));
         } else {
             self.held += 1;
-            self.in_flight.push_back((ticket, Some(buffer)));
+            self.in_flight.push_back((wr_id, Some(buffer)));
         }
     }
 
     #[inline(always)]
-    fn start(&mut self, rail: &mut Rail, work: Work<'_>) -> Ticket {
-        self.unsignalled = if work.signalled { 0 } else { self.unsignalled + 1 };
+    fn start(&mut self, rail: &mut Rail, wr: Wr<'_>) -> WrId {
+        self.unsignalled = if wr.signalled { 0 } else { self.unsignalled + 1 };
         // SAFETY: room was checked for, and a buffer that is not inline stays in `in_flight`.
-        let ticket = unsafe { rail.post(&mut self.pair, work) };
-        if let Err(cause) = rail.ring(&mut self.pair) {
+        let wr_id = unsafe { rail.post(&mut self.qp, wr) };
+        if let Err(cause) = rail.ring(&mut self.qp) {
             self.refusal = Some(cause);
         }
-        ticket
+        wr_id
     }
 
     /// Makes sure that a completion will follow the last request.
@@ -122,23 +122,22 @@ impl Outbox {
     /// needs no key, no receive and nothing of the peer's process.
     pub fn probe(&mut self, rail: &mut Rail) {
         if (self.unsignalled > 0 || self.in_flight.is_empty()) && rail.has_spare_room() {
-            let work =
-                Work { verb: Verb::Write(Remote::default()), local: Local::NONE, inline: false, signalled: true };
-            let ticket = self.start(rail, work);
-            self.in_flight.push_back((ticket, None));
+            let wr = Wr { verb: Verb::Write(Remote::default()), local: Local::NONE, inline: false, signalled: true };
+            let wr_id = self.start(rail, wr);
+            self.in_flight.push_back((wr_id, None));
         }
     }
 
-    /// Frees the requests up to `ticket`.
+    /// Frees the requests up to `wr_id`.
     #[inline]
-    pub fn completed(&mut self, rail: &mut Rail, ticket: Ticket) {
+    pub fn completed(&mut self, rail: &mut Rail, wr_id: WrId) {
         while let Some((oldest, buffer)) = self.in_flight.pop_front() {
             rail.completed(1);
             if let Some(buffer) = buffer {
                 self.held -= 1;
                 rail.pool.give(buffer);
             }
-            if oldest == ticket {
+            if oldest == wr_id {
                 break;
             }
         }
@@ -150,7 +149,7 @@ impl Outbox {
     }
 
     pub fn destroy(self, rail: &mut Rail) {
-        rail.destroy(self.pair, self.in_flight.len());
+        rail.destroy(self.qp, self.in_flight.len());
         self.in_flight.into_iter().filter_map(|sent| sent.1).chain(self.open).for_each(|buffer| rail.pool.give(buffer));
     }
 }

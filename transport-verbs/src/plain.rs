@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use rdma_sys::*;
 
 use crate::ibv::{QKEY, QueuePair, Queues, blank, checked};
-use crate::work::{Completion, Local, Ticket, Verb, Work};
+use crate::wr::{Completion, Local, Verb, Wr, WrId};
 
 const RECEIVE: u64 = 1 << 32;
 const BATCH: usize = 32;
@@ -28,40 +28,40 @@ fn piece(local: Local) -> ibv_sge {
 
 impl Plain {
     #[inline(always)]
-    pub fn post(&mut self, ticket: Ticket, work: Work<'_>) {
+    pub fn post(&mut self, wr_id: WrId, wr: Wr<'_>) {
         // SAFETY: it holds numbers and raw pointers.
         let mut request: ibv_send_wr = unsafe { blank() };
-        let atomic = |to: crate::work::Remote, compare_add, swap| wr_t {
+        let atomic = |to: crate::wr::Remote, compare_add, swap| wr_t {
             atomic: atomic_t { remote_addr: to.address, compare_add, swap, rkey: to.key },
         };
-        let rdma = |to: crate::work::Remote| wr_t { rdma: rdma_t { remote_addr: to.address, rkey: to.key } };
-        (request.opcode, request.wr) = match work.verb {
+        let rdma = |to: crate::wr::Remote| wr_t { rdma: rdma_t { remote_addr: to.address, rkey: to.key } };
+        (request.opcode, request.wr) = match wr.verb {
             Verb::Send => (ibv_wr_opcode::IBV_WR_SEND, request.wr),
-            Verb::Datagram(way, remote_qpn) => {
-                (ibv_wr_opcode::IBV_WR_SEND, wr_t { ud: ud_t { ah: way.handle.raw(), remote_qpn, remote_qkey: QKEY } })
+            Verb::Datagram(ah, remote_qpn) => {
+                (ibv_wr_opcode::IBV_WR_SEND, wr_t { ud: ud_t { ah: ah.handle.raw(), remote_qpn, remote_qkey: QKEY } })
             }
             Verb::Write(to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, rdma(to)),
             Verb::Read(from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, rdma(from)),
             Verb::FetchAdd(word, operand) => (ibv_wr_opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(word, operand, 0)),
             Verb::CompareSwap(word, old, new) => (ibv_wr_opcode::IBV_WR_ATOMIC_CMP_AND_SWP, atomic(word, old, new)),
         };
-        (request.wr_id, request.num_sge) = (ticket.into(), i32::from(work.local.len > 0));
-        request.send_flags = (u32::from(work.inline) * ibv_send_flags::IBV_SEND_INLINE.0)
-            | (u32::from(work.signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0);
-        self.sends.push((request, piece(work.local)));
+        (request.wr_id, request.num_sge) = (wr_id.into(), i32::from(wr.local.len > 0));
+        request.send_flags = (u32::from(wr.inline) * ibv_send_flags::IBV_SEND_INLINE.0)
+            | (u32::from(wr.signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0);
+        self.sends.push((request, piece(wr.local)));
     }
 
     /// # Safety
-    /// What the requests name stays valid until they have completed, or the pair is destroyed.
+    /// What the requests name stays valid until they have completed, or the QP is destroyed.
     #[inline(always)]
-    pub unsafe fn ring(&mut self, pair: &QueuePair) -> io::Result<()> {
+    pub unsafe fn ring(&mut self, qp: &QueuePair) -> io::Result<()> {
         let mut first = std::ptr::null_mut();
         for (request, piece) in self.sends.iter_mut().rev() {
             (request.next, request.sg_list) = (first, piece);
             first = request;
         }
         // SAFETY: the caller's promise, and the chain lies in `sends`.
-        let code = unsafe { ibv_post_send(pair.raw.raw(), first, &mut std::ptr::null_mut()) };
+        let code = unsafe { ibv_post_send(qp.raw.raw(), first, &mut std::ptr::null_mut()) };
         self.sends.clear();
         checked(code)
     }
@@ -74,7 +74,7 @@ impl Plain {
     }
 
     /// # Safety
-    /// The offered buffers outlive every pair on the queue.
+    /// The offered buffers outlive every QP on the queue.
     pub unsafe fn ring_receives(&mut self, queues: &Queues) {
         let mut first = std::ptr::null_mut();
         for (request, piece) in self.receives.iter_mut().rev() {

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftline_core::exit::Lingering;
-use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
-use weftline_core::transport::{Fetch, Native, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::transport::{Endpoint, Native, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{Address, Result, WorkerId};
 
 use crate::lane::{Lane, Stage};
 use crate::memory::Registrar;
 use crate::outbox::kind;
-use crate::place::Place;
+use crate::port_address::PortAddress;
 use crate::state::State;
 use crate::transfer::Job;
 
@@ -29,57 +28,13 @@ impl VerbsPort {
         let state = State::new(transport, worker.bits(), registrar, &poller)?;
         Ok(Self { state: Lingering::new(state, registrar.devices[0].tuning.linger), poller })
     }
-
-    fn start_job(
-        &mut self,
-        slot: usize,
-        key: &[u8],
-        offset: u64,
-        operation: Native,
-        token: u64,
-        is_fetch: bool,
-    ) -> bool {
-        let mut state = self.state.turn();
-        let Some(peer) = state.lanes[slot].as_ref().map(|lane| lane.peer) else { return false };
-        let carried = |job: &Job| state.open_lanes(peer).any(|(_, lane)| job.suits(lane.card.place.rail));
-        let Some(job) = Job::new(peer, key, offset, operation, token, is_fetch).filter(carried) else { return false };
-        state.jobs.add(job);
-        state.post_pieces(peer);
-        true
-    }
 }
 
-impl Port for VerbsPort {
-    fn hints(&self) -> Vec<Vec<u8>> {
-        self.state.look(|state| state.places.iter().map(Place::encode).collect())
-    }
-
-    fn start(&mut self, own: &Address) {
-        self.state.turn().own = Some(own.clone());
-    }
-
-    fn connect(&mut self, peer: &Address, now: Instant) {
-        self.state.turn().dial(peer, now);
-    }
-
-    fn stop_connecting(&mut self, peer: WorkerId) {
-        self.state.turn().stop_dialling(peer.bits());
-    }
-
-    fn forget(&mut self, peer: WorkerId) {
-        let mut state = self.state.turn();
-        state.stop_dialling(peer.bits());
-        state.dials.remove(&peer.bits());
-    }
-
-    fn paths(&self, peer: &Address) -> Vec<PathReport> {
-        self.state.look(|state| state.paths(peer))
-    }
-
+impl Endpoint for VerbsPort {
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
         self.state.lend(|state| {
             let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut state.lanes[slot] else { return None };
-            lane.owed.is_empty().then(|| lane.outbox.reserve(&mut state.rails[lane.rail], len))?
+            lane.control_queue.is_empty().then(|| lane.outbox.reserve(&mut state.rails[lane.rail], len))?
         })
     }
 
@@ -99,20 +54,54 @@ impl Port for VerbsPort {
         Outcome::Staged(mark)
     }
 
-    unsafe fn fetch(&mut self, Slot(slot): Slot, key: &[u8], target: Region, token: u64) -> Fetch {
-        if self.start_job(slot, key, 0, Native::Get(target), token, true) {
-            Fetch::Started(None)
-        } else {
-            Fetch::Declined
-        }
-    }
-
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
-        self.start_job(slot, key, offset, operation, token, false)
+        let mut state = self.state.turn();
+        let Some(peer) = state.lanes[slot].as_ref().map(|lane| lane.peer) else { return false };
+        let carried = |job: &Job| state.open_lanes(peer).any(|(_, lane)| job.suits(lane.params.port_address.rail));
+        let Some(job) = Job::new(peer, key, offset, operation, token).filter(carried) else { return false };
+        state.jobs.add(job);
+        state.post_pieces(peer);
+        true
     }
 
-    fn stop_fetch(&mut self, token: u64) {
+    fn stop_access(&mut self, token: u64) {
         self.state.turn().jobs.stop(token);
+    }
+
+    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
+        self.state.turn().is_settled(slot)
+    }
+
+    fn close(&mut self, Slot(slot): Slot) {
+        self.state.turn().close(slot);
+    }
+}
+
+impl Port for VerbsPort {
+    fn hints(&self) -> Vec<Vec<u8>> {
+        self.state.look(|state| state.port_addresses.iter().map(PortAddress::encode).collect())
+    }
+
+    fn start(&mut self, own: &Address) {
+        self.state.turn().own = Some(own.clone());
+    }
+
+    fn connect(&mut self, peer: &Address, now: Instant) {
+        self.state.turn().dial(peer, now);
+    }
+
+    fn stop_connecting(&mut self, peer: WorkerId) {
+        self.state.turn().stop_dialling(peer);
+    }
+
+    fn forget(&mut self, peer: WorkerId) {
+        let mut state = self.state.turn();
+        state.stop_dialling(peer);
+        state.dialer.forget(peer);
+    }
+
+    fn paths(&self, peer: &Address) -> Vec<PathReport> {
+        self.state.look(|state| state.paths(peer))
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
@@ -129,13 +118,5 @@ impl Port for VerbsPort {
 
     fn arm(&mut self, now: Instant) -> Duration {
         self.state.turn().arm(now)
-    }
-
-    fn is_settled(&mut self, Slot(slot): Slot) -> bool {
-        self.state.turn().is_settled(slot)
-    }
-
-    fn close(&mut self, Slot(slot): Slot) {
-        self.state.turn().close(slot);
     }
 }

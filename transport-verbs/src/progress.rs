@@ -2,7 +2,7 @@
 
 use rdma_sys::ibv_wc_status::*;
 use weftline_core::exit::Settle;
-use weftline_core::transport::{Accessed, Sink};
+use weftline_core::transport::Sink;
 use weftline_core::{Error, ErrorKind};
 
 use crate::ibv::{Role, status_text};
@@ -12,7 +12,7 @@ use crate::settings::timeout_of;
 use crate::setup::Name;
 use crate::state::State;
 use crate::transfer::Site;
-use crate::work::Completion;
+use crate::wr::Completion;
 
 /// Completions that one poll handles on one rail.
 const BATCH: usize = 64;
@@ -136,7 +136,7 @@ impl State {
     fn sent(&mut self, index: usize, (slot, role): (usize, Role), done: &Completion) {
         let rail = &mut self.rails[index];
         if role == Role::Datagrams {
-            return self.desks[index].completed(rail, done.status);
+            return self.ud_qps[index].completed(rail, done.status);
         }
         let Some(lane) = self.lanes[slot].as_mut().filter(|lane| !lane.is_halted()) else { return };
         match (role, done.status) {
@@ -147,14 +147,14 @@ impl State {
         }
     }
 
-    /// Whether the lane is dead too is left to its message pair. Soft-RoCE, for one, falls silent on a key that is
+    /// Whether the lane is dead too is left to its message QP. Soft-RoCE, for one, falls silent on a key that is
     /// revoked in the middle of a read.
     #[cold]
     fn access_failed(&mut self, slot: usize, done: &Completion) {
         let Some(lane) = &mut self.lanes[slot] else { return };
         let (rail, device) = (&mut self.rails[lane.rail], &self.registrar.devices[lane.rail]);
         if done.status != IBV_WC_REM_ACCESS_ERR || !self.jobs.refused(&mut lane.channel, rail, done.id) {
-            let why = format!("on {} it completed with {}{}", lane.path, status_text(done.status), device.ailment());
+            let why = format!("on {} it completed with {}{}", lane.path, status_text(done.status), device.port_error());
             self.jobs.broken(&mut lane.channel, rail, &why, false);
         }
         match lane.ask_for_repair(rail, device) {
@@ -166,16 +166,16 @@ impl State {
 
     #[cold]
     fn broke(&mut self, slot: usize, what: &str, status: u32) {
-        let Some(Lane { rail, terms, .. }) = &self.lanes[slot] else { return };
+        let Some(Lane { rail, attributes, .. }) = &self.lanes[slot] else { return };
         let mut message = format!("{what} completed with {}", status_text(status));
         if status == IBV_WC_RETRY_EXC_ERR {
-            let (tries, each) = (terms.retries + 1, timeout_of(terms.timeout));
+            let (tries, each) = (attributes.retries + 1, timeout_of(attributes.timeout));
             message += &format!(", after {tries} tries of {each:.0?}: the peer or the path is dead");
         }
         // Only these come from the peer's device. Silence does not tell a dead peer from a dead path.
         let answered = matches!(status, IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
         let kind = if answered { ErrorKind::PeerFailed } else { ErrorKind::Unreachable };
-        self.fail(slot, Error::new(kind, message + &self.registrar.devices[*rail].ailment()));
+        self.fail(slot, Error::new(kind, message + &self.registrar.devices[*rail].port_error()));
     }
 
     /// Posts what the listed lanes have gathered. Those that still owe a record stay listed.
@@ -185,7 +185,7 @@ impl State {
         listed.retain(|&slot| {
             let Some(lane) = &mut self.lanes[slot] else { return false };
             let (rail, halted) = (&mut self.rails[lane.rail], lane.is_halted());
-            lane.listed = !halted && !lane.owed.is_empty() && !lane.pay(rail);
+            lane.listed = !halted && !lane.control_queue.is_empty() && !lane.send_controls(rail);
             if !halted {
                 lane.outbox.post(rail);
                 lane.id.iter().filter(|_| lane.outbox.refusal.is_none()).for_each(|&id| sink.flushed(id, lane.mark));
@@ -209,7 +209,8 @@ impl State {
             for &slot in self.by_peer.get(&peer).into_iter().flatten() {
                 let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut self.lanes[slot] else { continue };
                 let (rail, registrar) = (&mut self.rails[lane.rail], &*self.registrar);
-                let mut site = Site { rail, index: lane.rail, remote_rail: lane.card.place.rail, lanes, registrar };
+                let mut site =
+                    Site { rail, index: lane.rail, remote_rail: lane.params.port_address.rail, lanes, registrar };
                 // A lone lane takes all that it can in one chain.
                 let most = if lanes == 1 { usize::MAX } else { 1 };
                 if (0..most).take_while(|_| self.jobs.post_next(peer, &mut lane.channel, &mut site)).count() > 0 {
@@ -230,12 +231,9 @@ impl State {
         for peer in self.jobs.waiting.keys().copied().collect::<Vec<_>>() {
             moved |= self.post_pieces(peer);
         }
-        while let Some((token, is_fetch, outcome)) = self.jobs.ended.pop_front() {
-            if is_fetch {
-                sink.fetched(token, matches!(outcome, Accessed::Done(_)))
-            } else {
-                sink.accessed(token, outcome)
-            }
+        while let Some((token, outcome)) = self.jobs.ended.pop_front() {
+            // SAFETY: a job ends once, when none of its WRs is in flight, and is done only if each of them succeeded.
+            unsafe { sink.accessed(token, outcome) };
         }
         moved
     }

@@ -15,7 +15,7 @@ use crate::ibv::{self, QueuePair, Queues, Role};
 #[cfg(feature = "mlx5")]
 use crate::mlx5;
 use crate::plain::Plain;
-use crate::work::{Completion, Ticket, Work};
+use crate::wr::{Completion, Wr, WrId};
 
 /// Requests in flight on one queue pair.
 pub const DEPTH: usize = 64;
@@ -26,14 +26,14 @@ const REFILL: usize = 16;
 /// No queue pair has this number.
 pub const NOBODY: u32 = u32::MAX;
 
-pub struct Pair {
+pub struct Qp {
     pub handle: QueuePair,
-    next: Ticket,
+    next: WrId,
     #[cfg(feature = "mlx5")]
     direct: Option<mlx5::SendQueue>,
 }
 
-/// Its pairs are dropped before it is.
+/// Its QPs are dropped before it is.
 pub struct Rail {
     pub pending: VecDeque<Completion>,
     /// The lane and the role of each queue pair.
@@ -95,7 +95,7 @@ impl Rail {
         "verbs"
     }
 
-    pub fn pair(&mut self, device: &Device, role: Role) -> Result<Pair> {
+    pub fn create_qp(&mut self, device: &Device, role: Role) -> Result<Qp> {
         let (domain, depth) = (device.adapter.domain.raw(), if role == Role::Responder { 1 } else { DEPTH });
         #[cfg(feature = "mlx5")]
         let domain = self.direct.as_ref().map_or(domain, mlx5::Direct::domain);
@@ -104,8 +104,8 @@ impl Rail {
     }
 
     /// Starts to post on a queue pair whose send queue is new, or has been reset.
-    pub fn adopt(&mut self, handle: QueuePair) -> Result<Pair> {
-        Ok(Pair {
+    pub fn adopt(&mut self, handle: QueuePair) -> Result<Qp> {
+        Ok(Qp {
             next: 0,
             #[cfg(feature = "mlx5")]
             direct: self.direct.as_mut().map(|direct| direct.attach(&handle)).transpose()?,
@@ -113,25 +113,25 @@ impl Rail {
         })
     }
 
-    /// Destroys a pair that had `in_flight` requests, whose memory is then free.
-    pub fn destroy(&mut self, pair: Pair, in_flight: usize) {
-        let number = pair.handle.number;
-        // A provider may take the pair's completions out of the queue, and their receive buffers with them.
+    /// Destroys a QP that had `in_flight` requests, whose memory is then free.
+    pub fn destroy(&mut self, qp: Qp, in_flight: usize) {
+        let number = qp.handle.number;
+        // A provider may take the QP's completions out of the queue, and their receive buffers with them.
         while self.pull() {}
-        drop(pair);
+        drop(qp);
         self.forget(number, in_flight);
         self.owners.remove(&number);
     }
 
-    /// Makes sure that no completion so far is taken for one of a later pair with this number.
+    /// Makes sure that no completion so far is taken for one of a later QP with this number.
     pub fn forget(&mut self, number: u32, in_flight: usize) {
         while self.pull() {}
         self.pending.iter_mut().filter(|done| done.queue_pair == number).for_each(|done| done.queue_pair = NOBODY);
         self.completed(in_flight);
     }
 
-    /// Whether a pair with `in_flight` requests may add one, and then two more that only signal or flush.
-    /// Once half of the budget is gone, busy pairs wait so that quiet ones can go on.
+    /// Whether a QP with `in_flight` requests may add one, and then two more that only signal or flush.
+    /// Once half of the budget is gone, busy QPs wait so that quiet ones can go on.
     #[inline(always)]
     pub fn has_room(&self, in_flight: usize) -> bool {
         in_flight + 3 <= DEPTH
@@ -148,34 +148,34 @@ impl Rail {
         self.in_flight < self.budget
     }
 
-    /// Adds a request, which starts at the next `ring`. No other pair is posted on in between.
+    /// Adds a request, which starts at the next `ring`. No other QP is posted on in between.
     ///
     /// # Safety
-    /// The pair is this rail's and has room. What the request names stays valid until it has completed or the pair
+    /// The QP is this rail's and has room. What the request names stays valid until it has completed or the QP
     /// is destroyed; inline bytes, until the ring.
     #[inline(always)]
-    pub unsafe fn post(&mut self, pair: &mut Pair, work: Work<'_>) -> Ticket {
+    pub unsafe fn post(&mut self, qp: &mut Qp, wr: Wr<'_>) -> WrId {
         self.in_flight += 1;
         #[cfg(feature = "mlx5")]
-        if let Some(queue) = &mut pair.direct {
+        if let Some(queue) = &mut qp.direct {
             // SAFETY: the caller's promise.
-            return unsafe { queue.post(work) };
+            return unsafe { queue.post(wr) };
         }
-        pair.next = pair.next.wrapping_add(1);
-        self.plain.post(pair.next, work);
-        pair.next
+        qp.next = qp.next.wrapping_add(1);
+        self.plain.post(qp.next, wr);
+        qp.next
     }
 
     /// Starts the requests that were added, of which there is at least one.
     #[inline(always)]
-    pub fn ring(&mut self, pair: &mut Pair) -> io::Result<()> {
+    pub fn ring(&mut self, qp: &mut Qp) -> io::Result<()> {
         #[cfg(feature = "mlx5")]
-        if let (Some(direct), Some(queue)) = (&mut self.direct, &mut pair.direct) {
+        if let (Some(direct), Some(queue)) = (&mut self.direct, &mut qp.direct) {
             direct.ring(queue);
             return Ok(());
         }
         // SAFETY: the promise of `post`.
-        unsafe { self.plain.ring(&pair.handle) }
+        unsafe { self.plain.ring(&qp.handle) }
     }
 
     #[inline(always)]

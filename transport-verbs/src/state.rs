@@ -1,40 +1,40 @@
 //! All that a port owns, and the life of its lanes.
 //!
 //! A lane that fails or is closed is first halted. What its device had acknowledged may still be in the completion
-//! queue, so it is buried, and reported lost, only after that queue has been read to its end.
+//! queue, so it is reaped, and reported lost, only after that queue has been read to its end.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 use weftline_core::poller::Poller;
 use weftline_core::transport::Sink;
-use weftline_core::{Address, Error, ErrorKind, Result};
+use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::lane::{Lane, Stage};
 use crate::memory::Registrar;
-use crate::place::Place;
+use crate::port_address::PortAddress;
 use crate::rail::Rail;
 use crate::setup::Name;
-use crate::setup::beacon::{Beacon, KNOCKED};
-use crate::setup::desk::Desk;
-use crate::setup::detour::Detour;
-use crate::setup::dial::Dial;
+use crate::setup::ah_cache::AhCache;
+use crate::setup::beacon::{Beacon, PROBED};
+use crate::setup::dial::{self, Dialer};
+use crate::setup::ud_qp::UdQp;
 use crate::transfer::Jobs;
 
 /// A lane that has shown no life for this long is probed. Nothing else reveals a dead peer that we only wait for.
 const KEEPALIVE: Duration = Duration::from_millis(250);
-/// How long a device gets to finish with a halted pair.
+/// How long a device gets to finish with a halted QP.
 const LAST_COMPLETIONS: Duration = Duration::from_millis(2);
-/// How long an answered caller is remembered. One that was busy for longer calls again.
-const MEMORY_OF_CALLS: Duration = Duration::from_secs(20);
+/// How long a reply to a request is remembered. A caller that was busy for longer dials again.
+const REPLY_LIFETIME: Duration = Duration::from_secs(20);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(5);
 
 /// Queue pairs come before the rails that they are made on, and so are dropped first.
 pub struct State {
-    /// A buried lane keeps its slot until the protocol closes it.
+    /// A reaped lane keeps its slot until the protocol closes it.
     pub lanes: Slab<Option<Lane>>,
     /// Lanes with something to post or to report at the next poll.
     pub listed: Vec<usize>,
@@ -42,19 +42,17 @@ pub struct State {
     pub jobs: Jobs,
     pub by_peer: HashMap<Name, Vec<usize>, foldhash::fast::FixedState>,
     halted: Vec<usize>,
-    pub dials: HashMap<Name, Dial>,
-    /// The dials that go on. The others remain for their reports.
-    pub dialling: HashSet<Name>,
-    pub detours: HashMap<Name, Detour>,
+    pub dialer: Dialer,
+    pub ah_caches: HashMap<Name, AhCache>,
     pub unproven: usize,
-    pub desks: Vec<Desk>,
+    pub ud_qps: Vec<UdQp>,
     pub rails: Vec<Rail>,
     beacon: Beacon,
     next_round: Instant,
     pub transport: &'static str,
     pub name: Name,
     pub own: Option<Address>,
-    pub places: Vec<Place>,
+    pub port_addresses: Vec<PortAddress>,
     pub registrar: Arc<Registrar>,
 }
 
@@ -67,18 +65,17 @@ impl State {
             jobs: Jobs::default(),
             by_peer: HashMap::default(),
             halted: Vec::new(),
-            dials: HashMap::new(),
-            dialling: HashSet::new(),
-            detours: HashMap::new(),
+            dialer: Dialer::new(dial::POLICY),
+            ah_caches: HashMap::new(),
             unproven: 0,
-            desks: Vec::new(),
+            ud_qps: Vec::new(),
             rails: Vec::new(),
             beacon: Beacon::default(),
             next_round: Instant::now(),
             transport,
             name,
             own: None,
-            places: Vec::new(),
+            port_addresses: Vec::new(),
             registrar: registrar.clone(),
         };
         state.add_rail(poller)?;
@@ -91,14 +88,14 @@ impl State {
     fn add_rail(&mut self, poller: &Poller) -> Result<()> {
         let (index, device) = (self.rails.len(), &self.registrar.devices[self.rails.len()]);
         let mut rail = Rail::new(device)?;
-        let desk = Desk::new(&mut rail, device)?;
+        let ud_qp = UdQp::new(&mut rail, device)?;
         poller.add(rail.queues.descriptor(), index as u64, false)?;
         for location in device.origins.iter().map(|origin| origin.location) {
             let beacon =
                 location.ip().filter(|_| device.tuning.beacon).map_or(0, |ip| self.beacon.listen_on(ip, poller));
-            self.places.push(Place { location, rail: index, queue_pair: desk.number, beacon });
+            self.port_addresses.push(PortAddress { location, rail: index, queue_pair: ud_qp.number, beacon });
         }
-        self.desks.push(desk);
+        self.ud_qps.push(ud_qp);
         self.rails.push(rail);
         Ok(())
     }
@@ -143,8 +140,8 @@ impl State {
         self.jobs.broken(&mut lane.channel, rail, &why, true);
         lane.halt(rail, cause.clone());
         self.halted.push(slot);
-        self.call_ended(peer, slot, Some(cause.to_string()));
-        let left: Vec<_> = self.open_lanes(peer).map(|(_, lane)| lane.card.place.rail).collect();
+        self.introduction_ended(peer, slot, Err(cause));
+        let left: Vec<_> = self.open_lanes(peer).map(|(_, lane)| lane.params.port_address.rail).collect();
         self.jobs.strand(peer, |job| left.iter().any(|&rail| job.suits(rail)));
     }
 
@@ -157,20 +154,20 @@ impl State {
         }
     }
 
-    fn bury(&mut self, slot: usize, sink: &mut dyn Sink) {
+    fn reap(&mut self, slot: usize, sink: &mut dyn Sink) {
         let Some(lane) = self.lanes[slot].take() else { return };
         self.listed.retain(|&other| other != slot);
         let siblings = self.by_peer.entry(lane.peer).or_default();
         siblings.retain(|&other| other != slot);
         if siblings.is_empty() {
             self.by_peer.remove(&lane.peer);
-            if lane.was_open && !self.dialling.contains(&lane.peer) {
-                self.dials.remove(&lane.peer);
+            if lane.was_open {
+                self.dialer.forget(WorkerId::from_bits(lane.peer));
             }
         }
         if matches!(&lane.stage, Stage::Halted(_, cause) if lane.id.is_some() && cause.kind() == ErrorKind::Unreachable)
         {
-            self.detours.entry(lane.peer).or_default().remember(&lane);
+            self.ah_caches.entry(lane.peer).or_default().remember(&lane);
         }
         lane.outbox.destroy(&mut self.rails[lane.rail]);
         match (lane.id, lane.stage) {
@@ -182,14 +179,14 @@ impl State {
     pub fn maintain(&mut self, now: Instant, poller: &Poller, sink: &mut dyn Sink) -> bool {
         let ripe = |&mut slot: &mut usize| matches!(self.lanes[slot], Some(Lane { stage: Stage::Halted(since, _), .. }) if since + LAST_COMPLETIONS <= now);
         let dead: Vec<_> = self.halted.extract_if(.., ripe).collect();
-        let knocked = poller.ready().any(|key| key == KNOCKED);
+        let probed = poller.ready().any(|key| key == PROBED);
         let mut moved = !dead.is_empty();
-        // Answers that have come, and calls before their callers hear that we ran.
-        if moved || knocked || !self.dialling.is_empty() {
+        // Replies are read before a dial times out, and requests before a probe tells their senders that we have run.
+        if moved || probed || !self.dialer.is_idle() {
             moved |= self.drain(sink);
         }
-        dead.into_iter().for_each(|slot| self.bury(slot, sink));
-        if knocked || self.beacon.is_paused() {
+        dead.into_iter().for_each(|slot| self.reap(slot, sink));
+        if probed || self.beacon.is_paused() {
             self.beacon.answer(poller);
         }
         self.advance_dials(now, sink);
@@ -203,14 +200,14 @@ impl State {
     }
 
     fn make_round(&mut self, now: Instant) {
-        self.desks.iter_mut().zip(&mut self.rails).for_each(|(desk, rail)| desk.mend(rail));
+        self.ud_qps.iter_mut().zip(&mut self.rails).for_each(|(ud_qp, rail)| ud_qp.restart_if_broken(rail));
         let mut failed = Vec::new();
         self.unproven = 0;
         for (slot, lane) in self.lanes.iter_mut().filter_map(|(slot, lane)| Some((slot, lane.as_mut()?))) {
             let rail = &mut self.rails[lane.rail];
             match lane.stage {
-                Stage::Answered(at) if at + MEMORY_OF_CALLS < now => failed.push((slot, None)),
-                Stage::Answered(_) => self.unproven += 1,
+                Stage::Replied(at) if at + REPLY_LIFETIME < now => failed.push((slot, None)),
+                Stage::Replied(_) => self.unproven += 1,
                 Stage::Introduced | Stage::Open if std::mem::take(&mut lane.heard) => {
                     lane.outbox.ask_for_completion(rail)
                 }
@@ -230,19 +227,20 @@ impl State {
     }
 
     pub fn arm(&mut self, now: Instant) -> Duration {
-        let posting = self.listed.iter().filter_map(|&slot| self.lanes[slot].as_ref()).any(|lane| lane.owed.is_empty());
+        let posting =
+            self.listed.iter().filter_map(|&slot| self.lanes[slot].as_ref()).any(|lane| lane.control_queue.is_empty());
         if posting || !self.jobs.ended.is_empty() || !self.rails.iter_mut().all(Rail::arm) {
             return Duration::ZERO;
         }
         let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.are_starved();
         let chores = if starved || !self.halted.is_empty() {
             NAP
-        } else if self.lanes.is_empty() && self.dialling.is_empty() && !self.beacon.is_paused() {
+        } else if self.lanes.is_empty() && self.dialer.is_idle() && !self.beacon.is_paused() {
             Duration::MAX
         } else {
             self.next_round.saturating_duration_since(now)
         };
-        self.dialling.iter().map(|name| self.dials[name].patience(now)).fold(chores, Duration::min)
+        self.dialer.next_timeout(now).min(chores)
     }
 }
 
@@ -253,7 +251,7 @@ impl Drop for State {
             self.reap_sends();
         }
         let start = Instant::now();
-        while !self.desks.iter().all(Desk::is_idle) && start.elapsed() < NAP {
+        while !self.ud_qps.iter().all(UdQp::is_idle) && start.elapsed() < NAP {
             self.reap_sends();
         }
     }

@@ -14,11 +14,11 @@ use weftline_core::memory::{Region, copy};
 use weftline_core::transport::{Accessed, AtomicCode, Native};
 
 use crate::buffers::{BUFFER, BULK, Buffer};
-use crate::ibv::{Destination, Reliability};
+use crate::ibv::{AddressHandle, RcAttributes};
 use crate::memory::{Key, Lease, Registrar};
-use crate::rail::{Pair, Rail};
+use crate::rail::{Qp, Rail};
 use crate::setup::Name;
-use crate::work::{Local, Remote, Ticket, Verb, Work};
+use crate::wr::{Local, Remote, Verb, Wr, WrId};
 
 /// The whole pages of an ordinary buffer.
 const SHORT: usize = BUFFER & !0xfff;
@@ -31,7 +31,6 @@ const MIN_STRIPE: usize = 128 << 10;
 
 pub struct Job {
     token: u64,
-    is_fetch: bool,
     peer: Name,
     operation: Native,
     /// Its address is that of the job's first byte.
@@ -54,16 +53,16 @@ enum Memory {
 }
 
 struct Piece {
-    ticket: Ticket,
+    wr_id: WrId,
     /// `None` for a read that only flushes.
     job: Option<usize>,
     range: Range<usize>,
     memory: Memory,
 }
 
-/// A lane's pair for our accesses.
+/// A lane's QP for our accesses.
 pub struct Channel {
-    pub pair: Option<Pair>,
+    pub qp: Option<Qp>,
     ready: bool,
     max_transfer: usize,
     flush: Remote,
@@ -79,10 +78,10 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(pair: Pair, max_transfer: usize, flush: Remote) -> Self {
-        let (pair, pieces, written) = (Some(pair), VecDeque::new(), Vec::new());
+    pub fn new(qp: Qp, max_transfer: usize, flush: Remote) -> Self {
+        let (qp, pieces, written) = (Some(qp), VecDeque::new(), Vec::new());
         Self {
-            pair,
+            qp,
             ready: false,
             max_transfer,
             flush,
@@ -95,8 +94,8 @@ impl Channel {
         }
     }
 
-    pub fn connect(&mut self, way: &Destination, responder: u32, terms: &Reliability) -> Result<()> {
-        self.pair.iter().try_for_each(|pair| pair.handle.connect(way, responder, terms))?;
+    pub fn connect(&mut self, ah: &AddressHandle, responder: u32, attributes: &RcAttributes) -> Result<()> {
+        self.qp.iter().try_for_each(|qp| qp.handle.connect(ah, responder, attributes))?;
         self.ready = true;
         Ok(())
     }
@@ -107,35 +106,27 @@ impl Channel {
 
     /// # Safety
     /// As for `Rail::post`, with `memory` or the job's promise keeping the bytes.
-    unsafe fn post(
-        &mut self,
-        rail: &mut Rail,
-        work: Work<'_>,
-        job: Option<usize>,
-        range: Range<usize>,
-        memory: Memory,
-    ) {
-        let Some(pair) = &mut self.pair else { return };
+    unsafe fn post(&mut self, rail: &mut Rail, wr: Wr<'_>, job: Option<usize>, range: Range<usize>, memory: Memory) {
+        let Some(qp) = &mut self.qp else { return };
         self.bytes += range.len();
-        self.unflushed = !work.signalled;
+        self.unflushed = !wr.signalled;
         // SAFETY: the caller's promise.
-        self.pieces.push_back(Piece { ticket: unsafe { rail.post(pair, work) }, job, range, memory });
+        self.pieces.push_back(Piece { wr_id: unsafe { rail.post(qp, wr) }, job, range, memory });
     }
 
     /// Adds the read that ends a run of writes. Returns whether it did.
     pub fn flush(&mut self, rail: &mut Rail) -> bool {
         let due = self.unflushed && rail.has_spare_room();
         if due {
-            let work =
-                Work { verb: Verb::Read(self.flush), local: rail.scratch.first(8), inline: false, signalled: true };
+            let wr = Wr { verb: Verb::Read(self.flush), local: rail.scratch.first(8), inline: false, signalled: true };
             // SAFETY: `has_room` left a place for this, and the scratch buffer is the rail's.
-            unsafe { self.post(rail, work, None, 0..0, Memory::None) };
+            unsafe { self.post(rail, wr, None, 0..0, Memory::None) };
         }
         due
     }
 
     pub fn ring(&mut self, rail: &mut Rail) -> io::Result<()> {
-        self.pair.as_mut().map_or(Ok(()), |pair| rail.ring(pair))
+        self.qp.as_mut().map_or(Ok(()), |qp| rail.ring(qp))
     }
 
     /// A buffer for all or the start of `len` bytes, and its size.
@@ -155,8 +146,8 @@ impl Channel {
     }
 }
 
-/// A job that is over: its token, whether it was a fetch, and how it went.
-pub type Ended = (u64, bool, Accessed);
+/// A job that is over: its token, and how it went.
+pub type Ended = (u64, Accessed);
 
 /// A port's jobs.
 #[derive(Default)]
@@ -176,7 +167,7 @@ fn bytes_of(operation: Native) -> Region {
 
 impl Job {
     /// `None` if the key does not allow it, or there is nothing to move.
-    pub fn new(peer: Name, key: &[u8], offset: u64, operation: Native, token: u64, is_fetch: bool) -> Option<Self> {
+    pub fn new(peer: Name, key: &[u8], offset: u64, operation: Native, token: u64) -> Option<Self> {
         let (mut key, len) = (Key::decode(key)?, bytes_of(operation).len);
         (len > 0 && offset.checked_add(len as u64)? <= key.len).then_some(())?;
         key.address = key.address.checked_add(offset)?;
@@ -186,18 +177,7 @@ impl Job {
             _ => return None,
         }
         let unposted = std::iter::once(0..len).collect();
-        Some(Self {
-            token,
-            is_fetch,
-            peer,
-            operation,
-            key,
-            unposted,
-            in_flight: 0,
-            value: 0,
-            failure: None,
-            lease: None,
-        })
+        Some(Self { token, peer, operation, key, unposted, in_flight: 0, value: 0, failure: None, lease: None })
     }
 
     /// Whether a lane to this rail of the peer can carry it.
@@ -230,12 +210,12 @@ impl Jobs {
         let open = channel.ready
             && channel.bytes < site.registrar.devices[site.index].window
             && rail.has_room(channel.pieces.len());
-        let (true, Some(key), Some(left), Some(pair)) = (open, key, job.unposted.last_mut(), &channel.pair) else {
+        let (true, Some(key), Some(left), Some(qp)) = (open, key, job.unposted.last_mut(), &channel.qp) else {
             return false;
         };
         let stripe = whole.len.div_ceil(site.lanes).max(MIN_STRIPE);
         let mut part = whole.part(left.start, left.len().min(channel.max_transfer).min(stripe));
-        let inline = is_put && part.len <= pair.handle.max_inline;
+        let inline = is_put && part.len <= qp.handle.max_inline;
         job.lease.take_if(|lease| !lease.covers(site.index, part));
         if job.lease.is_none() && !inline {
             let span = if site.lanes == 1 { whole.part(left.start, SPAN.max(part.len)) } else { part };
@@ -272,7 +252,7 @@ impl Jobs {
             self.unlist(peer, index);
         }
         // SAFETY: there is room, the piece keeps its memory, and the job does not end while it is in flight.
-        unsafe { channel.post(rail, Work { verb, local, inline, signalled: !is_put }, Some(index), range, memory) };
+        unsafe { channel.post(rail, Wr { verb, local, inline, signalled: !is_put }, Some(index), range, memory) };
         if leased {
             channel.flush(rail);
         }
@@ -281,18 +261,18 @@ impl Jobs {
 
     fn unlist(&mut self, peer: Name, index: usize) {
         let Some(queue) = self.waiting.get_mut(&peer) else { return };
-        if let Some(place) = queue.iter().position(|&other| other == index) {
-            queue.remove(place);
+        if let Some(at) = queue.iter().position(|&other| other == index) {
+            queue.remove(at);
         }
         if queue.is_empty() {
             self.waiting.remove(&peer);
         }
     }
 
-    /// Takes the pieces up to `ticket`, which have succeeded.
-    pub fn completed(&mut self, channel: &mut Channel, rail: &mut Rail, ticket: Ticket) {
+    /// Takes the pieces up to `wr_id`, which have succeeded.
+    pub fn completed(&mut self, channel: &mut Channel, rail: &mut Rail, wr_id: WrId) {
         while let Some(piece) = channel.pieces.pop_front() {
-            let last = piece.ticket == ticket;
+            let last = piece.wr_id == wr_id;
             if let Some(index) = piece.job {
                 channel.carried[usize::from(!matches!(self.jobs[index].operation, Native::Put(_)))] +=
                     piece.range.len();
@@ -335,7 +315,7 @@ impl Jobs {
     fn end_if_over(&mut self, index: usize) {
         if self.jobs[index].in_flight == 0 && self.jobs[index].unposted.is_empty() {
             let job = self.jobs.remove(index);
-            self.ended.push_back((job.token, job.is_fetch, job.failure.unwrap_or(Accessed::Done(job.value))));
+            self.ended.push_back((job.token, job.failure.unwrap_or(Accessed::Done(job.value))));
         }
     }
 
@@ -365,24 +345,23 @@ impl Jobs {
         }
     }
 
-    /// Destroys the channel's pair, and gives the pieces that it had.
-    fn dismantle(channel: &mut Channel, rail: &mut Rail) -> Vec<(Ticket, Option<usize>, Range<usize>)> {
-        channel.pair.take().into_iter().for_each(|pair| rail.destroy(pair, channel.pieces.len()));
+    /// Destroys the channel's QP, and gives the pieces that it had.
+    fn dismantle(channel: &mut Channel, rail: &mut Rail) -> Vec<(WrId, Option<usize>, Range<usize>)> {
+        channel.qp.take().into_iter().for_each(|qp| rail.destroy(qp, channel.pieces.len()));
         (channel.ready, channel.unflushed) = (false, false);
         let pieces = std::mem::take(&mut channel.pieces);
         let release = |piece: Piece| {
-            let described = (piece.ticket, piece.job, piece.range.clone());
+            let described = (piece.wr_id, piece.job, piece.range.clone());
             channel.release(rail, piece);
             described
         };
         pieces.into_iter().map(release).collect()
     }
 
-    /// The peer's device refused the piece `ticket`. It had carried out those before, and none after.
+    /// The peer's device refused the piece `wr_id`. It had carried out those before, and none after.
     /// Returns false, having changed nothing, unless that is a piece of a job.
-    pub fn refused(&mut self, channel: &mut Channel, rail: &mut Rail, ticket: Ticket) -> bool {
-        let Some(refused) = channel.pieces.iter().position(|piece| piece.ticket == ticket && piece.job.is_some())
-        else {
+    pub fn refused(&mut self, channel: &mut Channel, rail: &mut Rail, wr_id: WrId) -> bool {
+        let Some(refused) = channel.pieces.iter().position(|piece| piece.wr_id == wr_id && piece.job.is_some()) else {
             return false;
         };
         for (at, (_, job, range)) in Self::dismantle(channel, rail).into_iter().enumerate() {

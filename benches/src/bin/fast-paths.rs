@@ -1,12 +1,19 @@
 //! The fast paths, run so that `ci/instructions.py` gets the same count of instructions each time.
 //!
 //! One thread drives both workers, so none ever spins, and the clock stands still while a batch is counted.
-//! The program prints each batch's name and how many operations it has.
+//! The program prints each batch's name and how many operations it has. Its arguments choose the connections:
+//!
+//! - `local`: shared memory, and TCP over loopback.
+//! - `rails NAMESPACE NAMESPACE`: TCP between two network namespaces that two links join.
+//! - `mlx5`: one port of the software ConnectX, with failover to TCP as by default, and without.
 
+use std::fs::File;
 use std::hint::black_box;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use weftline::{Access, Atomic, EndpointState, HandlerId, Pattern, PeerId, Result, SendOptions, Tag, Worker};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use weftline::{Access, Atomic, Builder, EndpointState, HandlerId, Pattern, PeerId, Result, SendOptions, Tag, Worker};
 
 const BATCH: usize = 64;
 const WARM_UP: usize = 40;
@@ -29,35 +36,90 @@ fn counted(batch: &mut dyn FnMut() -> Result<()>) -> Result<()> {
     black_box(black_box(batch)())
 }
 
+/// Returns once the model's thread has carried out every work request that was posted before the call. Callgrind does
+/// not count this.
+///
+/// That thread serves all QPs in each of its passes, so two messages in a row between `bystanders` outlast one pass.
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn await_device(bystanders: &mut Pair) -> Result<()> {
+    for _ in 0..2 {
+        let Pair { sender, receiver, to, from, .. } = bystanders;
+        while !sender.try_send(*to, Tag(1), &[])? {
+            sender.progress();
+            receiver.progress();
+        }
+        while receiver.probe(*from)?.is_none() {
+            sender.progress();
+            std::thread::sleep(std::time::Duration::from_micros(500));
+        }
+        receiver.recv(*from, &mut [])?;
+    }
+    Ok(())
+}
+
+/// Makes the sockets that this thread opens next belong to a network namespace, if one is given.
+fn enter(namespace: &Option<File>) {
+    if let Some(namespace) = namespace {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).expect("it is a namespace");
+    }
+}
+
+fn on_loopback(transports: &str) -> Builder {
+    weftline::builder().set("WEFTLINE_TRANSPORTS", transports).set("WEFTLINE_TCP_IF_INCLUDE", "lo")
+}
+
 struct Pair {
-    transport: &'static str,
+    name: &'static str,
     sender: Worker,
     receiver: Worker,
     to: PeerId,
     from: Pattern,
+    /// The sender's and the receiver's.
+    namespaces: [Option<File>; 2],
 }
 
 impl Pair {
-    fn new(transport: &'static str) -> Result<Self> {
-        let builder = weftline::builder().set("WEFTLINE_TRANSPORTS", transport).set("WEFTLINE_TCP_IF_INCLUDE", "lo");
-        let context = builder.set("WEFTLINE_LINGER", "0").build()?;
-        let (mut sender, mut receiver) = (context.worker()?, context.worker()?);
+    /// Connects two workers by `lanes` lanes of the transport with which `name` starts.
+    fn new(name: &'static str, builder: fn() -> Builder, namespaces: [Option<File>; 2], lanes: usize) -> Result<Self> {
+        let open = |namespace| {
+            enter(namespace);
+            builder().set("WEFTLINE_LINGER", "0").build()?.worker()
+        };
+        let (mut sender, mut receiver) = (open(&namespaces[0])?, open(&namespaces[1])?);
         let (to, from) = (sender.add_peer(receiver.address()), receiver.add_peer(sender.address()));
+        enter(&namespaces[0]);
         sender.endpoint(to)?.start_connect();
-        let mut pair = Self { transport, sender, receiver, to, from: Pattern::tagged(Tag(1)).source(from) };
+        let mut pair = Self { name, sender, receiver, to, from: Pattern::tagged(Tag(1)).source(from), namespaces };
         loop {
-            match (pair.sender.endpoint(to)?.state(), pair.receiver.endpoint(from)?.state()) {
-                (EndpointState::Open, EndpointState::Open) => return Ok(pair),
-                (EndpointState::Ended(error), _) => return Err(error),
-                _ => pair.tick(),
+            if let EndpointState::Ended(error) = pair.sender.endpoint(to)?.state() {
+                return Err(error);
             }
+            let reports = [pair.sender.endpoint(to)?.report(), pair.receiver.endpoint(from)?.report()];
+            if reports.iter().all(|report| report.lanes.len() == lanes) {
+                assert!(reports[0].lanes.iter().all(|lane| name.starts_with(lane.transport)), "{:#?}", reports[0]);
+                return Ok(pair);
+            }
+            pair.tick();
+            std::thread::sleep(std::time::Duration::from_millis(1));
         }
+    }
+
+    fn local(name: &'static str, builder: fn() -> Builder) -> Result<Self> {
+        Self::new(name, builder, [None, None], 1)
     }
 
     /// Lets a millisecond pass, and both sides do the maintenance that is then due.
     fn tick(&mut self) {
         MILLISECONDS.fetch_add(1, Ordering::Relaxed);
-        while self.sender.progress() | self.receiver.progress() {}
+        loop {
+            enter(&self.namespaces[0]);
+            let moved = self.sender.progress();
+            enter(&self.namespaces[1]);
+            if !(self.receiver.progress() | moved) {
+                return;
+            }
+        }
     }
 
     fn count(&mut self, name: &str, mut batch: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
@@ -67,7 +129,7 @@ impl Pair {
                 batch(self)?;
             } else {
                 counted(&mut || batch(self))?;
-                println!("{} {name} {BATCH}", self.transport);
+                println!("{} {name} {BATCH}", self.name);
             }
         }
         Ok(())
@@ -77,18 +139,27 @@ impl Pair {
         self.count(name, |pair| (0..BATCH).try_for_each(|_| operation(pair)))
     }
 
-    fn messages(&mut self) -> Result<()> {
+    /// Expected messages. `deliver` returns once what was sent can be received without a wait.
+    fn expected_messages(&mut self, mut deliver: impl FnMut() -> Result<()>) -> Result<()> {
         let (word, mut room) = (vec![7; 8], vec![vec![0; 8]; BATCH]);
         self.count_each("send-and-recv", |pair| {
             pair.sender.send(pair.to, Tag(1), black_box(&word))?;
+            deliver()?;
             pair.receiver.recv(pair.from, &mut room[0]).map(drop)
         })?;
         self.count("scoped-stream", |Self { sender, receiver, to, from, .. }| {
             receiver.scope(|scope| {
                 room.iter_mut().try_for_each(|room| scope.recv(*from, room).map(drop))?;
-                sender.scope(|scope| (0..BATCH).try_for_each(|_| scope.send(*to, Tag(1), black_box(&word)).map(drop)))
+                sender
+                    .scope(|scope| (0..BATCH).try_for_each(|_| scope.send(*to, Tag(1), black_box(&word)).map(drop)))?;
+                deliver()
             })
-        })?;
+        })
+    }
+
+    fn messages(&mut self) -> Result<()> {
+        self.expected_messages(|| Ok(()))?;
+        let (word, mut room) = (vec![7; 8], vec![vec![0; 8]; BATCH]);
         self.count("unexpected-last-first", |Self { sender, receiver, to, .. }| {
             let mut tags = (0..BATCH as u64).map(Tag);
             sender.scope(|scope| tags.clone().try_for_each(|tag| scope.send(*to, tag, black_box(&word)).map(drop)))?;
@@ -111,9 +182,27 @@ impl Pair {
 }
 
 fn main() -> Result<()> {
-    let mut shm = Pair::new("shm")?;
-    shm.messages()?;
-    shm.mapped_memory()?;
-    shm.count_each("idle-progress", |pair| Ok(_ = pair.receiver.progress()))?;
-    Pair::new("tcp")?.messages()
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["local"] => {
+            let mut shm = Pair::local("shm", || on_loopback("shm"))?;
+            shm.messages()?;
+            shm.mapped_memory()?;
+            shm.count_each("idle-progress", |pair| Ok(_ = pair.receiver.progress()))?;
+            Pair::local("tcp", || on_loopback("tcp"))?.messages()
+        }
+        ["rails", first, second] => {
+            let namespaces = [first, second].map(|path| Some(File::open(path).expect("the namespace exists")));
+            Pair::new("tcp two-rails", || weftline::builder().set("WEFTLINE_TRANSPORTS", "tcp"), namespaces, 2)?
+                .messages()
+        }
+        ["mlx5"] => {
+            let without_failover = || on_loopback("mlx5,tcp").set("WEFTLINE_FAILOVER", "no");
+            let mut bystanders = Pair::local("mlx5", without_failover)?;
+            let mut deliver = || await_device(&mut bystanders);
+            Pair::local("mlx5 no-failover", without_failover)?.expected_messages(&mut deliver)?;
+            Pair::local("mlx5 default", || on_loopback("mlx5,tcp"))?.expected_messages(&mut deliver)
+        }
+        _ => panic!("the arguments are `local`, `rails NAMESPACE NAMESPACE` or `mlx5`"),
+    }
 }

@@ -12,7 +12,7 @@ use super::trial::{Bytes, Trial};
 const COUNT: Tag = Tag(0);
 const DATA: Tag = Tag(1);
 /// How long a receive waits before it asks whether the senders are still there.
-const PATIENCE: Duration = Duration::from_millis(100);
+const TIMEOUT: Duration = Duration::from_millis(100);
 
 pub struct Receiver<'a> {
     worker: Worker,
@@ -23,7 +23,12 @@ pub struct Receiver<'a> {
 
 impl<'a> Receiver<'a> {
     pub fn new(mut worker: Worker, addresses: &[String], trial: &'a Trial) -> Result<Self> {
-        let senders = addresses.iter().map(|address| Ok(worker.add_peer(&address.parse()?))).collect::<Result<_>>()?;
+        let senders: Vec<_> =
+            addresses.iter().map(|address| Ok(worker.add_peer(&address.parse()?))).collect::<Result<_>>()?;
+        for &sender in &senders {
+            worker.endpoint(sender)?.connect()?;
+            trial.check_transport(&mut worker, sender)?;
+        }
         Ok(Self { worker, senders, trial, buffers: trial.buffers(trial.window())? })
     }
 
@@ -52,7 +57,7 @@ impl<'a> Receiver<'a> {
             for buffer in buffers {
                 last = Some(scope.recv(Pattern::tagged(DATA), buffer)?);
             }
-            while last.as_ref().is_some_and(|last| !scope.is_finished(last, PATIENCE)) {
+            while last.as_ref().is_some_and(|last| !scope.is_finished(last, TIMEOUT)) {
                 senders.iter().try_for_each(|&sender| scope.probe(Pattern::tagged(COUNT).source(sender)).map(drop))?;
             }
             Ok(())

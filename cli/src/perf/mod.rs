@@ -106,7 +106,7 @@ fn transports(asked: &[String]) -> Result<Vec<String>> {
         if known.iter().all(|transport| transport.name != name) {
             bail!(Usage(format!("--transport: there is no {name}; there are {}", names())));
         }
-        // A trial opens it alone, where no other takes its place.
+        // A trial leaves out the transports above it, so none takes its place.
         let alone = weftline::builder().set("WEFTLINE_TRANSPORTS", name).build()?.transports();
         if let Some(why) =
             alone.into_iter().find(|transport| transport.name == name).and_then(|found| found.unavailable)

@@ -99,6 +99,9 @@ impl<L: Link> Side<L> {
         link.send(peer, tag(thread, Topic::Control).into(), &mut memory.pack_key()).context(NotConnected)?;
         let mut packed = vec![0; 1024];
         let len = link.recv(Pattern::tagged(tag(thread, Topic::Control)).source(peer), &mut packed)?;
+        if leads {
+            link.with(|worker| trial.check_transport(worker, peer))?;
+        }
         let (key, trial, samples) = (context.unpack_key(&packed[..len])?, trial.clone(), Histogram::new(3)?);
         Ok(Self { link, peer, thread, trial, leads, first: 0, buffers, inbox, fetched: 0, memory, key, samples })
     }

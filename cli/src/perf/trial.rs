@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
-use weftline::Worker;
+use weftline::{PeerId, Worker};
 
 use crate::pattern;
 
@@ -164,14 +164,33 @@ impl Trial {
         })
     }
 
+    /// The trial's transport, and each that a default context ranks below it. Those are polled too, and make an RDMA
+    /// connection keep what it sends for a failover, so they belong to what a program gets.
+    fn with_fallbacks(&self) -> Result<String> {
+        let below = weftline::context()?.transports().into_iter().skip_while(|found| found.name != self.transport);
+        let usable = below.skip(1).filter(|found| found.unavailable.is_none()).map(|found| found.name);
+        Ok(usable.fold(self.transport.clone(), |list, name| list + "," + name))
+    }
+
+    /// Checks that the connection with `peer` is over the trial's transport, and not over a fallback.
+    pub fn check_transport(&self, worker: &mut Worker, peer: PeerId) -> Result<()> {
+        let report = worker.endpoint(peer)?.report();
+        if report.lanes.iter().any(|lane| lane.primary && lane.transport == self.transport) {
+            return Ok(());
+        }
+        let paths = report.unused.iter().filter(|path| path.transport == self.transport);
+        let reasons: String = paths.map(|path| format!("\n  {path}")).collect();
+        Err(anyhow!("{} does not reach the other process:{reasons}", self.transport).context(NotConnected))
+    }
+
     /// A worker for each thread, or the one that they share.
     pub fn open(&self) -> Result<Vec<Worker>> {
-        // The transport is opened alone, since another may take its place, but only if the user's list allows it.
         let list = std::env::var("WEFTLINE_TRANSPORTS").unwrap_or_default().to_lowercase();
         let mut names = weftline_core::settings::list(&list).peekable();
         let listed = names.peek().is_none() || names.any(|name| name == "all" || name == self.transport);
         ensure!(listed, "{} cannot be used: WEFTLINE_TRANSPORTS leaves it out", self.transport);
-        let context = || weftline::builder().set("WEFTLINE_TRANSPORTS", &self.transport).build();
+        let transports = self.with_fallbacks()?;
+        let context = || weftline::builder().set("WEFTLINE_TRANSPORTS", &transports).build();
         let common = context()?;
         let worker =
             |_| if self.thread_mode == ThreadMode::ContextEach { context()?.worker() } else { common.worker() };

@@ -123,6 +123,15 @@ impl Connection {
         self.failover.get_or_insert_default()
     }
 
+    /// Notes that a lane is lost, and whether data was stuck in it. Its path may have its next lane already.
+    pub fn note_lane_lost(&mut self, lost: LaneIx, loss: Loss, had_data: bool, table: &LaneTable) {
+        let failover = self.failover.get_or_insert_default();
+        failover.lane_lost(table[lost].route().port, &table[lost].info().path, loss, had_data);
+        for &lane in self.lanes.active().iter().filter(|&&lane| lane != lost) {
+            failover.lane_found(table[lane].route().port, &table[lane].info().path);
+        }
+    }
+
     /// Whether a lost lane may be replaced.
     pub fn may_fail_over(&self) -> bool {
         self.lifecycle.is_needed_by_peer() && self.tx.retains() && !self.failover().is_some_and(Failover::is_exhausted)

@@ -83,7 +83,7 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
         Action::StartGet(receive) => rndv_receive::start_get(parts, ports, receive),
         Action::StopRma(request) => {
             for (_, port) in ports.iter_mut() {
-                port.stop_fetch(request.to_wire());
+                port.stop_access(request.to_wire());
             }
         }
         Action::Assist { send, invitation } => {

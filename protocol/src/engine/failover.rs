@@ -114,8 +114,7 @@ pub fn lane_lost(parts: &mut Parts, lane: LaneIx, loss: Loss, cause: &str) {
             let connection = &mut parts.peers[peer].connection;
             // The lane may have joined at the other end, which may have given up another for it.
             if connection.may_fail_over() {
-                let lane = &parts.lanes[lane];
-                connection.failover_mut().lane_lost(lane.route().port, &lane.info().path, loss, false);
+                connection.note_lane_lost(lane, loss, false, &parts.lanes);
                 redial_later(parts, peer);
             }
             drop_pending_lane(parts, peer, lane, cause);
@@ -160,7 +159,7 @@ fn active_lane_lost(parts: &mut Parts, peer: PeerIx, index: LaneIx, loss: Loss, 
     let retains = connection.tx.retains();
     if retains {
         let had_data = !flights.is_empty() || (was_primary && connection.tx.has_unacknowledged());
-        connection.failover_mut().lane_lost(port, &lane.info().path, loss, had_data);
+        connection.note_lane_lost(index, loss, had_data, &parts.lanes);
     }
     if was_primary {
         connection.set_primary(None, &mut parts.lanes);

@@ -56,7 +56,7 @@ fn take_from_ring(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern, data:
     let (source, target) = pattern.source.zip(data.contiguous()).filter(|_| !parts.matcher.has_posted())?;
     let rx = &mut parts.peers[source.index].connection.rx;
     let Route { port, slot } = rx.ring()?;
-    let port = &mut ports[port];
+    let port = ports[port].as_ring()?;
     let frame = port.peek(slot, spins && !parts.agenda.has_work())?;
     let (label, payload) = rx.take_eager(frame, |label: &Label, len| pattern.takes(label) && len <= target.len)?;
     let (len, frame_len) = (payload.len(), frame.len());

@@ -134,6 +134,12 @@ pub fn enqueue(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: Requ
     }
 }
 
+/// Whether a message of `len` bytes, if the lane has room for it, would need no later call to leave.
+#[inline(always)]
+fn sends_at_once(ports: &mut Ports, Route { port, slot }: Route, len: usize) -> bool {
+    ports[port].as_stream().is_none_or(|stream| stream.sends_at_once(slot, MAX_HEAD + len))
+}
+
 /// Sends a small message now, or returns false having sent nothing.
 #[inline(always)]
 pub fn try_send(
@@ -145,8 +151,8 @@ pub fn try_send(
 ) -> Result<bool> {
     let len = options.header.len() + data.len();
     if len <= TRY_SEND_LIMIT
-        && let Some(Route { port, slot }) = parts.peers.get(to).and_then(|peer| peer.connection.tx.route())
-        && ports[port].sends_at_once(slot, MAX_HEAD + len)
+        && let Some(route) = parts.peers.get(to).and_then(|peer| peer.connection.tx.route())
+        && sends_at_once(ports, route, len)
         && bypass_queue(parts, ports, to, options, &data, Urgency::Now) != Outcome::Full
     {
         return Ok(true);
@@ -171,11 +177,11 @@ fn try_send_slowly(
     let connection = &mut parts.peers[peer].connection;
     let (tx, outbox) = (&mut connection.tx, &mut connection.outbox);
     match tx.route().filter(|_| tx.is_clear()) {
-        Some(Route { port, slot }) if tx.has_credit_for(len) => {
+        Some(route) if tx.has_credit_for(len) => {
             let has_turn = !outbox.has_output() || tx.bypass_below() > 0 || outbox.turn() == Class::TrySend;
             let whole = 0..data.len();
             if has_turn
-                && ports[port].sends_at_once(slot, MAX_HEAD + len)
+                && sends_at_once(ports, route, len)
                 && tx.send_eager(
                     ports,
                     &options.label,

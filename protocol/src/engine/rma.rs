@@ -14,9 +14,10 @@ use super::parts::Parts;
 use super::step::Step;
 use crate::connection::{AnyBody, Route};
 use crate::index::PeerIx;
-use crate::memory::{Refusal, device_key};
+use crate::memory::device_key;
 use crate::peers::Counted;
 use crate::ports::Ports;
+use crate::registry::Refusal;
 use crate::requests::{RequestId, State, Verb};
 use crate::wire::{Fault, Frame};
 

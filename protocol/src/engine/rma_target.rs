@@ -8,9 +8,10 @@ use super::parts::Parts;
 use super::step::Step;
 use crate::connection::AnyBody;
 use crate::index::PeerIx;
-use crate::memory::{RawAtomic, Refusal, Views};
+use crate::memory::RawAtomic;
 use crate::message::HandlerId;
 use crate::ports::{Local, Ports};
+use crate::registry::{Refusal, Views};
 use crate::wire::{Fault, Frame, Span};
 
 /// One piece of a put.
@@ -33,7 +34,7 @@ fn visit<T>(
     access: impl FnOnce(Region) -> T,
 ) -> Result<T, Refusal> {
     let size = |word: u64| usize::try_from(word).unwrap_or(usize::MAX);
-    let view = views.get(&local.context().0.registry, span.region).ok_or(Refusal::Revoked)?;
+    let view = views.get(&local.context().0.registry.regions, span.region).ok_or(Refusal::Revoked)?;
     let window = view.lock();
     window.ok_or(Refusal::Revoked)?.check(need, size(span.start), size(span.len)).map(access)
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use weftline_core::transport::Fetch;
+use weftline_core::transport::Native;
 use weftline_core::{Error, ErrorKind};
 
 use super::finish;
@@ -60,24 +60,20 @@ pub fn start_get(parts: &mut Parts, ports: &mut Ports, receive: RequestId) {
     };
     let (peer, rts, payload) = (record.peer(), record.receive_mut().rts(), record.receive_mut().take_key());
     let lanes = &parts.peers[peer].connection.lanes;
-    let mut started = Fetch::Declined;
     if let Some((&wire_id, key)) = payload.bytes().split_first()
         && let Some(target) = record.data().run(0, rts.len)
         && let mut routes =
             lanes.primary().into_iter().chain(lanes.active().iter().copied()).map(|lane| parts.lanes[lane].route())
         && let Some(route) = routes.find(|route| parts.local.wire_id(route.port) == Some(wire_id))
-    {
         // SAFETY: a receive in the state `WithTransport` keeps its buffer until `get_ended`.
-        started = unsafe { ports[route.port].fetch(route.slot, key, target, receive.to_wire()) };
-    }
-    match started {
-        Fetch::Declined => send_cts(parts, receive),
-        Fetch::Started(invitation) => {
-            record.advance_to(State::WithTransport);
-            if let Some(invitation) = invitation {
-                parts.send_control(peer, Frame::Assist { send: rts.send, invitation });
-            }
+        && unsafe { ports[route.port].access(route.slot, key, 0, Native::Get(target), receive.to_wire()) }
+    {
+        record.advance_to(State::WithTransport);
+        if let Some(invitation) = ports[route.port].as_ring().and_then(|ring| ring.invitation(receive.to_wire())) {
+            parts.send_control(peer, Frame::Assist { send: rts.send, invitation });
         }
+    } else {
+        send_cts(parts, receive);
     }
     parts.pool.release(payload);
 }

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use weftline_core::Result;
 use weftline_core::memory::Access;
-use weftline_core::transport::{Invitation, Outcome, Urgency, WHOLE_FRAME};
+use weftline_core::transport::ring::Invitation;
+use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
 
 use super::finish;
 use super::parts::Parts;
@@ -67,7 +68,11 @@ pub fn queue_chunks(parts: &mut Parts, peer: PeerIx, send: RequestId, range: Ran
 pub fn on_fin(parts: &mut Parts, peer: PeerIx, send: RequestId) {
     let Some(record) = parts.requests.get(send).filter(|record| record.peer() == peer) else { return };
     match record.state() {
-        State::AwaitingCts if record.send().is_some() => record.send_mut().retire_registration(),
+        State::AwaitingCts if record.send().is_some() => {
+            if let Some((_, registration)) = record.send_mut().take_registration() {
+                registration.retire();
+            }
+        }
         State::AwaitingCts | State::Withdrawn => {}
         State::Streaming => finish::stop_streaming(parts, send),
         _ => return,
@@ -87,9 +92,10 @@ pub fn assist(parts: &mut Parts, ports: &mut Ports, send: RequestId, invitation:
         && record.send().is_some_and(|transfer| transfer.key().is_some())
         && let Some(source) = record.data().contiguous()
         && let Some(Route { port, slot }) = parts.peers[record.peer()].connection.tx.route()
+        && let Some(ring) = ports[port].as_ring()
     {
         // SAFETY: the source of a send that awaits its CTS is still borrowed.
-        return ports[port].assist(slot, invitation, unsafe { source.bytes() });
+        return ring.assist(slot, invitation, unsafe { source.bytes() });
     }
     false
 }

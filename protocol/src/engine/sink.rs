@@ -1,6 +1,7 @@
 //! The engine as one port sees it during one poll.
 
 use weftline_core::memory::Region;
+use weftline_core::transport::stream::StreamSink;
 use weftline_core::transport::{Accessed, LaneId, LaneInfo, Sink, Slot};
 use weftline_core::{Error, WorkerId};
 
@@ -47,7 +48,7 @@ impl Protocols {
         let (parts, peer) = (&mut self.parts, self.last_heard);
         let ring = parts.peers.at(peer).and_then(|peer| peer.connection.rx.ring());
         let Some(Route { port, slot }) = ring.filter(|_| !parts.agenda.has_work()) else { return false };
-        let port = &mut ports[port];
+        let Some(port) = ports[port].as_ring() else { return false };
         let Some(frame) = port.peek(slot, true) else { return false };
         let len = frame.len();
         if inbound::eager(parts, &mut self.handlers, peer, frame).is_none() {
@@ -110,6 +111,42 @@ impl Sink for PortSink<'_> {
         unsafe { inbound::more(parts, handlers, index(lane), bytes.len(), Some(bytes)) }
     }
 
+    fn flushed(&mut self, lane: LaneId, mark: u64) {
+        let (port, parts, lane) = (self.port, self.parts(), index(lane));
+        // Lent buffers go back to their owners here, so no port may speak for another's lane.
+        assert_eq!(parts.lanes[lane].route().port, port, "a transport has flushed a lane of another");
+        parts.lanes[lane].note_flushed(mark);
+        if let Stage::Active(peer) = parts.lanes[lane].stage()
+            && parts.peers[peer].connection.lanes.primary() == Some(lane)
+        {
+            finish::flushed(parts, peer, mark);
+        }
+    }
+
+    unsafe fn accessed(&mut self, token: u64, outcome: Accessed) {
+        let (parts, request) = (self.parts(), RequestId::from_wire(token));
+        match parts.requests.get(request).filter(|record| record.state() == State::WithTransport) {
+            Some(record) if record.rma().is_some() => rma::device_ended(parts, request, outcome),
+            // SAFETY: the state was just seen, and the caller vouches for a get that is done.
+            Some(_) => unsafe { rndv_receive::get_ended(parts, request, matches!(outcome, Accessed::Done(_))) },
+            None => {}
+        }
+    }
+
+    fn carried(&mut self, lane: LaneId, written: usize, read: usize) {
+        self.parts().lanes[index(lane)].count_bytes(written, read);
+    }
+
+    fn lost(&mut self, lane: LaneId, cause: Error) {
+        failover::lane_lost(self.parts(), index(lane), Loss::of(cause.kind()), &cause.to_string());
+    }
+
+    fn as_stream(&mut self) -> &mut dyn StreamSink {
+        self
+    }
+}
+
+impl StreamSink for PortSink<'_> {
     fn landing(&mut self, lane: LaneId) -> Option<Region> {
         inbound::room_for_more(self.parts(), index(lane))
     }
@@ -120,43 +157,11 @@ impl Sink for PortSink<'_> {
         unsafe { inbound::more(parts, handlers, index(lane), len, None) }
     }
 
-    fn flushed(&mut self, lane: LaneId, mark: u64) {
-        let (parts, lane) = (self.parts(), index(lane));
-        parts.lanes[lane].note_flushed(mark);
-        if let Stage::Active(peer) = parts.lanes[lane].stage()
-            && parts.peers[peer].connection.lanes.primary() == Some(lane)
-        {
-            finish::flushed(parts, peer, mark);
-        }
-    }
-
-    fn fetched(&mut self, token: u64, whole: bool) {
-        self.accessed(token, if whole { Accessed::Done(0) } else { Accessed::Undone });
-    }
-
-    fn accessed(&mut self, token: u64, outcome: Accessed) {
-        let (parts, request) = (self.parts(), RequestId::from_wire(token));
-        match parts.requests.get(request).filter(|record| record.state() == State::WithTransport) {
-            Some(record) if record.rma().is_some() => rma::device_ended(parts, request, outcome),
-            // SAFETY: the state was just seen, and the port vouches for a read that is done.
-            Some(_) => unsafe { rndv_receive::get_ended(parts, request, matches!(outcome, Accessed::Done(_))) },
-            None => {}
-        }
-    }
-
-    fn carried(&mut self, lane: LaneId, written: usize, read: usize) {
-        self.parts().lanes[index(lane)].count_bytes(written, read);
-    }
-
     fn stalled(&mut self, lane: LaneId, evidence: Option<String>) {
         let (parts, lane) = (self.parts(), index(lane));
         parts.lanes[lane].set_stall(evidence);
         if let Stage::Active(peer) = parts.lanes[lane].stage() {
             failover::drop_stalled_lanes(parts, peer);
         }
-    }
-
-    fn lost(&mut self, lane: LaneId, cause: Error) {
-        failover::lane_lost(self.parts(), index(lane), Loss::of(cause.kind()), &cause.to_string());
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use weftline_core::memory::Region;
 use weftline_core::transport::AtomicCode;
 
-use super::AtomicWord;
+use super::word::{AtomicWord, Word};
 
 /// Each at the place of its number on the wire.
 pub(crate) const ATOMIC_CODES: [AtomicCode; 13] = {
@@ -60,29 +60,6 @@ impl RawAtomic {
         }
     }
 }
-
-mod sealed {
-    pub trait Sealed: Copy + Into<u64> + crate::memory::instructions::Instructions {
-        fn narrow(value: u64) -> Self;
-    }
-
-    impl Sealed for u32 {
-        fn narrow(value: u64) -> Self {
-            value as u32
-        }
-    }
-
-    impl Sealed for u64 {
-        fn narrow(value: u64) -> Self {
-            value
-        }
-    }
-}
-
-/// `u32` or `u64`.
-pub trait Word: sealed::Sealed {}
-impl Word for u32 {}
-impl Word for u64 {}
 
 /// An atomic operation on an aligned word of a peer's memory.
 #[derive(Clone, Copy, Debug)]

@@ -6,9 +6,10 @@
 use weftline_core::memory::{Access, Region, Registration};
 use weftline_core::{Error, ErrorKind, Result, checksum, random};
 
+use super::Memory;
 use super::key::{self, Part};
-use super::{Memory, Window};
-use crate::Context;
+use crate::context::Context;
+use crate::registry::{Devices, Window};
 
 const VERSION: u8 = 1;
 
@@ -30,12 +31,16 @@ impl Memory {
     /// The bytes with which a process on another function of this adapter can [`import`](Context::import) this
     /// memory, until it is revoked. They hold a secret. `weftline info` says whether the adapter supports it.
     pub fn export_key(&self) -> Result<Vec<u8>> {
-        let regions = self.context.0.registry.regions.lock();
-        let entry = regions.get(&self.id).filter(|entry| entry.serial == self.serial);
-        let entry = entry.ok_or_else(|| Error::new(ErrorKind::Revoked, "cannot export memory that was revoked"))?;
-        let (transport, registration) = entry.devices.first().ok_or_else(unsupported)?;
-        let start = [VERSION, self.window.access.bits(), *transport];
-        let mut bytes = [&start[..], &(self.size() as u64).to_le_bytes(), &registration.export()?].concat();
+        let export = |devices: &Devices| -> Result<_> {
+            let (transport, registration) = devices.first().ok_or_else(unsupported)?;
+            let adapter = self.context.adapter_memory(*transport).ok_or_else(unsupported)?;
+            Ok((*transport, adapter.export(&**registration)?))
+        };
+        let revoked = || Error::new(ErrorKind::Revoked, "cannot export memory that was revoked");
+        let regions = &self.context.0.registry.regions;
+        let (transport, key) = regions.with_devices(self.id, self.serial, export).ok_or_else(revoked)??;
+        let start = [VERSION, self.window.access.bits(), transport];
+        let mut bytes = [&start[..], &(self.size() as u64).to_le_bytes(), &key].concat();
         bytes.extend(checksum(&bytes));
         Ok(bytes)
     }
@@ -54,8 +59,7 @@ impl Context {
         let damaged =
             || Error::new(ErrorKind::Key, format!("the exported key is damaged, or is not of version {VERSION}"));
         let (access, transport, size, key) = fields().ok_or_else(damaged)?;
-        let (_, domain) = self.memory_domains().find(|(id, _)| *id == transport).ok_or_else(unsupported)?;
-        let registration = domain.import(key)?;
+        let registration = self.adapter_memory(transport).ok_or_else(unsupported)?.import(key)?;
         let access = Access::from_bits(access.bits() & (Access::READ | Access::WRITE).bits()).ok_or_else(damaged)?;
         let window = Window { region: Region::host(std::ptr::null_mut(), size), access };
         let packed = self.pack_key(

@@ -5,17 +5,15 @@
 //! id (1), whether it maps the memory or reaches it through a device (1), its length (1) and its bytes.
 //! A key that has a device's part also has one under the id 0, which holds the id of its context.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use weftline_core::memory::{Access, Mapping, Region};
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, checksum};
 
-use super::owner::{self, OwnerId};
-use super::{Refusal, Window};
-use crate::{Context, HandlerId};
+use crate::context::Context;
+use crate::message::HandlerId;
+use crate::registry::{OwnerId, Refusal, Window, is_listed};
 
 const VERSION: u8 = 1;
 
@@ -23,8 +21,6 @@ static NO_GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// The keys with which devices reach some memory, each with its transport's wire id.
 pub(crate) type DeviceKeys = Arc<[(u8, Box<[u8]>)]>;
-
-type PackedKey = Box<[u8]>;
 
 /// One transport's part of a packed key.
 pub(super) struct Part<'a> {
@@ -35,6 +31,7 @@ pub(super) struct Part<'a> {
 
 /// The right to reach a peer's [`Memory`](super::Memory), from any worker.
 #[derive(Clone)]
+#[doc(alias = "rkey")]
 pub struct RemoteKey {
     pub(crate) id: u64,
     /// Where the memory is not mapped, its start has only the right alignment.
@@ -50,6 +47,7 @@ pub struct RemoteKey {
 /// A place in a peer's memory, from [`RemoteKey::at`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
+#[doc(alias = "remote address")]
 pub struct Remote<'a> {
     pub(crate) key: &'a RemoteKey,
     pub(crate) offset: usize,
@@ -95,31 +93,6 @@ fn unpack(packed: &[u8]) -> Option<(u64, Window, Vec<Part<'_>>)> {
     rest.is_empty().then_some((u64::from_le_bytes(*id), Window { region, access }, parts))
 }
 
-/// The peers' memory that a context has mapped, by packed key. All copies of a key share one mapping.
-#[derive(Default)]
-pub(super) struct Attached(Mutex<HashMap<PackedKey, Weak<dyn Mapping>>>);
-
-impl Attached {
-    fn get_or_attach(
-        &self,
-        packed: &[u8],
-        attach: impl FnOnce() -> Option<Box<dyn Mapping>>,
-    ) -> Option<Arc<dyn Mapping>> {
-        let mut mappings = self.0.lock();
-        if let Some(mapping) = mappings.get(packed).and_then(Weak::upgrade) {
-            return Some(mapping);
-        }
-        let mapping = Arc::from(attach()?);
-        if mappings.len() == mappings.capacity() {
-            mappings.retain(|_, mapping| mapping.strong_count() > 0);
-            let live = mappings.len();
-            mappings.reserve(live);
-        }
-        mappings.insert(packed.into(), Arc::downgrade(&mapping));
-        Some(mapping)
-    }
-}
-
 impl Context {
     pub(super) fn pack_key(&self, id: u64, window: Window, parts: &[Part<'_>]) -> Vec<u8> {
         let owner = Part { transport: Address::CONTEXT_HINT, maps: false, key: &self.0.registry.context_id };
@@ -147,8 +120,7 @@ impl Context {
             unpack(packed).ok_or_else(|| refuse("is damaged: it was cut short or changed on the way"))?;
         let attach = || {
             parts.iter().filter(|part| part.maps).find_map(|part| {
-                let (_, domain) = self.memory_domains().find(|(id, _)| *id == part.transport)?;
-                domain.attach(part.key, window.region.len, window.access).ok()
+                self.memory_domain(part.transport)?.as_shared()?.attach(part.key, window.region.len, window.access).ok()
             })
         };
         let devices: DeviceKeys =
@@ -169,6 +141,7 @@ impl Context {
 impl RemoteKey {
     /// The key of whatever a peer has registered with [`Context::register_numbered`] under `number`. It knows neither
     /// size nor rights, so the target's worker checks and serves each access.
+    #[doc(alias = "requested key")]
     pub fn numbered(number: u64) -> Self {
         let window = Window { region: Region::host(std::ptr::null_mut(), usize::MAX), access: Access::ALL };
         Self::unmapped(number, window, None)
@@ -196,8 +169,7 @@ impl RemoteKey {
 
     /// Whether the memory is mapped here, and `worker` is a live worker of the context that allocated it.
     pub(crate) fn is_mapped_from(&self, worker: WorkerId) -> bool {
-        self.owner != OwnerId::UNMAPPED
-            && self.mapping.as_deref().is_some_and(|mapping| owner::is_listed(mapping, worker))
+        self.owner != OwnerId::UNMAPPED && self.mapping.as_deref().is_some_and(|mapping| is_listed(mapping, worker))
     }
 
     /// Checks an access as far as this side can. Gives its bytes if they are mapped and belong to `peer`, which is

@@ -1,147 +1,27 @@
 //! Memory that peers may reach: registering it, allocating it, and revoking it.
-//!
-//! A region is known on the wire by a random id alone, and its owner checks every access against its own
-//! record. Each worker that serves a region has a lock of its own on it, so workers share nothing while they
-//! serve, and revoking takes each lock in turn.
 
 mod atomic;
 mod export;
 mod instructions;
 mod key;
 pub(crate) mod mapped;
-mod owner;
-mod views;
 mod word;
 
-use std::collections::{HashMap, hash_map};
-use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
+pub use atomic::Atomic;
 pub(crate) use atomic::{ATOMIC_CODES, RawAtomic};
-pub use atomic::{Atomic, Word};
 pub use export::ImportedMemory;
 pub(crate) use key::{DeviceKeys, device_key};
 pub use key::{Remote, RemoteKey};
-pub(crate) use owner::{Listing, OwnerId};
-use parking_lot::Mutex;
-pub(crate) use views::Views;
-use weftline_core::memory::{Access, Mapping, Region, Registration, copy_shared};
+use weftline_core::memory::{Access, Mapping, Region, copy_shared};
 use weftline_core::{Error, ErrorKind, Result, random};
-pub use word::AtomicWord;
+pub use word::{AtomicWord, Word};
 
-use self::key::{Attached, Part};
-use self::owner::WorkerList;
-use crate::Context;
-
-/// Why an access is not allowed. The numbers are those on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    Revoked = 1,
-    OutOfBounds = 2,
-    NotPermitted = 3,
-    Misaligned = 4,
-}
-
-impl Refusal {
-    pub fn from_wire(code: u64) -> Option<Self> {
-        [Self::Revoked, Self::OutOfBounds, Self::NotPermitted, Self::Misaligned]
-            .into_iter()
-            .find(|&known| known as u64 == code)
-    }
-
-    #[cold]
-    pub fn error(self, need: Access, offset: usize, len: usize, size: usize) -> Error {
-        let (kind, why) = match self {
-            Self::Revoked => (ErrorKind::Revoked, "its key was revoked, or is not this peer's".into()),
-            Self::OutOfBounds if size == usize::MAX => (ErrorKind::OutOfBounds, "the memory ends before that".into()),
-            Self::OutOfBounds => (ErrorKind::OutOfBounds, format!("the memory has {size} bytes")),
-            Self::NotPermitted => (ErrorKind::NotPermitted, "it was not registered with that right".into()),
-            Self::Misaligned => (ErrorKind::Misaligned, format!("the address is not a multiple of {len}")),
-        };
-        let verb = [(Access::READ, "read"), (Access::WRITE, "write")].into_iter().find(|verb| verb.0 == need);
-        let verb = verb.map_or("apply an atomic to", |verb| verb.1);
-        Error::new(kind, format!("cannot {verb} {len} bytes at offset {offset}: {why}"))
-    }
-}
-
-/// Some memory, and what may be done with it.
-#[derive(Clone, Copy)]
-pub(crate) struct Window {
-    pub region: Region,
-    pub access: Access,
-}
-
-// SAFETY: it only describes memory, as a `Region` does.
-unsafe impl Sync for Window {}
-
-impl Window {
-    /// The part that an access touches, if it is allowed.
-    #[inline(always)]
-    pub fn check(&self, need: Access, offset: usize, len: usize) -> Result<Region, Refusal> {
-        let part = Region::host(self.region.start.wrapping_add(offset), len);
-        if offset > self.region.len || len > self.region.len - offset {
-            Err(Refusal::OutOfBounds)
-        } else if !self.access.allows(need) {
-            Err(Refusal::NotPermitted)
-        } else if need == Access::ATOMIC && !part.start.addr().is_multiple_of(len) {
-            Err(Refusal::Misaligned)
-        } else {
-            Ok(part)
-        }
-    }
-}
-
-/// One worker's hold on a region. The memory is valid while the lock is held and the window is there.
-pub(crate) type View = Mutex<Option<Window>>;
-
-/// What a context knows of its own memory and of its peers'.
-pub(crate) struct Registry {
-    /// Random. It ties the context's keys to its workers' addresses.
-    pub context_id: [u8; 8],
-    /// Its live regions, by id.
-    regions: Mutex<HashMap<u64, Entry>>,
-    workers: WorkerList,
-    attached: Attached,
-}
-
-struct Entry {
-    window: Window,
-    views: Vec<Weak<View>>,
-    /// Lets devices reach it, each with its transport's wire id.
-    devices: Vec<(u8, Box<dyn Registration>)>,
-    /// Tells this region from a later one under the same number.
-    serial: u64,
-}
-
-impl Registry {
-    pub fn new() -> Result<Self> {
-        Ok(Self {
-            context_id: random()?,
-            regions: Mutex::default(),
-            workers: WorkerList::default(),
-            attached: Attached::default(),
-        })
-    }
-
-    pub fn view(&self, id: u64) -> Option<Arc<View>> {
-        let mut regions = self.regions.lock();
-        let entry = regions.get_mut(&id)?;
-        let view = Arc::new(Mutex::new(Some(entry.window)));
-        entry.views.retain(|view| view.strong_count() > 0);
-        entry.views.push(Arc::downgrade(&view));
-        Some(view)
-    }
-
-    fn revoke(&self, id: u64, serial: u64) {
-        // The table stays locked, so that a second revoker does not return before the first has finished.
-        let mut regions = self.regions.lock();
-        if let hash_map::Entry::Occupied(entry) = regions.entry(id)
-            && entry.get().serial == serial
-        {
-            entry.remove().views.iter().filter_map(Weak::upgrade).for_each(|view| *view.lock() = None);
-        }
-    }
-}
+use self::key::Part;
+use crate::context::Context;
+use crate::registry::{Devices, Serial, Window};
 
 enum Backing {
     Borrowed,
@@ -156,10 +36,11 @@ enum Backing {
 ///
 /// As peers may write it at any time, it never lends a slice. Read it after something says that their writes
 /// are over: a notification, or a message that they sent after a flush.
+#[doc(alias("MR", "memory region", "window"))]
 pub struct Memory {
     context: Context,
     id: u64,
-    serial: u64,
+    serial: Serial,
     window: Window,
     backing: Backing,
     packed: Vec<u8>,
@@ -171,7 +52,8 @@ impl Context {
     /// fails with `Limit` when the process is short of either.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
         for (transport, domain) in self.memory_domains() {
-            if let Some(mapping) = domain.allocate(len, access)? {
+            if let Some(shared) = domain.as_shared() {
+                let mapping = shared.allocate(len, access)?;
                 return self.expose(mapping.region(), access, Backing::Shared(transport, mapping.into()));
             }
         }
@@ -203,6 +85,7 @@ impl Context {
     ///
     /// # Safety
     /// As for `register_raw`.
+    #[doc(alias = "requested key")]
     pub unsafe fn register_numbered(&self, start: *mut u8, len: usize, access: Access, number: u64) -> Result<Memory> {
         self.enter(number, Window { region: Region::host(start, len), access }, Backing::Borrowed, Vec::new())
     }
@@ -219,14 +102,7 @@ impl Context {
         self.enter(u64::from_le_bytes(random()?) | 1, Window { region, access }, backing, devices)
     }
 
-    fn enter(
-        &self,
-        id: u64,
-        window: Window,
-        backing: Backing,
-        devices: Vec<(u8, Box<dyn Registration>)>,
-    ) -> Result<Memory> {
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
+    fn enter(&self, id: u64, window: Window, backing: Backing, devices: Devices) -> Result<Memory> {
         if window.access.allows(Access::DEVICE_ATOMIC) && devices.is_empty() {
             return Err(Error::new(ErrorKind::Unavailable, "no device can apply atomic operations to this memory"));
         }
@@ -238,12 +114,9 @@ impl Context {
             mapping.generation().store(id, Ordering::Release);
             parts.push(Part { transport: *transport, maps: true, key: mapping.key() });
         }
-        let (packed, serial) = (self.pack_key(id, window, &parts), SERIALS.fetch_add(1, Ordering::Relaxed));
-        match self.0.registry.regions.lock().entry(id) {
-            hash_map::Entry::Vacant(place) => place.insert(Entry { window, views: Vec::new(), devices, serial }),
-            hash_map::Entry::Occupied(_) => {
-                return Err(Error::new(ErrorKind::Argument, format!("other memory is registered as number {id}")));
-            }
+        let packed = self.pack_key(id, window, &parts);
+        let Some(serial) = self.0.registry.regions.insert(id, window, devices) else {
+            return Err(Error::new(ErrorKind::Argument, format!("other memory is registered as number {id}")));
         };
         let memory = Memory { context: self.clone(), id, serial, window, backing, packed };
         if let Backing::Shared(_, mapping) = &memory.backing {
@@ -275,7 +148,7 @@ impl Memory {
         if let Backing::Shared(_, mapping) = &self.backing {
             mapping.generation().store(0, Ordering::SeqCst);
         }
-        self.context.0.registry.revoke(self.id, self.serial);
+        self.context.0.registry.regions.revoke(self.id, self.serial);
     }
 
     /// Revokes the key, and gives back the vector that was registered, or else a copy of the bytes.
@@ -343,7 +216,7 @@ impl Drop for Memory {
         if self.context.0.process == std::process::id() {
             self.revoke()
         } else {
-            self.context.0.registry.revoke(self.id, self.serial)
+            self.context.0.registry.regions.revoke(self.id, self.serial)
         }
     }
 }

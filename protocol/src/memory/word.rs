@@ -7,7 +7,28 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering;
 
-use super::Word;
+mod sealed {
+    pub trait Sealed: Copy + Into<u64> + crate::memory::instructions::Instructions {
+        fn narrow(value: u64) -> Self;
+    }
+
+    impl Sealed for u32 {
+        fn narrow(value: u64) -> Self {
+            value as u32
+        }
+    }
+
+    impl Sealed for u64 {
+        fn narrow(value: u64) -> Self {
+            value
+        }
+    }
+}
+
+/// `u32` or `u64`.
+pub trait Word: sealed::Sealed {}
+impl Word for u32 {}
+impl Word for u64 {}
 
 /// A word of a [`Memory`](super::Memory), with the methods of [`AtomicU64`](std::sync::atomic::AtomicU64).
 ///

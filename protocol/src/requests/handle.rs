@@ -10,6 +10,7 @@ pub enum Begun<T> {
 
 /// Names an unfinished operation of the raw or the owned form. Dropping it changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "MPI_Request")]
 pub struct Request(pub(crate) RequestId);
 
 /// How a raw operation began.

@@ -48,11 +48,8 @@ impl SendTransfer {
         self.registration = Some((wire_id, registration));
     }
 
-    /// Ends the registration after the receiver's FIN, so that it need not be revoked.
-    pub fn retire_registration(&mut self) {
-        if let Some((_, registration)) = self.registration.take() {
-            registration.retire();
-        }
+    pub fn take_registration(&mut self) -> Option<(u8, Box<dyn Registration>)> {
+        self.registration.take()
     }
 
     /// Takes a CTS: the message goes in chunks after all, so its key is revoked.

@@ -13,6 +13,7 @@ use crate::peers::{Counters, Peer};
 ///
 /// It opens by itself at the first send, the first receive that names the peer, or the peer's own call.
 /// Until then it costs under 1 KiB and no descriptor.
+#[doc(alias("ucp_ep", "connection"))]
 pub struct Endpoint<'a> {
     pub(super) worker: &'a mut Worker,
     pub(super) index: PeerIx,

@@ -13,7 +13,7 @@ mod wait;
 
 use std::time::Instant;
 
-pub use crate::reception::Call;
+pub use crate::service::Call;
 pub use endpoint::{Endpoint, EndpointState};
 pub use scope::{Pending, Scope};
 pub use shared::{Operation, SharedWorker};
@@ -23,10 +23,10 @@ use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};
 use crate::context::{Context, TransportInfo};
 use crate::engine::{ActiveMessage, Engine};
 use crate::events::PeerEvent;
-use crate::memory::Listing;
 use crate::message::{Claim, HandlerId, Pattern, PeerId, Status};
 use crate::ports::{Local, Ports};
-use crate::reception::Reception;
+use crate::registry::Listing;
+use crate::service::Listener;
 
 /// Idle polls after which maintenance runs even though the clock has not ticked.
 const IDLE_POLLS: u32 = 2048;
@@ -58,6 +58,7 @@ fn coarse_tick() -> u64 {
 ///
 /// Dropping a worker aborts its unfinished operations, and waits up to `WEFTLINE_LINGER` for its finished
 /// sends to arrive.
+#[doc(alias = "ucp_worker")]
 pub struct Worker {
     engine: Engine,
     /// Why each of the context's transports gave this worker no port, where it did not.
@@ -65,14 +66,16 @@ pub struct Worker {
     /// The coarse clock at the last maintenance.
     tick: u64,
     idle_polls: u32,
-    lingers: u8,
+    /// Counts blocking waits, up to the one that polls every port.
+    waits: u8,
     spin: spin::SpinCount,
     _listing: Listing,
     waker: Waker,
-    reception: Option<Reception>,
-    /// The host's own event loop sleeps here, and whether any bed has been made of the descriptors so far.
-    bed: Option<wait::Bed>,
-    has_beds: bool,
+    listener: Option<Listener>,
+    /// What the host's own event loop sleeps on.
+    wait_set: Option<wait::WaitSet>,
+    /// Whether any wait set has taken this worker's descriptors, so that no new one may be added.
+    has_wait_sets: bool,
     process: u32,
 }
 
@@ -119,13 +122,13 @@ impl Worker {
             refusals,
             tick: 0,
             idle_polls: 0,
-            lingers: 0,
+            waits: 0,
             spin: spin::SpinCount::new(),
-            _listing: Listing::new(context, secret.id()),
+            _listing: Listing::new(&context.0.registry.workers, secret.id()),
             waker: Waker::new()?,
-            reception: None,
-            bed: None,
-            has_beds: false,
+            listener: None,
+            wait_set: None,
+            has_wait_sets: false,
             process: std::process::id(),
         })
     }
@@ -185,8 +188,8 @@ impl Worker {
     #[cold]
     fn maintain(&mut self, now: Instant) -> bool {
         self.idle_polls = 0;
-        if let Some(reception) = &mut self.reception {
-            reception.serve(self.engine.local().address(), now);
+        if let Some(listener) = &mut self.listener {
+            listener.serve(self.engine.local().address(), now);
         }
         self.engine.maintain(now)
     }

@@ -76,6 +76,7 @@ impl Worker {
     ///
     /// It makes no progress, and `None` says nothing about what has arrived: post the receive then.
     #[inline(always)]
+    #[doc(alias = "spin")]
     pub fn recv_if_next<'a>(&mut self, pattern: Pattern, data: impl Into<Target<'a>>, linger: bool) -> Option<Status> {
         self.engine.receive_if_next(&pattern, &data.into().0, linger)
     }

@@ -7,7 +7,7 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
 use crate::message::PeerId;
-use crate::reception::{Call, Reception};
+use crate::service::{Call, Listener};
 
 impl Worker {
     /// Lets clients that know `key` find this worker at `address`, and returns the address that was bound.
@@ -17,17 +17,18 @@ impl Worker {
     /// has one such listener, which must be opened before [`descriptor`](Self::descriptor) or
     /// [`into_shared`](Self::into_shared) is called.
     pub fn listen(&mut self, address: SocketAddr, key: &[u8]) -> Result<SocketAddr> {
-        if self.reception.is_some() || self.has_beds {
+        if self.listener.is_some() || self.has_wait_sets {
             let message = "a worker listens once, and before it is shared or its descriptor is taken";
             return Err(Error::new(ErrorKind::Argument, message));
         }
-        let (reception, bound) = Reception::open(address, key)?;
-        self.reception = Some(reception);
+        let (listener, bound) = Listener::open(address, key)?;
+        self.listener = Some(listener);
         Ok(bound)
     }
 
     /// Calls a worker that [listens](Self::listen) at `address`, learns its address, and connects to it over
     /// the best transport. It blocks, and gives up if the server has not answered within `timeout`.
+    #[doc(alias("connect", "dial"))]
     pub fn call(&mut self, address: SocketAddr, key: &[u8], timeout: Duration) -> Result<PeerId> {
         let (mut call, mut outcome) = (self.start_call(address, key)?, Ok(None));
         self.wait_for_kernel(timeout, |worker| {
@@ -40,11 +41,13 @@ impl Worker {
     }
 
     /// Starts a [`call`](Self::call) without blocking. Dropping the result gives it up.
+    #[doc(alias = "start_connect")]
     pub fn start_call(&mut self, address: SocketAddr, key: &[u8]) -> Result<Call> {
         Call::start(address, key)
     }
 
     /// Takes a call as far as it goes now. Once that gives the server's id or an error, the call is over.
+    #[doc(alias = "poll_connect")]
     pub fn advance_call(&mut self, call: &mut Call) -> Result<Option<PeerId>> {
         Ok(call.advance(self.address())?.map(|server| self.add_peer(&server)))
     }

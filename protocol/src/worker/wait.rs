@@ -1,4 +1,4 @@
-//! Blocking: poll, then poll while offering the core to others, then sleep until a port or a waker calls.
+//! Blocking: poll, then poll while yielding the core, then sleep until a port or a waker calls.
 
 use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,17 +13,20 @@ use weftline_core::{Error, Result};
 use super::Worker;
 use crate::index::RequestIx;
 use crate::message::Status;
-use crate::reception::Reception;
+use crate::service::Listener;
 use crate::unwind::without_unwinding;
 
-/// Polls between looks at the clock, on a crowded core and on any other. A poll may be a system call.
-const POLLS_A_LOOK: [u32; 2] = [2, 32];
+/// Polls between looks at the clock. A poll may be a system call.
+const POLLS_PER_LOOK: u32 = 32;
+/// The same, while other threads want this core.
+const POLLS_PER_LOOK_IF_CROWDED: u32 = 2;
 /// One wait in this many polls every port even if the last peer keeps talking.
-const LINGERS: u8 = 16;
-/// The least and the most time to keep the core before offering it to others.
-const SELFISH: [Duration; 2] = [Duration::from_micros(1), Duration::from_micros(64)];
-/// An offer of the core that takes this long may have been taken up, or the system call may be that slow here.
-const TAKEN_UP: Duration = Duration::from_micros(5);
+const WAITS_PER_FULL_POLL: u8 = 16;
+/// The least and the most time to keep the core before yielding it.
+const SHORTEST_YIELD_INTERVAL: Duration = Duration::from_micros(1);
+const LONGEST_YIELD_INTERVAL: Duration = Duration::from_micros(64);
+/// A yield that takes this long may have let another thread run, or the system call may be that slow here.
+const SLOW_YIELD: Duration = Duration::from_micros(5);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(1);
 
@@ -31,9 +34,9 @@ const NAP: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 thread_local! {
-    /// How long this thread keeps its core. It doubles with each offer that nobody takes up, since an offer delays a
+    /// How long this thread keeps its core. It doubles with each yield that no other thread uses, since a yield delays a
     /// reply that comes meanwhile.
-    static KEEPS_CORE: Cell<Duration> = const { Cell::new(SELFISH[0]) };
+    static YIELD_INTERVAL: Cell<Duration> = const { Cell::new(SHORTEST_YIELD_INTERVAL) };
     static PREEMPTIONS: Cell<libc::c_long> = const { Cell::new(0) };
 }
 
@@ -49,21 +52,25 @@ fn was_preempted() -> bool {
 }
 
 /// Returns when the thread has the core back.
-fn offer_core(now: Instant) -> Instant {
+fn yield_core(now: Instant) -> Instant {
     std::thread::yield_now();
     let back = Instant::now();
-    let taken = back - now >= TAKEN_UP && was_preempted();
-    KEEPS_CORE.set(if taken { SELFISH[0] } else { SELFISH[1].min(2 * KEEPS_CORE.get()) });
+    let taken = back - now >= SLOW_YIELD && was_preempted();
+    YIELD_INTERVAL.set(if taken {
+        SHORTEST_YIELD_INTERVAL
+    } else {
+        LONGEST_YIELD_INTERVAL.min(2 * YIELD_INTERVAL.get())
+    });
     back
 }
 
 /// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity), or the sleep on its descriptor, from another thread.
 #[derive(Clone, Debug)]
-pub struct Waker(Arc<Alarm>);
+pub struct Waker(Arc<WakeEvent>);
 
 #[derive(Debug)]
-struct Alarm {
-    rung: AtomicBool,
+struct WakeEvent {
+    is_set: AtomicBool,
     event: OwnedFd,
 }
 
@@ -71,13 +78,13 @@ impl Waker {
     pub(super) fn new() -> Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|cause| Error::system("create an event descriptor", cause))?;
-        Ok(Self(Arc::new(Alarm { rung: AtomicBool::new(false), event })))
+        Ok(Self(Arc::new(WakeEvent { is_set: AtomicBool::new(false), event })))
     }
 
     /// Ends the current wait, or else the next one. Several wakes may end one wait.
     pub fn wake(&self) {
         // Pairs with the swap in `take`, so that the woken thread sees what was done before this call.
-        if !self.0.rung.swap(true, Ordering::AcqRel) {
+        if !self.0.is_set.swap(true, Ordering::AcqRel) {
             // It fails only when the counter is full, and the descriptor is then readable anyway.
             let _ = rustix::io::write(&self.0.event, &1u64.to_ne_bytes());
         }
@@ -85,7 +92,7 @@ impl Waker {
 
     #[inline]
     fn take(&self) -> bool {
-        self.0.rung.load(Ordering::Relaxed) && self.0.rung.swap(false, Ordering::AcqRel)
+        self.0.is_set.load(Ordering::Relaxed) && self.0.is_set.swap(false, Ordering::AcqRel)
     }
 
     /// Makes the descriptor quiet. The flag keeps the wake, so check that afterwards.
@@ -95,25 +102,25 @@ impl Waker {
     }
 }
 
-/// One descriptor that stands for all of a worker's and for an alarm, to sleep on while the worker is not borrowed.
-pub(super) struct Bed {
+/// One descriptor that stands for all of a worker's and for a waker, to sleep on while the worker is not borrowed.
+pub(super) struct WaitSet {
     set: Poller,
-    pub alarm: Waker,
+    pub waker: Waker,
 }
 
-impl Bed {
-    pub fn new(worker: &mut Worker, alarm: Waker) -> Result<Self> {
+impl WaitSet {
+    pub fn new(worker: &mut Worker, waker: Waker) -> Result<Self> {
         let set = Poller::new()?;
-        worker.descriptors().chain([alarm.0.event.as_fd()]).try_for_each(|fd| set.add(fd, 0, false))?;
-        worker.has_beds = true;
-        Ok(Self { set, alarm })
+        worker.descriptors().chain([waker.0.event.as_fd()]).try_for_each(|fd| set.add(fd, 0, false))?;
+        worker.has_wait_sets = true;
+        Ok(Self { set, waker })
     }
 
     /// Prepares for a sleep, and says for how long it may last.
-    pub fn make(&self, worker: &mut Worker) -> Duration {
-        self.alarm.silence();
+    pub fn arm(&self, worker: &mut Worker) -> Duration {
+        self.waker.silence();
         let limit = worker.arm_ports(Instant::now());
-        if self.alarm.take() { Duration::ZERO } else { limit.min(LONGEST_SLEEP) }
+        if self.waker.take() { Duration::ZERO } else { limit.min(LONGEST_SLEEP) }
     }
 
     pub fn sleep(&self, limit: Duration) {
@@ -121,7 +128,7 @@ impl Bed {
     }
 }
 
-impl AsFd for Bed {
+impl AsFd for WaitSet {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.set.as_fd()
     }
@@ -138,11 +145,11 @@ fn poll(set: &mut [PollFd<'_>], limit: Duration) {
 impl Worker {
     /// A descriptor for your own event loop. It becomes readable when an [armed](Self::arm) worker has something to do.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        let bed = match self.bed.take() {
-            Some(bed) => bed,
-            None => Bed::new(self, self.waker())?,
+        let wait_set = match self.wait_set.take() {
+            Some(wait_set) => wait_set,
+            None => WaitSet::new(self, self.waker())?,
         };
-        Ok(Bed::as_fd(self.bed.insert(bed)))
+        Ok(WaitSet::as_fd(self.wait_set.insert(wait_set)))
     }
 
     /// Prepares to sleep on the [`descriptor`](Self::descriptor), and says for how long that may be: zero if there
@@ -150,21 +157,21 @@ impl Worker {
     pub fn arm(&mut self) -> Result<Duration> {
         self.descriptor()?;
         let busy = self.progress() || self.engine.requests_mut().has_completion();
-        let bed = self.bed.take();
-        let limit = bed.as_ref().filter(|_| !busy).map_or(Duration::ZERO, |bed| bed.make(self));
-        self.bed = bed;
+        let wait_set = self.wait_set.take();
+        let limit = wait_set.as_ref().filter(|_| !busy).map_or(Duration::ZERO, |wait_set| wait_set.arm(self));
+        self.wait_set = wait_set;
         Ok(limit)
     }
 
     fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.engine.descriptors().chain(self.reception.iter().map(Reception::descriptor))
+        self.engine.descriptors().chain(self.listener.iter().map(Listener::descriptor))
     }
 
     /// Returns for how long the worker may sleep. The next progress is a thorough one.
     fn arm_ports(&mut self, now: Instant) -> Duration {
         self.tick = 0;
-        let reception = self.reception.as_ref().map_or(Duration::MAX, Reception::patience);
-        self.engine.arm(now, NAP).min(reception)
+        let listener = self.listener.as_ref().map_or(Duration::MAX, Listener::next_timeout);
+        self.engine.arm(now, NAP).min(listener)
     }
 
     /// A handle with which other threads end this worker's waits.
@@ -212,9 +219,9 @@ impl Worker {
             return true;
         }
         if timeout != Some(Duration::ZERO) {
-            self.lingers = (self.lingers + 1) % LINGERS;
+            self.waits = (self.waits + 1) % WAITS_PER_FULL_POLL;
             // An answer takes longer than a poll, which therefore comes first.
-            let moved = (self.lingers == 0 && self.progress_out_of_line()) || self.engine.watch_last_sender();
+            let moved = (self.waits == 0 && self.progress_out_of_line()) || self.engine.watch_last_sender();
             if moved && done(self, true) {
                 return true;
             }
@@ -234,7 +241,7 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
-        let (mut polls, mut began, mut idle_since, mut offered) = (0, None, None, None);
+        let (mut polls, mut began, mut idle_since, mut yielded) = (0, None, None, None);
         loop {
             // The clock is left alone between looks, which keeps it out of the way of a quick reply.
             let mut moved = if polls == 0 { self.progress() } else { self.poll() };
@@ -247,8 +254,9 @@ impl Worker {
             } else {
                 std::hint::spin_loop();
             }
-            let crowded = KEEPS_CORE.get() == SELFISH[0];
-            if polls >= POLLS_A_LOOK[usize::from(!crowded)] || timeout == Some(Duration::ZERO) {
+            let crowded = YIELD_INTERVAL.get() == SHORTEST_YIELD_INTERVAL;
+            let polls_per_look = if crowded { POLLS_PER_LOOK_IF_CROWDED } else { POLLS_PER_LOOK };
+            if polls >= polls_per_look || timeout == Some(Duration::ZERO) {
                 let now = Instant::now();
                 polls = 0;
                 let left = timeout.unwrap_or(Duration::MAX).saturating_sub(now - *began.get_or_insert(now));
@@ -262,8 +270,8 @@ impl Worker {
                         return true;
                     }
                     idle_since = idle_since.filter(|_| !moved);
-                } else if !moved && (crowded || offered.map_or(idle, |at| idle.min(now - at)) >= KEEPS_CORE.get()) {
-                    offered = Some(offer_core(now));
+                } else if !moved && (crowded || yielded.map_or(idle, |at| idle.min(now - at)) >= YIELD_INTERVAL.get()) {
+                    yielded = Some(yield_core(now));
                 }
             }
         }
@@ -276,7 +284,7 @@ impl Worker {
         let descriptors = self.descriptors().chain([self.waker.0.event.as_fd()]);
         let mut set: Vec<_> = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         poll(&mut set, limit);
-        if set.last().is_some_and(|alarm| !alarm.revents().is_empty()) {
+        if set.last().is_some_and(|waker| !waker.revents().is_empty()) {
             self.waker.silence();
         }
         self.progress()

@@ -9,7 +9,7 @@ use weftline_core::settings::LINGER;
 use super::lookup::Lookups;
 use super::one_sided::written::Written;
 use super::peers::Peers;
-use super::{Endpoint, Kind, Side, handlers, messages, one_sided};
+use super::{Endpoint, Kind, Side, messages, one_sided};
 use crate::abi::{self, Cookie, Fid, Info, Table, absent, table};
 use crate::counter::Counter;
 use crate::domain::{Bound, Domain, Place};
@@ -191,12 +191,10 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
                 unsafe { listen(&mut worker, info, format, lookups.key()) }?
             }
         };
-        worker.set_handler(handlers::RECEIPT, |_| {});
         let side = |flags: Option<u64>| Side { flags: flags.unwrap_or(0), ..Side::default() };
         let endpoint = Endpoint {
             written: (info.caps & abi::RMA != 0).then(|| Written::listen(&mut worker)),
             events: None,
-            receipts: 0,
             directed_receives: 0,
             worker,
             ops: Default::default(),
@@ -206,7 +204,7 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
             counters: [None; 4],
             enabled: false,
             directed: info.caps & abi::DIRECTED_RECV != 0,
-            lobby: Default::default(),
+            multi_recv: Default::default(),
             claims: HashMap::new(),
             account: Default::default(),
             polls: 0,
@@ -239,7 +237,7 @@ unsafe extern "C" fn getname(ep: &Ep, out: *mut u8, room: &mut usize) -> c_int {
 extern "C" fn cancel(ep: &Ep, context: Cookie) -> isize {
     ep.transfer(|(endpoint, bound)| {
         endpoint.post_deferred(bound);
-        if !endpoint.cancel_in_lobby(bound, context) {
+        if !endpoint.cancel_multi_recv(bound, context) {
             endpoint.ops.cancel(context, &mut endpoint.worker);
         }
         Ok(())
@@ -259,7 +257,7 @@ unsafe extern "C" fn getopt(ep: &Ep, level: c_int, option: c_int, out: *mut usiz
         check_option(level, option, *room)?;
         *room = size_of::<usize>();
         // SAFETY: the caller has that room.
-        ep.enter(|endpoint, _| Ok(endpoint.lobby.least)).map(|least| unsafe { out.write_unaligned(least) })
+        ep.enter(|endpoint, _| Ok(endpoint.multi_recv.least)).map(|least| unsafe { out.write_unaligned(least) })
     })
 }
 
@@ -268,7 +266,7 @@ unsafe extern "C" fn setopt(ep: &Ep, level: c_int, option: c_int, value: *const 
         check_option(level, option, len)?;
         ep.enter(|endpoint, _| {
             // SAFETY: the value is that long.
-            endpoint.lobby.least = unsafe { value.read_unaligned() };
+            endpoint.multi_recv.least = unsafe { value.read_unaligned() };
             Ok(())
         })
     })

@@ -4,29 +4,65 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use weftline::{Call, Error, ErrorKind, PeerId, Worker};
+use weftline::{Call, ErrorKind, PeerId, Worker};
+use weftline_core::dialer::{Backoff, Dial, Policy, Retry, State};
 use weftline_core::settings::CONNECT_TIMEOUT;
 
 use crate::fault::{AGAIN, Fault, Result, refuse};
 use crate::{abi, host};
 
-/// The pause between a call that failed and the next.
-const REDIAL: Duration = Duration::from_millis(50);
-/// How long the last call may take to connect, once `WEFTLINE_CONNECT_TIMEOUT` has passed.
-const LAST_CALL: Duration = Duration::from_secs(1);
-/// A listener hangs up on a wrong key, and now and then on a caller in a crowd. This many in a row mean the first.
-const MAX_HANG_UPS: u32 = 8;
+/// A listener hangs up on a wrong key, and now and then on a caller in a crowd. Eight hang-ups mean the first.
+const POLICY: Policy = Policy {
+    backoff: Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(50) },
+    max_attempts: 8,
+};
+/// How long the last attempt may take to connect, once `WEFTLINE_CONNECT_TIMEOUT` has passed.
+const LAST_ATTEMPT: Duration = Duration::from_secs(1);
+/// The one path of a lookup's dial.
+const PATH: usize = 0;
 
 /// The search for the worker behind one entry of the address vector.
 struct Lookup {
-    /// When an operation first waited for it. While none has, it ends with its first call.
+    dial: Dial<SocketAddr, (), Call>,
+    /// When an operation first waited for it. While none has, it ends with its first connect attempt.
     awaited_since: Option<Instant>,
-    /// When its latest call began.
-    dialed: Instant,
-    /// That call, or why it failed.
-    call: std::result::Result<Call, Error>,
-    hang_ups: u32,
+    /// When its latest connect attempt began.
+    attempted: Instant,
     has_warned: bool,
+}
+
+impl Lookup {
+    fn new(address: SocketAddr, now: Instant) -> Self {
+        let mut dial = Dial::new(address, POLICY, now);
+        dial.add((), now);
+        Self { dial, awaited_since: None, attempted: now, has_warned: false }
+    }
+
+    fn attempt_if_due(&mut self, key: &[u8], worker: &mut Worker, now: Instant) {
+        if self.dial.is_due(PATH, now) {
+            self.attempted = now;
+            match worker.start_call(self.dial.target, key) {
+                Ok(call) => self.dial.begin(PATH, call),
+                Err(error) => self.dial.fail(PATH, error, Retry::Always, now),
+            }
+        }
+    }
+
+    /// Takes the connect attempt as far as it goes. Returns the worker, once that has answered.
+    fn advance(&mut self, worker: &mut Worker) -> Option<PeerId> {
+        let call = self.dial.attempt_mut(PATH)?;
+        let error = match worker.advance_call(call) {
+            Ok(peer) => return peer,
+            Err(error) => error,
+        };
+        let hung_up = call.is_connected() && error.kind() != ErrorKind::Refused;
+        self.dial.fail(PATH, error, if hung_up { Retry::Limited } else { Retry::Always }, Instant::now());
+        None
+    }
+
+    fn is_connecting(&self) -> bool {
+        self.dial.paths()[PATH].attempt().is_some()
+    }
 }
 
 pub struct Lookups {
@@ -35,7 +71,7 @@ pub struct Lookups {
     advice: String,
     timeout: Duration,
     by_entry: HashMap<u64, Lookup>,
-    calling: bool,
+    dialling: bool,
 }
 
 impl Lookups {
@@ -45,7 +81,7 @@ impl Lookups {
             None => (weftline::user_key()?, weftline::user_key_advice()),
         };
         let timeout = worker.context().given_settings().get(&CONNECT_TIMEOUT)?;
-        Ok(Self { key, advice, timeout, by_entry: HashMap::new(), calling: false })
+        Ok(Self { key, advice, timeout, by_entry: HashMap::new(), dialling: false })
     }
 
     /// What this endpoint and its peers must share.
@@ -53,21 +89,20 @@ impl Lookups {
         &self.key
     }
 
-    /// Whether a call waits for [`advance`](Self::advance).
+    /// Whether a connect attempt waits for [`advance`](Self::advance).
     #[inline]
-    pub fn is_calling(&self) -> bool {
-        self.calling
+    pub fn is_dialling(&self) -> bool {
+        self.dialling
     }
 
-    /// Calls `address` once, unless the entry is being looked up already.
+    /// Dials `address` once, unless the entry is being looked up already.
     pub fn start(&mut self, addr: u64, address: SocketAddr, worker: &mut Worker) {
-        self.calling = true;
-        self.by_entry.entry(addr).or_insert_with(|| Lookup {
-            awaited_since: None,
-            dialed: Instant::now(),
-            call: worker.start_call(address, &self.key),
-            hang_ups: 0,
-            has_warned: false,
+        self.dialling = true;
+        self.by_entry.entry(addr).or_insert_with(|| {
+            let now = Instant::now();
+            let mut lookup = Lookup::new(address, now);
+            lookup.attempt_if_due(&self.key, worker, now);
+            lookup
         });
     }
 
@@ -78,26 +113,23 @@ impl Lookups {
         let (now, timeout) = (Instant::now(), self.timeout);
         let since = *lookup.awaited_since.get_or_insert(now);
         let overdue = now - since >= timeout;
-        let fault = match &lookup.call {
-            // A listener that computes answers late, and the kernel ends the call if its host dies.
-            Ok(call) if call.is_connected() => {
+        let fault = match (&lookup.dial.paths()[PATH].state, lookup.dial.last_error()) {
+            // A listener that computes answers late, and the kernel ends the connection if its host dies.
+            (State::Connecting(call), _) if call.is_connected() => {
                 if overdue && !std::mem::replace(&mut lookup.has_warned, true) {
                     let why = "its program makes no progress, or is no weftline endpoint; still waiting";
                     host::log(abi::LOG_WARN, format_args!("{address} has not answered for {timeout:?}: {why}"));
                 }
                 return AGAIN;
             }
-            Ok(_) if !overdue || now - lookup.dialed < LAST_CALL => return AGAIN,
-            Ok(_) => refuse(libc::EHOSTUNREACH, format_args!("{address} did not answer within {timeout:?}")),
-            Err(error) if lookup.hang_ups >= MAX_HANG_UPS => {
-                refuse(libc::ECONNREFUSED, format_args!("{error}; {}", self.advice))
+            (State::Connecting(_), _) if !overdue || now - lookup.attempted < LAST_ATTEMPT => return AGAIN,
+            (State::Connecting(_), _) => {
+                refuse(libc::EHOSTUNREACH, format_args!("{address} did not answer within {timeout:?}"))
             }
-            Err(error) if lookup.dialed.saturating_duration_since(since) >= timeout => Fault::from(error),
-            Err(_) => {
-                if now - lookup.dialed >= REDIAL {
-                    lookup.dialed = now;
-                    lookup.call = worker.start_call(address, &self.key);
-                }
+            (State::Failed(error), _) => refuse(libc::ECONNREFUSED, format_args!("{error}; {}", self.advice)),
+            (_, Some(error)) if lookup.attempted.saturating_duration_since(since) >= timeout => Fault::from(error),
+            _ => {
+                lookup.attempt_if_due(&self.key, worker, now);
                 return AGAIN;
             }
         };
@@ -109,27 +141,17 @@ impl Lookups {
         self.by_entry.remove(&addr);
     }
 
-    /// Takes each call as far as it goes, and gives the entries whose workers have answered.
+    /// Takes each connect attempt as far as it goes, and gives the entries whose workers have answered.
     pub fn advance(&mut self, worker: &mut Worker) -> Vec<(u64, PeerId)> {
         let mut found = Vec::new();
-        self.by_entry.retain(|&addr, lookup| {
-            if let Ok(call) = &mut lookup.call {
-                match worker.advance_call(call) {
-                    Ok(None) => {}
-                    Ok(Some(peer)) => {
-                        found.push((addr, peer));
-                        return false;
-                    }
-                    Err(error) => {
-                        let hung_up = call.is_connected() && error.kind() != ErrorKind::Refused;
-                        lookup.hang_ups = if hung_up { lookup.hang_ups + 1 } else { 0 };
-                        lookup.call = Err(error);
-                    }
-                }
+        self.by_entry.retain(|&addr, lookup| match lookup.advance(worker) {
+            Some(peer) => {
+                found.push((addr, peer));
+                false
             }
-            lookup.call.is_ok() || lookup.awaited_since.is_some()
+            None => lookup.is_connecting() || lookup.awaited_since.is_some(),
         });
-        self.calling = self.by_entry.values().any(|lookup| lookup.call.is_ok());
+        self.dialling = self.by_entry.values().any(Lookup::is_connecting);
         found
     }
 }

@@ -4,7 +4,6 @@ mod account;
 mod cancel;
 mod control;
 mod deferred;
-mod delivery;
 mod departures;
 mod lookup;
 mod messages;
@@ -28,7 +27,7 @@ use weftline::{Claim, ErrorKind, PeerEvent, Worker};
 
 use self::account::Account;
 use self::deferred::Deferred;
-use self::multi::Lobby;
+use self::multi::MultiRecvQueue;
 use self::one_sided::written::Written;
 use self::ops::Ops;
 use self::peers::Peers;
@@ -48,8 +47,6 @@ mod handlers {
     pub const WRITTEN: HandlerId = HandlerId(0);
     /// The length of the next such write.
     pub const WRITE_LENGTH: HandlerId = HandlerId(1);
-    /// It asks only to be acknowledged.
-    pub const RECEIPT: HandlerId = HandlerId(2);
 }
 
 /// What a counter can be bound for. Only receives belong to the receiving side.
@@ -90,14 +87,13 @@ pub struct Endpoint {
     /// Whether a receive's source counts.
     directed: bool,
     deferred: Deferred,
-    lobby: Lobby,
+    multi_recv: MultiRecvQueue,
     claims: HashMap<Cookie, Claim>,
     /// The data of peers' writes, where the endpoint takes any.
     written: Option<Written>,
     /// Nothing is reported there, but it cannot be closed while it is bound.
     events: Option<Arc<Events>>,
-    /// The serial numbers of the last receipt, and of the last receive that named a socket address.
-    receipts: u64,
+    /// The serial number of the last receive that named a socket address.
     directed_receives: u64,
     account: Account,
     polls: u32,
@@ -112,8 +108,8 @@ impl Endpoint {
     pub fn progress(&mut self, bound: &mut Bound) {
         self.post_deferred(bound);
         self.moved |= self.worker.progress();
-        if !self.lobby.is_empty() {
-            self.serve_lobby(bound);
+        if !self.multi_recv.is_empty() {
+            self.serve_multi_recv(bound);
         }
         while let Some(completion) = self.worker.next_completion() {
             self.complete(completion, bound);
@@ -124,7 +120,7 @@ impl Endpoint {
             }
         }
         self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(POLLS_A_LOOK) || self.peers.is_calling() {
+        if self.polls.is_multiple_of(POLLS_A_LOOK) || self.peers.is_dialling() {
             self.look_around(bound);
         }
     }

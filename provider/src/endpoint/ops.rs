@@ -3,7 +3,6 @@
 use weftline::{Completion, Error, ErrorKind, Request, Status, Worker};
 
 use super::cancel::CancelIndex;
-use super::delivery::Delivery;
 use super::restart::Directed;
 use super::{Endpoint, Kind};
 use crate::abi::{self, Cookie, Entry};
@@ -13,9 +12,8 @@ use crate::queue::Failure;
 
 /// Marks a context of the worker's that is a [packed](Note::pack) note, and no index.
 const PACKED: u64 = 1 << 63;
-/// In any other context, these mark the provider's own messages: one whose end is of no interest, and a receipt.
+/// In any other context, this marks one of the provider's own messages, whose end is of no interest.
 pub const UNWATCHED: u64 = 1 << 62;
-pub const RECEIPT: u64 = 1 << 61;
 /// The bits of a packed note that hold its context. No ordinary pointer is wider.
 const CONTEXT_BITS: u32 = 48;
 
@@ -45,12 +43,10 @@ pub enum Extra {
     Fetch(usize),
     /// The multi-receive buffer that it lands in.
     Part(usize),
-    /// A send that completes once its peer has it.
-    Delivery(Box<Delivery>),
     /// A receive that names a socket address.
     Directed(Box<Directed>),
-    /// The caller hears nothing of its end, having heard of it another way. It holds any bytes that the worker reads.
-    Unreported(#[expect(dead_code, reason = "the worker reads it through a pointer")] Vec<u8>),
+    /// A receive that was cancelled in order to be posted again, so the caller hears nothing of this end.
+    Unreported,
 }
 
 /// An operation, or a free place. It is filled and read field by field: a move of the whole, just after its
@@ -109,12 +105,7 @@ impl Ops {
         self.cancels.on_post(context, request);
     }
 
-    /// The operation in a place. That of a free place has no extra.
-    pub fn get_mut(&mut self, place: u64) -> Option<(Note, &mut Extra)> {
-        self.all.get_mut(place as usize).map(|op| (op.note, &mut op.extra))
-    }
-
-    /// As [`get_mut`](Self::get_mut), for every place.
+    /// The operation in every place. That of a free place has no extra.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (Note, &mut Extra)> {
         self.all.iter_mut().map(|op| (op.note, &mut op.extra))
     }
@@ -154,7 +145,7 @@ impl Ops {
 
     /// Forgets an operation. Returns whether it was an inject.
     pub fn discard(&mut self, completion: &Completion) -> bool {
-        completion.context() & (PACKED | UNWATCHED | RECEIPT) == 0
+        completion.context() & (PACKED | UNWATCHED) == 0
             && matches!(std::mem::take(&mut self.release(completion).extra), Extra::Copy(_))
     }
 }
@@ -203,10 +194,7 @@ impl Endpoint {
             self.ops.receiving -= 1;
             return self.report(&Note::unpack(completion.context()), &completion, bound);
         }
-        if completion.context() & (UNWATCHED | RECEIPT) != 0 {
-            if completion.context() & RECEIPT != 0 {
-                self.on_receipt(&completion, bound);
-            }
+        if completion.context() & UNWATCHED != 0 {
             return;
         }
         let op = self.ops.release(&completion);
@@ -230,7 +218,7 @@ impl Endpoint {
         }
         match extra {
             Extra::Part(buffer) => self.finish_part(buffer, note, completion, bound),
-            Extra::Unreported(_) => {}
+            Extra::Unreported => {}
             _ => self.report(&note, completion, bound),
         }
     }

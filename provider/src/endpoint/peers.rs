@@ -171,8 +171,8 @@ impl Peers {
     }
 
     #[inline]
-    pub fn is_calling(&self) -> bool {
-        self.lookups.as_ref().is_some_and(Lookups::is_calling)
+    pub fn is_dialling(&self) -> bool {
+        self.lookups.as_ref().is_some_and(Lookups::is_dialling)
     }
 
     /// The source for a receive that names a socket address: its present worker, unless a former one left a match.

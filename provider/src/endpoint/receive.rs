@@ -53,9 +53,9 @@ impl Endpoint {
             return self.peek_or_claim(bound, from, data, note(self), flags);
         }
         let pattern = self.pattern(bound, from)?;
-        if from.tag.is_none() && (flags & abi::MULTI_RECV != 0 || !self.lobby.is_empty()) {
+        if from.tag.is_none() && (flags & abi::MULTI_RECV != 0 || !self.multi_recv.is_empty()) {
             let source = Some(from.addr).filter(|_| self.names_source(from));
-            return self.enter_lobby(bound, (pattern, source), data, note(self), flags & abi::MULTI_RECV != 0);
+            return self.queue_multi_recv(bound, (pattern, source), data, note(self), flags & abi::MULTI_RECV != 0);
         }
         if self.names_source(from) && self.peers.has_socket_names() {
             return self.receive_from_socket(bound, (pattern, from.addr), data, note(self));

@@ -21,13 +21,13 @@ pub struct Directed {
 impl Endpoint {
     /// Gives the unmatched receives that name the entry `addr` to its new worker, oldest first.
     pub(super) fn redirect_receives(&mut self, addr: u64, peer: PeerId, bound: &mut Bound) {
-        self.lobby.redirect(addr, peer);
+        self.multi_recv.redirect(addr, peer);
         let mut moved: Vec<(Note, Box<Directed>)> = Vec::new();
         for (note, extra) in self.ops.iter_mut() {
             if let Extra::Directed(directed) = extra
                 && directed.addr == addr
                 && directed.request.is_some_and(|request| self.worker.cancel(request))
-                && let Extra::Directed(directed) = std::mem::replace(extra, Extra::Unreported(Vec::new()))
+                && let Extra::Directed(directed) = std::mem::replace(extra, Extra::Unreported)
             {
                 moved.push((note, directed));
             }

@@ -77,12 +77,14 @@ impl Endpoint {
         }
         // A level of completion means nothing for a send whose completion nobody sees.
         let is_seen = note.reports || self.counters[Kind::Send as usize].is_some();
-        let matches = flags & abi::MATCH_COMPLETE != 0;
-        if is_seen && flags & DELIVERED != 0 && !matches {
-            return self.send_with_receipt(bound, target, to.options(), data, note);
-        }
-        let options = if matches { to.options().synchronous() } else { to.options() };
-        match (injects, matches) {
+        let (options, waits_for_peer) = if flags & abi::MATCH_COMPLETE != 0 {
+            (to.options().synchronous(), true)
+        } else if is_seen && flags & DELIVERED != 0 {
+            (to.options().delivered(), true)
+        } else {
+            (to.options(), false)
+        };
+        match (injects, waits_for_peer) {
             (true, true) => self.send_copy(bound, target, options, data, note),
             (true, false) => self.send_at_once(bound, (to, peer), data, note),
             (false, _) => self.post_send(bound, target, options, data.source(), note, Extra::None),

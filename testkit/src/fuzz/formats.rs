@@ -54,7 +54,7 @@ pub fn key(bytes: &[u8]) -> bool {
     static SHM: LazyLock<Box<dyn Domain>> =
         LazyLock::new(|| weftline_transport_shm::Shm.open(&Settings::default()).unwrap());
     static WINDOW: LazyLock<Box<dyn Mapping>> =
-        LazyLock::new(|| SHM.memory().unwrap().allocate(64, Access::READ).unwrap().unwrap());
+        LazyLock::new(|| SHM.memory().unwrap().as_shared().unwrap().allocate(64, Access::READ).unwrap());
     let mut input = Input::new(bytes);
     let mut built = vec![1, input.below(17) as u8, input.any(), input.below(3) as u8];
     built.extend(input.any::<[u8; 16]>());
@@ -75,7 +75,7 @@ pub fn key(bytes: &[u8]) -> bool {
     part.extend(input.bytes(2));
     let (other, access) = (input.any(), input.one_of(&[Access::READ, Access::ALL]));
     let len = input.one_of(&[64, other]);
-    if SHM.memory().unwrap().attach(&part, len, access).is_ok() {
+    if SHM.memory().unwrap().as_shared().unwrap().attach(&part, len, access).is_ok() {
         assert_eq!((&part[..], len, access), (WINDOW.key(), 64, Access::READ));
     }
     accepted

@@ -8,9 +8,11 @@ use parking_lot::Mutex;
 use weftline::{
     Access, Address, Atomic, Context, Error, ErrorKind, HandlerId, Pattern, RemoteKey, Result, SendOptions, Tag,
 };
-use weftline_core::memory::{MemoryDomain, Region, Registration};
+use weftline_core::memory::{AdapterMemory, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
-use weftline_core::transport::{Domain, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency, WHOLE_FRAME};
+use weftline_core::transport::{
+    Domain, Endpoint, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency, WHOLE_FRAME,
+};
 use weftline_core::{Hint, Secret, WorkerId};
 
 use super::Input;
@@ -81,6 +83,16 @@ impl MemoryDomain for Mock {
     unsafe fn register(&self, _: Region, _: Access) -> Result<Box<dyn Registration>> {
         Err(Error::new(ErrorKind::Unavailable, "it only imports"))
     }
+    fn as_adapter(&self) -> Option<&dyn AdapterMemory> {
+        Some(self)
+    }
+}
+
+impl AdapterMemory for Mock {
+    fn invalidate(&self, _: usize, _: usize) {}
+    fn export(&self, _: &dyn Registration) -> Result<Vec<u8>> {
+        Err(Error::new(ErrorKind::Unavailable, "it only imports"))
+    }
     fn import(&self, _: &[u8]) -> Result<Box<dyn Registration>> {
         Ok(Box::new(self.clone()))
     }
@@ -89,6 +101,31 @@ impl MemoryDomain for Mock {
 impl Registration for Mock {
     fn key(&self) -> &[u8] {
         b"key"
+    }
+}
+
+impl Endpoint for Mock {
+    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
+        assert!(self.taken[slot] && len <= MAX_RESERVE);
+        self.room.resize(len, 0);
+        Some(&mut self.room)
+    }
+
+    fn commit(&mut self, _: Slot, len: usize, _: Urgency) -> Outcome {
+        let words = &mut self.script.lock().words;
+        for word in self.room[..len].as_chunks().0.iter().take(3).skip(1).map(|word| u64::from_le_bytes(*word)) {
+            words.extend((words.len() < 40 && !words.contains(&word)).then_some(word));
+        }
+        Outcome::Sent
+    }
+
+    fn is_settled(&mut self, _: Slot) -> bool {
+        true
+    }
+
+    fn close(&mut self, Slot(slot): Slot) {
+        assert!(std::mem::take(&mut self.taken[slot]));
+        self.lanes[slot] = None;
     }
 }
 
@@ -103,18 +140,6 @@ impl Port for Mock {
     fn stop_connecting(&mut self, _: WorkerId) {
         self.calls.clear();
     }
-    fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
-        assert!(self.taken[slot] && len <= MAX_RESERVE);
-        self.room.resize(len, 0);
-        Some(&mut self.room)
-    }
-    fn commit(&mut self, _: Slot, len: usize, _: Urgency) -> Outcome {
-        let words = &mut self.script.lock().words;
-        for word in self.room[..len].as_chunks().0.iter().take(3).skip(1).map(|word| u64::from_le_bytes(*word)) {
-            words.extend((words.len() < 40 && !words.contains(&word)).then_some(word));
-        }
-        Outcome::Sent
-    }
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let Some((slot, event)) = self.script.lock().events.pop_front() else {
             return self.calls.pop().filter(|_| self.lanes == [None; 2]).map(|peer| sink.unreachable(peer)).is_some();
@@ -126,17 +151,17 @@ impl Port for Mock {
             (Event::Frame(frame, cut), Some(lane)) => {
                 let (first, rest) = frame.split_at(if cut { WHOLE_FRAME.min(frame.len()) } else { frame.len() });
                 sink.frame(lane, first, rest.len());
-                match (!rest.is_empty()).then(|| sink.landing(lane).filter(|room| room.len == rest.len())) {
+                match (!rest.is_empty()).then(|| sink.as_stream().landing(lane).filter(|room| room.len == rest.len())) {
                     // SAFETY: the sink vouches for its landing, which is then written as `landed` says.
                     Some(Some(room)) => unsafe {
                         room.start.copy_from_nonoverlapping(rest.as_ptr(), room.len);
-                        sink.landed(lane, room.len);
+                        sink.as_stream().landed(lane, room.len);
                     },
                     Some(None) => _ = sink.more(lane, rest),
                     None => {}
                 }
             }
-            (Event::Stall, Some(lane)) => sink.stalled(lane, Some("on purpose".into())),
+            (Event::Stall, Some(lane)) => sink.as_stream().stalled(lane, Some("on purpose".into())),
             (Event::Lose(kind), Some(lane)) => {
                 self.lanes[slot] = None;
                 sink.lost(lane, Error::new(kind, "on purpose"));
@@ -147,13 +172,6 @@ impl Port for Mock {
     }
     fn maintain(&mut self, _: Instant, _: &mut dyn Sink) -> bool {
         false
-    }
-    fn is_settled(&mut self, _: Slot) -> bool {
-        true
-    }
-    fn close(&mut self, Slot(slot): Slot) {
-        assert!(std::mem::take(&mut self.taken[slot]));
-        self.lanes[slot] = None;
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use weftline::{Address, Error, ErrorKind};
 use weftline_core::memory::Region;
 use weftline_core::settings::Settings;
+use weftline_core::transport::stream::StreamSink;
 use weftline_core::transport::{
     Accessed, Domain, LaneId, LaneInfo, MAX_FRAME, Outcome, Sink, Slot, Transport, Urgency, WHOLE_FRAME,
 };
@@ -42,21 +43,29 @@ impl Sink for Collector {
         self.frames.last_mut().into_iter().for_each(|frame| frame.extend_from_slice(bytes));
         true
     }
+    fn flushed(&mut self, _: LaneId, _: u64) {}
+    unsafe fn accessed(&mut self, _: u64, _: Accessed) {}
+    fn lost(&mut self, _: LaneId, cause: Error) {
+        self.lost = Some(cause);
+    }
+
+    fn as_stream(&mut self) -> &mut dyn StreamSink {
+        self
+    }
+}
+
+impl StreamSink for Collector {
     fn landing(&mut self, _: LaneId) -> Option<Region> {
         self.landing.resize(self.left.min(10_000), 0);
         (!self.left.is_multiple_of(3)).then(|| Region::host(self.landing.as_mut_ptr(), self.landing.len()))
     }
+
     unsafe fn landed(&mut self, lane: LaneId, len: usize) -> bool {
         let landing = std::mem::take(&mut self.landing);
         self.more(lane, &landing[..len])
     }
-    fn flushed(&mut self, _: LaneId, _: u64) {}
-    fn fetched(&mut self, _: u64, _: bool) {}
-    fn accessed(&mut self, _: u64, _: Accessed) {}
+
     fn stalled(&mut self, _: LaneId, _: Option<String>) {}
-    fn lost(&mut self, _: LaneId, cause: Error) {
-        self.lost = Some(cause);
-    }
 }
 
 static FILLER: LazyLock<Vec<u8>> = LazyLock::new(|| crate::bytes(1, 1 << 17));
@@ -137,8 +146,10 @@ pub fn records(bytes: &[u8]) -> bool {
             }
             3 => _ = port.poll(sink),
             4 => {
-                if let Some(frame) = port.peek(slot, input.any()).map(<[u8]>::to_vec) {
-                    port.skip(slot, frame.len());
+                if let Some(ring) = port.as_ring()
+                    && let Some(frame) = ring.peek(slot, input.any()).map(<[u8]>::to_vec)
+                {
+                    ring.skip(slot, frame.len());
                     sink.frames.push(frame);
                 }
             }

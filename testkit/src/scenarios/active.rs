@@ -96,13 +96,16 @@ fn a_kept_payload_is_fetched_or_rejected_later(rank: &mut Rank) {
 }
 
 fn what_handlers_keep_uses_credit(rank: &mut Rank) {
-    const COUNT: u64 = 12_000;
+    const COUNT: u64 = 4000;
+    let mut worker = rank.builder().set("WEFTLINE_RECEIVE_BUDGET", "1MiB").build().unwrap().worker().unwrap();
+    rank.peer = worker.add_peer(&rank.trade(&worker.address().to_string()).parse().unwrap());
+    rank.worker = worker;
     if rank.me == 0 {
         (0..COUNT)
             .for_each(|seed| _ = rank.worker.send_owned(rank.peer, SendOptions::active(ID, &[]), bytes(seed, 1000), 0));
         rank.meet(rank.peer);
         let counters = rank.worker.endpoint(rank.peer).unwrap().counters();
-        assert!(counters.credit_asks > 0 && counters.rendezvous_sends > 3000, "{counters:?}");
+        assert!(counters.credit_asks > 0 && counters.rendezvous_sends > 2900, "{counters:?}");
         return (0..COUNT).for_each(|_| _ = rank.worker.wait_any(None).unwrap().result().unwrap());
     }
     let (kept, claims) = mpsc::channel();
@@ -110,7 +113,7 @@ fn what_handlers_keep_uses_credit(rank: &mut Rank) {
         .set_handler(ID, move |message| kept.send((message.payload().map_or(0, <[u8]>::len), message.keep())).unwrap());
     rank.meet(rank.peer);
     let (held, claims): (Vec<usize>, Vec<_>) = claims.try_iter().unzip();
-    assert!(claims.len() as u64 == COUNT && held.iter().sum::<usize>() <= 8 << 20);
+    assert!(claims.len() as u64 == COUNT && held.iter().sum::<usize>() <= (1 << 20) + (128 << 10));
     (0..).zip(claims).for_each(|(seed, claim)| _ = rank.expect(claim, seed, 1000));
 }
 

@@ -16,6 +16,7 @@ scenarios! {
     4: a_source_selects_and_a_wildcard_names_its_sender,
     2: a_short_receive_is_truncated_and_the_endpoint_goes_on,
     2: a_synchronous_send_waits_for_its_receive,
+    2: a_delivered_send_waits_for_the_peers_worker_and_for_a_receive_only_if_it_is_long,
     2: a_probe_takes_nothing_and_a_claim_hides_its_message,
     2: a_cancelled_receive_takes_nothing,
     1: a_worker_sends_to_itself,
@@ -164,6 +165,29 @@ fn a_synchronous_send_waits_for_its_receive(rank: &mut Rank) {
             rank.expect(Tag(1), 1, len);
         }
     }
+}
+
+fn a_delivered_send_waits_for_the_peers_worker_and_for_a_receive_only_if_it_is_long(rank: &mut Rank) {
+    rank.settle(rank.peer);
+    if rank.me == 1 {
+        rank.signal("computing");
+        rank.compute_until("posted");
+        rank.progress_until("delivered");
+        rank.expect(Tag(1), 1, 100);
+        rank.expect(Tag(2), 2, LARGE);
+        return rank.meet(rank.peer);
+    }
+    rank.progress_until("computing");
+    let [short, long] = [(1, 100), (2, LARGE)].map(|(tag, len)| {
+        rank.worker.send_owned(rank.peer, SendOptions::tagged(Tag(tag)).delivered(), bytes(tag, len), tag)
+    });
+    assert!(rank.worker.wait_any(Some(Duration::from_millis(100))).is_none());
+    rank.signal("posted");
+    rank.worker.wait(short).unwrap().result().unwrap();
+    assert!(rank.worker.wait_any(Some(Duration::from_millis(100))).is_none());
+    rank.signal("delivered");
+    rank.worker.wait(long).unwrap().result().unwrap();
+    rank.meet(rank.peer);
 }
 
 fn a_probe_takes_nothing_and_a_claim_hides_its_message(rank: &mut Rank) {

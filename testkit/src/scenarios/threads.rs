@@ -216,12 +216,12 @@ fn clients_with_the_key_come_and_go(rank: &mut Rank) {
         return assert_eq!(events.filter(|event| matches!(event, PeerEvent::Arrived(_))).count() as u64, 2 * VISITS);
     }
     rank.compute_until("listening");
-    let (address, patience) = (rank.note("server").parse().unwrap(), Duration::from_secs(100));
+    let (address, timeout) = (rank.note("server").parse().unwrap(), Duration::from_secs(100));
     for _ in 0..VISITS {
         rank.worker = rank.builder().build().unwrap().worker().unwrap();
-        let error = rank.worker.call(address, b"another key", patience).unwrap_err();
+        let error = rank.worker.call(address, b"another key", timeout).unwrap_err();
         assert!(error.kind() == ErrorKind::Unreachable && error.to_string().contains("another key"), "{error}");
-        let server = rank.worker.call(address, b"the key", patience).unwrap();
+        let server = rank.worker.call(address, b"the key", timeout).unwrap();
         rank.worker.send(server, Tag(1), &bytes(1, 10)).unwrap();
         rank.expect(Tag(2), 2, LARGE);
     }

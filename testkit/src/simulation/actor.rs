@@ -107,7 +107,11 @@ impl Actor {
         let number = model.begin(self.host, Deed::Send { to, tag, len });
         let header = number.to_le_bytes();
         let options = tag.map_or(SendOptions::active(HANDLER, &header), |tag| Tag(tag).into()).user_data(number);
-        let options = if manner == 1 { options.synchronous() } else { options };
+        let options = match manner {
+            1 => options.synchronous(),
+            2 => options.delivered(),
+            _ => options,
+        };
         self.requests.push(self.worker.send_owned(self.peers[to].1, options, contents(number, len).to_vec(), number));
     }
 

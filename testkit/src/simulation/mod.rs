@@ -134,7 +134,7 @@ impl Schedule {
     /// All links go down while `pair` is talking, for less time than any wire or dial waits.
     fn outage(&mut self, pair: [usize; 2]) {
         let mut world = self.world.lock();
-        let limit = if world.rails[Kind::Device as usize] > 0 { Kind::Device.patience() } else { CONNECT_TIMEOUT };
+        let limit = if world.rails[Kind::Device as usize] > 0 { Kind::Device.timeout() } else { CONNECT_TIMEOUT };
         world.begin_outage();
         drop(world);
         self.model.trace(format_args!("all links go down"));

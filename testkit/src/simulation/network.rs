@@ -25,7 +25,7 @@ pub enum Kind {
 
 impl Kind {
     /// How long a wire may be down before one of its ends gives up.
-    pub fn patience(self) -> Duration {
+    pub fn timeout(self) -> Duration {
         Duration::from_millis([3800, 30_000][self as usize])
     }
 }
@@ -41,7 +41,7 @@ pub struct Link {
 pub enum Fate {
     #[default]
     Alive,
-    /// Its kernel closes its connections and refuses calls.
+    /// Its kernel closes its connections and refuses dials.
     Killed,
     /// Nothing is heard of it again.
     Vanished,
@@ -97,8 +97,8 @@ pub struct Wire {
     pub broken_at: Option<Duration>,
 }
 
-/// One port's wish for lanes to a host.
-pub struct Call {
+/// One port's dial to a host.
+pub struct Dial {
     pub kind: Kind,
     pub from: usize,
     pub to: usize,
@@ -115,7 +115,7 @@ pub struct World {
     pub wires: Vec<Wire>,
     /// The wires that some end has not closed.
     pub live: Vec<usize>,
-    pub calls: Vec<Call>,
+    pub dials: Vec<Dial>,
     /// Registered memory, by its key.
     pub regions: HashMap<u64, (Region, Access)>,
     pub keys: u64,
@@ -138,7 +138,7 @@ impl World {
             hosts: (0..hosts).map(host).collect(),
             wires: Vec::new(),
             live: Vec::new(),
-            calls: Vec::new(),
+            dials: Vec::new(),
             regions: HashMap::new(),
             keys: 0,
             latency_bits: 13,
@@ -196,7 +196,7 @@ impl World {
 
     pub fn end_outage(&mut self) {
         self.outage = false;
-        self.tally.dials_in_outages += self.calls.len() as u64;
+        self.tally.dials_in_outages += self.dials.len() as u64;
         self.advance(Duration::ZERO);
     }
 
@@ -219,7 +219,7 @@ impl World {
     pub fn end(&mut self, host: usize, fate: Fate) {
         if self.hosts[host].fate == Fate::Alive {
             self.hosts[host].fate = fate;
-            self.calls.retain(|call| call.from != host);
+            self.dials.retain(|dial| dial.from != host);
             let ends = self.wires.iter_mut().flat_map(|wire| &mut wire.ends);
             ends.filter(|end| end.host == host).for_each(|end| end.closed = true);
         }
@@ -234,9 +234,9 @@ impl World {
             let up = self.is_up(self.wires[at].link, self.wires[at].hosts());
             self.wires[at].advance(up, before, self.now, &mut self.random);
         }
-        for at in 0..self.calls.len() {
-            if self.reaches(&self.calls[at]) {
-                self.calls[at].deadline = self.now + CONNECT_TIMEOUT;
+        for at in 0..self.dials.len() {
+            if self.reaches(&self.dials[at]) {
+                self.dials[at].deadline = self.now + CONNECT_TIMEOUT;
             }
         }
         self.now
@@ -253,11 +253,11 @@ impl World {
     }
 
     /// Whether a link on which the dialler has no open lane reaches the other host.
-    pub fn reaches(&self, call: &Call) -> bool {
-        let unopened = &self.hosts[call.from].unopened;
-        self.links(call.kind).any(|link| {
-            self.is_up(link, [call.from, call.to])
-                && self.held(call.from, call.to, link).all(|(at, _)| unopened.contains(&at))
+    pub fn reaches(&self, dial: &Dial) -> bool {
+        let unopened = &self.hosts[dial.from].unopened;
+        self.links(dial.kind).any(|link| {
+            self.is_up(link, [dial.from, dial.to])
+                && self.held(dial.from, dial.to, link).all(|(at, _)| unopened.contains(&at))
         })
     }
 
@@ -267,8 +267,8 @@ impl World {
     /// is lost.
     pub fn answer(&mut self, host: usize, kind: Kind) -> bool {
         let laid = self.wires.len();
-        for at in 0..self.calls.len() {
-            let Call { from, to, kind: dialled, .. } = self.calls[at];
+        for at in 0..self.dials.len() {
+            let Dial { from, to, kind: dialled, .. } = self.dials[at];
             if (to, dialled) != (host, kind) || self.hosts[from].cannot_dial == Some(kind) {
                 continue;
             }
@@ -313,7 +313,7 @@ impl Wire {
             return self.deliver(before, now, random);
         }
         let since = *self.down_since.get_or_insert(before);
-        let limit = since + self.link.kind.patience();
+        let limit = since + self.link.kind.timeout();
         if now > limit {
             self.broken_at = Some(limit);
         }

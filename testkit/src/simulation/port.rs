@@ -11,10 +11,10 @@ use weftline_core::WorkerId;
 use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
 use weftline_core::transport::{
-    Accessed, Domain, Fetch, LaneId, LaneInfo, Native, Outcome, Port, Sink, Slot, Transport, Urgency,
+    Accessed, Domain, Endpoint, LaneId, LaneInfo, Native, Outcome, Port, Sink, Slot, Transport, Urgency,
 };
 
-use super::network::{CONNECT_TIMEOUT, Call, Fate, Kind, World};
+use super::network::{CONNECT_TIMEOUT, Dial, Fate, Kind, World};
 use crate::sim::deliver_piece;
 
 /// The bytes that one direction of a wire holds.
@@ -76,15 +76,15 @@ impl Domain for Adapter {
     }
 }
 
-struct Pinned(Arc<Mutex<World>>, [u8; 8]);
+struct Mr(Arc<Mutex<World>>, [u8; 8]);
 
-impl Registration for Pinned {
+impl Registration for Mr {
     fn key(&self) -> &[u8] {
         &self.1
     }
 }
 
-impl Drop for Pinned {
+impl Drop for Mr {
     fn drop(&mut self) {
         // A registration may end within a poll, which holds no lock while it calls its sink.
         self.0.lock().regions.remove(&u64::from_le_bytes(self.1));
@@ -96,7 +96,7 @@ impl MemoryDomain for Adapter {
         let world = &mut *self.world.lock();
         world.keys += 1;
         world.regions.insert(world.keys, (region, access));
-        Ok(Box::new(Pinned(self.world.clone(), world.keys.to_le_bytes())))
+        Ok(Box::new(Mr(self.world.clone(), world.keys.to_le_bytes())))
     }
 
     unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
@@ -141,7 +141,7 @@ impl Lane {
     }
 }
 
-/// A fetch or an access. It takes effect in one poll and is reported in a later one, and its path may die between.
+/// A one-sided operation. It takes effect in one poll and is reported in a later one, and its path may die between.
 struct Job {
     token: u64,
     wire: usize,
@@ -149,7 +149,6 @@ struct Job {
     key: u64,
     offset: usize,
     operation: Native,
-    is_fetch: bool,
     /// The bytes that the device has yet to move before the job takes effect.
     unmoved: usize,
     outcome: Option<Accessed>,
@@ -232,7 +231,7 @@ impl WorldPort {
             Kind::Device => (info.fails_alone, info.fetchable, info.fetch_from) = (true, true, 8000),
             Kind::Socket => (info.lend_from, info.eager_limit) = (2000, 20_000),
         }
-        world.calls.retain(|call| (call.kind, call.from, call.to) != (kind, host, peer));
+        world.dials.retain(|dial| (dial.kind, dial.from, dial.to) != (kind, host, peer));
         world.note_opening(host, peer, kind);
         drop(guard);
         let (id, staged) = (sink.opened(Slot(self.lanes.len()), info), VecDeque::new());
@@ -249,27 +248,27 @@ impl WorldPort {
         true
     }
 
-    /// Ends the calls that have come to nothing. A peer that a link reaches is waited for, however busy it is.
-    fn give_up_calls(&mut self, sink: &mut dyn Sink) -> bool {
+    /// Ends the dials that have come to nothing. A peer that a link reaches is waited for, however busy it is.
+    fn give_up_dials(&mut self, sink: &mut dyn Sink) -> bool {
         let (host, kind, mut guard) = (self.adapter.host, self.adapter.kind, self.adapter.world.lock());
         let (world, mut unreachable) = (&mut *guard, Vec::new());
-        let mut calls = std::mem::take(&mut world.calls);
-        calls.retain(|call| {
-            let to = call.to;
-            if (call.from, call.kind) != (host, kind) {
+        let mut dials = std::mem::take(&mut world.dials);
+        dials.retain(|dial| {
+            let to = dial.to;
+            if (dial.from, dial.kind) != (host, kind) {
                 return true;
             }
             let cannot_dial = world.hosts[host].cannot_dial == Some(kind);
             world.tally.failed_dials += u64::from(cannot_dial);
             let over = cannot_dial
-                || if world.reaches(call) { world.hosts[to].fate == Fate::Killed } else { world.now > call.deadline };
+                || if world.reaches(dial) { world.hosts[to].fate == Fate::Killed } else { world.now > dial.deadline };
             let opened = |lane: &Lane| !lane.lost && world.wires[lane.wire].hosts().contains(&to);
             if over && !self.lanes.iter().flatten().any(opened) {
                 unreachable.extend(world.hosts[to].address.as_ref().map(Address::id));
             }
             !over
         });
-        world.calls = calls;
+        world.dials = dials;
         drop(guard);
         unreachable.iter().for_each(|&peer| sink.unreachable(peer));
         !unreachable.is_empty()
@@ -306,64 +305,25 @@ impl WorldPort {
             (_, true, Kind::Device) => sink.lost(lane.id, Error::new(ErrorKind::Unreachable, "the retries ran out")),
             (_, true, Kind::Socket) => sink.lost(lane.id, Error::new(ErrorKind::TimedOut, "its host is silent")),
             _ if std::mem::replace(&mut lane.stalled, stalled) != stalled => {
-                sink.stalled(lane.id, stalled.then(|| "nothing is acknowledged".into()))
+                sink.as_stream().stalled(lane.id, stalled.then(|| "nothing is acknowledged".into()))
             }
             _ => {}
         }
         moved || lane.lost
     }
 
-    fn start_job(&mut self, slot: Slot, key: &[u8], (offset, operation): (usize, Native), token: u64, is_fetch: bool) {
+    fn start_job(&mut self, slot: Slot, key: &[u8], (offset, operation): (usize, Native), token: u64) {
         assert_eq!(self.adapter.kind, Kind::Device, "a key went to the wrong transport");
         let (lane, key) = (lane(&mut self.lanes, slot), u64::from_le_bytes(key.try_into().expect("a key of ours")));
         let unmoved = match operation {
             Native::Put(bytes) | Native::Get(bytes) => bytes.len,
             _ => size_of::<u64>(),
         };
-        self.jobs.push(Job {
-            token,
-            wire: lane.wire,
-            side: lane.side,
-            key,
-            offset,
-            operation,
-            is_fetch,
-            unmoved,
-            outcome: None,
-        });
+        self.jobs.push(Job { token, wire: lane.wire, side: lane.side, key, offset, operation, unmoved, outcome: None });
     }
 }
 
-impl Port for WorldPort {
-    fn hints(&self) -> Vec<Vec<u8>> {
-        vec![Vec::new()]
-    }
-
-    fn start(&mut self, own: &Address) {
-        self.adapter.world.lock().hosts[self.adapter.host].address = Some(own.clone());
-    }
-
-    fn connect(&mut self, peer: &Address, _now: Instant) {
-        let (from, kind, mut world) = (self.adapter.host, self.adapter.kind, self.adapter.world.lock());
-        let (to, deadline) = (world.host_at(peer.id()).expect("a host's address"), world.now + CONNECT_TIMEOUT);
-        let is_new = !world.calls.iter().any(|call| (call.kind, call.from, call.to) == (kind, from, to));
-        if is_new && world.hosts[from].fate == Fate::Alive {
-            world.calls.push(Call { kind, from, to, deadline });
-        }
-    }
-
-    fn stop_connecting(&mut self, peer: WorkerId) {
-        let (host, kind, world) = (self.adapter.host, self.adapter.kind, &mut *self.adapter.world.lock());
-        let Some(to) = world.host_at(peer).filter(|&to| to != host) else { return };
-        world.calls.retain(|call| (call.kind, call.from, call.to) != (kind, host, to));
-        world.hosts[host].unopened.retain(|&wire| {
-            let wire = &mut world.wires[wire];
-            let is_this = wire.link.kind == kind && wire.hosts().contains(&to);
-            wire.ends.iter_mut().filter(|end| is_this && end.host == host).for_each(|end| end.closed = true);
-            !is_this
-        });
-    }
-
+impl Endpoint for WorldPort {
     fn reserve(&mut self, slot: Slot, len: usize) -> Option<&mut [u8]> {
         (!lane(&mut self.lanes, slot).is_full(&mut self.adapter.world.lock())).then(|| &mut self.room[..len])
     }
@@ -396,47 +356,9 @@ impl Port for WorldPort {
         lane(&mut self.lanes, slot).reclaim();
     }
 
-    unsafe fn fetch(&mut self, slot: Slot, key: &[u8], target: Region, token: u64) -> Fetch {
-        self.start_job(slot, key, (0, Native::Get(target)), token, true);
-        Fetch::Started(None)
-    }
-
     unsafe fn access(&mut self, slot: Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
-        self.start_job(slot, key, (offset as usize, operation), token, false);
+        self.start_job(slot, key, (offset as usize, operation), token);
         true
-    }
-
-    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut world = self.adapter.world.lock();
-        if world.hosts[self.adapter.host].fate != Fate::Alive {
-            return false;
-        }
-        let mut moved = world.answer(self.adapter.host, self.adapter.kind);
-        let setting_up = !world.calls.is_empty() || !world.hosts[self.adapter.host].unopened.is_empty();
-        drop(world);
-        while setting_up && self.open_one(sink) {
-            moved = true;
-        }
-        for lane in self.lanes.iter_mut().flatten().filter(|lane| !lane.lost) {
-            moved |= Self::poll_lane(&self.adapter, lane, sink);
-        }
-        let mut allowance = DEVICE_BYTES_PER_POLL;
-        self.jobs.retain_mut(|job| {
-            let ended = job.step(&mut self.adapter.world.lock(), &mut allowance);
-            moved |= ended.is_some();
-            match ended {
-                Some(outcome) if job.is_fetch => sink.fetched(job.token, matches!(outcome, Accessed::Done(_))),
-                Some(outcome) => sink.accessed(job.token, outcome),
-                None => return true,
-            }
-            false
-        });
-        moved |= allowance < DEVICE_BYTES_PER_POLL;
-        moved | (setting_up && self.give_up_calls(sink))
-    }
-
-    fn maintain(&mut self, _now: Instant, _sink: &mut dyn Sink) -> bool {
-        false
     }
 
     fn is_settled(&mut self, slot: Slot) -> bool {
@@ -451,5 +373,69 @@ impl Port for WorldPort {
         let wire = &mut world.wires[lane.wire];
         wire.ends[lane.side].closed = true;
         wire.ends[1 - lane.side].flying.retain(|_| !loses);
+    }
+}
+
+impl Port for WorldPort {
+    fn hints(&self) -> Vec<Vec<u8>> {
+        vec![Vec::new()]
+    }
+
+    fn start(&mut self, own: &Address) {
+        self.adapter.world.lock().hosts[self.adapter.host].address = Some(own.clone());
+    }
+
+    fn connect(&mut self, peer: &Address, _now: Instant) {
+        let (from, kind, mut world) = (self.adapter.host, self.adapter.kind, self.adapter.world.lock());
+        let (to, deadline) = (world.host_at(peer.id()).expect("a host's address"), world.now + CONNECT_TIMEOUT);
+        let is_new = !world.dials.iter().any(|dial| (dial.kind, dial.from, dial.to) == (kind, from, to));
+        if is_new && world.hosts[from].fate == Fate::Alive {
+            world.dials.push(Dial { kind, from, to, deadline });
+        }
+    }
+
+    fn stop_connecting(&mut self, peer: WorkerId) {
+        let (host, kind, world) = (self.adapter.host, self.adapter.kind, &mut *self.adapter.world.lock());
+        let Some(to) = world.host_at(peer).filter(|&to| to != host) else { return };
+        world.dials.retain(|dial| (dial.kind, dial.from, dial.to) != (kind, host, to));
+        world.hosts[host].unopened.retain(|&wire| {
+            let wire = &mut world.wires[wire];
+            let is_this = wire.link.kind == kind && wire.hosts().contains(&to);
+            wire.ends.iter_mut().filter(|end| is_this && end.host == host).for_each(|end| end.closed = true);
+            !is_this
+        });
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut world = self.adapter.world.lock();
+        if world.hosts[self.adapter.host].fate != Fate::Alive {
+            return false;
+        }
+        let mut moved = world.answer(self.adapter.host, self.adapter.kind);
+        let setting_up = !world.dials.is_empty() || !world.hosts[self.adapter.host].unopened.is_empty();
+        drop(world);
+        while setting_up && self.open_one(sink) {
+            moved = true;
+        }
+        for lane in self.lanes.iter_mut().flatten().filter(|lane| !lane.lost) {
+            moved |= Self::poll_lane(&self.adapter, lane, sink);
+        }
+        let mut allowance = DEVICE_BYTES_PER_POLL;
+        self.jobs.retain_mut(|job| {
+            let ended = job.step(&mut self.adapter.world.lock(), &mut allowance);
+            moved |= ended.is_some();
+            match ended {
+                // SAFETY: a job ends once, and a get is done only after it has copied every byte.
+                Some(outcome) => unsafe { sink.accessed(job.token, outcome) },
+                None => return true,
+            }
+            false
+        });
+        moved |= allowance < DEVICE_BYTES_PER_POLL;
+        moved | (setting_up && self.give_up_dials(sink))
+    }
+
+    fn maintain(&mut self, _now: Instant, _sink: &mut dyn Sink) -> bool {
+        false
     }
 }

@@ -126,7 +126,7 @@ impl Drop for Request {
 
 /// A transfer to post.
 #[derive(Clone, Copy)]
-pub enum Work {
+pub enum Dto {
     Receive(Local),
     Send(Local),
     Read(Local, Remote),
@@ -220,16 +220,16 @@ impl Endpoint {
     /// # Safety
     /// The local bytes are left to the device until the transfer's completion, or until the endpoint is dropped.
     #[inline]
-    pub unsafe fn post(&self, work: Work, cookie: u64) -> Result<()> {
+    pub unsafe fn post(&self, dto: Dto, cookie: u64) -> Result<()> {
         let (library, cookie) = (self.zone.adapter.library, Cookie { as_64: cookie });
         let (dat, handle, flags) = (&library.functions, self.handle, abi::COMPLETION_DEFAULT_FLAG);
         // SAFETY: the caller's promise, and the endpoint is live.
         let code = unsafe {
-            match work {
-                Work::Receive(mut local) => (dat.ep_post_recv)(handle, 1, &mut local, cookie, flags),
-                Work::Send(mut local) => (dat.ep_post_send)(handle, 1, &mut local, cookie, flags),
-                Work::Read(mut local, remote) => (dat.ep_post_rdma_read)(handle, 1, &mut local, cookie, &remote, flags),
-                Work::Write(mut local, remote) => {
+            match dto {
+                Dto::Receive(mut local) => (dat.ep_post_recv)(handle, 1, &mut local, cookie, flags),
+                Dto::Send(mut local) => (dat.ep_post_send)(handle, 1, &mut local, cookie, flags),
+                Dto::Read(mut local, remote) => (dat.ep_post_rdma_read)(handle, 1, &mut local, cookie, &remote, flags),
+                Dto::Write(mut local, remote) => {
                     (dat.ep_post_rdma_write)(handle, 1, &mut local, cookie, &remote, flags)
                 }
             }

@@ -1,4 +1,4 @@
-//! Event dispatchers, and the bell that turns their news into a readable descriptor.
+//! Event dispatchers, and the CNO that turns their news into a readable descriptor.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -15,56 +15,57 @@ use super::endpoint::copy_private_data;
 use super::{Adapter, Request};
 
 /// What the provider's thread touches.
-struct Clapper {
+struct AgentData {
     rung: AtomicBool,
     event: OwnedFd,
 }
 
 /// A consumer notification object. It calls its agent once, and is then silent until it has been waited for.
-pub struct Bell {
+pub struct Cno {
     adapter: &'static Adapter,
     handle: Handle,
-    clapper: Arc<Clapper>,
+    agent_data: Arc<AgentData>,
 }
 
 /// Runs on a provider's thread, or inside one of our calls, with a dispatcher locked.
-unsafe extern "C" fn ring(clapper: *mut c_void, _dispatcher: Handle) {
-    // SAFETY: `Bell` keeps the clapper for as long as the provider has the agent.
-    let clapper = unsafe { &*clapper.cast::<Clapper>() };
+unsafe extern "C" fn ring(agent_data: *mut c_void, _dispatcher: Handle) {
+    // SAFETY: `Cno` keeps the clapper for as long as the provider has the agent.
+    let agent_data = unsafe { &*agent_data.cast::<AgentData>() };
     // Pairs with the load in `has_rung`. It comes first, so that whoever the write wakes finds it.
-    clapper.rung.store(true, Ordering::Release);
+    agent_data.rung.store(true, Ordering::Release);
     // It fails only when the counter is full, and the descriptor is then readable anyway.
-    let _ = rustix::io::write(&clapper.event, &1u64.to_ne_bytes());
+    let _ = rustix::io::write(&agent_data.event, &1u64.to_ne_bytes());
 }
 
-fn agent(clapper: &Arc<Clapper>) -> Agent {
-    Agent { instance_data: Arc::as_ptr(clapper).cast_mut().cast(), proxy_agent_func: Some(ring) }
+fn agent(agent_data: &Arc<AgentData>) -> Agent {
+    Agent { instance_data: Arc::as_ptr(agent_data).cast_mut().cast(), proxy_agent_func: Some(ring) }
 }
 
-impl Bell {
+impl Cno {
     pub fn new(adapter: &'static Adapter) -> Result<Arc<Self>> {
         adapter.library.check_process()?;
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|cause| Error::system("create an event descriptor", cause))?;
-        let (clapper, mut handle) = (Arc::new(Clapper { rung: AtomicBool::new(false), event }), Handle::NULL);
+        let (agent_data, mut handle) = (Arc::new(AgentData { rung: AtomicBool::new(false), event }), Handle::NULL);
         // SAFETY: an adapter stays open, and `drop` keeps the clapper unless the object is gone.
-        let code = unsafe { (adapter.library.exclusive().0.cno_create)(adapter.handle, agent(&clapper), &mut handle) };
+        let code =
+            unsafe { (adapter.library.exclusive().0.cno_create)(adapter.handle, agent(&agent_data), &mut handle) };
         adapter.library.check(code, "create a notification object")?;
-        Ok(Arc::new(Self { adapter, handle, clapper }))
+        Ok(Arc::new(Self { adapter, handle, agent_data }))
     }
 
     #[inline]
     pub fn has_rung(&self) -> bool {
-        self.clapper.rung.load(Ordering::Acquire)
+        self.agent_data.rung.load(Ordering::Acquire)
     }
 
-    /// Lets a bell that has rung ring again. What happened meanwhile does not ring it, so look afterwards.
+    /// Lets a CNO that has rung ring again. What happened meanwhile does not ring it, so look afterwards.
     pub fn reset(&self) {
         let (dat, mut dispatcher) = (&self.adapter.library.functions, Handle::NULL);
-        self.clapper.rung.store(false, Ordering::Relaxed);
+        self.agent_data.rung.store(false, Ordering::Relaxed);
         // SAFETY: the object is live. The agent goes in first, or an event in between would find none.
         unsafe {
-            (dat.cno_modify_agent)(self.handle, agent(&self.clapper));
+            (dat.cno_modify_agent)(self.handle, agent(&self.agent_data));
             (dat.cno_wait)(self.handle, 0, &mut dispatcher);
         }
     }
@@ -72,21 +73,21 @@ impl Bell {
     /// Makes the descriptor quiet. `has_rung` keeps the news, so ask it afterwards.
     pub fn silence(&self) {
         // It fails only when the descriptor is quiet already.
-        let _ = rustix::io::read(&self.clapper.event, &mut [0; 8]);
+        let _ = rustix::io::read(&self.agent_data.event, &mut [0; 8]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Cno {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.clapper.event.as_fd()
+        self.agent_data.event.as_fd()
     }
 }
 
-impl Drop for Bell {
+impl Drop for Cno {
     fn drop(&mut self) {
         // SAFETY: each of its dispatchers held it. The provider refuses if one of them could not be freed.
         if !self.adapter.library.free(|dat| unsafe { (dat.cno_free)(self.handle) }) {
-            std::mem::forget(self.clapper.clone());
+            std::mem::forget(self.agent_data.clone());
         }
     }
 }
@@ -154,30 +155,30 @@ pub enum News {
 pub struct Dispatcher {
     adapter: &'static Adapter,
     pub(super) handle: Handle,
-    _bell: Arc<Bell>,
+    _bell: Arc<Cno>,
 }
 
 impl Dispatcher {
-    pub fn for_connections(bell: &Arc<Bell>, len: usize) -> Result<Self> {
-        Self::new(bell, len, abi::EVD_CR_FLAG | abi::EVD_CONNECTION_FLAG)
+    pub fn for_connections(cno: &Arc<Cno>, len: usize) -> Result<Self> {
+        Self::new(cno, len, abi::EVD_CR_FLAG | abi::EVD_CONNECTION_FLAG)
     }
 
-    /// It does not ring the bell until it is asked to.
-    pub fn for_transfers(bell: &Arc<Bell>, len: usize) -> Result<Self> {
-        Self::new(bell, len, abi::EVD_DTO_FLAG).inspect(|dispatcher| dispatcher.set_ringing(false))
+    /// It does not ring the CNO until it is asked to.
+    pub fn for_transfers(cno: &Arc<Cno>, len: usize) -> Result<Self> {
+        Self::new(cno, len, abi::EVD_DTO_FLAG).inspect(|dispatcher| dispatcher.set_ringing(false))
     }
 
-    fn new(bell: &Arc<Bell>, len: usize, flags: u32) -> Result<Self> {
-        let (adapter, mut handle) = (bell.adapter, Handle::NULL);
-        // SAFETY: the adapter stays open, and the bell is held.
+    fn new(cno: &Arc<Cno>, len: usize, flags: u32) -> Result<Self> {
+        let (adapter, mut handle) = (cno.adapter, Handle::NULL);
+        // SAFETY: the adapter stays open, and the CNO is held.
         let code = unsafe {
-            (adapter.library.exclusive().0.evd_create)(adapter.handle, len as i32, bell.handle, flags, &mut handle)
+            (adapter.library.exclusive().0.evd_create)(adapter.handle, len as i32, cno.handle, flags, &mut handle)
         };
         adapter.library.check(code, format_args!("create a dispatcher for {len} events"))?;
-        Ok(Self { adapter, handle, _bell: bell.clone() })
+        Ok(Self { adapter, handle, _bell: cno.clone() })
     }
 
-    /// Whether later events ring the bell. For transfers that costs an interrupt each, and a thread's waking.
+    /// Whether later events ring the CNO. For transfers that costs an interrupt each, and a thread's waking.
     pub fn set_ringing(&self, ringing: bool) {
         let dat = &self.adapter.library.functions;
         // SAFETY: the dispatcher is live, which is all that either call checks.

@@ -35,7 +35,7 @@ impl Drop for Zone {
 }
 
 /// A local memory region. Dropping it takes the memory away from the device.
-pub struct Pinned {
+pub struct Lmr {
     zone: Arc<Zone>,
     handle: Handle,
     start: u64,
@@ -44,7 +44,7 @@ pub struct Pinned {
     pub remote_context: u32,
 }
 
-impl Pinned {
+impl Lmr {
     /// # Safety
     /// The region stays valid for these `MEM_PRIV` flags until the result is dropped.
     pub unsafe fn new(zone: &Arc<Zone>, region: Region, privileges: u32) -> Result<Self> {
@@ -92,7 +92,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for Lmr {
     fn drop(&mut self) {
         // SAFETY: the handle is live, and is not used again.
         quarantine::bypass(|| self.zone.adapter.library.free(|dat| unsafe { (dat.lmr_free)(self.handle) }));
@@ -117,7 +117,7 @@ impl Drop for Pages {
 /// Registered memory of the transport's own, which starts as zeros.
 pub struct Buffer {
     /// Dropped before the pages.
-    pub pinned: Pinned,
+    pub lmr: Lmr,
     pages: Pages,
 }
 
@@ -131,8 +131,8 @@ impl Buffer {
         // SAFETY: no child touches a buffer, and `Pages` knows not to unmap there.
         unsafe { madvise(pages.0.start.cast(), len, Advice::LinuxDontFork) }.map_err(refusal)?;
         // SAFETY: the pages outlive their registration, by the order of the fields.
-        let pinned = unsafe { Pinned::new(zone, pages.0, privileges | abi::MEM_PRIV_LOCAL_WRITE_FLAG) }?;
-        Ok(Self { pinned, pages })
+        let lmr = unsafe { Lmr::new(zone, pages.0, privileges | abi::MEM_PRIV_LOCAL_WRITE_FLAG) }?;
+        Ok(Self { lmr, pages })
     }
 
     /// At most `len` bytes from `offset` on, all within the buffer.

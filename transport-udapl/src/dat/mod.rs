@@ -15,10 +15,10 @@ mod module;
 mod quarantine;
 
 pub use adapter::Adapter;
-pub use endpoint::{Endpoint, Listener, PRIVATE_DATA, Request, Work};
-pub use events::{Bell, Completion, Dispatcher, News, Status};
+pub use endpoint::{Dto, Endpoint, Listener, PRIVATE_DATA, Request};
+pub use events::{Cno, Completion, Dispatcher, News, Status};
 pub use library::{Entry, Library};
-pub use memory::{Buffer, Pinned, Zone};
+pub use memory::{Buffer, Lmr, Zone};
 pub use module::keep_own_code_loaded;
 #[cfg(test)]
 pub use quarantine::{lift as lift_quarantine, waiting as blocks_in_quarantine};

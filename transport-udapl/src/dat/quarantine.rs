@@ -101,9 +101,9 @@ pub(super) fn impose(provider: &Module) -> Result<()> {
 
 /// Makes a call whose blocks no provider uses once they are freed, and gives those back at once. Each large transfer
 /// frees an LMR's record, and these would soon push out the request that a busy worker has yet to answer.
-pub(super) fn bypass<T>(call: impl FnOnce() -> T) -> T {
+pub(super) fn bypass<T>(hello: impl FnOnce() -> T) -> T {
     BYPASSED.set(true);
-    let result = call();
+    let result = hello();
     BYPASSED.set(false);
     result
 }

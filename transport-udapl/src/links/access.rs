@@ -1,130 +1,140 @@
-//! Each link's two connections for reads and writes: our mover's, and the one that serves the peer's.
+//! Each link's two connections for reads and writes: our RMA channel's, and the one that serves the peer's.
 //!
-//! While a link has no mover, its fetches and accesses are declined, and the protocol sends frames instead.
+//! While a link has no RMA channel, its one-sided operations are declined, and the protocol sends frames instead.
 
 use weftline_core::memory::{Access, Region};
 use weftline_core::transport::Sink;
 
 use super::Links;
-use super::calls::service_of;
-use crate::dat::{Status, Work};
-use crate::exchange::{Change, Ending, Id, Owner, Tag};
-use crate::handshake::{Call, Form, Reason};
-use crate::mover::{self, Mover, Tools, Verb};
+use super::connect::service_of;
+use crate::dat::{Dto, Status};
+use crate::endpoints::{Change, Ending, Id, Owner, Tag};
+use crate::handshake::{Form, Hello, Reason};
+use crate::rma_channel::{self, RmaChannel, Tools, Verb};
 use crate::wire::Key;
 
-/// After this many calls in a row have failed, a link goes on without a mover.
+/// After this many calls in a row have failed, a link goes on without an RMA channel.
 const TRIES: u32 = 3;
 
 #[derive(Default)]
-pub struct Reach {
+pub struct RmaState {
     /// From the peer's word that it is ready.
-    pub landmark: Option<Key>,
-    mover: Option<usize>,
-    /// The mover's call, until it is answered.
-    calling: Option<Call>,
-    calls_made: u128,
+    pub flush_key: Option<Key>,
+    rma_channel: Option<usize>,
+    /// The RMA channel's call, until it is answered.
+    dialling: Option<Hello>,
+    dials_made: u128,
     unanswered: u32,
     served: Option<Id>,
-    calls_heard: u128,
+    dials_heard: u128,
 }
 
-impl Reach {
-    pub fn has_called(&self) -> bool {
-        self.calls_made > 0
+impl RmaState {
+    pub fn has_dialled(&self) -> bool {
+        self.dials_made > 0
     }
 
-    pub fn is_calling(&self) -> bool {
-        self.calling.is_some()
+    pub fn is_dialling(&self) -> bool {
+        self.dialling.is_some()
     }
 }
 
 impl Links {
-    /// Gives a link a mover, if it lacks one and may have one.
-    pub(super) fn call_for_memory(&mut self, at: usize) {
+    /// Gives a link an RMA channel, if it lacks one and may have one.
+    pub(super) fn dial_for_rma(&mut self, at: usize) {
         let (own, link) = (self.own_name(), &mut self.links[at]);
-        let (Some(session), Some(Ok(service)), reach) =
-            (link.session, link.address.as_ref().map(service_of), &mut link.reach)
+        let (Some(session), Some(Ok(service)), rma) =
+            (link.session, link.address.as_ref().map(service_of), &mut link.rma)
         else {
             return;
         };
-        if reach.mover.is_some() || reach.unanswered >= TRIES || link.failure.is_some() {
+        if rma.rma_channel.is_some() || rma.unanswered >= TRIES || link.failure.is_some() {
             return;
         }
-        (reach.calls_made, reach.unanswered) = (reach.calls_made + 1, reach.unanswered + 1);
-        let call = session.call(Form::MemoryCall, own, reach.calls_made);
-        if let Ok(endpoint) =
-            self.exchange.call(Owner::Mover(self.movers.vacant_key()), mover::DEPTHS, service, &call.bytes)
-        {
-            (reach.mover, reach.calling) = (Some(self.movers.insert(Mover::new(endpoint, at))), Some(call));
+        (rma.dials_made, rma.unanswered) = (rma.dials_made + 1, rma.unanswered + 1);
+        let hello = session.hello(Form::RmaHello, own, rma.dials_made);
+        if let Ok(endpoint) = self.endpoints.dial(
+            Owner::RmaChannel(self.rma_channels.vacant_key()),
+            rma_channel::DEPTHS,
+            service,
+            &hello.bytes,
+        ) {
+            (rma.rma_channel, rma.dialling) =
+                (Some(self.rma_channels.insert(RmaChannel::new(endpoint, at))), Some(hello));
         }
     }
 
-    /// The endpoint that is to serve a peer's mover, and the answer.
-    pub(super) fn admit_for_memory(&mut self, call: &Call) -> Result<(Id, Vec<u8>), Reason> {
-        let link = self.by_peer.get(&call.caller).map(|&at| &mut self.links[at]).ok_or(Reason::Unknown)?;
-        let session = link.session.filter(|session| session.proves(call) && call.nonce > link.reach.calls_heard);
-        let (welcome, _) = session.ok_or(Reason::Unknown)?.welcome(call).map_err(|_| Reason::Exhausted)?;
-        link.reach.calls_heard = call.nonce;
-        link.reach.served.take().into_iter().for_each(|earlier| self.exchange.retire(earlier));
-        let endpoint = self.exchange.create(Owner::Nobody, 1, 0).map_err(|_| Reason::Exhausted)?;
+    /// The endpoint that is to serve a peer's RMA channel, and the answer.
+    pub(super) fn admit_for_rma(&mut self, hello: &Hello) -> Result<(Id, Vec<u8>), Reason> {
+        let link = self.by_peer.get(&hello.caller).map(|&at| &mut self.links[at]).ok_or(Reason::Unknown)?;
+        let session = link.session.filter(|session| session.proves(hello) && hello.nonce > link.rma.dials_heard);
+        let (welcome, _) = session.ok_or(Reason::Unknown)?.welcome(hello).map_err(|_| Reason::Exhausted)?;
+        link.rma.dials_heard = hello.nonce;
+        link.rma.served.take().into_iter().for_each(|earlier| self.endpoints.retire(earlier));
+        let endpoint = self.endpoints.create(Owner::Nobody, 1, 0).map_err(|_| Reason::Exhausted)?;
         // A refusal flushes this receive, upon which the endpoint disconnects: the peer's device may not have been told.
-        // SAFETY: nothing looks at the bin.
-        let posted = unsafe { self.exchange.post(endpoint, Tag::Receive, Work::Receive(self.realm.bin())) };
-        posted.inspect_err(|_| self.exchange.retire(endpoint)).map_err(|_| Reason::Exhausted)?;
-        Ok((*link.reach.served.insert(endpoint), welcome))
+        // SAFETY: nothing looks at the flush sink.
+        let posted = unsafe { self.endpoints.post(endpoint, Tag::Receive, Dto::Receive(self.registrar.flush_sink())) };
+        posted.inspect_err(|_| self.endpoints.retire(endpoint)).map_err(|_| Reason::Exhausted)?;
+        Ok((*link.rma.served.insert(endpoint), welcome))
     }
 
-    /// Does something with a mover, and takes it from its link if that stops it.
-    fn with_mover<T>(&mut self, at: usize, act: impl FnOnce(&mut Mover, &mut Tools<'_>) -> T) -> T {
-        let (mover, mut tools) = (
-            &mut self.movers[at],
-            Tools { exchange: &mut self.exchange, realm: &self.realm, reports: &mut self.reports },
+    /// Does something with an RMA channel, and takes it from its link if that stops it.
+    fn with_rma_channel<T>(&mut self, at: usize, act: impl FnOnce(&mut RmaChannel, &mut Tools<'_>) -> T) -> T {
+        let (rma_channel, mut tools) = (
+            &mut self.rma_channels[at],
+            Tools { endpoints: &mut self.endpoints, registrar: &self.registrar, reports: &mut self.reports },
         );
-        let (result, stopped) = (act(mover, &mut tools), mover.is_stopped());
-        if let Some(link) = mover.link.take_if(|_| stopped) {
-            (self.links[link].reach.mover, self.links[link].reach.calling) = (None, None);
+        let (result, stopped) = (act(rma_channel, &mut tools), rma_channel.is_stopped());
+        if let Some(link) = rma_channel.link.take_if(|_| stopped) {
+            (self.links[link].rma.rma_channel, self.links[link].rma.dialling) = (None, None);
             // Any other end most likely means that the peer is leaving. If it is not, the next check calls.
-            if mover.was_refused() {
-                self.call_for_memory(link);
+            if rma_channel.was_refused() {
+                self.dial_for_rma(link);
             }
         }
         result
     }
 
-    pub(super) fn piece_finished(&mut self, at: usize, status: Status) {
-        self.with_mover(at, |mover, tools| mover.completed(tools, status));
+    pub(super) fn piece_finished(&mut self, at: usize, status: Status, sink: &mut dyn Sink) {
+        let lane = self.rma_channels[at].link.and_then(|link| self.links[link].lane);
+        match (self.with_rma_channel(at, |rma_channel, tools| rma_channel.completed(tools, status)), lane) {
+            (Some((Verb::Put, len)), Some(lane)) => sink.carried(lane, len, 0),
+            (Some((Verb::Get, len)), Some(lane)) => sink.carried(lane, 0, len),
+            _ => {}
+        }
     }
 
-    pub(super) fn mover_changed(&mut self, at: usize, change: Change, sink: &mut dyn Sink) {
+    pub(super) fn rma_channel_changed(&mut self, at: usize, change: Change, sink: &mut dyn Sink) {
         if matches!(change, Change::Freed) {
-            let mut tools = Tools { exchange: &mut self.exchange, realm: &self.realm, reports: &mut self.reports };
-            return self.movers.remove(at).finish(&mut tools);
+            let mut tools =
+                Tools { endpoints: &mut self.endpoints, registrar: &self.registrar, reports: &mut self.reports };
+            return self.rma_channels.remove(at).finish(&mut tools);
         }
-        let Some(owner) = self.movers[at].link else { return };
+        let Some(owner) = self.rma_channels[at].link else { return };
         let link = &mut self.links[owner];
-        let welcomed = match (change, link.session.zip(link.reach.calling.take())) {
-            (Change::Established(reply), Some((session, call))) => session.welcomed(&call, &reply).is_some(),
+        let welcomed = match (change, link.session.zip(link.rma.dialling.take())) {
+            (Change::Established(reply), Some((session, hello))) => session.welcomed(&hello, &reply).is_some(),
             // A busy peer has not said no.
             (Change::Ended(Ending::Expired), _) => {
-                link.reach.unanswered = 0;
+                link.rma.unanswered = 0;
                 false
             }
             _ => false,
         };
         if welcomed {
-            link.reach.unanswered = 0
+            link.rma.unanswered = 0
         } else {
-            self.with_mover(at, Mover::stop)
+            self.with_rma_channel(at, RmaChannel::stop)
         }
         self.advance(owner, sink);
     }
 
-    pub(super) fn end_reach(&mut self, at: usize) {
-        let reach = &mut self.links[at].reach;
-        reach.served.take().into_iter().for_each(|served| self.exchange.retire(served));
-        if let Some(mover) = reach.mover {
-            self.with_mover(mover, Mover::stop);
+    pub(super) fn end_rma(&mut self, at: usize) {
+        let rma = &mut self.links[at].rma;
+        rma.served.take().into_iter().for_each(|served| self.endpoints.retire(served));
+        if let Some(rma_channel) = rma.rma_channel {
+            self.with_rma_channel(rma_channel, RmaChannel::stop);
         }
     }
 
@@ -141,15 +151,17 @@ impl Links {
         local: Region,
         token: u64,
     ) -> bool {
-        let (reach, need) = (&self.links[at].reach, if verb == Verb::Put { Access::WRITE } else { Access::READ });
+        let (rma, need) = (&self.links[at].rma, if verb == Verb::Put { Access::WRITE } else { Access::READ });
         let remote = Key::from_bytes(key).and_then(|key| key.narrow(need, offset, local.len));
-        let keys = remote.zip(reach.landmark).filter(|(remote, landmark)| remote.realm == landmark.realm);
-        let Some((mover, keys)) = reach.mover.filter(|_| !reach.is_calling()).zip(keys) else { return false };
+        let keys = remote.zip(rma.flush_key).filter(|(remote, flush_key)| remote.zone == flush_key.zone);
+        let Some((rma_channel, keys)) = rma.rma_channel.filter(|_| !rma.is_dialling()).zip(keys) else { return false };
         // SAFETY: the caller's promise is the same.
-        self.with_mover(mover, |mover, tools| unsafe { mover.start(tools, token, verb, local, keys) })
+        self.with_rma_channel(rma_channel, |rma_channel, tools| unsafe {
+            rma_channel.start(tools, token, verb, local, keys)
+        })
     }
 
     pub fn stop(&mut self, token: u64) {
-        self.movers.iter_mut().for_each(|(_, mover)| mover.stop_job(token, &mut self.reports));
+        self.rma_channels.iter_mut().for_each(|(_, rma_channel)| rma_channel.stop_job(token, &mut self.reports));
     }
 }

@@ -1,28 +1,28 @@
 //! A worker's links: at most one with each peer, which becomes a lane when its handshake is over.
 //!
-//! This file hands each event to its link, and ends links. `calls` makes them, and `access` keeps their movers.
+//! This file hands each event to its link, and ends links. `connect` makes them, and `access` keeps their RMA channels.
 
 mod access;
-mod calls;
+mod connect;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use weftline_core::dialer::{Dialer, Retry};
 use weftline_core::exit::Settle;
 use weftline_core::memory::Region;
 use weftline_core::transport::{LaneId, Outcome, Sink, Urgency};
-use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
+use weftline_core::{Address, Error, ErrorKind, Result};
 
-use self::access::Reach;
-use self::calls::Wish;
+use self::access::RmaState;
 use crate::channel::{Channel, violation};
 use crate::dat::Completion;
-use crate::exchange::{Change, Exchange, Id, Owner, Tag, severed};
-use crate::handshake::{Call, Name, Proofs};
-use crate::memory::Realm;
-use crate::mover::{Mover, Report};
+use crate::endpoints::{Change, EndpointTable, Id, Owner, Tag, severed};
+use crate::handshake::{Hello, Name, Proofs};
+use crate::memory::Registrar;
+use crate::rma_channel::{Report, RmaChannel};
 use crate::wire::{self, Kind};
 
 /// The most completions that one poll takes.
@@ -31,7 +31,8 @@ const BATCH: usize = 32;
 const CHECKS: u32 = 8;
 /// The shortest and the longest sleep while there is a timer. In between it is as long as the wait so far, since
 /// many workers that keep waking hold up the one thread of the provider's that they all wait for.
-const NAPS: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
+const SHORTEST_NAP: Duration = Duration::from_millis(20);
+const LONGEST_NAP: Duration = Duration::from_millis(500);
 
 struct Link {
     /// Absent before an outgoing call is answered, and after the link has failed.
@@ -44,7 +45,7 @@ struct Link {
     failure: Option<Error>,
     endpoint: Id,
     /// The call that began it, from either side.
-    call: Call,
+    hello: Hello,
     outgoing: bool,
     /// Who the peer is said to be. `address` is there once that is certain.
     peer: Name,
@@ -53,45 +54,41 @@ struct Link {
     /// Whether the provider lets this side send.
     established: bool,
     said_ready: bool,
-    reach: Reach,
+    rma: RmaState,
 }
 
 pub struct Links {
     /// Dropped first, so that the device has let go of the memory below.
-    pub exchange: Exchange,
+    pub endpoints: EndpointTable,
     links: Slab<Link>,
-    movers: Slab<Mover>,
+    rma_channels: Slab<RmaChannel>,
     by_peer: HashMap<Name, usize>,
     /// The links that have staged frames since the last poll.
     staging: Vec<usize>,
     /// The links whose failure has not been dealt with.
     failing: Vec<usize>,
     reports: VecDeque<Report>,
-    wishes: HashMap<Name, Wish>,
-    unreachable: Vec<WorkerId>,
-    /// The path and the reason of the last call to a peer, if it failed.
-    failures: HashMap<WorkerId, (String, String)>,
+    /// A connect attempt is named by the place of its link.
+    dialer: Dialer<Address, (), usize>,
     polls: u64,
     next_check: Instant,
     peer_timeout: Duration,
     pub own: Option<Address>,
-    realm: Arc<Realm>,
+    registrar: Arc<Registrar>,
 }
 
 impl Links {
-    pub fn new(exchange: Exchange, peer_timeout: Duration) -> Self {
+    pub fn new(endpoints: EndpointTable, peer_timeout: Duration) -> Self {
         Self {
-            realm: exchange.realm.clone(),
-            exchange,
+            registrar: endpoints.registrar.clone(),
+            endpoints,
             links: Slab::new(),
-            movers: Slab::new(),
+            rma_channels: Slab::new(),
             by_peer: HashMap::new(),
             staging: Vec::new(),
             failing: Vec::new(),
             reports: VecDeque::new(),
-            wishes: HashMap::new(),
-            unreachable: Vec::new(),
-            failures: HashMap::new(),
+            dialer: Dialer::new(connect::POLICY),
             polls: 1,
             next_check: Instant::now(),
             peer_timeout,
@@ -101,8 +98,12 @@ impl Links {
 
     /// Does something with a link's channel. After a failure, the next poll ends the link.
     #[inline]
-    fn with_channel<T>(&mut self, at: usize, act: impl FnOnce(&mut Channel, &mut Exchange) -> Result<T>) -> Option<T> {
-        act(self.links[at].channel.as_mut()?, &mut self.exchange).map_err(|error| self.fail(at, error)).ok()
+    fn with_channel<T>(
+        &mut self,
+        at: usize,
+        act: impl FnOnce(&mut Channel, &mut EndpointTable) -> Result<T>,
+    ) -> Option<T> {
+        act(self.links[at].channel.as_mut()?, &mut self.endpoints).map_err(|error| self.fail(at, error)).ok()
     }
 
     #[cold]
@@ -117,9 +118,9 @@ impl Links {
 
     #[inline]
     pub fn reserve(&mut self, at: usize, len: usize) -> Option<Region> {
-        let room = |channel: &mut Channel, exchange: &mut Exchange| {
+        let room = |channel: &mut Channel, endpoints: &mut EndpointTable| {
             if !channel.fits(len) {
-                channel.flush(exchange)?;
+                channel.flush(endpoints)?;
             }
             Ok(channel.room(len))
         };
@@ -147,8 +148,8 @@ impl Links {
     }
 
     #[inline]
-    fn has_chores(&self) -> bool {
-        self.exchange.has_news() || !self.failing.is_empty() || !self.unreachable.is_empty()
+    fn has_pending_work(&self) -> bool {
+        self.endpoints.has_news() || !self.failing.is_empty()
     }
 
     #[inline]
@@ -156,7 +157,8 @@ impl Links {
         self.polls += 1;
         let mut moved = !self.staging.is_empty();
         while let Some(at) = self.staging.pop() {
-            let posted = self.with_channel(at, |channel, exchange| channel.flush(exchange).map(|()| channel.posted()));
+            let posted =
+                self.with_channel(at, |channel, endpoints| channel.flush(endpoints).map(|()| channel.posted()));
             self.links[at].listed = false;
             self.links[at].lane.zip(posted).into_iter().for_each(|(lane, mark)| sink.flushed(lane, mark));
         }
@@ -167,8 +169,8 @@ impl Links {
                 break;
             }
         }
-        if self.has_chores() {
-            moved |= self.do_chores(sink);
+        if self.has_pending_work() {
+            moved |= self.do_pending_work(sink);
         }
         while let Some(report) = self.reports.pop_front() {
             report.deliver(sink);
@@ -180,22 +182,22 @@ impl Links {
     /// Returns whether it is worth reading further, if there was one.
     #[inline]
     fn take_completion(&mut self, sink: &mut dyn Sink) -> Option<bool> {
-        let (owner, tag, completion) = self.exchange.next_completion()?;
+        let (owner, tag, completion) = self.endpoints.next_completion()?;
         match owner {
             Owner::Link(at) if !completion.status.is_success() => {
                 self.fail(at, severed(completion.status));
             }
             Owner::Link(at) if tag == Tag::Receive => return Some(self.receive(at, completion, sink)),
-            Owner::Link(at) => _ = self.with_channel(at, |channel, exchange| channel.acknowledged(exchange, tag)),
-            Owner::Mover(at) => self.piece_finished(at, completion.status),
-            Owner::Nobody | Owner::Knock(_) => {}
+            Owner::Link(at) => _ = self.with_channel(at, |channel, endpoints| channel.acknowledged(endpoints, tag)),
+            Owner::RmaChannel(at) => self.piece_finished(at, completion.status, sink),
+            Owner::Nobody | Owner::Probe(_) => {}
         }
         Some(true)
     }
 
     /// Takes all that has completed so far.
     fn catch_up(&mut self, sink: &mut dyn Sink) -> bool {
-        (0..self.exchange.hold_completions()).filter_map(|_| self.take_completion(sink)).count() > 0
+        (0..self.endpoints.hold_completions()).filter_map(|_| self.take_completion(sink)).count() > 0
     }
 
     #[inline]
@@ -218,24 +220,24 @@ impl Links {
             (Kind::Credit, _) if body.is_empty() => {}
             _ => self.hear(at, kind, body, sink),
         }
-        self.with_channel(at, |channel, exchange| channel.release(exchange, kind));
+        self.with_channel(at, |channel, endpoints| channel.release(endpoints, kind));
         worth_more
     }
 
     /// Deals with the news of connections. A link ends only after all that arrived on it has been delivered, and
     /// before a new call from its peer is looked at.
     #[cold]
-    fn do_chores(&mut self, sink: &mut dyn Sink) -> bool {
-        self.exchange.gather();
-        if !self.has_chores() {
+    fn do_pending_work(&mut self, sink: &mut dyn Sink) -> bool {
+        self.endpoints.gather();
+        if !self.has_pending_work() {
             return false;
         }
         self.catch_up(sink);
-        while let Some((owner, change)) = self.exchange.next_change() {
+        while let Some((owner, change)) = self.endpoints.next_change() {
             match (owner, change) {
                 (Owner::Link(at), Change::Established(reply)) => self.established(at, &reply, sink),
                 (Owner::Link(at), Change::Ended(ending)) => self.ended(at, ending),
-                (Owner::Mover(at), change) => self.mover_changed(at, change, sink),
+                (Owner::RmaChannel(at), change) => self.rma_channel_changed(at, change, sink),
                 _ => {}
             }
         }
@@ -244,10 +246,9 @@ impl Links {
             self.catch_up(sink);
             failed.into_iter().for_each(|at| self.conclude(at, sink));
         }
-        while let Some(request) = self.exchange.next_request() {
+        while let Some(request) = self.endpoints.next_request() {
             self.answer(request);
         }
-        self.unreachable.drain(..).for_each(|peer| sink.unreachable(peer));
         true
     }
 
@@ -258,7 +259,8 @@ impl Links {
                 self.hang_up(at);
                 sink.lost(lane, error);
             }
-            None => self.handshake_failed(at, &error),
+            // The peer may have given up just this handshake, so it is tried again.
+            None => self.attempt_failed(at, error, Retry::Limited),
         }
     }
 
@@ -267,8 +269,9 @@ impl Links {
         let link = &mut self.links[at];
         if self.by_peer.get(&link.peer) == Some(&at) {
             self.by_peer.remove(&link.peer);
-            self.exchange.abandon(link.endpoint, link.channel.take().map(Channel::into_buffer));
-            self.end_reach(at);
+            self.endpoints.abandon(link.endpoint, link.channel.take().map(Channel::into_buffer));
+            self.end_rma(at);
+            self.link_ended(at);
         }
     }
 
@@ -281,35 +284,33 @@ impl Links {
     /// A poll follows, which deals with what this finds.
     pub fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
-        if self.exchange.has_timers() {
-            self.exchange.gather();
-            self.exchange.maintain(now);
+        if self.endpoints.has_timers() {
+            self.endpoints.gather();
+            self.endpoints.maintain(now);
         }
         if now >= self.next_check {
             self.next_check = now + self.peer_timeout / CHECKS;
             moved = self.catch_up(sink);
             let (timeout, live) = (self.peer_timeout, self.by_peer.values().copied());
             for at in live.filter(|&at| self.links[at].established).collect::<Vec<_>>() {
-                self.with_channel(at, |channel, exchange| channel.check(exchange, now, timeout));
-                self.call_for_memory(at);
+                self.with_channel(at, |channel, endpoints| channel.check(endpoints, now, timeout));
+                self.dial_for_rma(at);
             }
         }
-        self.grant_wishes(now);
+        self.advance_dials(now, sink);
         moved
     }
 
     pub fn arm(&mut self, now: Instant) -> Duration {
-        if !self.exchange.arm() || self.has_chores() || !self.staging.is_empty() || !self.reports.is_empty() {
-            Duration::ZERO
-        } else if self.wishes.keys().any(|peer| !self.by_peer.contains_key(peer)) {
-            NAPS[0]
-        } else if let Some(start) = self.exchange.newest_timer() {
-            now.saturating_duration_since(start).clamp(NAPS[0], NAPS[1])
-        } else if self.by_peer.is_empty() {
-            Duration::MAX
-        } else {
-            self.next_check.saturating_duration_since(now)
+        if !self.endpoints.arm() || self.has_pending_work() || !self.staging.is_empty() || !self.reports.is_empty() {
+            return Duration::ZERO;
         }
+        let sleep = match self.endpoints.newest_timer() {
+            Some(start) => now.saturating_duration_since(start).clamp(SHORTEST_NAP, LONGEST_NAP),
+            None if self.by_peer.is_empty() => Duration::MAX,
+            None => self.next_check.saturating_duration_since(now),
+        };
+        sleep.min(self.dialer.next_timeout(now))
     }
 }
 
@@ -318,7 +319,7 @@ impl Drop for Links {
     fn drop(&mut self) {
         for (_, link) in &mut self.links {
             if let Some(channel) = link.channel.take() {
-                self.exchange.abandon(link.endpoint, Some(channel.into_buffer()));
+                self.endpoints.abandon(link.endpoint, Some(channel.into_buffer()));
             }
         }
     }
@@ -326,6 +327,6 @@ impl Drop for Links {
 
 impl Settle for Links {
     fn settle(&mut self) -> bool {
-        self.exchange.settle()
+        self.endpoints.settle()
     }
 }

@@ -9,7 +9,7 @@ use weftline::{Access, ErrorKind, Memory, PeerId, RemoteKey, Request, Tag, Worke
 use weftline_testkit::bytes;
 
 use super::{
-    LANDMARK_SHIFT, PATIENCE, again, assert_passed, builder, deliver, finish, on_each_provider, role, until, worker,
+    FLUSH_KEY_SHIFT, PATIENCE, again, assert_passed, builder, deliver, finish, on_each_provider, role, until, worker,
 };
 
 fn share(owner: &Worker, user: &Worker, len: usize, access: Access) -> (Memory, RemoteKey) {
@@ -91,9 +91,9 @@ fn the_device_serves_again_after_each_refusal() {
 fn a_put_is_not_done_when_the_read_behind_it_fails() {
     on_each_provider(|provider| {
         let [mut active, mut passive] = [0, 1].map(|device| worker(provider, device, &[]));
-        LANDMARK_SHIFT.set(4096);
+        FLUSH_KEY_SHIFT.set(4096);
         let peer = deliver(&mut active, &mut passive, 1);
-        LANDMARK_SHIFT.set(0);
+        FLUSH_KEY_SHIFT.set(0);
         let (memory, key) = share(&passive, &active, 8, Access::ALL);
         let put = active.put_owned(peer, key.at(0), vec![1; 8], 0);
         // A refused read sends the put to the target's worker. If the connection just ends, the put is in doubt.

@@ -9,7 +9,7 @@ use weftline::{ErrorKind, Tag};
 
 use super::strangers::{Stranger, service};
 use super::{PATIENCE, again, assert_passed, deliver, make_progress, on_each_provider, role, until, worker};
-use crate::exchange::{LAST_CALL, Owner};
+use crate::endpoints::{LAST_CALL, Owner};
 
 /// The provider's thread then works on the very endpoint that the caller gives up.
 #[test]
@@ -48,9 +48,9 @@ fn calls_may_be_repeated_just_as_their_caller_is_dropped() {
             let mut caller = Stranger::new(provider);
             let host = TcpListener::bind(("10.77.0.1", 0)).unwrap();
             let service = SocketAddrV4::new([10, 77, 0, 1].into(), host.local_addr().unwrap().port() - 1000);
-            (0..24).for_each(|_| _ = caller.exchange.call(Owner::Nobody, (0, 0), service, &[]).unwrap());
+            (0..24).for_each(|_| _ = caller.endpoints.dial(Owner::Nobody, (0, 0), service, &[]).unwrap());
             std::thread::sleep(LAST_CALL);
-            let zone = Arc::downgrade(&caller.realm.zone);
+            let zone = Arc::downgrade(&caller.registrar.zone);
             drop((host, caller));
             until(|| (zone.strong_count() == 0).then_some(()));
         }
@@ -62,8 +62,8 @@ fn calls_may_be_repeated_just_as_their_caller_is_dropped() {
 fn a_call_outlives_its_worker_until_it_is_answered() {
     on_each_provider(|provider| {
         let (mut busy, mut caller) = (worker(provider, 0, &[]), Stranger::new(provider));
-        caller.exchange.call(Owner::Nobody, (0, 0), service(&busy), &[]).unwrap();
-        let zone = Arc::downgrade(&caller.realm.zone);
+        caller.endpoints.dial(Owner::Nobody, (0, 0), service(&busy), &[]).unwrap();
+        let zone = Arc::downgrade(&caller.registrar.zone);
         drop(caller);
         assert!(zone.strong_count() > 0, "the call was cut short");
         until(|| {

@@ -23,8 +23,8 @@ const ROLE: &str = "UDAPL_TEST_ROLE";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 thread_local! {
-    /// Added to the address of each landmark that this thread tells a peer, so that a test can make fences fail.
-    pub static LANDMARK_SHIFT: Cell<u64> = const { Cell::new(0) };
+    /// Added to the address of each flush word that this thread tells a peer, so that a test can make fences fail.
+    pub static FLUSH_KEY_SHIFT: Cell<u64> = const { Cell::new(0) };
 }
 
 /// In a process that `again` started, its role.

@@ -8,10 +8,10 @@ use weftline_core::settings::Settings;
 use weftline_core::{Hint, Secret};
 
 use super::{PATIENCE, builder, deliver, finish, on_each_provider, until, worker};
-use crate::dat::{Adapter, Buffer, Library, Work};
-use crate::exchange::{self, Change, Ending, Exchange, Id, Owner};
+use crate::dat::{Adapter, Buffer, Dto, Library};
+use crate::endpoints::{self, Change, Ending, EndpointTable, Id, Owner};
 use crate::handshake::{Form, Proofs, Reason};
-use crate::memory::Realm;
+use crate::memory::Registrar;
 use crate::wire::{self, Kind, MESSAGE};
 use crate::{WIRE_ID, settings};
 
@@ -21,9 +21,9 @@ pub fn service(worker: &Worker) -> SocketAddrV4 {
 
 /// A caller that says whatever a test tells it to.
 pub struct Stranger {
-    pub exchange: Exchange,
+    pub endpoints: EndpointTable,
     buffer: Buffer,
-    pub realm: Arc<Realm>,
+    pub registrar: Arc<Registrar>,
 }
 
 impl Stranger {
@@ -31,46 +31,47 @@ impl Stranger {
         let library = Library::load("libdat2.so.2").unwrap();
         let entry = library.registry().unwrap().into_iter().find(|entry| entry.name == format!("{provider}1")).unwrap();
         let adapter = Adapter::open(library, &entry, &|_| true).unwrap();
-        let realm = Arc::new(Realm::new(adapter).unwrap());
-        let exchange = Exchange::new(&realm, &Settings::default().get(&settings::PORTS).unwrap(), PATIENCE).unwrap();
-        Self { exchange, buffer: Buffer::new(&realm.zone, 2 * MESSAGE, 0).unwrap(), realm }
+        let registrar = Arc::new(Registrar::new(adapter).unwrap());
+        let endpoints =
+            EndpointTable::new(&registrar, &Settings::default().get(&settings::PORTS).unwrap(), PATIENCE).unwrap();
+        Self { endpoints, buffer: Buffer::new(&registrar.zone, 2 * MESSAGE, 0).unwrap(), registrar }
     }
 
     fn next_change(&mut self, called: &mut Worker) -> Change {
         until(|| {
             called.progress();
-            self.exchange.gather();
-            self.exchange.next_change().map(|(_, change)| change)
+            self.endpoints.gather();
+            self.endpoints.next_change().map(|(_, change)| change)
         })
     }
 
-    fn call(&mut self, called: &mut Worker, data: &[u8]) -> (Id, Change) {
-        let endpoint = self.exchange.call(Owner::Link(0), (4, 4), service(called), data).unwrap();
+    fn dial(&mut self, called: &mut Worker, data: &[u8]) -> (Id, Change) {
+        let endpoint = self.endpoints.dial(Owner::Link(0), (4, 4), service(called), data).unwrap();
         (endpoint, self.next_change(called))
     }
 
     /// Calls as the worker at `claimed`, and gives the session's key.
     fn get_in(&mut self, called: &mut Worker, claimed: &Address) -> (Id, Proofs) {
         let proofs = Proofs::of(called.address());
-        let call = proofs.call(Form::Call, claimed.id().bits(), 1);
-        let (endpoint, Change::Established(welcome)) = self.call(called, &call.bytes) else {
+        let hello = proofs.hello(Form::Hello, claimed.id().bits(), 1);
+        let (endpoint, Change::Established(welcome)) = self.dial(called, &hello.bytes) else {
             panic!("it is not let in")
         };
-        let receive = Work::Receive(self.buffer.pinned.part(MESSAGE, MESSAGE));
-        // SAFETY: nothing looks at that half of the buffer, which outlives the exchange.
-        (0..4).for_each(|_| unsafe { self.exchange.post(endpoint, exchange::Tag::Receive, receive) }.unwrap());
-        (endpoint, proofs.welcomed(&call, &welcome).unwrap())
+        let receive = Dto::Receive(self.buffer.lmr.part(MESSAGE, MESSAGE));
+        // SAFETY: nothing looks at that half of the buffer, which outlives the endpoint table.
+        (0..4).for_each(|_| unsafe { self.endpoints.post(endpoint, endpoints::Tag::Receive, receive) }.unwrap());
+        (endpoint, proofs.welcomed(&hello, &welcome).unwrap())
     }
 
     fn send(&mut self, endpoint: Id, message: &[u8]) {
-        // SAFETY: each send has finished before the next is written, and the buffer outlives the exchange.
+        // SAFETY: each send has finished before the next is written, and the buffer outlives the endpoint table.
         unsafe {
             self.buffer.region(0, message.len()).bytes_mut().copy_from_slice(message);
-            self.exchange
-                .post(endpoint, exchange::Tag::Send, Work::Send(self.buffer.pinned.part(0, message.len())))
+            self.endpoints
+                .post(endpoint, endpoints::Tag::Send, Dto::Send(self.buffer.lmr.part(0, message.len())))
                 .unwrap();
         }
-        until(|| self.exchange.settle().then_some(()));
+        until(|| self.endpoints.settle().then_some(()));
     }
 
     fn say(&mut self, endpoint: Id, kind: Kind, body: &[u8]) {
@@ -89,21 +90,21 @@ fn unknown_private_data_is_rejected_and_harms_nobody() {
         let (mut called, mut friend, mut stranger) =
             (worker(provider, 0, &[]), worker(provider, 1, &[]), Stranger::new(provider));
         let right = Proofs::of(called.address());
-        let call = right.call(Form::Call, 1, 1).bytes;
-        let changed = |at: usize| [&call[..at], &[call[at] + 1], &call[at + 1..]].concat();
+        let hello = right.hello(Form::Hello, 1, 1).bytes;
+        let changed = |at: usize| [&hello[..at], &[hello[at] + 1], &hello[at + 1..]].concat();
         let (of_another, sessionless) =
-            (Proofs::of(&somebody()).call(Form::Call, 1, 1), right.call(Form::MemoryCall, 1, 1));
+            (Proofs::of(&somebody()).hello(Form::Hello, 1, 1), right.hello(Form::RmaHello, 1, 1));
         for data in [
             vec![],
             vec![b'x'; 56],
-            call[..20].to_vec(),
+            hello[..20].to_vec(),
             changed(3),
             changed(4),
             changed(6),
             of_another.bytes,
             sessionless.bytes,
         ] {
-            let (_, change) = stranger.call(&mut called, &data);
+            let (_, change) = stranger.dial(&mut called, &data);
             let rejected = |reason: &Vec<u8>| reason.starts_with(&Reason::Unknown.to_bytes());
             assert!(
                 matches!(&change, Change::Ended(Ending::Rejected(reason)) if rejected(reason)),
@@ -124,7 +125,7 @@ fn a_caller_that_only_claims_a_name_gets_no_lane() {
             let (endpoint, session) = stranger.get_in(&mut called, victim.address());
             match skips_introduction {
                 false => stranger.say(endpoint, Kind::Introduction, &session.seal(&somebody())),
-                true => stranger.say(endpoint, Kind::Ready, &stranger.realm.landmark().to_bytes()),
+                true => stranger.say(endpoint, Kind::Ready, &stranger.registrar.flush_key().to_bytes()),
             }
             assert!(matches!(stranger.next_change(&mut called), Change::Ended(_)));
         }
@@ -152,7 +153,7 @@ fn a_malformed_message_fails_its_sender_alone() {
             let own = somebody();
             let (endpoint, session) = stranger.get_in(&mut called, &own);
             stranger.say(endpoint, Kind::Introduction, &session.seal(&own));
-            stranger.say(endpoint, Kind::Ready, &stranger.realm.landmark().to_bytes());
+            stranger.say(endpoint, Kind::Ready, &stranger.registrar.flush_key().to_bytes());
             let peer = called.add_peer(&own);
             until(|| {
                 called.progress();

@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-pub use queue_pair::{Destination, QKEY, QueuePair, Reliability, Role};
+pub use queue_pair::{AddressHandle, QKEY, QueuePair, RcAttributes, Role};
 use rdma_sys::*;
 use rustix::process::{Resource, getrlimit};
 use weftline_core::{Error, ErrorKind, Result};
@@ -116,8 +116,8 @@ impl Adapter {
     }
 }
 
-/// A registered region.
-pub struct Pinned {
+/// A registered memory region.
+pub struct Mr {
     pub local_key: u32,
     pub remote_key: u32,
     #[cfg(feature = "mlx5")]
@@ -126,7 +126,7 @@ pub struct Pinned {
     _adapter: Arc<Adapter>,
 }
 
-impl Pinned {
+impl Mr {
     /// Registers `len` bytes at `start`, which work requests then address from `iova` on.
     ///
     /// # Safety

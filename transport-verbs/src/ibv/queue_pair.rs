@@ -26,14 +26,14 @@ pub enum Role {
     Responder,
 }
 
-/// The way to a peer's port.
-pub struct Destination {
+/// An AH: the route to a peer's port.
+pub struct AddressHandle {
     pub attributes: ibv_ah_attr,
     pub handle: Owned<ibv_ah>,
     _adapter: Arc<Adapter>,
 }
 
-impl Destination {
+impl AddressHandle {
     /// On Ethernet the kernel finds the peer's link address here, which takes a second if nobody answers.
     pub fn new(adapter: &Arc<Adapter>, mut attributes: ibv_ah_attr) -> Result<Self> {
         // SAFETY: the adapter is kept.
@@ -43,9 +43,9 @@ impl Destination {
     }
 }
 
-/// The terms of a reliable connection.
+/// The attributes of a reliable connection's QP.
 #[derive(Clone, Copy)]
-pub struct Reliability {
+pub struct RcAttributes {
     pub mtu: ibv_mtu::Type,
     /// The first packet number, each way.
     pub sequence: u32,
@@ -66,10 +66,10 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// A reliable pair is left ready to `connect`, and a datagram pair ready to use.
+    /// A reliable QP is left ready to `connect`, and a datagram QP ready to use.
     ///
     /// # Safety
-    /// `domain` is the adapter's or a child of it, and outlives the pair.
+    /// `domain` is the adapter's or a child of it, and outlives the QP.
     pub unsafe fn new(queues: &Arc<Queues>, domain: *mut ibv_pd, port: u8, role: Role, depth: usize) -> Result<Self> {
         // SAFETY: the caller's promise, and the queues are kept.
         let attempt = |inline: u32| unsafe {
@@ -85,18 +85,18 @@ impl QueuePair {
         let inline = if matches!(role, Role::Messages | Role::Initiator) { 220 } else { 0 };
         let made = attempt(inline).or_else(|_| attempt(inline.min(92))).or_else(|_| attempt(0));
         let (number, raw, max_inline) = made.map_err(|cause| queues.adapter.error("create a queue pair", cause))?;
-        let pair = Self { raw, number, max_inline, port, queues: queues.clone() };
+        let qp = Self { raw, number, max_inline, port, queues: queues.clone() };
         if role == Role::Datagrams {
-            pair.start_datagrams()?;
+            qp.start_datagrams()?;
         } else {
             let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-            pair.modify(ibv_qp_state::IBV_QPS_INIT, mask, |to| to.port_num = port)?;
+            qp.modify(ibv_qp_state::IBV_QPS_INIT, mask, |to| to.port_num = port)?;
         }
-        Ok(pair)
+        Ok(qp)
     }
 
     fn modify(&self, state: ibv_qp_state::Type, mask: Mask, fill: impl FnOnce(&mut ibv_qp_attr)) -> Result<()> {
-        // SAFETY: the structure holds numbers, and the pair is alive.
+        // SAFETY: the structure holds numbers, and the QP is alive.
         let code = unsafe {
             let mut attributes: ibv_qp_attr = blank();
             attributes.qp_state = state;
@@ -114,28 +114,28 @@ impl QueuePair {
         self.modify(ibv_qp_state::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN, |_| {})
     }
 
-    /// Makes a datagram pair work again after an error, with an empty queue and the number that peers know.
+    /// Makes a datagram QP work again after an error, with an empty queue and the number that peers know.
     pub fn restart_datagrams(&self) -> Result<()> {
         self.modify(ibv_qp_state::IBV_QPS_RESET, Mask(0), |_| {})?;
         self.start_datagrams()
     }
 
-    pub fn connect(&self, way: &Destination, remote: u32, terms: &Reliability) -> Result<()> {
+    pub fn connect(&self, ah: &AddressHandle, remote: u32, attributes: &RcAttributes) -> Result<()> {
         let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        if terms.atomics {
+        if attributes.atomics {
             access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
         }
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER | Mask::IBV_QP_ACCESS_FLAGS;
         self.modify(ibv_qp_state::IBV_QPS_RTR, mask, |to| {
-            (to.ah_attr, to.path_mtu, to.dest_qp_num) = (way.attributes, terms.mtu, remote & 0xff_ffff);
-            (to.rq_psn, to.max_dest_rd_atomic) = (terms.sequence & 0xff_ffff, terms.reads);
+            (to.ah_attr, to.path_mtu, to.dest_qp_num) = (ah.attributes, attributes.mtu, remote & 0xff_ffff);
+            (to.rq_psn, to.max_dest_rd_atomic) = (attributes.sequence & 0xff_ffff, attributes.reads);
             (to.min_rnr_timer, to.qp_access_flags) = (RECEIVER_PAUSE, access.0);
         })?;
         let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY | Mask::IBV_QP_SQ_PSN;
         self.modify(ibv_qp_state::IBV_QPS_RTS, mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC, |to| {
-            (to.timeout, to.retry_cnt, to.rnr_retry) = (terms.timeout, terms.retries, WHILE_ALIVE);
-            (to.sq_psn, to.max_rd_atomic) = (terms.sequence & 0xff_ffff, terms.reads);
+            (to.timeout, to.retry_cnt, to.rnr_retry) = (attributes.timeout, attributes.retries, WHILE_ALIVE);
+            (to.sq_psn, to.max_rd_atomic) = (attributes.sequence & 0xff_ffff, attributes.reads);
         })
     }
 

@@ -1,7 +1,7 @@
 //! What a peer needs to reach registered bytes: their iova (8 bytes) and length (8), a bit for each rail that takes
 //! atomics (1), and each rail's remote key (4). Numbers are little-endian.
 
-use crate::place::MAX_RAILS;
+use crate::port_address::MAX_RAILS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {

@@ -4,7 +4,7 @@ mod cache;
 mod iova;
 mod key;
 mod stale;
-mod steady;
+mod user_ranges;
 mod watch;
 
 use std::ops::Range;
@@ -13,17 +13,17 @@ use std::sync::Arc;
 pub use key::Key;
 use parking_lot::Mutex;
 use rdma_sys::{ibv_access_flags as Rights, ibv_atomic_cap};
-use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
+use weftline_core::memory::{Access, AdapterMemory, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
 use weftline_core::{Error, ErrorKind, Result, random};
 
 use self::cache::Cache;
 use self::iova::{Iova, Iovas};
 use self::stale::Stale;
-use self::steady::Steady;
+use self::user_ranges::UserRanges;
 use self::watch::Watcher;
 use crate::device::Device;
-use crate::ibv::{self, Pinned};
+use crate::ibv::{self, Mr};
 use crate::settings::CACHE;
 
 /// Shorter transfers are cheaper to copy through buffers that are registered already, even with a cache.
@@ -52,16 +52,16 @@ enum Purpose {
     Target(usize),
 }
 
-struct Pins {
+struct TransferMrs {
     local_key: u32,
     remote_keys: Vec<u32>,
     /// Empty once revoked.
-    held: Mutex<Vec<Pinned>>,
+    held: Mutex<Vec<Mr>>,
     /// Where peers address it, with the supply that this came from. `None` if it serves our own requests.
     iova: Option<(Iova, Arc<Iovas>)>,
 }
 
-impl Drop for Pins {
+impl Drop for TransferMrs {
     /// Unless it was revoked, each peer that got its key has finished with it.
     fn drop(&mut self) {
         if let Some((iova, supply)) = self.iova.take()
@@ -75,22 +75,22 @@ impl Drop for Pins {
 /// The memory that the program has registered.
 #[derive(Default)]
 struct Registered {
-    all: Steady,
+    all: UserRanges,
     /// The part that peers may read. Only there may a send's key outlive the send.
-    readable: Steady,
+    readable: UserRanges,
 }
 
 /// Keeps some bytes registered for our own requests.
 #[derive(Clone)]
 pub struct Lease {
-    pins: Arc<Pins>,
+    mrs: Arc<TransferMrs>,
     rail: usize,
     span: Range<usize>,
 }
 
 impl Lease {
     pub fn key(&self) -> u32 {
-        self.pins.local_key
+        self.mrs.local_key
     }
 
     pub fn covers(&self, rail: usize, part: Region) -> bool {
@@ -100,7 +100,7 @@ impl Lease {
 
 /// A context's ports and their registrations.
 pub struct Registrar {
-    cache: Mutex<Cache<Purpose, Arc<Pins>>>,
+    cache: Mutex<Cache<Purpose, Arc<TransferMrs>>>,
     /// It is locked before the cache.
     registered: Mutex<Registered>,
     /// Or why no peer can be given a key that is sure to stay revoked.
@@ -149,7 +149,7 @@ impl Registrar {
 
     /// Shorter messages are cheaper to send in chunks than to register once for their receiver to read. In software
     /// that ends sooner, since the CPU also pays for each chunk's packets and its acknowledgement.
-    pub fn offer_from(&self) -> usize {
+    pub fn register_from(&self) -> usize {
         match self.policy {
             Policy::None | Policy::Paging if self.devices[0].software => 32 << 10,
             Policy::None | Policy::Paging => PIN_FROM,
@@ -162,7 +162,7 @@ impl Registrar {
         let purpose = if written { Purpose::Target(rail) } else { Purpose::Source(rail) };
         let once = || (whole.len >= PIN_FROM).then(|| self.pin_for(purpose, addresses(span)).ok())?;
         (whole.len >= CACHE_FROM).then_some(())?;
-        Some(Lease { pins: self.cached(purpose, whole).or_else(once)?, rail, span: addresses(span) })
+        Some(Lease { mrs: self.cached(purpose, whole).or_else(once)?, rail, span: addresses(span) })
     }
 
     fn rails_for(&self, purpose: Purpose) -> Range<usize> {
@@ -172,7 +172,7 @@ impl Registrar {
         }
     }
 
-    fn pin_for(&self, purpose: Purpose, range: Range<usize>) -> Result<Arc<Pins>> {
+    fn pin_for(&self, purpose: Purpose, range: Range<usize>) -> Result<Arc<TransferMrs>> {
         let paged = if self.policy == Policy::Paging { Rights::IBV_ACCESS_ON_DEMAND } else { Rights(0) };
         let pin_locally = |rights| self.pin(self.rails_for(purpose), &range, range.start as u64, |_| rights | paged);
         let (held, iova) = match purpose {
@@ -183,16 +183,16 @@ impl Registrar {
                 (held, Some(iova).zip(self.iovas.clone().ok()))
             }
         };
-        let (local_key, remote_keys) = (held[0].local_key, held.iter().map(|pinned| pinned.remote_key).collect());
-        Ok(Arc::new(Pins { local_key, remote_keys, held: Mutex::new(held), iova }))
+        let (local_key, remote_keys) = (held[0].local_key, held.iter().map(|mr| mr.remote_key).collect());
+        Ok(Arc::new(TransferMrs { local_key, remote_keys, held: Mutex::new(held), iova }))
     }
 
     /// Pins `range` on every rail, under iovas of its own. The error is `Unavailable` where there are none to give.
-    fn pin_for_peers(&self, range: &Range<usize>, rights: impl Fn(usize) -> Rights) -> Result<(Vec<Pinned>, Iova)> {
+    fn pin_for_peers(&self, range: &Range<usize>, rights: impl Fn(usize) -> Rights) -> Result<(Vec<Mr>, Iova)> {
         let iovas = self.iovas.as_ref().map_err(|why| Error::new(ErrorKind::Unavailable, why.clone()))?;
         let iova = iovas.take(range).ok_or_else(|| Error::new(ErrorKind::Unavailable, "every iova has been used"))?;
         match self.pin(0..self.devices.len(), range, iova.of(range.start), rights) {
-            Ok(pins) => Ok((pins, iova)),
+            Ok(mrs) => Ok((mrs, iova)),
             Err(error) => {
                 iovas.recycle(iova);
                 Err(error)
@@ -207,11 +207,10 @@ impl Registrar {
         range: &Range<usize>,
         iova: u64,
         rights: impl Fn(usize) -> Rights,
-    ) -> Result<Vec<Pinned>> {
+    ) -> Result<Vec<Mr>> {
         // SAFETY: a key is used, or handed to a peer, only for the bytes that an operation has been lent.
-        let on = |rail: usize| unsafe {
-            Pinned::new(&self.devices[rail].adapter, range.start, range.len(), iova, rights(rail))
-        };
+        let on =
+            |rail: usize| unsafe { Mr::new(&self.devices[rail].adapter, range.start, range.len(), iova, rights(rail)) };
         let attempt = || rails.clone().map(on).collect::<Result<Vec<_>>>();
         attempt().or_else(|error| {
             let made_way = error.kind() == ErrorKind::Limit && self.cache.lock().evict(0..usize::MAX);
@@ -219,9 +218,9 @@ impl Registrar {
         })
     }
 
-    fn cached(&self, purpose: Purpose, region: Region) -> Option<Arc<Pins>> {
+    fn cached(&self, purpose: Purpose, region: Region) -> Option<Arc<TransferMrs>> {
         if self.policy == Policy::None || (self.policy == Policy::Paging && purpose == Purpose::Fetched) {
-            return self.cached_if_steady(purpose, addresses(region));
+            return self.cached_in_user_range(purpose, addresses(region));
         }
         let (page, range) = (rustix::param::page_size(), addresses(region));
         let pages = range.start / page * page..range.end.next_multiple_of(page);
@@ -231,29 +230,29 @@ impl Registrar {
         let mut cache = self.cache.lock();
         self.stale.drain(|range| _ = cache.evict(range));
         self.watcher.iter().for_each(|watcher| watcher.drain(|range| _ = cache.evict(range)));
-        if let Some(pins) = cache.find(purpose, &pages).filter(|_| trusted) {
-            return Some(pins);
+        if let Some(mrs) = cache.find(purpose, &pages).filter(|_| trusted) {
+            return Some(mrs);
         }
         let fits = cache.could_hold(weight);
         drop(cache);
         (fits && self.watcher.as_ref().is_none_or(|watcher| watcher.watch(&pages))).then_some(())?;
-        let pins = self.pin_for(purpose, pages.clone()).ok()?;
-        self.cache.lock().insert(purpose, pages, weight, pins.clone());
-        Some(pins)
+        let mrs = self.pin_for(purpose, pages.clone()).ok()?;
+        self.cache.lock().insert(purpose, pages, weight, mrs.clone());
+        Some(mrs)
     }
 
-    fn cached_if_steady(&self, purpose: Purpose, range: Range<usize>) -> Option<Arc<Pins>> {
+    fn cached_in_user_range(&self, purpose: Purpose, range: Range<usize>) -> Option<Arc<TransferMrs>> {
         let weight = range.len() * self.rails_for(purpose).len();
-        if let Some(pins) = self.cache.lock().find(purpose, &range) {
-            return Some(pins);
+        if let Some(mrs) = self.cache.lock().find(purpose, &range) {
+            return Some(mrs);
         }
         // It stays locked, so that no revocation comes between the question and the entry.
         let registered = self.registered.lock();
-        let steady = if purpose == Purpose::Fetched { &registered.readable } else { &registered.all };
-        (steady.covers(&range) && self.cache.lock().could_hold(weight)).then_some(())?;
-        let pins = self.pin_for(purpose, range.clone()).ok()?;
-        self.cache.lock().insert(purpose, range, weight, pins.clone());
-        Some(pins)
+        let user_ranges = if purpose == Purpose::Fetched { &registered.readable } else { &registered.all };
+        (user_ranges.covers(&range) && self.cache.lock().could_hold(weight)).then_some(())?;
+        let mrs = self.pin_for(purpose, range.clone()).ok()?;
+        self.cache.lock().insert(purpose, range, weight, mrs.clone());
+        Some(mrs)
     }
 }
 
@@ -262,8 +261,8 @@ fn refuses_iovas(device: &Device, iovas: &Iovas) -> bool {
     let start = device.flush_memory.start().addr();
     let Some(iova) = iovas.take(&(start..start + 8)) else { return false };
     // SAFETY: no key of it is ever used.
-    let pinned = unsafe { Pinned::new(&device.adapter, start, 8, iova.of(start), Rights::IBV_ACCESS_REMOTE_READ) };
-    pinned.is_err_and(|error| error.kind() != ErrorKind::Limit)
+    let mr = unsafe { Mr::new(&device.adapter, start, 8, iova.of(start), Rights::IBV_ACCESS_REMOTE_READ) };
+    mr.is_err_and(|error| error.kind() != ErrorKind::Limit)
 }
 
 fn addresses(region: Region) -> Range<usize> {
@@ -272,29 +271,29 @@ fn addresses(region: Region) -> Range<usize> {
 }
 
 /// A message that waits to be fetched.
-struct Offered {
+struct RendezvousSource {
     key: Vec<u8>,
     /// `None` once retired.
-    pins: Option<Arc<Pins>>,
+    mrs: Option<Arc<TransferMrs>>,
     registrar: Arc<Registrar>,
 }
 
-impl Registration for Offered {
+impl Registration for RendezvousSource {
     fn key(&self) -> &[u8] {
         &self.key
     }
 
     fn retire(mut self: Box<Self>) {
-        self.pins = None;
+        self.mrs = None;
     }
 }
 
-impl Drop for Offered {
+impl Drop for RendezvousSource {
     /// The buffer is about to be used for something else, so a cached key must stop working too.
     fn drop(&mut self) {
-        if let Some(pins) = self.pins.take() {
-            self.registrar.cache.lock().retain(|cached| !Arc::ptr_eq(cached, &pins));
-            pins.held.lock().clear();
+        if let Some(mrs) = self.mrs.take() {
+            self.registrar.cache.lock().retain(|cached| !Arc::ptr_eq(cached, &mrs));
+            mrs.held.lock().clear();
         }
     }
 }
@@ -307,7 +306,7 @@ struct Exposed {
     packed: Vec<u8>,
     #[cfg(feature = "mlx5")]
     exported: Mutex<Option<crate::mlx5::Exported>>,
-    pins: Vec<Pinned>,
+    mrs: Vec<Mr>,
     registrar: Arc<Registrar>,
 }
 
@@ -326,15 +325,6 @@ impl Registration for Exposed {
     fn key(&self) -> &[u8] {
         &self.packed
     }
-
-    fn export(&self) -> Result<Vec<u8>> {
-        let (device, _pinned, _key) = (&self.registrar.devices[0], &self.pins[0], &self.key);
-        #[cfg(feature = "mlx5")]
-        if let Some(extras) = &device.mlx5 {
-            return extras.keys.export(&mut self.exported.lock(), _pinned, _key);
-        }
-        Err(not_exportable(device))
-    }
 }
 
 fn not_exportable(device: &Device) -> Error {
@@ -352,14 +342,14 @@ impl MemoryDomain for Memory {
         if access != Access::READ {
             return Err(Error::new(ErrorKind::Argument, "a message is registered only to be read"));
         }
-        let pins = match self.0.cached(Purpose::Fetched, region) {
-            Some(pins) => pins,
-            None if region.len < self.0.offer_from() => return Err(Error::new(ErrorKind::Limit, "it is too short")),
+        let mrs = match self.0.cached(Purpose::Fetched, region) {
+            Some(mrs) => mrs,
+            None if region.len < self.0.register_from() => return Err(Error::new(ErrorKind::Limit, "it is too short")),
             None => self.0.pin_for(Purpose::Fetched, addresses(region))?,
         };
-        let (iova, _) = pins.iova.as_ref().expect("what a peer fetches has an iova");
-        let key = Key::new(iova.of(region.start.addr()), region.len as u64, 0, &pins.remote_keys).encode();
-        Ok(Box::new(Offered { key, pins: Some(pins), registrar: self.0.clone() }))
+        let (iova, _) = mrs.iova.as_ref().expect("what a peer fetches has an iova");
+        let key = Key::new(iova.of(region.start.addr()), region.len as u64, 0, &mrs.remote_keys).encode();
+        Ok(Box::new(RendezvousSource { key, mrs: Some(mrs), registrar: self.0.clone() }))
     }
 
     unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
@@ -382,11 +372,11 @@ impl MemoryDomain for Memory {
         };
         let (range, readable) = (addresses(region), access.allows(Access::READ));
         // A peer may keep this key for ever, so its iova is never recycled.
-        let (pins, iova) = match self.0.pin_for_peers(&range, rights) {
+        let (mrs, iova) = match self.0.pin_for_peers(&range, rights) {
             Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
-            pinned => pinned?,
+            mr => mr?,
         };
-        let remote_keys: Vec<_> = pins.iter().map(|pinned| pinned.remote_key).collect();
+        let remote_keys: Vec<_> = mrs.iter().map(|mr| mr.remote_key).collect();
         let key = Key::new(iova.of(range.start), region.len as u64, atomic_rails, &remote_keys);
         let mut registered = self.0.registered.lock();
         registered.all.add(&range);
@@ -400,9 +390,26 @@ impl MemoryDomain for Memory {
             key,
             #[cfg(feature = "mlx5")]
             exported: Mutex::default(),
-            pins,
+            mrs,
             registrar: self.0.clone(),
         })))
+    }
+
+    fn as_adapter(&self) -> Option<&dyn AdapterMemory> {
+        Some(self)
+    }
+}
+
+impl AdapterMemory for Memory {
+    fn export(&self, _registration: &dyn Registration) -> Result<Vec<u8>> {
+        let device = &self.0.devices[0];
+        #[cfg(feature = "mlx5")]
+        if let Some(extras) = &device.mlx5
+            && let Some(exposed) = (_registration as &dyn std::any::Any).downcast_ref::<Exposed>()
+        {
+            return extras.keys.export(&mut exposed.exported.lock(), &exposed.mrs[0], &exposed.key);
+        }
+        Err(not_exportable(device))
     }
 
     fn import(&self, _exported: &[u8]) -> Result<Box<dyn Registration>> {

@@ -72,8 +72,8 @@ impl Service {
             let (mut log, mut event) = (self.log.lock().unwrap_or_else(PoisonError::into_inner), [0; 32]);
             if rustix::io::read(&self.descriptor, &mut event) == Ok(32) {
                 let word = |at: usize| u64::from_ne_bytes(event.as_chunks().0[at]) as usize;
-                let place = log.count % KEPT;
-                log.ranges[place] = (word(1), if event[0] == REMAPPED { word(1) + word(3) } else { word(2) });
+                let port_address = log.count % KEPT;
+                log.ranges[port_address] = (word(1), if event[0] == REMAPPED { word(1) + word(3) } else { word(2) });
                 log.count += 1;
             }
         }

@@ -7,7 +7,7 @@ use rdma_sys::ibv_wc_status::*;
 use super::bus::{Bus, Hardware};
 use super::library::CompletionLayout;
 use super::receives::ReceiveQueue;
-use crate::work::Completion;
+use crate::wr::Completion;
 
 const BATCH: u32 = 32;
 

@@ -30,7 +30,7 @@ pub struct Ring {
     /// The last request's offset, and its bytes if it is the only one. Several get a plain doorbell.
     pub last: usize,
     pub lone_len: usize,
-    /// The pair's own view of its register.
+    /// The QP's own view of its register.
     pub plain: *mut u8,
 }
 
@@ -52,7 +52,7 @@ impl Register {
     }
 
     /// # Safety
-    /// The requests are on a pair that has this register.
+    /// The requests are on a QP that has this register.
     #[inline(always)]
     unsafe fn ring(&mut self, bus: &mut impl Bus, ring: &Ring) {
         let Some(RegisterLayout { start, half }) = self.layout else { return };
@@ -76,7 +76,7 @@ impl Register {
     }
 }
 
-/// A register, and the domain whose pairs have it.
+/// A register, and the domain whose QPs have it.
 struct Seat {
     register: Register,
     domain: ThreadDomain,
@@ -140,7 +140,7 @@ pub(super) enum Right {
 
 impl Right {
     /// # Safety
-    /// The requests are on a pair whose register this is.
+    /// The requests are on a QP whose register this is.
     #[inline(always)]
     pub(super) unsafe fn ring(&mut self, bus: &mut impl Bus, ring: &Ring) {
         bus.before_record();
@@ -180,7 +180,7 @@ impl Doorbell {
         }
     }
 
-    /// Checks the register of a pair that was made in this doorbell's domain.
+    /// Checks the register of a QP that was made in this doorbell's domain.
     pub fn learn(&mut self, layout: RegisterLayout) -> Result<()> {
         match &mut self.right {
             Right::Own(register) => register.learn(layout),
@@ -193,7 +193,7 @@ impl Doorbell {
     }
 
     /// # Safety
-    /// The requests are on a pair that `learn` has accepted.
+    /// The requests are on a QP that `learn` has accepted.
     #[inline(always)]
     pub unsafe fn ring(&mut self, bus: &mut impl Bus, ring: &Ring) {
         // SAFETY: the caller's promise.

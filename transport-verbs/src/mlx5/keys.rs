@@ -15,9 +15,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::library::Library;
 use crate::device::Device;
-use crate::ibv::{Adapter, Owned, Pinned};
+use crate::ibv::{Adapter, Mr, Owned};
 use crate::memory::Key;
-use crate::work::Remote;
+use crate::wr::Remote;
 
 const QUERY_CAPABILITIES: u64 = 0x100;
 const CREATE_KEY: u64 = 0x200;
@@ -144,8 +144,7 @@ impl Keys {
         self.function = general.get(0x80 + 0x30, 16) as u16;
         self.domain =
             self.library.domain_number(&self.adapter).map_err(|why| Outcome::KeyNotMade(why.to_string()))?.into();
-        let flush =
-            self.indirect(&device.flush_memory.pinned, device.flush.address, 0, 8).map_err(Outcome::KeyNotMade)?;
+        let flush = self.indirect(&device.flush_memory.mr, device.flush.address, 0, 8).map_err(Outcome::KeyNotMade)?;
         let key = self.flush.insert(flush).key;
         let advertised = |more: Mailbox| more.get(0x80 + 0xe0, 32) & 0x100 != 0 && more.get(0x80 + 0x100, 64) & 4 != 0;
         if !self.capabilities(0x41).is_ok_and(advertised) {
@@ -186,9 +185,9 @@ impl Keys {
     }
 
     /// A key with the registration's rights, whose `len` bytes from `start` on are the registration's from `address` on.
-    fn indirect(&self, pinned: &Pinned, address: u64, start: u64, len: u64) -> Result<Indirect, String> {
+    fn indirect(&self, mr: &Mr, address: u64, start: u64, len: u64) -> Result<Indirect, String> {
         let (entries, right) =
-            (len.div_ceil(1 << ENTRY_BITS), |flag: ibv_access_flags| u64::from(pinned.rights.0 & flag.0 != 0));
+            (len.div_ceil(1 << ENTRY_BITS), |flag: ibv_access_flags| u64::from(mr.rights.0 & flag.0 != 0));
         let context = [
             (0x12, 1, right(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)),
             (0x13, 1, right(ibv_access_flags::IBV_ACCESS_REMOTE_READ)),
@@ -206,10 +205,8 @@ impl Keys {
         let input = input.with(&context.map(|(offset, width, value)| (0x80 + offset, width, value)));
         let input = (0..entries).fold(input, |input, entry| {
             let offset = 0x880 + 0x80 * entry as usize;
-            input.with(&[
-                (offset + 0x20, 32, pinned.local_key.into()),
-                (offset + 0x40, 64, address + (entry << ENTRY_BITS)),
-            ])
+            input
+                .with(&[(offset + 0x20, 32, mr.local_key.into()), (offset + 0x40, 64, address + (entry << ENTRY_BITS))])
         });
         self.create(&input, 0x80, |output| Ok(output.get(0x48, 24) << 8))
     }
@@ -233,17 +230,12 @@ impl Keys {
     }
 
     /// Exports a registration, unless `kept` holds its export already.
-    pub fn export(
-        &self,
-        kept: &mut Option<Exported>,
-        pinned: &Pinned,
-        &Key { address, len, .. }: &Key,
-    ) -> Result<Vec<u8>> {
+    pub fn export(&self, kept: &mut Option<Exported>, mr: &Mr, &Key { address, len, .. }: &Key) -> Result<Vec<u8>> {
         self.check_support()?;
         let make = || {
             // Entries are aligned. The registration beneath refuses what lies before its start.
             let start = address >> ENTRY_BITS << ENTRY_BITS;
-            let key = self.indirect(pinned, start, start, address - start + len)?;
+            let key = self.indirect(mr, start, start, address - start + len)?;
             let (function, secret) = (self.function.into(), self.allow(key.key)?);
             Ok(Exported {
                 voucher: Voucher { function, key: key.key.into(), address: address.into(), len: len.into(), secret },

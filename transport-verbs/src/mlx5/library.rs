@@ -7,14 +7,14 @@ use rdma_sys::{ibv_context, ibv_device};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::discover::Listed;
-use crate::ibv::{Adapter, Destination, Owned, QueuePair, Queues, blank, checked};
+use crate::ibv::{Adapter, AddressHandle, Owned, QueuePair, Queues, blank, checked};
 
 const WITH_DEVX: u32 = 1;
 
 /// The places of the kinds of object in `mlx5dv_obj`, which are also their bits in its mask.
 #[derive(Clone, Copy)]
 enum Object {
-    Pair = 0,
+    Qp = 0,
     Completions = 1,
     Receives = 2,
     Way = 5,
@@ -28,7 +28,7 @@ pub struct WorkQueue {
     pub stride: u32,
 }
 
-/// Where a pair's doorbell is, and the size of one half of its BlueFlame register, or 0.
+/// Where a QP's doorbell is, and the size of one half of its BlueFlame register, or 0.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 pub struct RegisterLayout {
@@ -38,7 +38,7 @@ pub struct RegisterLayout {
 
 /// Each of these three is the start of libmlx5's structure, whose later fields are filled in only on request.
 #[repr(C)]
-pub struct PairLayout {
+pub struct QpLayout {
     /// The receive counter, and then the send counter.
     pub records: *mut u32,
     pub sends: WorkQueue,
@@ -136,12 +136,12 @@ impl Library {
         }
     }
 
-    pub fn pair(self, pair: &QueuePair) -> Result<PairLayout> {
+    pub fn qp(self, qp: &QueuePair) -> Result<QpLayout> {
         // SAFETY: the kind and the type agree.
-        unsafe { self.layout(Object::Pair, pair.raw.raw().cast()) }
+        unsafe { self.layout(Object::Qp, qp.raw.raw().cast()) }
     }
 
-    /// From now on libmlx5 leaves the queue's entries alone, even when a pair is destroyed.
+    /// From now on libmlx5 leaves the queue's entries alone, even when a QP is destroyed.
     pub fn completions(self, queues: &Queues) -> Result<CompletionLayout> {
         // SAFETY: the kind and the type agree.
         unsafe { self.layout(Object::Completions, queues.completions.raw().cast()) }
@@ -153,10 +153,10 @@ impl Library {
     }
 
     /// The address vector that a datagram's request holds.
-    pub fn vector(self, way: &Destination) -> Result<[[u8; 16]; 3]> {
+    pub fn vector(self, ah: &AddressHandle) -> Result<[[u8; 16]; 3]> {
         // SAFETY: the layout is a pointer to the vector, which lives as long as the way, and a mask.
         unsafe {
-            self.layout::<[*const [[u8; 16]; 3]; 2]>(Object::Way, way.handle.raw().cast()).map(|layout| *layout[0])
+            self.layout::<[*const [[u8; 16]; 3]; 2]>(Object::Way, ah.handle.raw().cast()).map(|layout| *layout[0])
         }
     }
 

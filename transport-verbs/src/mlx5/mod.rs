@@ -30,7 +30,7 @@ use self::receives::ReceiveQueue;
 use crate::device::{Device, Opener};
 use crate::discover::Listed;
 use crate::ibv::{Adapter, QueuePair, Queues};
-use crate::work::{Completion, Local};
+use crate::wr::{Completion, Local};
 use crate::{VerbsDomain, WIRE_ID};
 
 /// The transport `mlx5`. It takes the place of `verbs`, whose settings it reads, and drives any other
@@ -103,7 +103,7 @@ impl Extras {
     }
 }
 
-/// A worker's direct path on one port. It is dropped after the pairs and before the queues that it is made on.
+/// A worker's direct path on one port. It is dropped after the QPs and before the queues that it is made on.
 pub struct Direct {
     library: Library,
     completions: CompletionQueue,
@@ -124,10 +124,10 @@ impl Direct {
         self.doorbell.describe()
     }
 
-    pub fn attach(&mut self, pair: &QueuePair) -> Result<SendQueue> {
-        let layout = self.library.pair(pair)?;
+    pub fn attach(&mut self, qp: &QueuePair) -> Result<SendQueue> {
+        let layout = self.library.qp(qp)?;
         self.doorbell.learn(layout.register)?;
-        Ok(SendQueue::new(self.library, &layout, pair.number))
+        Ok(SendQueue::new(self.library, &layout, qp.number))
     }
 
     #[inline(always)]

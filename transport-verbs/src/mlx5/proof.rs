@@ -1,4 +1,4 @@
-//! The direct path's test of itself, on a pair that is connected to itself.
+//! The direct path's test of itself, on a QP that is connected to itself.
 
 use std::time::{Duration, Instant};
 
@@ -8,9 +8,9 @@ use crate::device::Device;
 use crate::ibv::{Role, status_text};
 use crate::outbox::{Outbox, RECORD_HEAD, first_record, kind};
 use crate::rail::Rail;
-use crate::work::{Completion, Verb, Work};
+use crate::wr::{Completion, Verb, Wr};
 
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 /// The most that counts between two looks. A process that was stopped or starved has learnt nothing about the port.
 const LONGEST_GAP: Duration = Duration::from_millis(100);
 
@@ -22,10 +22,10 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn new(device: &Device, mut rail: Rail) -> Result<Self> {
-        let (pair, origin) = (rail.pair(device, Role::Messages)?, device.origins[0]);
-        let terms = device.terms(device.mtu, device.reads, 0);
-        pair.handle.connect(&device.way(&origin, &origin.location)?, pair.handle.number, &terms)?;
-        Ok(Self { outbox: Outbox::new(pair), rail })
+        let (qp, origin) = (rail.create_qp(device, Role::Messages)?, device.origins[0]);
+        let attributes = device.attributes(device.mtu, device.reads, 0);
+        qp.handle.connect(&device.create_ah(&origin, &origin.location)?, qp.handle.number, &attributes)?;
+        Ok(Self { outbox: Outbox::new(qp), rail })
     }
 
     /// The next receive, or with `received` false the next completion of any kind.
@@ -36,7 +36,7 @@ impl Mirror {
     /// Calls `pause` after each look that finds nothing.
     pub(super) fn next_with(&mut self, received: bool, mut pause: impl FnMut()) -> Result<Completion> {
         let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
-        while waited < PATIENCE {
+        while waited < TIMEOUT {
             match self.rail.pending.pop_front() {
                 Some(done) if done.status != 0 => {
                     return Err(failure(format!("a request completed with {}", status_text(done.status))));
@@ -49,7 +49,7 @@ impl Mirror {
             let before = std::mem::replace(&mut looked, Instant::now());
             waited += (looked - before).min(LONGEST_GAP);
         }
-        Err(failure(format!("nothing came back in {PATIENCE:?}")))
+        Err(failure(format!("nothing came back in {TIMEOUT:?}")))
     }
 
     /// Sends `len` bytes in all, and checks what arrives.
@@ -79,11 +79,10 @@ pub fn prove(device: &Device) -> Result<()> {
     device.mlx5.iter().try_for_each(|extras| extras.registers.clone().map(drop))?;
     let mut mirror = Mirror::new(device, Rail::with_receives(device, 4)?)?;
     [16, 200, 1000].into_iter().try_for_each(|len| mirror.echo(len))?;
-    let work =
-        Work { verb: Verb::Read(device.flush), local: mirror.rail.scratch.first(8), inline: false, signalled: true };
-    // SAFETY: the pair has room, and is destroyed before the scratch buffer.
-    let ticket = unsafe { mirror.rail.post(&mut mirror.outbox.pair, work) };
-    mirror.rail.ring(&mut mirror.outbox.pair).map_err(|cause| Error::system("post a read", cause))?;
-    while mirror.next(false)?.id != ticket {}
+    let wr = Wr { verb: Verb::Read(device.flush), local: mirror.rail.scratch.first(8), inline: false, signalled: true };
+    // SAFETY: the QP has room, and is destroyed before the scratch buffer.
+    let wr_id = unsafe { mirror.rail.post(&mut mirror.outbox.qp, wr) };
+    mirror.rail.ring(&mut mirror.outbox.qp).map_err(|cause| Error::system("post a read", cause))?;
+    while mirror.next(false)?.id != wr_id {}
     Ok(())
 }

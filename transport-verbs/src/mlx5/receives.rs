@@ -3,7 +3,7 @@
 
 use super::bus::{Bus, Hardware};
 use super::library::ReceiveLayout;
-use crate::work::Local;
+use crate::wr::Local;
 
 /// Ends a list of data segments that is shorter than its entry.
 const NO_KEY: u64 = 0x100;

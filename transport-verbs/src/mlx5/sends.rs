@@ -4,9 +4,9 @@
 use weftline_core::memory::copy;
 
 use super::doorbell::Ring;
-use super::library::{Library, PairLayout};
+use super::library::{Library, QpLayout};
 use crate::ibv::QKEY;
-use crate::work::{Remote, Ticket, Verb, Work};
+use crate::wr::{Remote, Verb, Wr, WrId};
 
 pub const BLOCK: usize = 64;
 const SEGMENT: usize = 16;
@@ -26,7 +26,7 @@ pub struct SendQueue {
     mask: usize,
     record: *mut u32,
     register: *mut u8,
-    /// The pair's number, where a control segment has it.
+    /// The QP's number, where a control segment has it.
     number: u32,
     /// Blocks written, and blocks that have been rung.
     head: u16,
@@ -35,11 +35,11 @@ pub struct SendQueue {
     library: Library,
 }
 
-// SAFETY: the queue belongs to the pair that this lies beside.
+// SAFETY: the queue belongs to the QP that this lies beside.
 unsafe impl Send for SendQueue {}
 
 impl SendQueue {
-    pub fn new(library: Library, layout: &PairLayout, number: u32) -> Self {
+    pub fn new(library: Library, layout: &QpLayout, number: u32) -> Self {
         let (start, mask) = (layout.sends.start, layout.sends.entries as usize * BLOCK - 1);
         let (record, register) = (layout.records.wrapping_add(1), layout.register.start);
         Self { start, mask, record, register, number: number << 8, head: 0, rung: 0, last: 0, library }
@@ -56,20 +56,20 @@ impl SendQueue {
     }
 
     /// # Safety
-    /// The pair has room, and inline bytes are valid and no more than it takes.
+    /// The QP has room, and inline bytes are valid and no more than it takes.
     #[inline(always)]
-    pub unsafe fn post(&mut self, Work { verb, local, inline, signalled }: Work<'_>) -> Ticket {
-        let (ticket, first) = (self.head, usize::from(self.head) * BLOCK);
-        let place = |Remote { address, key }| [address, u64::from(key) << 32];
+    pub unsafe fn post(&mut self, Wr { verb, local, inline, signalled }: Wr<'_>) -> WrId {
+        let (wr_id, first) = (self.head, usize::from(self.head) * BLOCK);
+        let remote = |Remote { address, key }| [address, u64::from(key) << 32];
         // SAFETY: the caller's promise.
         unsafe {
             let (opcode, segments): (_, &[[u64; 2]]) = match verb {
                 Verb::Send => (SEND, &[]),
-                Verb::Datagram(way, to) => (SEND, &self.vector(way, to)),
-                Verb::Write(to) => (WRITE, &[place(to)]),
-                Verb::Read(from) => (READ, &[place(from)]),
-                Verb::FetchAdd(word, operand) => (FETCH_ADD, &[place(word), [operand, 0]]),
-                Verb::CompareSwap(word, expected, new) => (COMPARE_SWAP, &[place(word), [new, expected]]),
+                Verb::Datagram(ah, to) => (SEND, &self.vector(ah, to)),
+                Verb::Write(to) => (WRITE, &[remote(to)]),
+                Verb::Read(from) => (READ, &[remote(from)]),
+                Verb::FetchAdd(word, operand) => (FETCH_ADD, &[remote(word), [operand, 0]]),
+                Verb::CompareSwap(word, expected, new) => (COMPARE_SWAP, &[remote(word), [new, expected]]),
             };
             let mut end = first + SEGMENT;
             for &segment in segments {
@@ -87,11 +87,11 @@ impl SendQueue {
                 );
                 end += SEGMENT;
             }
-            let (what, whose) = (u32::from(ticket) << 8 | opcode, self.number | ((end - first) / SEGMENT) as u32);
+            let (what, whose) = (u32::from(wr_id) << 8 | opcode, self.number | ((end - first) / SEGMENT) as u32);
             self.put(first, [u64::from(what) << 32 | u64::from(whose), (u64::from(signalled) * SIGNALLED) << 32]);
-            (self.last, self.head) = (ticket, end.div_ceil(BLOCK) as u16);
+            (self.last, self.head) = (wr_id, end.div_ceil(BLOCK) as u16);
         }
-        ticket
+        wr_id
     }
 
     /// # Safety
@@ -111,9 +111,9 @@ impl SendQueue {
 
     /// Without a vector the datagram goes nowhere, and is as good as lost.
     #[cold]
-    fn vector(&self, way: &crate::ibv::Destination, to: u32) -> [[u64; 2]; 3] {
+    fn vector(&self, ah: &crate::ibv::AddressHandle, to: u32) -> [[u64; 2]; 3] {
         let words = |segment: [u8; 16]| [0, 1].map(|at| u64::from_be_bytes(segment.as_chunks().0[at]));
-        let mut vector = self.library.vector(way).unwrap_or_default().map(words);
+        let mut vector = self.library.vector(ah).unwrap_or_default().map(words);
         vector[0] = [u64::from(QKEY) << 32, u64::from(LONG_VECTOR | to) << 32 | vector[0][1] & 0xffff_ffff];
         vector
     }

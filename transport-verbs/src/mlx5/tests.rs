@@ -11,11 +11,11 @@ use super::Extras;
 use super::bus::{Bus, aarch64};
 use super::doorbell::{Register, Right, Ring};
 use super::library::{Library, RegisterLayout};
-use super::proof::{Mirror, PATIENCE};
+use super::proof::{Mirror, TIMEOUT};
 use crate::VerbsDomain;
 use crate::ibv::blank;
 use crate::rail::Rail;
-use crate::work::{Local, Verb, Work};
+use crate::wr::{Local, Verb, Wr};
 
 /// Notes each step, with a star while the lock is held. Pointers are offsets from nothing.
 struct Recorder(Vec<String>, Arc<Mutex<Register>>);
@@ -146,7 +146,7 @@ fn a_pause_of_the_process_does_not_count_against_the_port() {
     let device = &domain.memory.0.devices[0];
     let (mut mirror, mut pauses) = (Mirror::new(device, Rail::with_receives(device, 8).unwrap()).unwrap(), 0);
     let outcome = mirror.next_with(false, || {
-        std::thread::sleep(if pauses == 0 { PATIENCE } else { PATIENCE / 100 });
+        std::thread::sleep(if pauses == 0 { TIMEOUT } else { TIMEOUT / 100 });
         pauses += 1;
     });
     assert!(outcome.is_err_and(|error| error.to_string().contains("nothing came back")));
@@ -156,22 +156,22 @@ fn a_pause_of_the_process_does_not_count_against_the_port() {
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn counted_directly(mirror: &mut Mirror, bytes: &[u8], signalled: bool) {
-    let work = Work {
+    let wr = Wr {
         verb: Verb::Send,
         local: Local { start: bytes.as_ptr(), len: bytes.len(), key: 0 },
         inline: true,
         signalled,
     };
     // SAFETY: the caller waits for each send, and the bytes are inline.
-    unsafe { mirror.rail.post(&mut mirror.outbox.pair, work) };
-    assert!(mirror.rail.ring(&mut mirror.outbox.pair).is_ok());
+    unsafe { mirror.rail.post(&mut mirror.outbox.qp, wr) };
+    assert!(mirror.rail.ring(&mut mirror.outbox.qp).is_ok());
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn counted_by_libmlx5(pair: *mut rdma_sys::ibv_qp, request: &mut rdma_sys::ibv_send_wr) {
+fn counted_by_libmlx5(qp: *mut rdma_sys::ibv_qp, request: &mut rdma_sys::ibv_send_wr) {
     // SAFETY: as above.
-    assert!(unsafe { rdma_sys::ibv_post_send(pair, request, &mut std::ptr::null_mut()) } == 0);
+    assert!(unsafe { rdma_sys::ibv_post_send(qp, request, &mut std::ptr::null_mut()) } == 0);
 }
 
 const SENDS: u64 = 200;
@@ -192,7 +192,7 @@ fn post_on_both_paths() {
             if direct {
                 counted_directly(&mut mirror, std::hint::black_box(&bytes), std::hint::black_box(true));
             } else {
-                counted_by_libmlx5(mirror.outbox.pair.handle.raw.raw(), &mut request);
+                counted_by_libmlx5(mirror.outbox.qp.handle.raw.raw(), &mut request);
             }
             let both = [(); 2].map(|()| mirror.next(false).unwrap());
             let received = both.iter().find(|done| done.received).unwrap();

@@ -2,23 +2,22 @@
 //!
 //! No device answers a datagram, so silence says nothing. But a kernel completes a connection to a listening socket
 //! while its process computes, and the worker hangs up on it only when it makes progress. So each worker listens on a
-//! Unix socket and on the IP addresses of its ports, and a caller that gets no answer knocks there. No byte passes.
+//! Unix socket and on the IP addresses of its ports, and a caller that gets no reply connects there, as a *probe*. No byte passes.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use weftline_core::Listeners;
 use weftline_core::fork::Private;
-use weftline_core::handshake::is_scarcity;
 use weftline_core::poller::Poller;
 
 use super::Name;
-use crate::place::Place;
+use crate::port_address::PortAddress;
 
 /// The poller's key for every listener.
-pub const KNOCKED: u64 = u64::MAX;
+pub const PROBED: u64 = u64::MAX;
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
 fn local_address(name: Name) -> io::Result<SockAddr> {
@@ -33,11 +32,13 @@ fn refused(cause: &io::Error) -> bool {
     cause.kind() == io::ErrorKind::ConnectionRefused
 }
 
-/// A worker without one is merely timed out while it is busy, so nothing here is an error.
-#[derive(Default)]
-pub struct Beacon {
-    listeners: Vec<Private<Socket>>,
-    paused: bool,
+/// A worker without a beacon is merely timed out while it is busy, so nothing here is an error.
+pub struct Beacon(Listeners<Socket>);
+
+impl Default for Beacon {
+    fn default() -> Self {
+        Self(Listeners::new(PROBED))
+    }
 }
 
 impl Beacon {
@@ -45,10 +46,9 @@ impl Beacon {
         let listener = Private::open(|| socket(address.domain()))?;
         listener.bind(address)?;
         listener.listen(i32::MAX)?;
-        poller.add(&listener, KNOCKED, false).map_err(io::Error::other)?;
-        let bound = listener.local_addr();
-        self.listeners.push(listener);
-        bound
+        let bound = listener.local_addr()?;
+        self.0.add(listener, poller).map_err(io::Error::other)?;
+        Ok(bound)
     }
 
     pub fn listen_locally(&mut self, name: Name, poller: &Poller) {
@@ -61,18 +61,14 @@ impl Beacon {
         bound.ok().and_then(|bound| bound.as_socket()).map_or(0, |bound| bound.port())
     }
 
-    /// Hangs up on those who knock.
+    /// Hangs up on a batch of probes.
     pub fn answer(&mut self, poller: &Poller) {
-        let mut scarce = false;
-        for listener in &self.listeners {
-            let refusal = (0..256).find_map(|_| listener.accept().err());
-            scarce |= refusal.is_some_and(|cause| is_scarcity(&cause));
-        }
-        self.paused = poller.pause(self.listeners.iter().map(|socket| (KNOCKED, socket.as_fd())), self.paused, scarce);
+        let scarce = self.0.accept(drop);
+        self.0.set_paused(scarce, poller);
     }
 
     pub fn is_paused(&self) -> bool {
-        self.paused
+        self.0.is_paused()
     }
 }
 
@@ -81,10 +77,10 @@ impl Beacon {
 pub enum Sign {
     #[default]
     None,
-    /// It lives, and has made no progress since the knock.
+    /// It lives, and has made no progress since the probe.
     Busy,
     /// It has made progress, or has just ended.
-    Stirred,
+    MadeProgress,
     /// Its host says that nothing listens, and nothing was ever seen to.
     Refused,
     /// It was there, and is no longer.
@@ -93,21 +89,21 @@ pub enum Sign {
 
 /// A caller's watch on a peer's beacon.
 #[derive(Default)]
-pub struct Knock {
+pub struct Probe {
     socket: Option<Socket>,
     sign: Sign,
 }
 
-impl Knock {
-    /// Knocks, unless the last knock is still waiting.
-    pub fn again(&mut self, name: Name, place: &Place, over_ip: bool) {
+impl Probe {
+    /// Probes, unless the last probe is still waiting.
+    pub fn again(&mut self, name: Name, port_address: &PortAddress, over_ip: bool) {
         if self.socket.is_some() {
             return;
         }
         let connect = |address: SockAddr| {
             let socket = socket(address.domain())?;
             if !address.is_unix() {
-                // This notices a host that vanishes while the knock waits.
+                // This notices a host that vanishes while the probe waits.
                 socket.set_tcp_keepalive(
                     &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3),
                 )?;
@@ -117,8 +113,11 @@ impl Knock {
                 .or_else(|cause| if cause.raw_os_error() == Some(libc::EINPROGRESS) { Ok(()) } else { Err(cause) })?;
             Ok(socket)
         };
-        let remote =
-            place.location.ip().filter(|_| over_ip && place.beacon != 0).map(|ip| SocketAddr::new(ip, place.beacon));
+        let remote = port_address
+            .location
+            .ip()
+            .filter(|_| over_ip && port_address.beacon != 0)
+            .map(|ip| SocketAddr::new(ip, port_address.beacon));
         let outcome = local_address(name).and_then(connect).or_else(|cause| match remote {
             Some(remote) if refused(&cause) => connect(remote.into()),
             // That no local socket has this name says nothing about a peer on another host.
@@ -149,7 +148,7 @@ impl Knock {
                 self.sign = if socket.peer_addr().is_ok() { Sign::Busy } else { self.sign };
             }
             Err(cause) if cause.kind() != io::ErrorKind::ConnectionReset => self.failed(&cause),
-            _ => (self.socket, self.sign) = (None, Sign::Stirred),
+            _ => (self.socket, self.sign) = (None, Sign::MadeProgress),
         }
         self.sign
     }
@@ -163,34 +162,34 @@ impl Knock {
 mod tests {
     use super::*;
 
-    fn await_sign(knock: &mut Knock, sign: Sign) {
-        let seen = (0..5000).inspect(|_| std::thread::sleep(Duration::from_millis(1))).any(|_| knock.look() == sign);
+    fn await_sign(probe: &mut Probe, sign: Sign) {
+        let seen = (0..5000).inspect(|_| std::thread::sleep(Duration::from_millis(1))).any(|_| probe.look() == sign);
         assert!(seen, "{sign:?}");
     }
 
     /// A caller on another host is one that asks for a name with no socket here.
     #[test]
-    fn a_knock_tells_busy_from_running_from_gone_on_this_host_and_from_another() {
+    fn a_probe_tells_busy_from_running_from_gone_on_this_host_and_from_another() {
         for local in [true, false] {
-            let (poller, mut beacon, mut knock) = (Poller::new().unwrap(), Beacon::default(), Knock::default());
+            let (poller, mut beacon, mut probe) = (Poller::new().unwrap(), Beacon::default(), Probe::default());
             let name = Name::from_le_bytes(weftline_core::random().unwrap());
-            let mut place = Place::decode(&[2, 0, 0, 0, 0, 0, 127, 0, 0, 1]).unwrap();
-            knock.again(name, &place, true);
-            await_sign(&mut knock, Sign::None);
+            let mut port_address = PortAddress::decode(&[2, 0, 0, 0, 0, 0, 127, 0, 0, 1]).unwrap();
+            probe.again(name, &port_address, true);
+            await_sign(&mut probe, Sign::None);
             if local {
                 beacon.listen_locally(name, &poller)
             } else {
-                place.beacon = beacon.listen_on(place.location.ip().unwrap(), &poller)
+                port_address.beacon = beacon.listen_on(port_address.location.ip().unwrap(), &poller)
             }
-            knock.again(name, &place, true);
-            await_sign(&mut knock, Sign::Busy);
+            probe.again(name, &port_address, true);
+            await_sign(&mut probe, Sign::Busy);
             beacon.answer(&poller);
-            await_sign(&mut knock, Sign::Stirred);
+            await_sign(&mut probe, Sign::MadeProgress);
             drop(beacon);
-            knock.again(name, &place, true);
-            await_sign(&mut knock, Sign::Gone);
-            let mut late = Knock::default();
-            late.again(name, &place, true);
+            probe.again(name, &port_address, true);
+            await_sign(&mut probe, Sign::Gone);
+            let mut late = Probe::default();
+            late.again(name, &port_address, true);
             await_sign(&mut late, if local { Sign::None } else { Sign::Refused });
         }
     }

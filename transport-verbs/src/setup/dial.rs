@@ -1,36 +1,52 @@
-//! Calling a peer: each way to it, tried in turn and repeated until it is answered or given up.
+//! Dialling a peer: a connect request on each path to it, repeated until it has a reply or is given up.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use weftline_core::dialer::{self, Backoff, Policy, Retry, State as PathStage};
+use weftline_core::handshake::{WIRE_VERSION, other_release};
 use weftline_core::report::{PathReport, PathState};
 use weftline_core::transport::Sink;
-use weftline_core::{Address, Result, random};
+use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, random};
 
-use super::beacon::{Knock, Sign};
+use super::beacon::{Probe, Sign};
 use super::packet::{Subject, Unchecked};
-use super::{Card, Name, Seal, places_of};
-use crate::ibv::Destination;
-use crate::lane::{Lane, Pairs, Stage};
+use super::{ConnectParams, Name, Seal, port_addresses_of};
+use crate::ibv::AddressHandle;
+use crate::lane::{Lane, LaneQps, Stage};
 use crate::outbox::kind;
-use crate::place::{Pairing, Place, pairings};
+use crate::port_address::{Pairing, PortAddress, pairings};
 use crate::state::State;
 
-/// How long the preferred ways have to themselves.
+/// The pauses between the datagrams of one request, and between the attempts on one path. A lane may fail three times
+/// before its welcome, since a peer that was busy for long has forgotten its reply.
+pub const POLICY: Policy = Policy {
+    backoff: Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(320) },
+    max_attempts: 3,
+};
+/// How long the preferred paths have to themselves.
 const HEAD_START: Duration = Duration::from_millis(300);
-/// The pause after a call's first datagram, which doubles up to the second.
-const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(320)];
-/// How long the follower leaves a way to the leader's call.
+/// How long a path is left to a request of the peer's that crosses ours.
 const DEFERENCE: Duration = Duration::from_secs(1);
-/// How long a peer that has had a lane is called although its host refuses our knocks, which a firewall may do too.
+/// How long a peer that has had a lane is dialled although its host refuses our probes, which a firewall may do too.
 const LAST_CHANCE: Duration = Duration::from_millis(600);
-const MAX_STARTS: u32 = 3;
 
-struct Call {
-    pairs: Pairs,
-    card: Card,
-    way: Arc<Destination>,
-    knock: Knock,
+pub type Dialer = dialer::Dialer<Address, Pairing, Attempt>;
+type Dial = dialer::Dial<Address, Pairing, Attempt>;
+
+pub enum Attempt {
+    /// It has had no reply.
+    Requesting(Box<Request>),
+    /// The lane in this slot awaits its welcome.
+    Introduced(usize),
+}
+
+pub struct Request {
+    qps: LaneQps,
+    params: ConnectParams,
+    ah: Arc<AddressHandle>,
+    probe: Probe,
+    /// When to send the next datagram.
     due: Instant,
     /// The last pause; zero before the first datagram.
     pause: Duration,
@@ -38,40 +54,10 @@ struct Call {
     unanswered: Duration,
 }
 
-enum Step {
-    Waiting(Instant),
-    Calling(Box<Call>),
-    /// The lane in this slot awaits its welcome.
-    Introduced(usize),
-    Open,
-    Over(PathState, String),
-}
-
-struct Attempt {
-    pairing: Pairing,
-    step: Step,
-    starts: u32,
-}
-
-pub struct Dial {
-    peer: Address,
-    attempts: Vec<Attempt>,
-}
-
-impl Attempt {
-    fn ends(&self) -> (usize, usize) {
-        (self.pairing.rail, self.pairing.place.rail)
-    }
-
-    fn is_live(&self) -> bool {
-        !matches!(self.step, Step::Open | Step::Over(..))
-    }
-}
-
-impl Call {
-    /// Why its knocks show that the peer's process is gone, if they do.
-    fn finds_gone(&mut self, had_a_lane: bool) -> Option<&'static str> {
-        match self.knock.look() {
+impl Request {
+    /// Why the probes show that the peer's process is gone, if they do.
+    fn finds_peer_gone(&mut self, had_a_lane: bool) -> Option<&'static str> {
+        match self.probe.look() {
             Sign::Gone => Some("the peer's process ended before it answered"),
             Sign::Refused if had_a_lane && self.unanswered >= LAST_CHANCE => {
                 Some("the peer's process is gone: it does not answer, and its host says that nothing listens")
@@ -81,249 +67,274 @@ impl Call {
     }
 }
 
-impl Dial {
-    /// What one way finds out about the peer's process also ends those that know no better, such as link-local ones.
-    fn look_for_an_end(&mut self, had_a_lane: bool) {
-        let mut verdict = None;
-        for attempt in &mut self.attempts {
-            if let Step::Calling(call) = &mut attempt.step {
-                verdict = call.finds_gone(had_a_lane).or(verdict);
-            }
-        }
-        let Some(why) = verdict else { return };
-        for attempt in &mut self.attempts {
-            match &attempt.step {
-                Step::Calling(call) if matches!(call.knock.last(), Sign::Busy | Sign::Stirred) => {}
-                Step::Calling(_) | Step::Waiting(_) => attempt.step = Step::Over(PathState::Failed, why.into()),
-                _ => {}
-            }
-        }
+fn request_on(dial: &mut Dial, path: usize) -> Option<&mut Request> {
+    match dial.attempt_mut(path)? {
+        Attempt::Requesting(request) => Some(request),
+        Attempt::Introduced(_) => None,
     }
+}
 
-    /// For how long it needs no look.
-    pub fn patience(&self, now: Instant) -> Duration {
-        let left = |attempt: &Attempt| match &attempt.step {
-            Step::Waiting(due) => Some(due.saturating_duration_since(now)),
-            Step::Calling(call) => Some(call.due.saturating_duration_since(now)),
-            Step::Introduced(_) => Some(Duration::MAX),
-            Step::Open | Step::Over(..) => None,
-        };
-        self.attempts.iter().filter_map(left).min().unwrap_or_default()
+/// Whether a path waits for its turn or for a reply, and so has no lane yet.
+fn is_undecided(dial: &Dial, path: usize) -> bool {
+    matches!(dial.paths()[path].state, PathStage::Waiting(_) | PathStage::Connecting(Attempt::Requesting(_)))
+}
+
+/// Gives up a path that has not failed, but is of no use.
+fn reject(dial: &mut Dial, path: usize, why: &str, now: Instant) {
+    dial.fail(path, Error::new(ErrorKind::Cancelled, why), Retry::Never, now);
+}
+
+/// If one path's probe finds the peer's process gone, gives up every path whose own probe has not seen it alive.
+/// A link-local path, for one, cannot be probed.
+fn give_up_if_peer_is_gone(dial: &mut Dial, had_a_lane: bool, now: Instant) {
+    let paths = 0..dial.paths().len();
+    let verdicts = paths.clone().map(|path| request_on(dial, path)?.finds_peer_gone(had_a_lane));
+    let Some(why) = verdicts.fold(None, Option::or) else { return };
+    for path in paths {
+        let sign = request_on(dial, path).map(|request| request.probe.last());
+        if is_undecided(dial, path) && !matches!(sign, Some(Sign::Busy | Sign::MadeProgress)) {
+            dial.fail(path, Error::new(ErrorKind::Unreachable, why), Retry::Never, now);
+        }
     }
 }
 
 impl State {
     /// Attempts that are under way go on, and the others start afresh unless one of their ports has a lane.
     pub fn dial(&mut self, peer: &Address, now: Instant) {
-        let name = peer.id().bits();
-        let mut attempts = self.dials.remove(&name).map_or(Vec::new(), |dial| dial.attempts);
-        attempts.retain(Attempt::is_live);
-        self.dials.insert(name, Dial { peer: peer.clone(), attempts });
-        self.consider(name, &places_of(peer), now);
-        self.dialling.insert(name);
-        self.advance(name, now);
+        let dial = self.dialer.start(peer.id(), peer.clone(), now);
+        self.dialer.put(peer.id(), dial);
+        self.add_paths(peer.id().bits(), &port_addresses_of(peer), now);
+        self.advance_dial(peer.id(), now);
     }
 
-    /// Adds the ways to these places that are new.
-    pub(super) fn consider(&mut self, name: Name, places: &[Place], now: Instant) {
-        let Some(dial) = self.dials.get_mut(&name) else { return };
+    /// Adds the paths to these ports of a peer that is being dialled, if they are new, and makes the dial due.
+    pub(super) fn add_paths(&mut self, name: Name, remotes: &[PortAddress], now: Instant) {
         let origins = self.registrar.devices.iter().take(self.rails.len()).map(|device| &device.origins[..]);
-        for pairing in pairings(origins, places) {
-            let way = |pairing: &Pairing| (pairing.rail, pairing.origin.location, pairing.place);
-            if dial.attempts.iter().all(|attempt| way(&attempt.pairing) != way(&pairing)) {
-                let step = Step::Waiting(if pairing.preferred { now } else { now + HEAD_START });
-                dial.attempts.push(Attempt { pairing, step, starts: 0 });
-                self.dialling.insert(name);
+        let ends = |pairing: &Pairing| (pairing.rail, pairing.origin.location, pairing.port_address);
+        self.dialer.update(WorkerId::from_bits(name), |dial| {
+            for pairing in pairings(origins, remotes) {
+                if dial.paths().iter().all(|path| ends(&path.route) != ends(&pairing)) {
+                    dial.add(pairing, if pairing.preferred { now } else { now + HEAD_START });
+                }
+            }
+            dial.wake_at(now);
+        });
+    }
+
+    pub fn stop_dialling(&mut self, peer: WorkerId) {
+        self.ah_caches.remove(&peer.bits());
+        let Some(mut dial) = self.dialer.take(peer) else { return };
+        for path in 0..dial.paths().len() {
+            if let Some(&Attempt::Introduced(slot)) = dial.paths()[path].attempt() {
+                self.close(slot);
+            }
+            if dial.paths()[path].is_live() {
+                reject(&mut dial, path, "it was no longer needed", Instant::now());
             }
         }
+        dial.stop();
+        self.dialer.put(peer, dial);
     }
 
-    pub fn stop_dialling(&mut self, name: Name) {
-        self.dialling.remove(&name);
-        self.detours.remove(&name);
-        let attempts = self.dials.get_mut(&name).into_iter().flat_map(|dial| &mut dial.attempts);
-        let stop = |attempt: &mut Attempt| match std::mem::replace(
-            &mut attempt.step,
-            Step::Over(PathState::Rejected, "it was no longer needed".into()),
-        ) {
-            Step::Introduced(slot) => Some(slot),
-            _ => None,
-        };
-        for slot in attempts.filter(|attempt| attempt.is_live()).filter_map(stop).collect::<Vec<_>>() {
-            self.close(slot);
-        }
-    }
-
-    /// Brings each call further, and reports those that have ended without a lane.
+    /// Brings each dial that is due further, and reports those that have ended without a lane.
     pub fn advance_dials(&mut self, now: Instant, sink: &mut dyn Sink) {
-        for name in self.dialling.iter().copied().collect::<Vec<_>>() {
-            if !self.advance(name, now) {
-                self.dialling.remove(&name);
+        for peer in self.dialer.due(now) {
+            self.advance_dial(peer, now);
+            if self.dialer.active(peer).is_some_and(Dial::is_exhausted) {
+                self.dialer.stop(peer);
                 // A halted lane counts until it is reported lost, after its last frames, which may say why.
-                if self.lanes_to(name).all(|(_, lane)| lane.id.is_none()) {
-                    sink.unreachable(self.dials[&name].peer.id());
+                if self.lanes_to(peer.bits()).all(|(_, lane)| lane.id.is_none()) {
+                    sink.unreachable(peer);
                 }
             }
         }
     }
 
-    /// Returns whether any attempt goes on.
-    fn advance(&mut self, name: Name, now: Instant) -> bool {
-        let Some(mut dial) = self.dials.remove(&name) else { return false };
-        let seal = Seal::of(dial.peer.secret());
-        dial.look_for_an_end(self.detours.contains_key(&name));
-        for attempt in dial.attempts.iter_mut().filter(|attempt| attempt.is_live()) {
-            let (rail, remote) = attempt.ends();
-            let rival = self.open_lanes(name).find(|(_, lane)| lane.rail == rail || lane.card.place.rail == remote);
-            match (&attempt.step, rival.map(|(_, lane)| (lane.rail, lane.card.place))) {
-                (Step::Introduced(_), _) => {}
-                (_, Some(ends)) if ends == (rail, attempt.pairing.place) => attempt.step = Step::Open,
-                (_, Some(_)) => {
-                    attempt.step = Step::Over(PathState::Rejected, "one of its ports has a lane already".into())
-                }
-                (Step::Waiting(start), None) if *start <= now => {
-                    let call = self.begin_call(name, &attempt.pairing, now);
-                    attempt.step =
-                        call.map_or_else(|error| Step::Over(PathState::Failed, error.to_string()), Step::Calling);
-                }
-                _ => {}
-            }
-            if let Step::Calling(call) = &mut attempt.step
-                && let Err(why) = self.repeat(name, rail, seal, call, now)
+    fn advance_dial(&mut self, peer: WorkerId, now: Instant) {
+        let Some(mut dial) = self.dialer.take(peer) else { return };
+        give_up_if_peer_is_gone(&mut dial, self.ah_caches.contains_key(&peer.bits()), now);
+        for path in 0..dial.paths().len() {
+            if is_undecided(&dial, path)
+                && let Err(error) = self.advance_path(&mut dial, path, now)
             {
-                attempt.step = Step::Over(PathState::Failed, why);
+                dial.fail(path, error, Retry::Never, now);
             }
         }
-        let live = dial.attempts.iter().any(Attempt::is_live);
-        self.dials.insert(name, dial);
-        live
+        self.dialer.put(peer, dial);
     }
 
-    fn begin_call(&mut self, name: Name, pairing: &Pairing, now: Instant) -> Result<Box<Call>> {
-        let (&Pairing { rail, origin, place, .. }, device) = (pairing, &self.registrar.devices[pairing.rail]);
-        let way = match self.detours.get_mut(&name) {
-            Some(detour) => detour.way(device, pairing)?,
-            None => Arc::new(device.way(&origin, &place.location)?),
-        };
-        let pairs = Pairs::new(&mut self.rails[rail], device)?;
-        let card = self.card(rail, &origin, place, (u64::from_le_bytes(random()?), 0), pairs.numbers());
-        let (knock, pause, unanswered) = (Knock::default(), Duration::ZERO, Duration::ZERO);
-        Ok(Box::new(Call { pairs, card, way, knock, due: now, pause, unanswered }))
-    }
-
-    fn repeat(&mut self, name: Name, rail: usize, seal: Seal, call: &mut Call, now: Instant) -> Result<(), String> {
-        let device = &self.registrar.devices[rail];
-        let sign = call.knock.last();
-        if now < call.due {
-            return Ok(());
+    fn advance_path(&mut self, dial: &mut Dial, path: usize, now: Instant) -> Result<()> {
+        let (name, pairing) = (dial.target.id().bits(), dial.paths()[path].route);
+        let (rail, remote) = (pairing.rail, pairing.port_address);
+        let mut lanes = self.open_lanes(name).map(|(_, lane)| (lane.rail, lane.params.port_address));
+        let rival = lanes.find(|(own, theirs)| *own == rail || theirs.rail == remote.rail);
+        drop(lanes);
+        match rival {
+            Some(ends) if ends == (rail, remote) => drop(dial.finish(path)),
+            Some(_) => reject(dial, path, "one of its ports has a lane already", now),
+            None if dial.is_due(path, now) => dial.begin(path, self.begin_request(name, &pairing, now)?),
+            None => {}
         }
+        let seal = Seal::of(dial.target.secret());
+        if let Some(request) = request_on(dial, path) {
+            if now >= request.due {
+                self.repeat_request(name, rail, seal, request, now)?;
+            }
+            let due = request.due;
+            dial.wake_at(due);
+        }
+        Ok(())
+    }
+
+    fn begin_request(&mut self, name: Name, pairing: &Pairing, now: Instant) -> Result<Attempt> {
+        let (&Pairing { rail, origin, port_address, .. }, device) = (pairing, &self.registrar.devices[pairing.rail]);
+        let ah = match self.ah_caches.get_mut(&name) {
+            Some(cache) => cache.find_or_create(device, pairing)?,
+            None => Arc::new(device.create_ah(&origin, &port_address.location)?),
+        };
+        let qps = LaneQps::new(&mut self.rails[rail], device)?;
+        let params = self.params(rail, &origin, port_address, (u64::from_le_bytes(random()?), 0), qps.numbers());
+        let (pause, unanswered) = (Duration::ZERO, Duration::ZERO);
+        let request = Request { qps, params, ah, probe: Probe::default(), due: now, pause, unanswered };
+        Ok(Attempt::Requesting(Box::new(request)))
+    }
+
+    /// Sends a request's datagram again and probes its peer, or says why the request is given up.
+    fn repeat_request(
+        &mut self,
+        name: Name,
+        rail: usize,
+        seal: Seal,
+        request: &mut Request,
+        now: Instant,
+    ) -> Result<()> {
+        let (device, sign) = (&self.registrar.devices[rail], request.probe.last());
+        let is_repeat = !request.pause.is_zero();
         // More datagrams would only use up a busy peer's buffers.
         if sign != Sign::Busy {
-            if call.unanswered >= device.tuning.connect_timeout {
+            if request.unanswered >= device.tuning.connect_timeout {
                 let why = match sign {
                     Sign::None | Sign::Refused => "the peer is gone, cannot be reached, or has made no progress",
                     _ => "the peer runs, so the fabric does not carry datagrams between these ports",
                 };
-                return Err(format!(
-                    "no answer in {:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{}",
-                    call.unanswered,
-                    device.ailment()
-                ));
+                let (waited, port_error) = (request.unanswered, device.port_error());
+                let message = format!("no answer in {waited:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{port_error}");
+                return Err(Error::new(ErrorKind::Unreachable, message));
             }
-            let datagram = seal.datagram(Subject::Call, &call.card);
-            self.desks[rail].send(&mut self.rails[rail], &call.way, call.card.to.queue_pair, &datagram);
-            call.unanswered += call.pause;
+            let datagram = seal.datagram(Subject::Request, &request.params);
+            self.ud_qps[rail].send(&mut self.rails[rail], &request.ah, request.params.to.queue_pair, &datagram);
+            request.unanswered += request.pause;
+            request.pause = POLICY.backoff.after(request.pause);
         }
-        if !call.pause.is_zero() {
-            call.knock.again(name, &call.card.to, device.tuning.beacon);
+        if is_repeat {
+            request.probe.again(name, &request.params.to, device.tuning.beacon);
         }
-        call.pause = if sign == Sign::Busy { call.pause } else { (2 * call.pause).clamp(PAUSES[0], PAUSES[1]) };
-        call.due = now + call.pause;
+        request.due = now + request.pause;
         Ok(())
     }
 
-    pub(super) fn on_answer(&mut self, datagram: &Unchecked<'_>) {
-        let card = datagram.card;
-        let Some(dial) = self.dials.get_mut(&card.name) else { return };
-        let seal = Seal::of(dial.peer.secret());
-        let answered =
-            |attempt: &Attempt| matches!(&attempt.step, Step::Calling(call) if call.card.token == card.token);
-        let Some(at) = dial.attempts.iter().position(answered).filter(|_| datagram.is_sealed_with(seal)) else {
-            return;
+    pub(super) fn on_reply(&mut self, datagram: &Unchecked<'_>) {
+        let peer = WorkerId::from_bits(datagram.params.name);
+        let Some(mut dial) = self.dialer.take(peer) else { return };
+        let is_answered = |attempt: &Attempt| matches!(attempt, Attempt::Requesting(request) if request.params.token == datagram.params.token);
+        if let Some(path) = dial.find(is_answered)
+            && datagram.is_sealed_with(Seal::of(dial.target.secret()))
+            && let Err(error) = self.follow_reply(&mut dial, path, datagram)
+        {
+            dial.fail(path, error, Retry::Never, Instant::now());
+        }
+        self.dialer.put(peer, dial);
+    }
+
+    /// Makes the lane of a path whose request has had this reply, and sends our introduction on it.
+    fn follow_reply(&mut self, dial: &mut Dial, path: usize, reply: &Unchecked<'_>) -> Result<()> {
+        if reply.version() != WIRE_VERSION {
+            return Err(other_release(reply.version()));
+        }
+        if reply.subject != Subject::Reply {
+            let message = "the peer could not make its queue pairs; check its `ulimit -l`";
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
+        let pairing = dial.paths()[path].route;
+        let has_port_in_use = dial.paths().iter().any(|other| {
+            matches!(other.state, PathStage::Connecting(Attempt::Introduced(_)) | PathStage::Finished)
+                && (other.route.rail == pairing.rail || other.route.port_address.rail == pairing.port_address.rail)
+        });
+        let (false, Some(Attempt::Requesting(request))) = (has_port_in_use, dial.finish(path)) else {
+            dial.postpone(path, Instant::now() + DEFERENCE);
+            return Ok(());
         };
-        let (pairing, waiting) = (dial.attempts[at].pairing, Step::Waiting(Instant::now() + DEFERENCE));
-        let shares_a_port =
-            |other: &Attempt| other.pairing.rail == pairing.rail || other.ends().1 == pairing.place.rail;
-        let taken = dial
-            .attempts
-            .iter()
-            .any(|other| matches!(other.step, Step::Introduced(_) | Step::Open) && shares_a_port(other));
-        let Step::Calling(call) = std::mem::replace(&mut dial.attempts[at].step, waiting) else { return };
-        let step = match datagram.subject {
-            Subject::Answer if taken => return,
-            Subject::Answer => {
-                self.introduce(&pairing, *call, card, seal).map(Step::Introduced).map_err(|error| error.to_string())
+        let (params, seal) = (reply.params, Seal::of(dial.target.secret()));
+        let (home, route) = ((pairing.rail, &self.registrar.devices[pairing.rail]), (request.ah, self.path(&pairing)));
+        let mut lane = Lane::new(home, request.qps, (params.name, params, seal), route, Stage::Introduced)?;
+        lane.control_queue.push_back((kind::INTRODUCTION, seal.wrap(kind::INTRODUCTION, &params, self.address())));
+        lane.send_controls(&mut self.rails[pairing.rail]);
+        dial.begin(path, Attempt::Introduced(self.add_lane(lane)));
+        Ok(())
+    }
+
+    /// Notes that the lane in `slot` has opened or has failed, if it is one that awaited its welcome.
+    pub fn introduction_ended(&mut self, name: Name, slot: usize, outcome: Result<()>) {
+        self.dialer.update(WorkerId::from_bits(name), |dial| {
+            match (dial.find(|attempt| matches!(attempt, Attempt::Introduced(at) if *at == slot)), outcome) {
+                (Some(path), Ok(())) => drop(dial.finish(path)),
+                (Some(path), Err(error)) => {
+                    let error = Error::new(ErrorKind::Unreachable, error.to_string());
+                    dial.fail(path, error, Retry::Limited, Instant::now());
+                }
+                (None, _) => {}
             }
-            _ => Err("the peer could not make its queue pairs; check its `ulimit -l`".into()),
-        };
-        if let Some(dial) = self.dials.get_mut(&card.name) {
-            dial.attempts[at].step = step.unwrap_or_else(|why| Step::Over(PathState::Failed, why));
-        }
+        });
     }
 
-    fn introduce(&mut self, pairing: &Pairing, call: Call, card: Card, seal: Seal) -> Result<usize> {
-        let (home, path) = ((pairing.rail, &self.registrar.devices[pairing.rail]), self.path(pairing));
-        let mut lane = Lane::new(home, call.pairs, (card.name, card, seal), (call.way, path), Stage::Introduced)?;
-        lane.owed.push_back((kind::INTRODUCTION, seal.wrap(kind::INTRODUCTION, &card, self.address())));
-        lane.pay(&mut self.rails[pairing.rail]);
-        Ok(self.add_lane(lane))
-    }
-
-    /// The lane of one of our calls has opened, or has failed first. A peer that had forgotten us is called again.
-    pub fn call_ended(&mut self, name: Name, slot: usize, failure: Option<String>) {
-        let mut attempts = self.dials.get_mut(&name).into_iter().flat_map(|dial| &mut dial.attempts);
-        if let Some(attempt) = attempts.find(|attempt| matches!(attempt.step, Step::Introduced(at) if at == slot)) {
-            attempt.starts += 1;
-            attempt.step = match failure {
-                None => Step::Open,
-                Some(_) if attempt.starts < MAX_STARTS => Step::Waiting(Instant::now()),
-                Some(why) => Step::Over(PathState::Failed, why),
+    /// Settles a request that may cross ours between the same two ports. Returns whether to reply to it.
+    pub(super) fn yields_to(&mut self, rail: usize, theirs: &ConnectParams) -> bool {
+        let (leads, now) = (self.name < theirs.name, Instant::now());
+        let settle = |dial: &mut Dial| {
+            let crosses = |&path: &usize| {
+                let route = dial.paths()[path].route;
+                dial.paths()[path].is_live()
+                    && route.rail == rail
+                    && route.port_address.rail == theirs.port_address.rail
             };
+            let crossing: Vec<usize> = (0..dial.paths().len()).filter(crosses).collect();
+            if leads && crossing.iter().any(|&path| request_on(dial, path).is_some()) {
+                return false;
+            }
+            for path in crossing {
+                dial.postpone(path, now + DEFERENCE);
+            }
+            true
+        };
+        let yields = self.dialer.update(WorkerId::from_bits(theirs.name), settle).unwrap_or(true);
+        if !yields {
+            // Our request may be on a dead path, and this one has just been shown to work.
+            self.add_paths(theirs.name, &[theirs.port_address], now);
         }
-    }
-
-    /// Settles a call that crosses ours between the same two ports. Returns whether to answer it.
-    pub(super) fn gives_way_to(&mut self, rail: usize, card: &Card) -> bool {
-        let (leads, now) = (self.name < card.name, Instant::now());
-        let attempts = self.dials.get_mut(&card.name).into_iter().flat_map(|dial| &mut dial.attempts);
-        let crossing: Vec<_> =
-            attempts.filter(|attempt| attempt.is_live() && attempt.ends() == (rail, card.place.rail)).collect();
-        if leads && crossing.iter().any(|attempt| matches!(attempt.step, Step::Calling(_))) {
-            // Ours may be on a dead way, and this one has just been shown to work.
-            self.consider(card.name, &[card.place], now);
-            return false;
-        }
-        crossing.into_iter().for_each(|attempt| attempt.step = Step::Waiting(now + DEFERENCE));
-        true
+        yields
     }
 
     pub fn paths(&self, peer: &Address) -> Vec<PathReport> {
-        let Some(dial) = self.dials.get(&peer.id().bits()) else { return Vec::new() };
-        if dial.attempts.is_empty() {
-            let theirs = places_of(peer).iter().map(|place| place.location.to_string()).collect::<Vec<_>>().join(", ");
-            let why = format!("no port here has an address of the same kind as the peer's, which are: {theirs}");
+        let Some(dial) = self.dialer.get(peer.id()) else { return Vec::new() };
+        if dial.paths().is_empty() {
+            let theirs: Vec<_> = port_addresses_of(peer).iter().map(|remote| remote.location.to_string()).collect();
+            let why =
+                format!("no port here has an address of the same kind as the peer's, which are: {}", theirs.join(", "));
             return vec![PathReport::new(self.transport, "", PathState::Rejected, why)];
         }
-        let report = |attempt: &Attempt| {
-            let (state, reason) = match &attempt.step {
-                Step::Open => return None,
-                Step::Waiting(_) => (PathState::Trying, "waiting for its turn"),
-                Step::Calling(call) if call.knock.last() != Sign::Busy => (PathState::Trying, "waiting for an answer"),
-                Step::Calling(_) | Step::Introduced(_) => (PathState::Trying, "waiting for the peer to make progress"),
-                Step::Over(state, reason) => (*state, reason.as_str()),
+        let report = |path: &dialer::Path<Pairing, Attempt>| {
+            let (state, reason) = match &path.state {
+                PathStage::Finished => return None,
+                PathStage::Waiting(_) => (PathState::Trying, "waiting for its turn".into()),
+                PathStage::Connecting(Attempt::Requesting(request)) if request.probe.last() != Sign::Busy => {
+                    (PathState::Trying, "waiting for an answer".into())
+                }
+                PathStage::Connecting(_) => (PathState::Trying, "waiting for the peer to make progress".into()),
+                PathStage::Failed(why) if why.kind() == ErrorKind::Cancelled => (PathState::Rejected, why.to_string()),
+                PathStage::Failed(why) => (PathState::Failed, why.to_string()),
             };
-            Some(PathReport::new(self.transport, self.path(&attempt.pairing), state, reason))
+            Some(PathReport::new(self.transport, self.path(&path.route), state, reason))
         };
-        dial.attempts.iter().filter_map(report).collect()
+        dial.paths().iter().filter_map(report).collect()
     }
 }

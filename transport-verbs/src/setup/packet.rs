@@ -2,46 +2,50 @@
 //!
 //! | message | from | over | holds |
 //! |---|---|---|---|
-//! | call | caller | datagram | its card, with a fresh token |
-//! | answer or refusal | called | datagram | its card, with the token and a fresh salt |
+//! | request | caller | datagram | its parameters, with a fresh token |
+//! | reply or reject | called | datagram | its parameters, with the token and a fresh salt |
 //! | introduction | caller | the lane | its address, enciphered |
 //! | welcome | called | the lane | its whole address, enciphered |
 //! | close | either | datagram | the token |
 //!
-//! Each is sealed with a key from the called worker's secret. A call can be replayed, and so opens nothing: the
+//! Each is sealed with a key from the called worker's secret. A request can be replayed, and so opens nothing: the
 //! introduction, which covers the salt, is the caller's proof.
+//!
+//! A datagram keeps its layout in every release, and its sender's wire version follows that layout. So even a peer of
+//! another release replies, and its version is proven.
 
+use weftline_core::handshake::WIRE_VERSION;
 use weftline_core::{Address, Secret};
 use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::Name;
-use crate::place::Place;
-use crate::work::Remote;
+use crate::port_address::PortAddress;
+use crate::wr::Remote;
 
-/// Its last byte is the version of all that this transport puts on the wire.
 const MAGIC: [u8; 5] = *b"wfrc\x01";
+const PROOF: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
-    Call,
-    Answer,
-    /// The called worker could not make its queue pairs.
-    Refusal,
+    Request,
+    Reply,
+    /// The called worker could not make its queue pairs, or has another wire version.
+    Reject,
     Close,
 }
 
 /// One end of a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Card {
+pub struct ConnectParams {
     pub name: Name,
-    pub place: Place,
+    pub port_address: PortAddress,
     /// The other end, as this one knows it.
-    pub to: Place,
+    pub to: PortAddress,
     pub token: u64,
     pub salt: u64,
     /// For messages, for its accesses, and for the other end's.
-    pub pairs: [u32; 3],
+    pub qps: [u32; 3],
     pub mtu: u8,
     pub reads: u8,
     pub max_transfer: u32,
@@ -58,8 +62,8 @@ struct Packet {
     name: U128,
     token: U64,
     salt: U64,
-    places: [[u8; Place::MAX_LEN]; 2],
-    pairs: [U32; 3],
+    port_addresses: [[u8; PortAddress::MAX_LEN]; 2],
+    qps: [U32; 3],
     max_transfer: U32,
     flush_address: U64,
     flush_key: U32,
@@ -67,12 +71,12 @@ struct Packet {
 
 /// The key that both ends of a lane have.
 #[derive(Clone, Copy)]
-pub struct Seal(weftline_core::Seal<32>);
+pub struct Seal(weftline_core::Seal<PROOF>);
 
 /// A datagram whose proof has not been checked.
 pub struct Unchecked<'a> {
     pub subject: Subject,
-    pub card: Card,
+    pub params: ConnectParams,
     bytes: &'a [u8],
 }
 
@@ -80,24 +84,29 @@ impl<'a> Unchecked<'a> {
     pub fn read(bytes: &'a [u8]) -> Option<Self> {
         let (packet, _) = Packet::ref_from_prefix(bytes).ok().filter(|(packet, _)| packet.magic == MAGIC)?;
         let subject =
-            *[Subject::Call, Subject::Answer, Subject::Refusal, Subject::Close].get(usize::from(packet.subject))?;
-        let card = Card {
+            *[Subject::Request, Subject::Reply, Subject::Reject, Subject::Close].get(usize::from(packet.subject))?;
+        let params = ConnectParams {
             name: packet.name.get(),
-            place: Place::decode(&packet.places[0])?,
-            to: Place::decode(&packet.places[1])?,
+            port_address: PortAddress::decode(&packet.port_addresses[0])?,
+            to: PortAddress::decode(&packet.port_addresses[1])?,
             token: packet.token.get(),
             salt: packet.salt.get(),
-            pairs: packet.pairs.map(U32::get),
+            qps: packet.qps.map(U32::get),
             mtu: packet.mtu,
             reads: packet.reads,
             max_transfer: packet.max_transfer.get(),
             flush: Remote { address: packet.flush_address.get(), key: packet.flush_key.get() },
         };
-        Some(Self { subject, card, bytes })
+        Some(Self { subject, params, bytes })
     }
 
     pub fn is_sealed_with(&self, seal: Seal) -> bool {
         seal.0.verify(b"datagram", self.bytes).is_some()
+    }
+
+    /// The sender's wire version. The datagrams of version 1 hold none.
+    pub fn version(&self) -> u8 {
+        if self.bytes.len() > size_of::<Packet>() + PROOF { self.bytes[size_of::<Packet>()] } else { 1 }
     }
 }
 
@@ -106,40 +115,40 @@ impl Seal {
         Self(weftline_core::Seal::new(called, "weftline 1 verbs set-up"))
     }
 
-    pub fn datagram(&self, subject: Subject, card: &Card) -> Vec<u8> {
-        let padded = |place: Place| {
-            let bytes = place.encode();
+    pub fn datagram(&self, subject: Subject, params: &ConnectParams) -> Vec<u8> {
+        let padded = |port_address: PortAddress| {
+            let bytes = port_address.encode();
             std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
         };
         let packet = Packet {
             magic: MAGIC,
             subject: subject as u8,
-            mtu: card.mtu,
-            reads: card.reads,
-            name: card.name.into(),
-            token: card.token.into(),
-            salt: card.salt.into(),
-            places: [card.place, card.to].map(padded),
-            pairs: card.pairs.map(U32::new),
-            max_transfer: card.max_transfer.into(),
-            flush_address: card.flush.address.into(),
-            flush_key: card.flush.key.into(),
+            mtu: params.mtu,
+            reads: params.reads,
+            name: params.name.into(),
+            token: params.token.into(),
+            salt: params.salt.into(),
+            port_addresses: [params.port_address, params.to].map(padded),
+            qps: params.qps.map(U32::new),
+            max_transfer: params.max_transfer.into(),
+            flush_address: params.flush.address.into(),
+            flush_key: params.flush.key.into(),
         };
-        self.0.sign(b"datagram", packet.as_bytes())
+        self.0.sign(b"datagram", &[packet.as_bytes(), &[WIRE_VERSION]].concat())
     }
 
     /// The label of a lane's record of this kind, which no other record has.
-    fn label(kind: u8, card: &Card) -> Vec<u8> {
-        [&[kind][..], &card.token.to_le_bytes(), &card.salt.to_le_bytes()].concat()
+    fn label(kind: u8, params: &ConnectParams) -> Vec<u8> {
+        [&[kind][..], &params.token.to_le_bytes(), &params.salt.to_le_bytes()].concat()
     }
 
-    pub fn wrap(&self, kind: u8, card: &Card, address: &Address) -> Vec<u8> {
-        self.0.wrap(&Self::label(kind, card), address)
+    pub fn wrap(&self, kind: u8, params: &ConnectParams, address: &Address) -> Vec<u8> {
+        self.0.wrap(&Self::label(kind, params), address)
     }
 
-    /// The address in a record, if it is proven and is that of the worker on the card.
-    pub fn unwrap(&self, kind: u8, card: &Card, record: &[u8]) -> Option<Address> {
-        self.0.unwrap(&Self::label(kind, card), record, card.name)
+    /// The address in a record, if it is proven and is that of the worker in the parameters.
+    pub fn unwrap(&self, kind: u8, params: &ConnectParams, record: &[u8]) -> Option<Address> {
+        self.0.unwrap(&Self::label(kind, params), record, params.name)
     }
 }
 
@@ -147,18 +156,19 @@ impl Seal {
 mod tests {
     use super::*;
 
-    fn sample() -> (Address, Card) {
-        let (address, place) = (Address::new(Secret::from_key(b"caller"), &[]), Place::decode(&[2; 10]).unwrap());
+    fn sample() -> (Address, ConnectParams) {
+        let (address, port_address) =
+            (Address::new(Secret::from_key(b"caller"), &[]), PortAddress::decode(&[2; 10]).unwrap());
         let (name, flush) = (address.id().bits(), Remote { address: 8, key: 9 });
         (
             address,
-            Card {
+            ConnectParams {
                 name,
-                place,
-                to: place,
+                port_address,
+                to: port_address,
                 token: 1,
                 salt: 2,
-                pairs: [3, 4, 5],
+                qps: [3, 4, 5],
                 mtu: 5,
                 reads: 6,
                 max_transfer: 7,
@@ -169,12 +179,12 @@ mod tests {
 
     #[test]
     fn a_datagram_that_is_cut_changed_or_of_another_secret_is_not_believed() {
-        let (seal, card) = (Seal::of(Secret::from_key(b"called")), sample().1);
-        let bytes = seal.datagram(Subject::Answer, &card);
+        let (seal, params) = (Seal::of(Secret::from_key(b"called")), sample().1);
+        let bytes = seal.datagram(Subject::Reply, &params);
         let believed = |bytes: &[u8], seal| {
-            Unchecked::read(bytes).filter(|read| read.is_sealed_with(seal)).map(|read| (read.subject, read.card))
+            Unchecked::read(bytes).filter(|read| read.is_sealed_with(seal)).map(|read| (read.subject, read.params))
         };
-        assert_eq!(believed(&bytes, seal), Some((Subject::Answer, card)));
+        assert_eq!(believed(&bytes, seal), Some((Subject::Reply, params)));
         assert_eq!(believed(&bytes, Seal::of(Secret::from_key(b"other"))), None);
         for at in 0..bytes.len() {
             let mut changed = bytes.clone();
@@ -184,12 +194,26 @@ mod tests {
     }
 
     #[test]
+    fn a_datagram_of_any_release_is_read_and_names_its_version() {
+        let seal = Seal::of(Secret::from_key(b"called"));
+        let ours = seal.datagram(Subject::Reply, &sample().1);
+        for (tail, version) in [(&[][..], 1), (&[WIRE_VERSION], WIRE_VERSION), (&[9, 0, 0], 9)] {
+            let bytes = seal.0.sign(b"datagram", &[&ours[..size_of::<Packet>()], tail].concat());
+            let read = Unchecked::read(&bytes).unwrap();
+            assert_eq!((read.is_sealed_with(seal), read.version()), (true, version));
+            assert_eq!(bytes == ours, version == WIRE_VERSION);
+        }
+    }
+
+    #[test]
     fn an_introduction_hides_its_secret_and_fits_one_answer_and_one_name() {
-        let (seal, (address, card)) = (Seal::of(Secret::from_key(b"called")), sample());
-        let record = seal.wrap(1, &card, &address);
+        let (seal, (address, params)) = (Seal::of(Secret::from_key(b"called")), sample());
+        let record = seal.wrap(1, &params, &address);
         assert!(record.windows(16).all(|run| run != &address.as_bytes()[1..17]));
-        assert_eq!(seal.unwrap(1, &card, &record), Some(address));
-        for (kind, other) in [(2, card), (1, Card { salt: 3, ..card }), (1, Card { name: 0, ..card })] {
+        assert_eq!(seal.unwrap(1, &params, &record), Some(address));
+        for (kind, other) in
+            [(2, params), (1, ConnectParams { salt: 3, ..params }), (1, ConnectParams { name: 0, ..params })]
+        {
             assert_eq!(seal.unwrap(kind, &other, &record), None);
         }
     }

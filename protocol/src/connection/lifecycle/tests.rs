@@ -154,7 +154,7 @@ fn a_failure_during_a_close_is_announced_only_if_finished_sends_may_be_lost() {
         ("joined close fail", "announce end: fail", "closed"),
         ("joined close delivered fail", "end: close", "closed"),
         ("joined goodbye fail", "end: goodbye", "closed"),
-        ("joined goodbye fail-unacknowledged", "announce end: fail", "closed"),
+        ("joined goodbye fail-unacknowledged", "announce end: fail-unacknowledged", "closed"),
         ("joined goodbye goodbye fail-unacknowledged", "end: goodbye", "closed"),
     ]);
 }

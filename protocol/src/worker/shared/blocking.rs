@@ -8,8 +8,9 @@ use crossbeam_utils::sync::Parker;
 
 use super::SharedWorker;
 use super::lock::{Interest, Locked};
-use super::requests::RequestId;
-use crate::{Completion, Worker};
+use crate::completion::Completion;
+use crate::requests::RequestId;
+use crate::worker::Worker;
 
 impl SharedWorker {
     /// Blocks this thread, and makes progress, until `done` gives a value. It is asked, with the lock held,

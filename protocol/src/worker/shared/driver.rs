@@ -1,4 +1,4 @@
-//! The future that makes progress for tasks. It sleeps apart from the waiting threads, with an alarm of its own.
+//! The future that makes progress for tasks. It sleeps apart from the waiting threads, with an waker of its own.
 
 use std::future::Future;
 use std::os::fd::{AsFd, BorrowedFd};

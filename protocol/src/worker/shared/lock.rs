@@ -13,12 +13,13 @@ use crossbeam_utils::sync::Unparker;
 use parking_lot::{Mutex, MutexGuard};
 use weftline_core::Result;
 
-use super::requests::{RequestId, slot_of};
+use super::requests::slot_of;
 use super::waiters::{Ticket, Waiters};
-use crate::Completion;
+use crate::completion::Completion;
+use crate::requests::RequestId;
 use crate::unwind::contain;
 use crate::worker::Worker;
-use crate::worker::wait::{Bed, Waker};
+use crate::worker::wait::{WaitSet, Waker};
 
 /// Of the waits whose operation has finished already, one in this many makes progress, so that other peers are served.
 const READY_WAITS_PER_PROGRESS: u32 = 64;
@@ -37,21 +38,29 @@ pub struct Inner {
     holder: AtomicUsize,
     /// Operations that were dropped by code which ran under the lock.
     dropped: SegQueue<Abandoned>,
-    pub(super) leader_bed: Bed,
-    pub(super) driver_bed: Bed,
+    pub(super) leader_bed: WaitSet,
+    pub(super) driver_bed: WaitSet,
 }
 
 pub struct Shared {
     pub worker: Worker,
     pub waiters: Waiters,
     /// Counts the receives, so that messages which are put back keep their order.
-    pub receives: u64,
+    receives: u64,
     /// By the slot of each unfinished request.
     interests: Vec<Interest>,
     ready_waits: u32,
     /// Whether each sleeps on armed ports, and has yet to be woken.
     leader_asleep: bool,
     driver_asleep: bool,
+}
+
+impl Shared {
+    /// The number of a new receive.
+    pub fn count_receive(&mut self) -> u64 {
+        self.receives += 1;
+        self.receives
+    }
 }
 
 /// Who is told when a request finishes.
@@ -75,8 +84,8 @@ pub struct Abandoned {
 
 impl Inner {
     pub fn new(mut worker: Worker) -> Result<Self> {
-        let leader_bed = Bed::new(&mut worker, Waker::new()?)?;
-        let driver_bed = Bed::new(&mut worker, Waker::new()?)?;
+        let leader_bed = WaitSet::new(&mut worker, Waker::new()?)?;
+        let driver_bed = WaitSet::new(&mut worker, Waker::new()?)?;
         let shared = Mutex::new(Shared {
             worker,
             waiters: Waiters::default(),
@@ -120,8 +129,8 @@ impl Inner {
 /// Wakes these when it is dropped.
 #[derive(Default)]
 struct Wakeups<'a> {
-    leader: Option<&'a Bed>,
-    driver: Option<&'a Bed>,
+    leader: Option<&'a WaitSet>,
+    driver: Option<&'a WaitSet>,
     threads: Vec<Unparker>,
     tasks: Vec<task::Waker>,
 }
@@ -129,7 +138,7 @@ struct Wakeups<'a> {
 impl Drop for Wakeups<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.leader.into_iter().chain(self.driver).for_each(|bed| bed.alarm.wake());
+        self.leader.into_iter().chain(self.driver).for_each(|wait_set| wait_set.waker.wake());
         self.threads.iter().for_each(Unparker::unpark);
         if !self.tasks.is_empty() {
             self.tasks.drain(..).for_each(task::Waker::wake);
@@ -181,7 +190,7 @@ impl Locked<'_> {
         // The leader has seen the changes so far, and must not be woken for them.
         self.announce_change();
         self.shared.leader_asleep = true;
-        self.inner.leader_bed.make(&mut self.shared.worker)
+        self.inner.leader_bed.arm(&mut self.shared.worker)
     }
 
     /// Ends the leader's sleep. Returns true if a port or a timer ended it, and false if another thread did.
@@ -192,7 +201,7 @@ impl Locked<'_> {
     /// Arms the ports for the driver's sleep, and says for how long that may last.
     pub fn arm_for_driver(&mut self) -> Duration {
         self.shared.driver_asleep = true;
-        self.inner.driver_bed.make(&mut self.shared.worker)
+        self.inner.driver_bed.arm(&mut self.shared.worker)
     }
 
     /// Ends the driver's sleep.

@@ -16,9 +16,11 @@ use weftline_core::Result;
 
 use self::lock::{Inner, Shared};
 pub use self::operation::Operation;
-use self::requests::{RequestId, Verb};
 use super::Worker;
-use crate::{Atomic, Buffer, PeerId, Remote, Selector, SendOptions, Word};
+use crate::buffer::Buffer;
+use crate::memory::{Atomic, Remote, Word};
+use crate::message::{PeerId, Selector, SendOptions};
+use crate::requests::{RequestId, Verb};
 
 /// A handle to a worker that threads and tasks share, from [`Worker::into_shared`].
 ///
@@ -81,8 +83,8 @@ impl SharedWorker {
     pub fn recv(&self, selector: impl Into<Selector>, buffer: Vec<u8>) -> Operation {
         let selector = selector.into();
         self.start(true, |shared| {
-            shared.receives += 1;
-            shared.worker.start_shared_recv(selector, buffer, shared.receives)
+            let number = shared.count_receive();
+            shared.worker.start_shared_recv(selector, buffer, number)
         })
     }
 

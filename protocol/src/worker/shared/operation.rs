@@ -6,8 +6,8 @@ use std::task::{self, Poll};
 
 use super::SharedWorker;
 use super::lock::{Abandoned, Interest};
-use super::requests::RequestId;
-use crate::Completion;
+use crate::completion::Completion;
+use crate::requests::RequestId;
 
 const AWAITED_BEFORE: &str = "the operation was awaited to its end before";
 

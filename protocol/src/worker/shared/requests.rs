@@ -2,29 +2,30 @@
 
 use std::time::Duration;
 
-pub(super) use crate::engine::{OpId as RequestId, Verb};
-use crate::engine::{Owner, State};
-use crate::message::Selection;
+use crate::buffer::Buffer;
+use crate::completion::Completion;
+use crate::memory::Remote;
+use crate::message::{PeerId, Selection, Selector, SendOptions};
+use crate::requests::{Poster, RequestId, Verb};
 use crate::worker::{IDLE_POLLS, Worker};
-use crate::{Buffer, Completion, PeerId, Remote, Selector, SendOptions};
 
 /// A small number that no other request has until this one is taken.
 pub(super) fn slot_of(id: RequestId) -> usize {
-    id.index as usize
+    id.index().get()
 }
 
 impl Worker {
     pub(super) fn start_shared_send(&mut self, to: PeerId, options: SendOptions<'_>, buffer: Buffer) -> RequestId {
-        self.send_owned_for(to, options, buffer, (Owner::Future, 0))
+        self.send_owned_for(to, options, buffer, Poster::future(0))
     }
 
     /// `number` counts the receives, and orders the messages that are put back.
     pub(super) fn start_shared_recv(&mut self, selector: Selector, buffer: Vec<u8>, number: u64) -> RequestId {
-        let id = self.recv_owned_for(selector.0, buffer.into(), (Owner::Future, number));
-        self.engine.ops[id.index].space = match selector.0 {
+        let id = self.recv_owned_for(selector.0, buffer.into(), Poster::future(number));
+        self.engine.requests_mut()[id.index()].note_space(match selector.0 {
             Selection::Matching(pattern) => pattern.space,
             Selection::Claimed(_, space) => space,
-        };
+        });
         id
     }
 
@@ -34,37 +35,37 @@ impl Worker {
         verb: Verb,
         buffer: Option<Buffer>,
     ) -> RequestId {
-        self.access_owned(place, verb, buffer, (Owner::Future, 0))
+        self.access_owned(place, verb, buffer, Poster::future(0))
     }
 
     /// The next request that has finished and has not been taken. Each is given once.
     pub(super) fn next_finished_shared(&mut self) -> Option<RequestId> {
-        self.engine.ops.next_for_future()
+        self.engine.requests_mut().next_for_future()
     }
 
     pub(super) fn is_finished_shared(&self, id: RequestId) -> bool {
-        self.engine.ops[id.index].state == State::Finished
+        self.engine.requests().is_finished(id.index())
     }
 
     /// Frees a finished request.
     pub(super) fn take_shared(&mut self, id: RequestId) -> Completion {
-        self.engine.ops.take(id.index)
+        self.engine.requests_mut().take(id.index())
     }
 
     /// Cancels a receive, unless it has matched.
     pub(super) fn cancel_shared(&mut self, id: RequestId) {
-        self.engine.cancel(id.index);
+        self.engine.cancel(id.index());
     }
 
     /// Frees a finished receive, and gives its message to the next receive that fits.
     pub(super) fn put_back_shared(&mut self, id: RequestId) {
-        let space = self.engine.ops[id.index].space;
-        let completion = self.engine.ops.take(id.index);
+        let space = self.engine.requests()[id.index()].space();
+        let completion = self.engine.requests_mut().take(id.index());
         self.engine.put_back(completion, space);
     }
 
     pub(super) fn spin_time(&self) -> Duration {
-        self.engine.context.0.spin
+        self.context().0.spin
     }
 
     /// Runs `body`, and also says whether it made progress that may have moved anything.

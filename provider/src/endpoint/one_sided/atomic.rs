@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use weftline::{Atomic, EndpointState, RemoteKey, Word};
 
-use super::Errand;
+use super::RmaRequest;
 use crate::abi::{self, AtomicAttr, Cookie, Fid, MsgAtomic, Piece, Table, table};
 use crate::domain::Bound;
 use crate::endpoint::messages::{Scope, calls};
@@ -98,15 +98,15 @@ impl Endpoint {
         family: Family<List>,
         operand: List,
         (datatype, op): (c_int, c_int),
-        errand: Errand,
+        rma: RmaRequest,
     ) -> Result {
         let unknown =
             |fault: Fault| refuse(fault.0, format_args!("the atomic operation {op} on type {datatype} is not offered"));
         let len = width(&family, datatype, op).map_err(unknown)?;
-        let peer = self.target(errand.addr, bound)?;
+        let peer = self.target(rma.addr, bound)?;
         // The worker takes any atomic, and would fail this one without a new attempt to connect.
         if let EndpointState::Ended(error) = self.worker.endpoint(peer)?.state() {
-            return Err(self.peers.refusal(errand.addr, error, &mut self.worker, bound));
+            return Err(self.peers.refusal(rma.addr, error, &mut self.worker, bound));
         }
         let (kind, flags, extra) = match family {
             Family::Write => (Kind::Write, abi::WRITE, Extra::None),
@@ -115,8 +115,8 @@ impl Endpoint {
                 (Kind::Read, abi::READ, Extra::Fetch(unsafe { element(result) }?.expose_provenance()))
             }
         };
-        let (key, next) = (RemoteKey::numbered(errand.key), self.ops.next());
-        let word = key.at(errand.offset as usize);
+        let (key, next) = (RemoteKey::numbered(rma.key), self.ops.next());
+        let word = key.at(rma.offset as usize);
         // SAFETY: the caller's promise, and the type has that width.
         let request = unsafe {
             match len {
@@ -124,10 +124,10 @@ impl Endpoint {
                 _ => self.worker.post_atomic(peer, word, operation::<u64>((datatype, op), operand, family)?, next),
             }
         };
-        let (injects, reports) = errand.injects_and_reports(&self.tx);
+        let (injects, reports) = rma.injects_and_reports(&self.tx);
         let extra = if injects && kind == Kind::Write { Extra::Copy(Vec::new()) } else { extra };
-        let note = Note { context: errand.context, flags: abi::ATOMIC | flags, buf: 0, len, kind, reports };
-        self.await_end(errand.addr, note, extra, request);
+        let note = Note { context: rma.context, flags: abi::ATOMIC | flags, buf: 0, len, kind, reports };
+        self.await_end(rma.addr, note, extra, request);
         Ok(())
     }
 }
@@ -139,10 +139,10 @@ unsafe fn post(
     family: Family<List>,
     operand: List,
     what: (c_int, c_int),
-    errand: Errand,
+    rma: RmaRequest,
 ) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { endpoint.atomic(bound, family, operand, what, errand) }
+    unsafe { endpoint.atomic(bound, family, operand, what, rma) }
 }
 
 /// # Safety
@@ -151,30 +151,30 @@ unsafe fn post_message(scope: Scope<'_>, family: Family<List>, msg: &MsgAtomic, 
     check_flags("an atomic operation", flags, !abi::REMOTE_CQ_DATA)?;
     // SAFETY: the caller's promise.
     unsafe {
-        let (errand, _) = Errand::of_message(msg.addr, (msg.remote, msg.remote_count), msg.context, flags)?;
-        post(scope, family, (msg.iov, msg.iov_count), (msg.datatype, msg.op), errand)
+        let (rma, _) = RmaRequest::of_message(msg.addr, (msg.remote, msg.remote_count), msg.context, flags)?;
+        post(scope, family, (msg.iov, msg.iov_count), (msg.datatype, msg.op), rma)
     }
 }
 
 calls! {
     write(ep, start: *mut u8, len: usize, _desc: Cookie, addr: u64, at: u64, key: u64, datatype: c_int, op: c_int,
           context: Cookie)
-        => post(ep, Family::Write, (&Piece { start, len }, 1), (datatype, op), Errand::new(addr, at, key, context));
+        => post(ep, Family::Write, (&Piece { start, len }, 1), (datatype, op), RmaRequest::new(addr, at, key, context));
     writev(ep, list: *const Piece, _desc: Cookie, count: usize, addr: u64, at: u64, key: u64, datatype: c_int,
            op: c_int, context: Cookie)
-        => post(ep, Family::Write, (list, count), (datatype, op), Errand::new(addr, at, key, context));
+        => post(ep, Family::Write, (list, count), (datatype, op), RmaRequest::new(addr, at, key, context));
     writemsg(ep, msg: &MsgAtomic, flags: u64) => post_message(ep, Family::Write, msg, flags);
     inject(ep, start: *mut u8, len: usize, addr: u64, at: u64, key: u64, datatype: c_int, op: c_int)
-        => post(ep, Family::Write, (&Piece { start, len }, 1), (datatype, op), Errand::inject(addr, at, key));
+        => post(ep, Family::Write, (&Piece { start, len }, 1), (datatype, op), RmaRequest::inject(addr, at, key));
     fetch(ep, start: *mut u8, len: usize, _desc: Cookie, result: *mut u8, _result_desc: Cookie, addr: u64, at: u64,
           key: u64, datatype: c_int, op: c_int, context: Cookie) => {
         let [operand, result] = [start, result].map(|start| Piece { start, len });
-        post(ep, Family::Fetch((&result, 1)), (&operand, 1), (datatype, op), Errand::new(addr, at, key, context))
+        post(ep, Family::Fetch((&result, 1)), (&operand, 1), (datatype, op), RmaRequest::new(addr, at, key, context))
     };
     fetchv(ep, list: *const Piece, _desc: Cookie, count: usize, results: *const Piece, _result_desc: Cookie,
            result_count: usize, addr: u64, at: u64, key: u64, datatype: c_int, op: c_int, context: Cookie) => {
         let family = Family::Fetch((results, result_count));
-        post(ep, family, (list, count), (datatype, op), Errand::new(addr, at, key, context))
+        post(ep, family, (list, count), (datatype, op), RmaRequest::new(addr, at, key, context))
     };
     fetchmsg(ep, msg: &MsgAtomic, results: *const Piece, _result_desc: Cookie, result_count: usize, flags: u64)
         => post_message(ep, Family::Fetch((results, result_count)), msg, flags);
@@ -183,13 +183,13 @@ calls! {
             context: Cookie) => {
         let [operand, expected, result] = [start, expected, result].map(|start| Piece { start, len });
         let family: Family<List> = Family::Compare((&result, 1), (&expected, 1));
-        post(ep, family, (&operand, 1), (datatype, op), Errand::new(addr, at, key, context))
+        post(ep, family, (&operand, 1), (datatype, op), RmaRequest::new(addr, at, key, context))
     };
     comparev(ep, list: *const Piece, _desc: Cookie, count: usize, expected: *const Piece, _expected_desc: Cookie,
              expected_count: usize, results: *const Piece, _result_desc: Cookie, result_count: usize, addr: u64, at: u64,
              key: u64, datatype: c_int, op: c_int, context: Cookie) => {
         let family = Family::Compare((results, result_count), (expected, expected_count));
-        post(ep, family, (list, count), (datatype, op), Errand::new(addr, at, key, context))
+        post(ep, family, (list, count), (datatype, op), RmaRequest::new(addr, at, key, context))
     };
     comparemsg(ep, msg: &MsgAtomic, expected: *const Piece, _expected_desc: Cookie, expected_count: usize,
                results: *const Piece, _result_desc: Cookie, result_count: usize, flags: u64)

@@ -32,7 +32,7 @@ impl Endpoint {
 
 /// Where an operation goes, and how it is reported.
 #[derive(Clone, Copy)]
-struct Errand {
+struct RmaRequest {
     addr: u64,
     offset: u64,
     key: u64,
@@ -49,7 +49,7 @@ enum Manner {
     Inject,
 }
 
-impl Errand {
+impl RmaRequest {
     fn new(addr: u64, offset: u64, key: u64, context: Cookie) -> Self {
         Self { addr, offset, key, context, manner: Manner::Default }
     }

@@ -2,7 +2,7 @@
 
 use weftline::{Posted, RemoteKey, Source};
 
-use super::{Errand, written};
+use super::{RmaRequest, written};
 use crate::abi::{self, Cookie, MsgRma, Piece, Table, table};
 use crate::domain::Bound;
 use crate::endpoint::messages::{Scope, calls, data_if};
@@ -22,11 +22,11 @@ enum Verb {
 }
 
 impl Endpoint {
-    fn access(&mut self, bound: &mut Bound, verb: Verb, data: Pieces<'_>, errand: Errand) -> Result {
-        let peer = self.target(errand.addr, bound)?;
+    fn access(&mut self, bound: &mut Bound, verb: Verb, data: Pieces<'_>, rma: RmaRequest) -> Result {
+        let peer = self.target(rma.addr, bound)?;
         let (key, (injects, reports), len) =
-            (RemoteKey::numbered(errand.key), errand.injects_and_reports(&self.tx), data.len());
-        let (place, next, mut extra) = (key.at(errand.offset as usize), self.ops.next(), Extra::None);
+            (RemoteKey::numbered(rma.key), rma.injects_and_reports(&self.tx), data.len());
+        let (place, next, mut extra) = (key.at(rma.offset as usize), self.ops.next(), Extra::None);
         let (kind, flags, posted) = match verb {
             // SAFETY: the caller lends the buffers until the operation is over.
             Verb::Read => (Kind::Read, abi::READ, unsafe { self.worker.post_get(peer, place, data.target(), next) }),
@@ -46,10 +46,10 @@ impl Endpoint {
                 (Kind::Write, abi::WRITE, place.and_then(|place| self.worker.post_put(peer, place, source, next)))
             },
         };
-        let note = Note { context: errand.context, flags: abi::RMA | flags, buf: 0, len, kind, reports };
-        match posted.map_err(|error| self.peers.refusal(errand.addr, error, &mut self.worker, bound))? {
+        let note = Note { context: rma.context, flags: abi::RMA | flags, buf: 0, len, kind, reports };
+        match posted.map_err(|error| self.peers.refusal(rma.addr, error, &mut self.worker, bound))? {
             Posted::Done(()) => self.succeed(&note, None, bound),
-            Posted::Pending(request) => self.await_end(errand.addr, note, extra, request),
+            Posted::Pending(request) => self.await_end(rma.addr, note, extra, request),
         }
         Ok(())
     }
@@ -61,10 +61,10 @@ unsafe fn access(
     (endpoint, bound): Scope<'_>,
     verb: Verb,
     (list, count): (*const Piece, usize),
-    errand: Errand,
+    rma: RmaRequest,
 ) -> Result {
     // SAFETY: the caller's promise.
-    endpoint.access(bound, verb, unsafe { Pieces::new(list, count) }?, errand)
+    endpoint.access(bound, verb, unsafe { Pieces::new(list, count) }?, rma)
 }
 
 /// # Safety
@@ -72,29 +72,30 @@ unsafe fn access(
 unsafe fn access_message((endpoint, bound): Scope<'_>, verb: Verb, msg: &MsgRma, flags: u64) -> Result {
     let remote = (msg.remote, msg.remote_count);
     // SAFETY: the caller's promise.
-    let (data, (errand, len)) =
-        unsafe { (Pieces::new(msg.iov, msg.iov_count)?, Errand::of_message(msg.addr, remote, msg.context, flags)?) };
+    let (data, (rma, len)) = unsafe {
+        (Pieces::new(msg.iov, msg.iov_count)?, RmaRequest::of_message(msg.addr, remote, msg.context, flags)?)
+    };
     if len < data.len() {
         return Err(refuse(libc::EINVAL, format_args!("{} bytes do not fit a remote piece of {len}", data.len())));
     }
-    endpoint.access(bound, verb, data, errand)
+    endpoint.access(bound, verb, data, rma)
 }
 
 calls! {
     read(ep, start: *mut u8, len: usize, _desc: Cookie, addr: u64, at: u64, key: u64, context: Cookie)
-        => access(ep, Verb::Read, (&Piece { start, len }, 1), Errand::new(addr, at, key, context));
+        => access(ep, Verb::Read, (&Piece { start, len }, 1), RmaRequest::new(addr, at, key, context));
     readv(ep, list: *const Piece, _desc: Cookie, count: usize, addr: u64, at: u64, key: u64, context: Cookie)
-        => access(ep, Verb::Read, (list, count), Errand::new(addr, at, key, context));
+        => access(ep, Verb::Read, (list, count), RmaRequest::new(addr, at, key, context));
     readmsg(ep, msg: &MsgRma, flags: u64) => access_message(ep, Verb::Read, msg, flags);
     write(ep, start: *mut u8, len: usize, _desc: Cookie, addr: u64, at: u64, key: u64, context: Cookie)
-        => access(ep, Verb::Write(None), (&Piece { start, len }, 1), Errand::new(addr, at, key, context));
+        => access(ep, Verb::Write(None), (&Piece { start, len }, 1), RmaRequest::new(addr, at, key, context));
     writev(ep, list: *const Piece, _desc: Cookie, count: usize, addr: u64, at: u64, key: u64, context: Cookie)
-        => access(ep, Verb::Write(None), (list, count), Errand::new(addr, at, key, context));
+        => access(ep, Verb::Write(None), (list, count), RmaRequest::new(addr, at, key, context));
     writemsg(ep, msg: &MsgRma, flags: u64) => access_message(ep, Verb::Write(data_if(flags, msg.data)), msg, flags);
     inject(ep, start: *mut u8, len: usize, addr: u64, at: u64, key: u64)
-        => access(ep, Verb::Write(None), (&Piece { start, len }, 1), Errand::inject(addr, at, key));
+        => access(ep, Verb::Write(None), (&Piece { start, len }, 1), RmaRequest::inject(addr, at, key));
     writedata(ep, start: *mut u8, len: usize, _desc: Cookie, data: u64, addr: u64, at: u64, key: u64, context: Cookie)
-        => access(ep, Verb::Write(Some(data)), (&Piece { start, len }, 1), Errand::new(addr, at, key, context));
+        => access(ep, Verb::Write(Some(data)), (&Piece { start, len }, 1), RmaRequest::new(addr, at, key, context));
     injectdata(ep, start: *mut u8, len: usize, data: u64, addr: u64, at: u64, key: u64)
-        => access(ep, Verb::Write(Some(data)), (&Piece { start, len }, 1), Errand::inject(addr, at, key));
+        => access(ep, Verb::Write(Some(data)), (&Piece { start, len }, 1), RmaRequest::inject(addr, at, key));
 }

@@ -3,8 +3,9 @@
 //! A put's notification has room for the data alone. So the length goes just ahead of the put, in an active message.
 
 use std::collections::HashMap;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::Arc;
 
+use crossbeam_queue::SegQueue;
 use weftline::{PeerId, SendOptions, Worker};
 
 use crate::abi::{self, Entry};
@@ -14,20 +15,19 @@ use crate::endpoint::ops::UNWATCHED;
 /// The target's side.
 pub struct Written {
     /// Each with its sender, the handler that it came for, and its word.
-    notices: Receiver<(PeerId, weftline::HandlerId, u64)>,
+    notices: Arc<SegQueue<(PeerId, weftline::HandlerId, u64)>>,
     /// The length of each peer's next write with data. That of a write which failed is replaced by the next.
     lengths: HashMap<PeerId, usize>,
 }
 
 impl Written {
     pub fn listen(worker: &mut Worker) -> Self {
-        let (sender, notices) = channel();
+        let notices = Arc::new(SegQueue::new());
         for handler in [handlers::WRITE_LENGTH, handlers::WRITTEN] {
-            let sender = sender.clone();
+            let notices = notices.clone();
             worker.set_handler(handler, move |message| {
                 if let Ok(word) = message.header().try_into() {
-                    // The endpoint drops its end only when it closes.
-                    _ = sender.send((message.peer(), handler, u64::from_le_bytes(word)));
+                    notices.push((message.peer(), handler, u64::from_le_bytes(word)));
                 }
             });
         }
@@ -38,7 +38,7 @@ impl Written {
     #[inline]
     pub fn next_entry(&mut self) -> Option<Entry> {
         loop {
-            let (peer, handler, word) = self.notices.try_recv().ok()?;
+            let (peer, handler, word) = self.notices.pop()?;
             if handler == handlers::WRITTEN {
                 let flags = abi::RMA | abi::REMOTE_WRITE | abi::REMOTE_CQ_DATA;
                 let len = self.lengths.remove(&peer).unwrap_or(0);

@@ -3,9 +3,9 @@
 //! A provider's completion points into its endpoint, and a new endpoint may get a freed one's handle. So an owner
 //! never frees an endpoint, but *retires* it (see `retire`), and owners know endpoints by ids that are not reused.
 
-mod knock;
+mod probe;
 mod retire;
-mod stragglers;
+mod teardown;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
@@ -17,12 +17,12 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weftline_core::{Error, ErrorKind, Result, random};
 
-use self::knock::Vigil;
+use self::probe::Watchdog;
 #[cfg(test)]
 pub use self::retire::LAST_CALL;
 use crate::dat::abi::Handle;
-use crate::dat::{Bell, Buffer, Completion, Dispatcher, Endpoint, Listener, News, Request, Status, Work};
-use crate::memory::Realm;
+use crate::dat::{Buffer, Cno, Completion, Dispatcher, Dto, Endpoint, Listener, News, Request, Status};
+use crate::memory::Registrar;
 use crate::settings::Ports;
 
 /// How many calls and other news of connections may be waiting for the worker.
@@ -51,9 +51,9 @@ pub enum Owner {
     /// It retires by itself when it ends, or when anything that was posted to it completes.
     Nobody,
     Link(usize),
-    Mover(usize),
+    RmaChannel(usize),
     /// It finds out whether the host of this other endpoint's call is there.
-    Knock(Id),
+    Probe(Id),
 }
 
 /// Why a call or a connection ended.
@@ -66,7 +66,7 @@ pub enum Ending {
     Silent(Duration),
     /// The provider gave up on a call, although the host answers: the called program is busy.
     Expired,
-    /// The provider gave up on a call before this worker came back to knock, so nothing is known of the host.
+    /// The provider gave up on a call before this worker came back to probe, so nothing is known of the host.
     Unwatched,
     Disconnected,
     Broken,
@@ -108,7 +108,7 @@ pub enum Change {
 enum State {
     /// It has not been used.
     New,
-    Calling(Vigil),
+    Dialling(Watchdog),
     Accepting,
     Connected,
     /// It is to be disconnected, once that is safe.
@@ -144,7 +144,7 @@ struct Queue {
     spare: usize,
 }
 
-pub struct Exchange {
+pub struct EndpointTable {
     entries: Slab<Entry>,
     queues: Vec<Queue>,
     /// The queue to look at first, which goes round.
@@ -160,34 +160,39 @@ pub struct Exchange {
     requests: VecDeque<Request>,
     listener: Option<Listener>,
     connections: Arc<Dispatcher>,
-    bell: Arc<Bell>,
-    /// Whether completions ring the bell.
+    cno: Arc<Cno>,
+    /// Whether completions ring the CNO.
     armed: bool,
     connect_timeout: Duration,
-    /// An endpoint may have a receive in its bin.
-    pub realm: Arc<Realm>,
+    /// An endpoint may have a receive in its flush sink.
+    pub registrar: Arc<Registrar>,
     /// Where it listens.
     pub service: SocketAddrV4,
 }
 
-impl Exchange {
-    pub fn new(realm: &Arc<Realm>, ports: &Ports, connect_timeout: Duration) -> Result<Self> {
-        let (adapter, bell) = (realm.zone.adapter, Bell::new(realm.zone.adapter)?);
-        let connections = Arc::new(Dispatcher::for_connections(&bell, MAX_NEWS.min(adapter.max_events))?);
+impl EndpointTable {
+    pub fn new(registrar: &Arc<Registrar>, ports: &Ports, connect_timeout: Duration) -> Result<Self> {
+        let (adapter, cno) = (registrar.zone.adapter, Cno::new(registrar.zone.adapter)?);
+        let connections = Arc::new(Dispatcher::for_connections(&cno, MAX_NEWS.min(adapter.max_events))?);
         let listen = |port| Listener::new(adapter, port, &connections).map(|free| Some((free?, port))).transpose();
         let Some(found) = ports.candidates(u16::from_le_bytes(random()?)).find_map(listen) else {
             let why = format!("every service port that {ports} allows is in use (DAT_CONN_QUAL_IN_USE)");
             return Err(Error::new(ErrorKind::Unavailable, why));
         };
         let (listener, port) = found?;
-        let mut exchange = Self::deaf(realm, &bell, &connections, connect_timeout);
-        exchange.listener = Some(listener);
-        exchange.service.set_port(port);
-        Ok(exchange)
+        let mut endpoints = Self::without_listener(registrar, &cno, &connections, connect_timeout);
+        endpoints.listener = Some(listener);
+        endpoints.service.set_port(port);
+        Ok(endpoints)
     }
 
     /// One with no service point.
-    fn deaf(realm: &Arc<Realm>, bell: &Arc<Bell>, connections: &Arc<Dispatcher>, connect_timeout: Duration) -> Self {
+    fn without_listener(
+        registrar: &Arc<Registrar>,
+        cno: &Arc<Cno>,
+        connections: &Arc<Dispatcher>,
+        connect_timeout: Duration,
+    ) -> Self {
         Self {
             entries: Slab::new(),
             queues: Vec::new(),
@@ -200,11 +205,11 @@ impl Exchange {
             requests: VecDeque::new(),
             listener: None,
             connections: connections.clone(),
-            bell: bell.clone(),
+            cno: cno.clone(),
             armed: false,
             connect_timeout,
-            realm: realm.clone(),
-            service: SocketAddrV4::new(realm.zone.adapter.address, 0),
+            registrar: registrar.clone(),
+            service: SocketAddrV4::new(registrar.zone.adapter.address, 0),
         }
     }
 
@@ -222,9 +227,9 @@ impl Exchange {
             .queues
             .last()
             .map_or(FIRST_QUEUE, |last| 4 * last.len)
-            .min(self.realm.zone.adapter.max_events)
+            .min(self.registrar.zone.adapter.max_events)
             .max(depth);
-        let dispatcher = Dispatcher::for_transfers(&self.bell, len)?;
+        let dispatcher = Dispatcher::for_transfers(&self.cno, len)?;
         dispatcher.set_ringing(self.armed);
         self.queues.push(Queue { dispatcher, len, spare: len });
         Ok(self.queues.len() - 1)
@@ -235,7 +240,7 @@ impl Exchange {
         let depth = receives + requests;
         let queue = self.queue_for(depth)?;
         let endpoint =
-            Endpoint::new(&self.realm.zone, receives, requests, &self.queues[queue].dispatcher, &self.connections)?;
+            Endpoint::new(&self.registrar.zone, receives, requests, &self.queues[queue].dispatcher, &self.connections)?;
         self.queues[queue].spare -= depth;
         self.serials = self.serials.wrapping_add(1);
         let id = Id { index: self.entries.vacant_key() as u32, serial: self.serials };
@@ -268,7 +273,7 @@ impl Exchange {
     }
 
     /// Makes an endpoint as `create` does, and calls `service` from it.
-    pub fn call(
+    pub fn dial(
         &mut self,
         owner: Owner,
         (receives, requests): (usize, usize),
@@ -278,7 +283,7 @@ impl Exchange {
         let id = self.create(owner, receives, requests)?;
         let called = self.entries[id.index as usize].endpoint.connect(service, request);
         called.inspect_err(|_| self.abandon(id, None))?;
-        self.enter(id, State::Calling(Vigil::new(service)));
+        self.enter(id, State::Dialling(Watchdog::new(service)));
         Ok(id)
     }
 
@@ -293,13 +298,13 @@ impl Exchange {
     /// # Safety
     /// The local bytes are left to the device until the transfer's completion, or until the owner hears `Freed`.
     #[inline]
-    pub unsafe fn post(&mut self, id: Id, tag: Tag, work: Work) -> Result<()> {
+    pub unsafe fn post(&mut self, id: Id, tag: Tag, dto: Dto) -> Result<()> {
         let is_over = |entry: &Entry| matches!(entry.state, State::Stranded | State::Disconnecting | State::Ended);
         let Some(entry) = self.entry(id).filter(|entry| !is_over(entry)) else {
             return Err(severed(Ending::Disconnected));
         };
         // SAFETY: the caller's promise.
-        unsafe { entry.endpoint.post(work, u64::from(id.serial) << 32 | u64::from(id.index) << 2 | tag as u64) }?;
+        unsafe { entry.endpoint.post(dto, u64::from(id.serial) << 32 | u64::from(id.index) << 2 | tag as u64) }?;
         entry.unfinished += 1;
         entry.unfinished_sends += usize::from(tag == Tag::Send);
         entry.unfinished_receives += usize::from(tag == Tag::Receive);
@@ -352,14 +357,14 @@ impl Exchange {
     /// Whether `gather` would find something, or has.
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.bell.has_rung() || !self.changes.is_empty() || !self.requests.is_empty()
+        self.cno.has_rung() || !self.changes.is_empty() || !self.requests.is_empty()
     }
 
     /// Takes the news of connections from the provider, for `next_change` and `next_request`.
     pub fn gather(&mut self) {
-        if self.bell.has_rung() {
+        if self.cno.has_rung() {
             self.set_armed(false);
-            self.bell.reset();
+            self.cno.reset();
         }
         while let Some(news) = self.connections.next_news(|handle| self.by_handle.contains_key(&handle)) {
             let (handle, outcome) = match news {
@@ -382,7 +387,7 @@ impl Exchange {
     }
 
     fn establish(&mut self, id: Id, reply: Vec<u8>) {
-        let Some(entry) = self.entry(id).filter(|entry| matches!(entry.state, State::Calling(_) | State::Accepting))
+        let Some(entry) = self.entry(id).filter(|entry| matches!(entry.state, State::Dialling(_) | State::Accepting))
         else {
             return;
         };
@@ -404,8 +409,8 @@ impl Exchange {
     fn report(&mut self, id: Id, owner: Owner, change: Change) {
         match owner {
             Owner::Nobody => {}
-            Owner::Knock(call) => self.knock_answered(id, call, &change),
-            Owner::Link(_) | Owner::Mover(_) => self.changes.push_back((id, owner, change)),
+            Owner::Probe(hello) => self.probe_answered(id, hello, &change),
+            Owner::Link(_) | Owner::RmaChannel(_) => self.changes.push_back((id, owner, change)),
         }
     }
 
@@ -426,7 +431,7 @@ impl Exchange {
     /// Looks after the timers. `gather` must have run since `now`.
     pub fn maintain(&mut self, now: Instant) {
         for id in self.watched.clone() {
-            self.keep_vigil(id, now);
+            self.run_watchdog(id, now);
             self.wind_down(id, now);
         }
         let mut watched = std::mem::take(&mut self.watched);
@@ -453,14 +458,14 @@ impl Exchange {
 
     /// Makes the next event show on the descriptor. Returns whether there is nothing to do until then.
     pub fn arm(&mut self) -> bool {
-        self.bell.silence();
+        self.cno.silence();
         self.gather();
         self.set_armed(true);
         self.hold_completions() == 0 && !self.has_news()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.cno.as_fd()
     }
 
     /// Whether every send has arrived or never will. It keeps what it finds for the owners.

@@ -1,4 +1,4 @@
-//! Where a worker can be called, as its address says it, and which of two workers' places to pair. No I/O.
+//! A worker's port addresses, as its address holds them, and which of two workers' ports to connect. No I/O.
 //!
 //! A hint is: the kind (low half of a byte) and the rail (high half), the datagram queue pair (3 bytes), the beacon's
 //! port (2), the LID (2) on InfiniBand, and then 4 or 16 bytes of the GID. Numbers are big-endian.
@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv6Addr};
 /// A worker uses no more ports than this.
 pub const MAX_RAILS: usize = 8;
 
-/// How packets find a port. Only places of one kind reach each other.
+/// How packets find a port. Only addresses of one kind reach each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// InfiniBand within a subnet. The GID field holds the port's IPv4 address, if it has one, for the beacon.
@@ -70,7 +70,7 @@ pub struct Origin {
 
 /// A worker at a location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct PortAddress {
     pub location: Location,
     /// The port's position among the worker's.
     pub rail: usize,
@@ -79,7 +79,7 @@ pub struct Place {
     pub beacon: u16,
 }
 
-impl Place {
+impl PortAddress {
     pub const MAX_LEN: usize = 24;
 
     pub fn encode(&self) -> Vec<u8> {
@@ -92,7 +92,7 @@ impl Place {
         bytes
     }
 
-    /// Bytes after the place are ignored.
+    /// Bytes after the port address are ignored.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (&[first, a, b, c, high, low], rest) = bytes.split_first_chunk()?;
         let kinds = [Kind::Lid, Kind::Gid, Kind::RoceV2Ipv4, Kind::RoceV2Ipv6, Kind::RoceV1];
@@ -106,38 +106,39 @@ impl Place {
     }
 }
 
-/// A way to try.
+/// A path to try: one of our ports and one of the peer's.
 #[derive(Clone, Copy, Debug)]
 pub struct Pairing {
     pub rail: usize,
     pub origin: Origin,
-    pub place: Place,
+    pub port_address: PortAddress,
     /// Whether it is among the best that use no port twice. The others are tried if those stay silent.
     pub preferred: bool,
 }
 
-/// Every pair of one kind, best first: within a subnet, then routed, then link-local; and then rail with like rail.
-pub fn pairings<'a>(rails: impl Iterator<Item = &'a [Origin]>, places: &[Place]) -> Vec<Pairing> {
-    let mut pairs = Vec::new();
+/// Every pairing of one kind, best first: within a subnet, then routed, then link-local; and then rail with like rail.
+pub fn pairings<'a>(rails: impl Iterator<Item = &'a [Origin]>, port_addresses: &[PortAddress]) -> Vec<Pairing> {
+    let mut all = Vec::new();
     for (rail, origins) in rails.enumerate() {
         for &origin in origins {
-            let fitting = places.iter().filter(|place| place.location.kind == origin.location.kind);
-            pairs.extend(fitting.map(|&place| Pairing { rail, origin, place, preferred: false }));
+            let fitting =
+                port_addresses.iter().filter(|port_address| port_address.location.kind == origin.location.kind);
+            all.extend(fitting.map(|&port_address| Pairing { rail, origin, port_address, preferred: false }));
         }
     }
-    pairs.sort_by_key(|Pairing { rail, origin, place, .. }| {
-        let (own, other) = (origin.location, place.location);
+    all.sort_by_key(|Pairing { rail, origin, port_address, .. }| {
+        let (own, other) = (origin.location, port_address.location);
         let apart = own.kind != Kind::Lid && (own.gid.to_bits() ^ other.gid.to_bits()).leading_zeros() < origin.prefix;
         let link_local = !own.kind.is_infiniband() && [own, other].iter().any(|end| end.gid.is_unicast_link_local());
-        (link_local, apart, own.kind, *rail != place.rail, *rail.min(&place.rail))
+        (link_local, apart, own.kind, *rail != port_address.rail, *rail.min(&port_address.rail))
     });
     let (mut own, mut other) = ([false; MAX_RAILS], [false; MAX_RAILS]);
-    for pair in &mut pairs {
-        pair.preferred = !own[pair.rail] && !other[pair.place.rail];
-        own[pair.rail] |= pair.preferred;
-        other[pair.place.rail] |= pair.preferred;
+    for pairing in &mut all {
+        pairing.preferred = !own[pairing.rail] && !other[pairing.port_address.rail];
+        own[pairing.rail] |= pairing.preferred;
+        other[pairing.port_address.rail] |= pairing.preferred;
     }
-    pairs
+    all
 }
 
 #[cfg(test)]
@@ -151,20 +152,22 @@ mod tests {
         }
     }
 
-    /// The preferred pairs as (own rail, own GID index, peer's address).
+    /// The preferred pairings as (own rail, own GID index, peer's address).
     fn preferred(own: &[&[&str]], peer: &[&[&str]]) -> Vec<(usize, u8, String)> {
         let origin = |(index, text): (u8, &&str)| Origin { location: location(text), index, prefix: 120 };
         let own: Vec<Vec<_>> = own.iter().map(|rail| (0..).zip(*rail).map(origin).collect()).collect();
-        let places = |(rail, texts): (usize, &&[&str])| {
+        let port_addresses = |(rail, texts): (usize, &&[&str])| {
             texts
                 .iter()
-                .map(|text| Place { location: location(text), rail, queue_pair: 1, beacon: 0 })
+                .map(|text| PortAddress { location: location(text), rail, queue_pair: 1, beacon: 0 })
                 .collect::<Vec<_>>()
         };
-        let pairs =
-            pairings(own.iter().map(Vec::as_slice), &peer.iter().enumerate().flat_map(places).collect::<Vec<_>>());
-        let chosen = pairs.iter().filter(|pair| pair.preferred);
-        chosen.map(|pair| (pair.rail, pair.origin.index, pair.place.location.to_string())).collect()
+        let all = pairings(
+            own.iter().map(Vec::as_slice),
+            &peer.iter().enumerate().flat_map(port_addresses).collect::<Vec<_>>(),
+        );
+        let chosen = all.iter().filter(|pairing| pairing.preferred);
+        chosen.map(|pairing| (pairing.rail, pairing.origin.index, pairing.port_address.location.to_string())).collect()
     }
 
     #[test]
@@ -194,9 +197,9 @@ mod tests {
             (format!("03abcdef0fa0{}", gid("08")), 0, "fd00::8"),
             (format!("04abcdef0fa0{}", gid("09")), 0, "fd00::9 (RoCE v1)"),
         ] {
-            let place = Place::decode(&hex::decode(&stored).unwrap()).unwrap();
-            assert_eq!((place.rail, place.queue_pair, place.beacon), (rail, 0xab_cdef, 4000));
-            assert_eq!([place.location.to_string(), hex::encode(place.encode())], [text, &stored]);
+            let port_address = PortAddress::decode(&hex::decode(&stored).unwrap()).unwrap();
+            assert_eq!((port_address.rail, port_address.queue_pair, port_address.beacon), (rail, 0xab_cdef, 4000));
+            assert_eq!([port_address.location.to_string(), hex::encode(port_address.encode())], [text, &stored]);
         }
     }
 
@@ -206,10 +209,11 @@ mod tests {
         for (kind, lid, gid, len) in
             [(Kind::Lid, 9, v4, 12), (Kind::Gid, 9, v6, 24), (Kind::RoceV2Ipv4, 0, v4, 10), (Kind::RoceV1, 0, v6, 22)]
         {
-            let place = Place { location: Location { kind, lid, gid }, rail: 7, queue_pair: 0xab_cdef, beacon: 4000 };
-            let bytes = place.encode();
-            assert_eq!((bytes.len(), Place::decode(&bytes)), (len, Some(place)));
-            assert!((0..len).all(|cut| Place::decode(&bytes[..cut]).is_none()));
+            let port_address =
+                PortAddress { location: Location { kind, lid, gid }, rail: 7, queue_pair: 0xab_cdef, beacon: 4000 };
+            let bytes = port_address.encode();
+            assert_eq!((bytes.len(), PortAddress::decode(&bytes)), (len, Some(port_address)));
+            assert!((0..len).all(|cut| PortAddress::decode(&bytes[..cut]).is_none()));
         }
     }
 }

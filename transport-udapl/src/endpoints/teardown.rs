@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Exchange;
+use super::EndpointTable;
 use crate::dat;
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -20,37 +20,36 @@ static STRAGGLERS: Mutex<Stragglers> = Mutex::new(Stragglers { waiting: Vec::new
 static PROCESS: OnceLock<u32> = OnceLock::new();
 
 struct Stragglers {
-    waiting: Vec<Exchange>,
+    waiting: Vec<EndpointTable>,
     /// Whether the thread runs.
     tended: bool,
     exiting: bool,
 }
 
-/// Every endpoint of the exchange is retired, and none has an owner's memory.
-pub fn keep(exchange: Exchange) {
+/// Every endpoint of the endpoint table is retired, and none has an owner's memory.
+pub fn keep(endpoints: EndpointTable) {
     PROCESS.get_or_init(|| {
         dat::keep_own_code_loaded();
         // SAFETY: `stop_at_exit` takes nothing, does not unwind, and stays loaded.
         unsafe { libc::atexit(stop_at_exit) };
         std::process::id()
     });
-    let mut stragglers = STRAGGLERS.lock();
-    stragglers.waiting.push(exchange);
+    let mut teardown = STRAGGLERS.lock();
+    teardown.waiting.push(endpoints);
     // If there is no thread to be had, the next straggler asks again.
-    stragglers.tended =
-        stragglers.tended || std::thread::Builder::new().name("weftline-udapl".into()).spawn(tend).is_ok();
+    teardown.tended = teardown.tended || std::thread::Builder::new().name("weftline-udapl".into()).spawn(tend).is_ok();
 }
 
 fn tend() {
     loop {
         std::thread::sleep(PAUSE);
-        let mut stragglers = STRAGGLERS.lock();
-        if stragglers.exiting {
+        let mut teardown = STRAGGLERS.lock();
+        if teardown.exiting {
             return;
         }
-        stragglers.waiting.retain_mut(|exchange| !exchange.wind_all_down(Instant::now()));
-        if stragglers.waiting.is_empty() {
-            stragglers.tended = false;
+        teardown.waiting.retain_mut(|endpoints| !endpoints.wind_all_down(Instant::now()));
+        if teardown.waiting.is_empty() {
+            teardown.tended = false;
             return;
         }
     }
@@ -59,8 +58,8 @@ fn tend() {
 /// The providers' destructors run next, and take away what the thread would use.
 extern "C" fn stop_at_exit() {
     if PROCESS.get() == Some(&std::process::id())
-        && let Some(mut stragglers) = STRAGGLERS.try_lock_for(LAST_STEP)
+        && let Some(mut teardown) = STRAGGLERS.try_lock_for(LAST_STEP)
     {
-        stragglers.exiting = true;
+        teardown.exiting = true;
     }
 }

@@ -1,6 +1,6 @@
 //! Reads and writes of one peer's memory, on an endpoint that carries nothing else.
 //!
-//! A device that refuses an access breaks the connection and drops all that is behind it. So a mover serves until
+//! A device that refuses an access breaks the connection and drops all that is behind it. So an RMA channel serves until
 //! its first failure, accounts for each of its jobs, and is replaced. Jobs are cut into pieces, which finish in order.
 //! A write's completion says at most that the peer's device has it, and on iWARP only that it has left. A put is done
 //! when a *fence*, which is a read behind it, has succeeded.
@@ -10,17 +10,17 @@ use std::collections::{HashMap, VecDeque};
 use weftline_core::memory::{Region, copy};
 use weftline_core::transport::{Accessed, Sink};
 
-use crate::dat::{Buffer, Pinned, Status, Work, abi};
-use crate::exchange::{Exchange, Id, Tag};
-use crate::memory::Realm;
+use crate::dat::{Buffer, Dto, Lmr, Status, abi};
+use crate::endpoints::{EndpointTable, Id, Tag};
+use crate::memory::Registrar;
 use crate::wire::Key;
 
 /// Pieces under way. Each has a slot of the bounce buffer, whether or not it uses it.
 const PIECES: usize = 32;
-/// The receives and the requests of a mover's endpoint. The last request is the fence.
+/// The receives and the requests of an RMA channel's endpoint. The last request is the fence.
 pub const DEPTHS: (usize, usize) = (0, PIECES + 1);
 const SLOT: usize = 8 << 10;
-/// The memory that a mover pins.
+/// The memory that an RMA channel pins.
 pub const BUFFERS: usize = PIECES * SLOT;
 /// Up to this length, copying a job's bytes is cheaper than pinning them.
 const BOUNCE_LIMIT: usize = 64 << 10;
@@ -33,7 +33,6 @@ const ONE_PACKET: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
-    Fetch,
     Get,
     Put,
 }
@@ -53,30 +52,28 @@ struct Job {
 }
 
 enum Piece {
-    Part { token: u64, offset: usize, len: usize, slot: usize, pinned: Option<Pinned> },
+    Part { token: u64, offset: usize, len: usize, slot: usize, lmr: Option<Lmr> },
     Fence(Vec<u64>),
 }
 
 /// How a job ended.
-pub struct Report(u64, Verb, Accessed);
+pub struct Report(u64, Accessed);
 
 impl Report {
     pub fn deliver(self, sink: &mut dyn Sink) {
-        match self {
-            Self(token, Verb::Fetch, outcome) => sink.fetched(token, matches!(outcome, Accessed::Done(_))),
-            Self(token, _, outcome) => sink.accessed(token, outcome),
-        }
+        // SAFETY: a job is reported once, when none of its pieces is in flight, and is done only if each has moved.
+        unsafe { sink.accessed(self.0, self.1) };
     }
 }
 
-/// What a mover works with.
+/// What an RMA channel works with.
 pub struct Tools<'a> {
-    pub exchange: &'a mut Exchange,
-    pub realm: &'a Realm,
+    pub endpoints: &'a mut EndpointTable,
+    pub registrar: &'a Registrar,
     pub reports: &'a mut VecDeque<Report>,
 }
 
-pub struct Mover {
+pub struct RmaChannel {
     endpoint: Id,
     /// The link that uses it, until it fails or is stopped.
     pub link: Option<usize>,
@@ -93,8 +90,8 @@ pub struct Mover {
     /// The puts that need the next fence. One fence at a time serves a stream of them.
     unfenced: Vec<u64>,
     fencing: bool,
-    /// The peer's landmark, which a fence reads. It is known before the first job.
-    landmark: Option<Key>,
+    /// The peer's flush word, which a fence reads. It is known before the first job.
+    flush_key: Option<Key>,
     /// Made for the first job.
     bounce: Option<Buffer>,
     stopped: bool,
@@ -102,7 +99,7 @@ pub struct Mover {
     failure: Option<Status>,
 }
 
-impl Mover {
+impl RmaChannel {
     pub fn new(endpoint: Id, link: usize) -> Self {
         Self {
             endpoint,
@@ -116,7 +113,7 @@ impl Mover {
             writes_from: 0,
             unfenced: Vec::new(),
             fencing: false,
-            landmark: None,
+            flush_key: None,
             bounce: None,
             stopped: false,
             failure: None,
@@ -143,15 +140,15 @@ impl Mover {
         token: u64,
         verb: Verb,
         local: Region,
-        (remote, landmark): (Key, Key),
+        (remote, flush_key): (Key, Key),
     ) -> bool {
         if self.bounce.is_none() {
-            self.bounce = Buffer::new(&tools.realm.zone, BUFFERS, 0).ok();
+            self.bounce = Buffer::new(&tools.registrar.zone, BUFFERS, 0).ok();
         }
         if self.stopped || self.bounce.is_none() || local.len == 0 {
             return false;
         }
-        self.landmark = Some(landmark);
+        self.flush_key = Some(flush_key);
         let bounces = local.len <= BOUNCE_LIMIT;
         self.jobs.insert(token, Job { verb, local, remote, posted: 0, moved: 0, holds: 1, bounces, fenced: false });
         self.queue.push_back(token);
@@ -191,10 +188,10 @@ impl Mover {
     /// Posts a fence if puts need one and none is in flight. Returns whether it did.
     fn post_fence(&mut self, tools: &mut Tools<'_>) -> bool {
         let is_due = !self.stopped && !self.fencing && !self.unfenced.is_empty();
-        let Some(landmark) = self.landmark.filter(|_| is_due) else { return false };
-        let read = Work::Read(tools.realm.bin(), landmark.part(0, 1));
-        // SAFETY: nothing looks at the bin.
-        if unsafe { tools.exchange.post(self.endpoint, Tag::Other, read) }.is_err() {
+        let Some(flush_key) = self.flush_key.filter(|_| is_due) else { return false };
+        let read = Dto::Read(tools.registrar.flush_sink(), flush_key.part(0, 1));
+        // SAFETY: nothing looks at the flush sink.
+        if unsafe { tools.endpoints.post(self.endpoint, Tag::Other, read) }.is_err() {
             self.stop(tools);
             return false;
         }
@@ -205,29 +202,29 @@ impl Mover {
 
     /// Posts the next part of the first job in the queue.
     fn post_part(&mut self, tools: &mut Tools<'_>, token: u64) -> Option<()> {
-        let (job, bounce, zone) = (self.jobs.get_mut(&token)?, self.bounce.as_ref()?, &tools.realm.zone);
+        let (job, bounce, zone) = (self.jobs.get_mut(&token)?, self.bounce.as_ref()?, &tools.registrar.zone);
         let (offset, slot, writes) = (job.posted, self.posted % PIECES * SLOT, job.verb == Verb::Put);
         let long = job.local.part(offset, PINNED_PIECE.min(zone.adapter.max_transfer));
         let privileges = if writes { 0 } else { abi::MEM_PRIV_LOCAL_WRITE_FLAG };
         // SAFETY: the job's bytes stay valid until its report, which waits for the piece that holds this.
-        let pinned = (!job.bounces).then(|| unsafe { Pinned::new(zone, long, privileges) }.ok()).flatten();
+        let lmr = (!job.bounces).then(|| unsafe { Lmr::new(zone, long, privileges) }.ok()).flatten();
         // What cannot be pinned is copied.
-        job.bounces = pinned.is_none();
+        job.bounces = lmr.is_none();
         let len = if job.bounces { long.len.min(SLOT) } else { long.len };
         if job.bounces && writes {
             // SAFETY: the job's bytes are valid, and the part that had this slot has finished.
             unsafe { copy(long.start, bounce.region(slot, len).start, len) };
         }
-        let local = pinned.as_ref().map_or_else(|| bounce.pinned.part(slot, len), |pinned| pinned.part(0, len));
-        let work = (if writes { Work::Write } else { Work::Read })(local, job.remote.part(offset, len));
+        let local = lmr.as_ref().map_or_else(|| bounce.lmr.part(slot, len), |lmr| lmr.part(0, len));
+        let dto = (if writes { Dto::Write } else { Dto::Read })(local, job.remote.part(offset, len));
         // SAFETY: the slot or the job's bytes are left alone until the piece finishes or the endpoint is freed.
-        unsafe { tools.exchange.post(self.endpoint, Tag::Other, work) }.ok()?;
+        unsafe { tools.endpoints.post(self.endpoint, Tag::Other, dto) }.ok()?;
         (job.posted, job.holds) = (offset + len, job.holds + 1);
         (self.posted, self.flying_bytes) = (self.posted + 1, self.flying_bytes + len);
         if !writes && len > ONE_PACKET {
             self.writes_from = self.posted;
         }
-        self.flying.push_back(Piece::Part { token, offset, len, slot, pinned });
+        self.flying.push_back(Piece::Part { token, offset, len, slot, lmr });
         if job.posted == job.local.len {
             self.queue.pop_front();
             // A put's hold passes from the queue to its fence.
@@ -236,9 +233,10 @@ impl Mover {
         Some(())
     }
 
-    /// Takes the completion of the oldest piece.
-    pub fn completed(&mut self, tools: &mut Tools<'_>, status: Status) {
-        let Some(piece) = self.flying.pop_front() else { return };
+    /// Takes the completion of the oldest piece. Returns which way and how many bytes the piece has moved, if any.
+    pub fn completed(&mut self, tools: &mut Tools<'_>, status: Status) -> Option<(Verb, usize)> {
+        let piece = self.flying.pop_front()?;
+        let mut moved = None;
         if !status.is_success() {
             self.failure.get_or_insert(status);
             self.stop(tools);
@@ -253,17 +251,18 @@ impl Mover {
                     self.release(token, tools.reports);
                 }
             }
-            Piece::Part { token, offset, len, slot, pinned } => {
+            Piece::Part { token, offset, len, slot, lmr } => {
                 (self.finished, self.flying_bytes) = (self.finished + 1, self.flying_bytes - len);
                 if let (Some(job), Some(bounce), true) = (self.jobs.get_mut(&token), &self.bounce, status.is_success())
                 {
                     job.moved += len;
-                    if pinned.is_none() && job.verb != Verb::Put {
+                    moved = Some((job.verb, len));
+                    if lmr.is_none() && job.verb != Verb::Put {
                         // SAFETY: the device has finished with the slot, and the job has not been reported.
                         unsafe { copy(bounce.region(slot, len).start, job.local.part(offset, len).start, len) };
                     }
                 }
-                drop(pinned);
+                drop(lmr);
                 self.release(token, tools.reports);
             }
         }
@@ -272,6 +271,7 @@ impl Mover {
         } else if self.flying.is_empty() {
             std::mem::take(&mut self.unfenced).into_iter().for_each(|token| self.release(token, tools.reports));
         }
+        moved
     }
 
     /// Takes one hold off a job, and reports it after the last.
@@ -284,14 +284,14 @@ impl Mover {
         }
         let whole = job.moved == job.local.len;
         let outcome = match job.verb {
-            Verb::Fetch | Verb::Get if whole => Accessed::Done(0),
+            Verb::Get if whole => Accessed::Done(0),
             Verb::Put if whole && job.fenced => Accessed::Done(0),
             Verb::Put if job.posted > 0 && !refused => Accessed::Unknown(
                 self.failure.map_or("the put was stopped on its way".into(), |status| status.to_string()),
             ),
             _ => Accessed::Undone,
         };
-        reports.push_back(Report(token, job.verb, outcome));
+        reports.push_back(Report(token, outcome));
         self.jobs.remove(&token);
     }
 
@@ -308,7 +308,7 @@ impl Mover {
     /// Ends the connection. Each job is reported as soon as the device has let go of its bytes.
     pub fn stop(&mut self, tools: &mut Tools<'_>) {
         if !std::mem::replace(&mut self.stopped, true) {
-            tools.exchange.retire(self.endpoint);
+            tools.endpoints.retire(self.endpoint);
             std::mem::take(&mut self.queue).into_iter().for_each(|token| self.release(token, tools.reports));
         }
     }

@@ -1,6 +1,6 @@
 //! Work requests and completions, in the terms that both data paths share.
 
-use crate::ibv::Destination;
+use crate::ibv::AddressHandle;
 
 /// Registered bytes of this process. The key of inline bytes is ignored.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub struct Remote {
 pub enum Verb<'a> {
     Send,
     /// To this queue pair.
-    Datagram(&'a Destination, u32),
+    Datagram(&'a AddressHandle, u32),
     Write(Remote),
     Read(Remote),
     FetchAdd(Remote, u64),
@@ -33,7 +33,7 @@ pub enum Verb<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Work<'a> {
+pub struct Wr<'a> {
     pub verb: Verb<'a>,
     pub local: Local,
     /// The bytes are copied into the request, by the time that it is rung.
@@ -43,7 +43,7 @@ pub struct Work<'a> {
 }
 
 /// Names a request among those of its queue pair that are in flight.
-pub type Ticket = u16;
+pub type WrId = u16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {

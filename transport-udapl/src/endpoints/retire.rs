@@ -2,12 +2,12 @@
 //!
 //! The providers' threads use an endpoint without a lock while it connects or disconnects, and cutting in can crash
 //! or hang the process. So each such step runs to the provider's report, and an owner that cannot wait so long is let
-//! go without it. That goes for a dropped worker too (see `stragglers`).
+//! go without it. That goes for a dropped worker too (see `teardown`).
 
 use std::mem::take;
 use std::time::{Duration, Instant};
 
-use super::{Change, Ending, Entry, Exchange, Id, Owner, State, stragglers};
+use super::{Change, Ending, EndpointTable, Entry, Id, Owner, State, teardown};
 use crate::dat::Buffer;
 
 /// How long an owner waits for the peer's provider to confirm an accepted call or a disconnection.
@@ -19,14 +19,14 @@ const REPORT: Duration = Duration::from_secs(5);
 /// By then, what has not been flushed from an ended endpoint never will be.
 const FLUSH: Duration = Duration::from_millis(500);
 /// Lets the provider's thread leave an endpoint that it has reported on, which freeing would sleep for.
-const COURTESY: Duration = Duration::from_millis(1);
-/// How long dropping an exchange waits for its calls, and for its other steps.
+const GRACE_DELAY: Duration = Duration::from_millis(1);
+/// How long dropping an endpoint table waits for its calls, and for its other steps.
 pub const LAST_CALL: Duration = Duration::from_millis(200);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// Its pauses grow to this, so that many which leave at once do not starve the thread that they wait for.
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 
-impl Exchange {
+impl EndpointTable {
     /// Starts to end an endpoint. Its owner still gets the completions, and then `Freed`.
     pub fn retire(&mut self, id: Id) {
         let Some(entry) = self.entry(id).filter(|entry| !entry.retired) else { return };
@@ -34,7 +34,7 @@ impl Exchange {
         match entry.state {
             State::New | State::Ended => self.enter(id, State::Ended),
             State::Connected => self.leave(id),
-            State::Calling(_) | State::Accepting | State::Stranded | State::Disconnecting => {}
+            State::Dialling(_) | State::Accepting | State::Stranded | State::Disconnecting => {}
         }
     }
 
@@ -79,7 +79,7 @@ impl Exchange {
             State::Stranded if entry.unfinished_receives == 0 || age >= REPORT => self.disconnect(id),
             State::Disconnecting if age >= SILENCE => self.end(id, Ending::Broken),
             State::Disconnecting if age >= CONFIRMATION && entry.retired => _ = self.release(id),
-            State::Ended if entry.retired && age >= if entry.unfinished == 0 { COURTESY } else { FLUSH } => {
+            State::Ended if entry.retired && age >= if entry.unfinished == 0 { GRACE_DELAY } else { FLUSH } => {
                 self.free(id)
             }
             _ => {}
@@ -115,7 +115,7 @@ impl Exchange {
         self.entries.iter().map(|(index, entry)| Id { index: index as u32, serial: entry.serial }).collect()
     }
 
-    /// One turn for an exchange that has no owners left. Returns whether its last endpoint has gone.
+    /// One turn for an endpoint table that has no owners left. Returns whether its last endpoint has gone.
     pub(super) fn wind_all_down(&mut self, now: Instant) -> bool {
         self.gather();
         self.hold_completions();
@@ -131,9 +131,9 @@ impl Exchange {
             self.entries[id.index as usize].owner = Owner::Nobody;
             self.retire(id);
         }
-        let (start, mut pause) = (Instant::now(), COURTESY);
+        let (start, mut pause) = (Instant::now(), GRACE_DELAY);
         let is_slow = |(_, entry): (usize, &Entry)| match entry.state {
-            State::Calling(_) => entry.since.elapsed() >= LAST_CALL,
+            State::Dialling(_) => entry.since.elapsed() >= LAST_CALL,
             State::Accepting | State::Disconnecting => start.elapsed() >= LAST_WORDS,
             State::New | State::Connected | State::Stranded | State::Ended => false,
         };
@@ -143,9 +143,9 @@ impl Exchange {
         }
     }
 
-    /// Moves the endpoints, and all that they need, to an exchange that does not listen.
+    /// Moves the endpoints, and all that they need, to an endpoint table that does not listen.
     fn remainder(&mut self) -> Self {
-        let mut rest = Self::deaf(&self.realm, &self.bell, &self.connections, self.connect_timeout);
+        let mut rest = Self::without_listener(&self.registrar, &self.cno, &self.connections, self.connect_timeout);
         (rest.entries, rest.by_handle, rest.queues) =
             (take(&mut self.entries), take(&mut self.by_handle), take(&mut self.queues));
         rest
@@ -153,12 +153,12 @@ impl Exchange {
 }
 
 /// A provider keeps a freed service point for as long as it has an endpoint that was accepted there.
-impl Drop for Exchange {
+impl Drop for EndpointTable {
     fn drop(&mut self) {
         self.shut_down();
         self.listener = None;
         if !self.wind_all_down(Instant::now()) {
-            stragglers::keep(self.remainder());
+            teardown::keep(self.remainder());
         }
     }
 }

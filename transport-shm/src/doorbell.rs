@@ -1,4 +1,4 @@
-//! A worker's bell: one shared word through which quiet senders say that their ring holds something.
+//! A worker's doorbell: one shared word through which quiet senders say that their ring holds something.
 //!
 //! A sender sets the bit that the worker gave it; several lanes may share a bit. The top bit says that the
 //! worker sleeps, and that the sender must also write to its socket. As each change is one atomic step, a
@@ -15,9 +15,9 @@ use crate::segment::Segment;
 pub const BITS: usize = 63;
 const ASLEEP: u64 = 1 << BITS;
 
-pub struct Bell(Segment<64>);
+pub struct Doorbell(Segment<64>);
 
-impl Bell {
+impl Doorbell {
     pub fn create() -> Result<(Self, OwnedFd)> {
         Segment::create().map(|(segment, fd)| (Self(segment), fd))
     }

@@ -20,8 +20,6 @@ use parking_lot::{Mutex, MutexGuard};
 use weftline_core::WorkerId;
 use weftline_core::memory::Mapping;
 
-use crate::Context;
-
 const VACANT: u64 = 0;
 
 /// Names a context that has allocated mapped memory. It is made of the context's id and its process, which
@@ -33,9 +31,9 @@ impl OwnerId {
     /// That of a peer which has not been found in any list.
     pub const UNKNOWN: Self = Self(0);
     /// That of a key whose memory is not mapped here.
-    pub(super) const UNMAPPED: Self = Self(2);
+    pub const UNMAPPED: Self = Self(2);
 
-    pub(super) fn of(mapping: &dyn Mapping) -> Self {
+    pub fn of(mapping: &dyn Mapping) -> Self {
         match mapping.owner_words().first().map(|word| word.load(Ordering::Acquire)) {
             Some(id) if id % 2 == 1 => Self(id),
             _ => Self::UNMAPPED,
@@ -48,7 +46,7 @@ fn slot_value(worker: WorkerId) -> u64 {
 }
 
 /// Whether `worker` is a live worker of the context that allocated `mapping`.
-pub(super) fn is_listed(mapping: &dyn Mapping, worker: WorkerId) -> bool {
+pub fn is_listed(mapping: &dyn Mapping, worker: WorkerId) -> bool {
     let [_, count, slots @ ..] = mapping.owner_words() else { return false };
     // Pairs with the store in `write_slot`.
     let count = count.load(Ordering::Acquire) as usize;
@@ -67,7 +65,7 @@ fn write_slot(words: &[AtomicU64], slot: usize, value: u64, count: usize) {
 
 /// A context's list of workers, and the allocations that hold a copy of it.
 #[derive(Default)]
-pub(crate) struct WorkerList(Mutex<State>);
+pub struct WorkerList(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -88,7 +86,7 @@ impl WorkerList {
     }
 
     /// Writes the list to a new allocation, and keeps it up to date there until `withdraw`.
-    pub(super) fn publish(&self, context_id: [u8; 8], memory: u64, mapping: &Arc<dyn Mapping>) {
+    pub fn publish(&self, context_id: [u8; 8], memory: u64, mapping: &Arc<dyn Mapping>) {
         let (mut state, words) = (self.lock(), mapping.owner_words());
         for (slot, &value) in state.slots.iter().enumerate() {
             write_slot(words, slot, value, state.slots.len());
@@ -100,7 +98,7 @@ impl WorkerList {
         state.copies.insert(memory, mapping.clone());
     }
 
-    pub(super) fn withdraw(&self, memory: u64) {
+    pub fn withdraw(&self, memory: u64) {
         self.lock().copies.remove(&memory);
     }
 }
@@ -115,26 +113,26 @@ impl State {
 }
 
 /// Keeps a worker in its context's list until it is dropped.
-pub(crate) struct Listing {
-    context: Context,
+pub struct Listing {
+    list: Arc<WorkerList>,
     worker: WorkerId,
 }
 
 impl Listing {
-    pub fn new(context: &Context, worker: WorkerId) -> Self {
-        let mut state = context.0.registry.workers.lock();
+    pub fn new(list: &Arc<WorkerList>, worker: WorkerId) -> Self {
+        let mut state = list.lock();
         let slot = state.slots.iter().position(|&value| value == VACANT).unwrap_or(state.slots.len());
         if slot == state.slots.len() {
             state.slots.push(VACANT);
         }
         state.set(slot, slot_value(worker));
-        Self { context: context.clone(), worker }
+        Self { list: list.clone(), worker }
     }
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        let mut state = self.context.0.registry.workers.lock();
+        let mut state = self.list.lock();
         if let Some(slot) = state.slots.iter().position(|&value| value == slot_value(self.worker)) {
             state.set(slot, VACANT);
         }

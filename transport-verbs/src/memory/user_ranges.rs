@@ -6,9 +6,9 @@ use std::ops::Range;
 
 /// How often each start and end is registered.
 #[derive(Default)]
-pub struct Steady(BTreeMap<(usize, usize), usize>);
+pub struct UserRanges(BTreeMap<(usize, usize), usize>);
 
-impl Steady {
+impl UserRanges {
     pub fn add(&mut self, range: &Range<usize>) {
         *self.0.entry((range.start, range.end)).or_default() += 1;
     }
@@ -32,12 +32,12 @@ mod tests {
 
     #[test]
     fn a_range_is_covered_until_its_last_registration_has_gone() {
-        let mut steady = Steady::default();
-        [10..20, 10..20, 20..30].iter().for_each(|range| steady.add(range));
-        assert_eq!([10..20, 9..12, 15..25, 29..30].map(|range| steady.covers(&range)), [true, false, false, true]);
+        let mut user_ranges = UserRanges::default();
+        [10..20, 10..20, 20..30].iter().for_each(|range| user_ranges.add(range));
+        assert_eq!([10..20, 9..12, 15..25, 29..30].map(|range| user_ranges.covers(&range)), [true, false, false, true]);
         for left in [true, false] {
-            steady.remove(&(10..20));
-            assert_eq!(steady.covers(&(12..14)), left);
+            user_ranges.remove(&(10..20));
+            assert_eq!(user_ranges.covers(&(12..14)), left);
         }
     }
 }

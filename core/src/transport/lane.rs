@@ -1,0 +1,71 @@
+//! A lane's names, and what it can do.
+
+use crate::Address;
+
+/// A frame up to this long arrives in one piece, and the first piece of a longer one is at least this long.
+pub const WHOLE_FRAME: usize = 512;
+
+/// No frame is longer than this.
+pub const MAX_FRAME: usize = 2 << 20;
+
+/// A port's handle for the endpoint of one lane. The slot stays taken until
+/// [`Endpoint::close`](super::Endpoint::close), even after the lane is lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "uct_ep_h")]
+pub struct Slot(pub usize);
+
+/// The protocol's name for a lane, which the port quotes in events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneId(pub usize);
+
+/// What a new lane is and can do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LaneInfo {
+    /// The proven address of the other end.
+    pub peer: Address,
+    /// A random name that both ends give this lane.
+    pub token: u64,
+    /// The device and the two ends, for people.
+    pub path: String,
+    /// The longest frame that [`Endpoint::reserve`](super::Endpoint::reserve) takes; at least [`WHOLE_FRAME`].
+    pub max_reserve: usize,
+    /// From this many bytes on, [`Endpoint::lend`](super::Endpoint::lend) beats a copy into reserved space.
+    #[doc(alias = "zcopy_thresh")]
+    pub lend_from: usize,
+    /// The longest message worth sending before its receive is known.
+    #[doc(alias = "rndv_thresh")]
+    pub eager_limit: usize,
+    /// The device's nominal speed in bytes a second, or 0.
+    pub bandwidth: u64,
+    /// Whether another lane to this peer may open, so that data is worth keeping until acknowledged.
+    #[doc(alias = "multi_rail")]
+    pub has_siblings: bool,
+    /// Whether the lane's path can die while the peer lives and another transport still reaches the peer.
+    #[doc(alias = "failover")]
+    pub fails_alone: bool,
+    /// Whether the peer can get a message that this transport's memory domain has registered for a rendezvous.
+    pub fetchable: bool,
+    /// From this many bytes on, registering a message for the peer to get beats sending it in chunks.
+    pub fetch_from: usize,
+}
+
+impl LaneInfo {
+    /// A lone lane that only copies frames of up to `max_reserve` bytes.
+    pub fn new(peer: Address, token: u64, path: String, max_reserve: usize) -> Self {
+        let (lend_from, eager_limit) = (usize::MAX, max_reserve);
+        Self {
+            peer,
+            token,
+            path,
+            max_reserve,
+            lend_from,
+            eager_limit,
+            bandwidth: 0,
+            has_siblings: false,
+            fails_alone: false,
+            fetchable: false,
+            fetch_from: 0,
+        }
+    }
+}

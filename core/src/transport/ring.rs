@@ -1,0 +1,23 @@
+//! What a transport adds whose lanes are rings in shared memory, and whose peers can copy each other's memory.
+
+use super::lane::Slot;
+
+/// What the sender of a message needs in order to copy a share of it, while the receiver copies the rest.
+pub type Invitation = [u64; 3];
+
+/// Reading a ring without a poll, and sharing a copy between both sides.
+pub trait RingEndpoint {
+    /// The lane's next frame, if it is whole and can be had in nanoseconds. With `spin`, an empty lane is watched for
+    /// about a microsecond.
+    fn peek(&mut self, slot: Slot, spin: bool) -> Option<&[u8]>;
+
+    /// Moves past the frame of `len` bytes that `peek` has just given, so that no poll delivers it.
+    fn skip(&mut self, slot: Slot, len: usize);
+
+    /// The invitation for the get that has just been started with `token`, if the peer should help with it.
+    fn invitation(&mut self, token: u64) -> Option<Invitation>;
+
+    /// Copies a bounded share of `source`, which the peer is getting. Returns whether to call again.
+    #[doc(alias = "cooperative_copy")]
+    fn assist(&mut self, slot: Slot, invitation: Invitation, source: &[u8]) -> bool;
+}
