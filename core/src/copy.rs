@@ -19,7 +19,8 @@ pub fn prefetch_for_write(address: *const u8) {
     }
 }
 
-/// Starts to fetch the cache line of `address` into the second level, which can wait for more lines at once than the first.
+/// Starts to fetch the cache line of `address` into the second level, which can wait for more lines at once than the
+/// first.
 #[inline(always)]
 pub fn prefetch_for_copy(address: *const u8) {
     let _address = address.addr();
@@ -129,7 +130,8 @@ pub mod x86 {
         }
     }
 
-    /// Returns false on other processors, having copied nothing. It copies in assembly alone, so the bytes may be shared.
+    /// Returns false on other processors, having copied nothing. It copies in assembly alone, so the bytes may be
+    /// shared.
     ///
     /// # Safety
     /// As for `copy_shared`, with at least 32 bytes.

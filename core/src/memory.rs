@@ -157,7 +157,8 @@ pub trait AdapterMemory {
     /// Forgets any cached registration that overlaps these addresses. It neither allocates nor locks.
     fn invalidate(&self, start: usize, len: usize);
 
-    /// The bytes with which another function of the adapter can `import` exposed memory, until `registration` is dropped.
+    /// The bytes with which another function of the adapter can `import` exposed memory, until `registration` is
+    /// dropped.
     fn export(&self, registration: &dyn Registration) -> Result<Vec<u8>>;
 
     /// As [`MemoryDomain::expose`], for memory that another function of the adapter has exported.

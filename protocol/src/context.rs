@@ -36,7 +36,7 @@ static FAILOVER: Setting<bool> = Setting {
 static MAX_PEERS: Setting<usize> = Setting {
     name: "WEFTLINE_MAX_PEERS",
     default: "1048576",
-    help: "A worker that knows this many peers refuses calls from further ones. A peer counts until it is forgotten.",
+    help: "A worker that knows this many peers refuses further ones. A peer counts until it is forgotten.",
     parse: |text| {
         text.parse().ok().filter(|count| (1..1 << 31).contains(count)).ok_or("expected 1 to 2147483647".into())
     },

@@ -18,7 +18,8 @@ pub fn contain<T>(callers_code: impl FnOnce() -> T) -> Result<T, String> {
 fn dispose(payload: Box<dyn Any + Send>) -> String {
     let formatted = payload.downcast_ref::<String>().map(String::as_str);
     let message = formatted.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(no message)").to_owned();
-    // The payload's `Drop` is the caller's code too. The payload of its panic is leaked, since that could go on for ever.
+    // The payload's `Drop` is the caller's code too. The payload of its panic is leaked, since that could go on for
+    // ever.
     if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
         std::mem::forget(second);
     }

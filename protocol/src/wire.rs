@@ -46,7 +46,8 @@ const RETAINED: u8 = 1;
 const USER_DATA: u8 = 2;
 const PLAIN: u8 = 4;
 /// On an RTS: the payload is the message. On credit: this answers a request. On a put: it notifies. On an atomic: it
-/// is on 64 bits. On a get's reply: it is the last. On a hello: a connection is wanted. On a goodbye: the worker leaves.
+/// is on 64 bits. On a get's reply: it is the last. On a hello: a connection is wanted. On a goodbye: the worker
+/// leaves.
 const VARIANT: u8 = 8;
 const ACTIVE: u8 = 16;
 /// On an RTS: the FIN is due when all the bytes have arrived, whether or not a receive has them.
@@ -70,7 +71,7 @@ pub struct Hello {
     pub yours: u64,
     /// The receiver's for the last connection that the sender has ended.
     pub ended: u64,
-    /// Whether the sender has a connection or is calling for one.
+    /// Whether the sender has a connection or is dialling for one.
     pub wanted: bool,
 }
 
@@ -87,7 +88,8 @@ pub struct Rts {
     pub label: Label,
     pub send: u64,
     pub len: u64,
-    /// Whether the payload is the message. Otherwise it is nothing, or a transport's wire id and its key to the message.
+    /// Whether the payload is the message. Otherwise it is nothing, or a transport's wire id and its key to the
+    /// message.
     pub is_inline: bool,
     /// Whether the sender wants a FIN as soon as all the bytes have arrived.
     pub wants_delivery: bool,
@@ -190,7 +192,8 @@ pub enum Frame {
         bound: Bound,
         limit: u64,
     },
-    /// The bytes from `at` on of a retained frame of `len` bytes, which is sent again on a lane that takes less. Unordered.
+    /// The bytes from `at` on of a retained frame of `len` bytes, which is sent again on a lane that takes less.
+    /// Unordered.
     Piece {
         at: u64,
         len: u64,

@@ -1,4 +1,5 @@
-//! Event queues. They carry the outcomes of asynchronous insertions into an address vector, and the caller's own events.
+//! Event queues. They carry the outcomes of asynchronous insertions into an address vector, and the caller's own
+//! events.
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};

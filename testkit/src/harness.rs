@@ -61,7 +61,8 @@ pub fn own_rank() -> usize {
     std::env::var(ROLE).ok().and_then(|role| role.split(' ').nth(1)?.parse().ok()).unwrap_or(0)
 }
 
-/// Whether gigabytes become megabytes. The variable `CONFORMANCE_SMALL` asks for that on any fixture, as under valgrind.
+/// Whether gigabytes become megabytes. The variable `CONFORMANCE_SMALL` asks for that on any fixture, as under
+/// valgrind.
 pub fn is_small(slow: bool) -> bool {
     (slow && !is_full_size()) || std::env::var_os("CONFORMANCE_SMALL").is_some()
 }

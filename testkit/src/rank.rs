@@ -150,8 +150,8 @@ impl Rank {
         self.worker.recv(Pattern::tagged(Tag(u64::MAX)).source(peer), &mut []).unwrap();
     }
 
-    /// As `meet`, and then makes progress until the peer has met us too. A send that has finished on a rail that is then
-    /// cut needs its sender again, so only after this may a rank compute or die.
+    /// As `meet`, and then makes progress until the peer has met us too. A send that has finished on a rail that is
+    /// then cut needs its sender again, so only after this may a rank compute or die.
     pub fn settle(&mut self, peer: PeerId) {
         self.meet(peer);
         let other = self.peers.iter().position(|&id| id == peer).unwrap();

@@ -1,4 +1,5 @@
-//! No panic ends a call while its buffer is still posted. The caller's own panics are contained, and a transport's aborts.
+//! No panic ends a call while its buffer is still posted. The caller's own panics are contained, and a transport's
+//! aborts.
 #![forbid(unsafe_code)]
 
 use std::os::unix::process::ExitStatusExt;

@@ -201,7 +201,8 @@ impl ShmPort {
                     if let Some(Ok(neighbour)) = fetch.slot.map(|slot| &mut self.lanes[slot].neighbour) {
                         neighbour.end(&fetch.job);
                     }
-                    // SAFETY: a job ends once, when neither side copies any more, and is whole only if each chunk was copied.
+                    // SAFETY: a job ends once, when neither side copies any more, and is whole only if each chunk was
+                    // copied.
                     unsafe { sink.accessed(fetch.token, if whole { Accessed::Done(0) } else { Accessed::Undone }) };
                     self.fetches.remove(at);
                     moved = true;

@@ -80,7 +80,8 @@ pub fn written(socket: &Socket) -> u64 {
 }
 
 /// A lane's socket at exit. The kernel resets a closed socket that has unread input, and throws away what it had not
-/// yet delivered. A finished send lies within the peer's window, so waiting for it takes network time, never the peer's.
+/// yet delivered. A finished send lies within the peer's window, so waiting for it takes network time, never the
+/// peer's.
 pub struct Undelivered(pub RawFd);
 
 impl Settle for Undelivered {

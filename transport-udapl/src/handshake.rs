@@ -1,9 +1,9 @@
-//! The private data of a call and of its answer, and the proofs that say who is at each end.
+//! The private data of a connect request (its *hello*) and of the answer, and the proofs of who is at each end.
 //!
-//! A caller names itself in its call, and proves that it knows the called worker's secret. The welcome proves the
+//! A caller names itself in its hello, and proves that it knows the called worker's secret. The welcome proves the
 //! same of the called side, and both derive a session key from the two nonces. The caller then sends its whole
 //! address sealed with that key: its name derives from the secret in there, so it can claim no worker whose
-//! address it lacks, and a recorded call is of no use. No secret travels in the clear.
+//! address it lacks, and a recorded hello is of no use. No secret travels in the clear.
 
 use weftline_core::handshake::WIRE_VERSION;
 use weftline_core::{Address, Result, Seal, random};
@@ -31,12 +31,12 @@ pub enum Form {
     Rejection = 4,
 }
 
-/// Why a call is rejected.
+/// Why a hello is rejected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// The private data is not a call of this version, or proves nothing.
+    /// The private data is not a hello of this version, or proves nothing.
     Unknown = 1,
-    /// Another connection between the two stands in the way. Call again if that comes to nothing.
+    /// Another connection between the two stands in the way. Dial again if that comes to nothing.
     Crossed = 2,
     Exhausted = 3,
 }
@@ -81,13 +81,13 @@ fn recognise(data: &[u8], form: Form, body: usize) -> Option<&[u8]> {
 #[derive(Clone, Copy)]
 pub struct Proofs(Seal<PROOF>);
 
-/// A call, whose proof may not have been checked.
+/// A hello, whose proof may not have been checked.
 #[derive(Clone)]
 pub struct Hello {
     pub form: Form,
     /// Who the caller says that it is.
     pub caller: Name,
-    /// Random in a call for messages. It counts a session's calls for memory, so that none is taken twice.
+    /// Random in a hello for messages. It counts a session's hellos for memory, so that none is taken twice.
     pub nonce: u128,
     pub bytes: Vec<u8>,
 }
@@ -102,7 +102,7 @@ impl Hello {
 }
 
 impl Proofs {
-    /// The key for calls to the worker at `address`.
+    /// The key for hellos to the worker at `address`.
     pub fn of(address: &Address) -> Self {
         Self(Seal::new(address.secret(), "weftline 1 udapl call"))
     }
@@ -116,7 +116,7 @@ impl Proofs {
         self.0.verify(b"call", &hello.bytes).is_some()
     }
 
-    /// The answer to a proven call, and the session's key.
+    /// The answer to a proven hello, and the session's key.
     pub fn welcome(&self, hello: &Hello) -> Result<(Vec<u8>, Self)> {
         let seal = self.0.within(&hello.bytes);
         let welcome = seal.sign(b"welcome", &compose(Form::Welcome, &[&random::<NONCE>()?], PROOF));
@@ -134,7 +134,7 @@ impl Proofs {
         self.0.wrap(b"introduction", own)
     }
 
-    /// The caller's address, if it is that of the worker that the call named.
+    /// The caller's address, if it is that of the worker that the hello named.
     pub fn unseal(&self, sealed: &[u8], caller: Name) -> Option<Address> {
         self.0.unwrap(b"introduction", sealed, caller)
     }

@@ -1,9 +1,9 @@
 //! Reads and writes of one peer's memory, on an endpoint that carries nothing else.
 //!
-//! A device that refuses an access breaks the connection and drops all that is behind it. So an RMA channel serves until
-//! its first failure, accounts for each of its jobs, and is replaced. Jobs are cut into pieces, which finish in order.
-//! A write's completion says at most that the peer's device has it, and on iWARP only that it has left. A put is done
-//! when a *fence*, which is a read behind it, has succeeded.
+//! A device that refuses an access breaks the connection and drops all that is behind it. So an RMA channel serves
+//! until its first failure, accounts for each of its jobs, and is replaced. Jobs are cut into pieces, which finish in
+//! order. A write's completion says at most that the peer's device has it, and on iWARP only that it has left. A put is
+//! done when a *fence*, which is a read behind it, has succeeded.
 
 use std::collections::{HashMap, VecDeque};
 

@@ -17,7 +17,8 @@ use crate::wr::Remote;
 /// Reads and atomics in flight on one connection.
 const MAX_READS: i32 = 16;
 const WINDOW: usize = 4 << 20;
-/// Soft-RoCE sends a read's whole answer in one burst, and the kernel drops what its backlog of 1,000 packets cannot hold.
+/// Soft-RoCE sends a read's whole answer in one burst, and the kernel drops what its backlog of 1,000 packets cannot
+/// hold.
 const SOFTWARE_PACKETS: usize = 256;
 const SOFTWARE_VENDOR: u32 = 0xff_ffff;
 

@@ -178,7 +178,7 @@ impl State {
         self.fail(slot, Error::new(kind, message + &self.registrar.devices[*rail].port_error()));
     }
 
-    /// Posts what the listed lanes have gathered. Those that still owe a record stay listed.
+    /// Posts what the listed lanes have gathered. Those whose control queue is not empty stay listed.
     #[inline(never)]
     fn post_listed(&mut self, sink: &mut dyn Sink) -> bool {
         let (mut listed, mut moved) = (std::mem::take(&mut self.listed), false);

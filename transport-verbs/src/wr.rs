@@ -50,7 +50,7 @@ pub struct Completion {
     pub queue_pair: u32,
     /// An `ibv_wc_status`.
     pub status: u32,
-    /// A receive's buffer, or else a ticket.
+    /// A receive's buffer, or else a `WrId`.
     pub id: u16,
     pub received: bool,
     /// Of a receive: its length, and how much of it has been handled.

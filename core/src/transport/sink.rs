@@ -32,7 +32,8 @@ pub trait Sink {
     /// will touch the operation's bytes again. If a get is `Done`, every one of its bytes has been written.
     unsafe fn accessed(&mut self, token: u64, outcome: Accessed);
 
-    /// For reports: the lane's device has written and read this many more bytes of the peer's memory, outside any frame.
+    /// For reports: the lane's device has written and read this many more bytes of the peer's memory, outside any
+    /// frame.
     fn carried(&mut self, _lane: LaneId, _written: usize, _read: usize) {}
 
     /// The lane is gone, and all that arrived on it has been delivered. The kind of `cause` decides what follows:

@@ -20,7 +20,8 @@ pub trait StreamSink {
     /// [`Sink::frame`](super::Sink::frame) does.
     ///
     /// # Safety
-    /// The last call on the sink was `landing` for this lane, and the first `len` bytes of its region have been written.
+    /// The last call on the sink was `landing` for this lane, and the first `len` bytes of its region have been
+    /// written.
     unsafe fn landed(&mut self, lane: LaneId, len: usize) -> bool;
 
     /// The network has stopped delivering on this lane (with the evidence), or delivers again (`None`).

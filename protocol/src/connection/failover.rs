@@ -107,7 +107,8 @@ impl Failover {
         }
     }
 
-    /// The pause before the next redial. Each is twice the last, so a rail that keeps failing is not taken back eagerly.
+    /// The pause before the next redial. Each is twice the last, so a rail that keeps failing is not taken back
+    /// eagerly.
     pub fn next_pause(&mut self) -> Duration {
         self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.pause

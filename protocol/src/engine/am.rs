@@ -135,7 +135,8 @@ impl Handlers {
         self.0[usize::from(id)] = handler;
     }
 
-    /// Handles an active message. `bytes` starts with its whole header, and has been paid for unless it is a rendezvous.
+    /// Handles an active message. `bytes` starts with its whole header, and has been paid for unless it is a
+    /// rendezvous.
     #[inline(always)]
     pub fn on_message(&mut self, parts: &mut Parts, peer: PeerIx, label: &Label, mut envelope: Envelope, bytes: &[u8]) {
         let (header, payload) = bytes.split_at(label.header_len());

@@ -1,8 +1,8 @@
 //! Admitting a new lane to a connection, or refusing it.
 //!
 //! A lane is pending until the two sides' hellos agree on its connection; see `Epochs`. Only the very first lane to a
-//! peer cannot be mistaken, and is used at once. So the peer may be using a lane whose handshake has yet to end here, and
-//! the opening of one lane never stops the dialling of another.
+//! peer cannot be mistaken, and is used at once. So the peer may be using a lane whose handshake has yet to end here,
+//! and the opening of one lane never stops the dialling of another.
 
 use weftline_core::transport::LaneInfo;
 use weftline_core::{Error, ErrorKind};

@@ -20,8 +20,8 @@ use crate::wire::{Fault, Frame};
 /// Shorter pieces of a list are cheaper to copy than to read one by one.
 const SHORTEST_PLACED_RUN: usize = 4096;
 
-/// The fast path: takes `bytes` if they are the peer's next frame and a whole eager message. Returns whether to read on,
-/// or `None` having changed nothing.
+/// The fast path: takes `bytes` if they are the peer's next frame and a whole eager message. Returns whether to read
+/// on, or `None` having changed nothing.
 #[inline(always)]
 pub fn eager(parts: &mut Parts, handlers: &mut Handlers, peer: PeerIx, bytes: &[u8]) -> Option<bool> {
     let (label, payload) = parts.peers[peer].connection.rx.take_eager(bytes, |label, len| label.header_len() <= len)?;

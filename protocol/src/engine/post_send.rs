@@ -34,8 +34,8 @@ impl Body for Contiguous<'_> {
     #[inline(always)]
     fn write(self, room: &mut [u8]) -> Result<()> {
         let (from, to, len) = (self.bytes.start, room.as_mut_ptr(), self.bytes.len);
-        // In a conversation, the port has used its wait to take the cache lines from the peer's core. In a stream it has not.
-        // SAFETY: the caller lends the bytes, and the room is the port's own and has their length.
+        // In a conversation, the port has used its wait to take the cache lines from the peer's core. In a stream it
+        // has not. SAFETY: the caller lends the bytes, and the room is the port's own and has their length.
         unsafe { if len >= LONG && self.rx.is_one_way() { overwrite(from, to, len) } else { copy(from, to, len) } };
         Ok(())
     }

@@ -32,7 +32,8 @@ fn assert_linear(run: impl Fn(u32)) {
     assert!(large < 15 * small, "{small} steps became {large}");
 }
 
-/// Receives the newest of `tags` with each of `masks` in turn, and lets it arrive again. Gives the steps and the tables.
+/// Receives the newest of `tags` with each of `masks` in turn, and lets it arrive again. Gives the steps and the
+/// tables.
 fn receive_in_turn(tags: &[u64], masks: &[u64], receives: usize) -> (usize, usize) {
     let mut queue = UnexpectedQueue::default();
     tags.iter().for_each(|&tag| _ = queue.push(tagged(tag), ()));

@@ -162,7 +162,8 @@ impl RemoteKey {
         Remote { key: self, offset, notify: None }
     }
 
-    /// Where the memory is mapped in this process, if it is. The pointer is good for the key's rights while the key lives.
+    /// Where the memory is mapped in this process, if it is. The pointer is good for the key's rights while the key
+    /// lives.
     pub fn local_pointer(&self) -> Option<*mut u8> {
         self.mapping.as_ref().map(|_| self.window.region.start)
     }

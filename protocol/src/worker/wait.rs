@@ -34,8 +34,8 @@ const NAP: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 thread_local! {
-    /// How long this thread keeps its core. It doubles with each yield that no other thread uses, since a yield delays a
-    /// reply that comes meanwhile.
+    /// How long this thread keeps its core. It doubles with each yield that no other thread uses, since a yield delays
+    /// a reply that comes meanwhile.
     static YIELD_INTERVAL: Cell<Duration> = const { Cell::new(SHORTEST_YIELD_INTERVAL) };
     static PREEMPTIONS: Cell<libc::c_long> = const { Cell::new(0) };
 }
@@ -64,7 +64,8 @@ fn yield_core(now: Instant) -> Instant {
     back
 }
 
-/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity), or the sleep on its descriptor, from another thread.
+/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity), or the sleep on its descriptor, from another
+/// thread.
 #[derive(Clone, Debug)]
 pub struct Waker(Arc<WakeEvent>);
 

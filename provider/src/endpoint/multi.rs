@@ -1,6 +1,7 @@
 //! Multi-receive buffers. A message's place in one depends on its length, so it is claimed first and received then.
 //!
-//! Such buffers wait in a multi-receive queue, and so do the plain receives posted behind them, which keeps the oldest first.
+//! Such buffers wait in a queue, and so do the plain receives posted behind them, which keeps the oldest
+//! first.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -114,7 +114,8 @@ fn shared_memory() -> Vec<(usize, usize)> {
     maps.lines().filter(|line| line.ends_with("/memfd:weftline (deleted)")).filter_map(range).collect()
 }
 
-/// Two ports trade frames while their memory is scribbled on. Without scribbles, every frame must arrive as it was sent.
+/// Two ports trade frames while their memory is scribbled on. Without scribbles, every frame must arrive as it was
+/// sent.
 pub fn records(bytes: &[u8]) -> bool {
     static DOMAIN: LazyLock<Box<dyn Domain>> =
         LazyLock::new(|| weftline_transport_shm::Shm.open(&Settings::default()).unwrap());

@@ -126,7 +126,8 @@ impl Linker {
         }
     }
 
-    /// Advances the dial to `peer`, and ends it if nothing more can come of it. Returns whether the peer is unreachable.
+    /// Advances the dial to `peer`, and ends it if nothing more can come of it. Returns whether the peer is
+    /// unreachable.
     pub(super) fn advance_dial(&mut self, peer: WorkerId, now: Instant) -> bool {
         let Some(mut dial) = self.dialer.take(peer) else { return false };
         self.advance_paths(&mut dial, now);

@@ -1,4 +1,4 @@
-//! Endpoints, the service point that hears calls, and the requests that it hands over.
+//! Endpoints, the service point that hears connect requests, and those requests.
 
 use std::net::SocketAddrV4;
 use std::ops::Deref;
@@ -58,7 +58,7 @@ impl Drop for Listener {
     }
 }
 
-/// A call that waits for its answer. Dropping it rejects it without a reason.
+/// A connect request that waits for its answer. Dropping it rejects it without a reason.
 pub struct Request {
     adapter: &'static Adapter,
     /// Taken by the answer.
@@ -67,7 +67,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Asks for the private data alone: the address that a request shows says nothing about who is calling.
+    /// Asks for the private data alone: the address that a request shows says nothing about who is dialling.
     ///
     /// # Safety
     /// The handle is that of an unanswered request, and nothing else uses it.
@@ -186,7 +186,7 @@ impl Endpoint {
         self.handle
     }
 
-    /// Calls a service point. It sets no timer, which would cost the provider another thread.
+    /// Dials a service point. It sets no timer, which would cost the provider another thread.
     pub fn connect(&self, service: SocketAddrV4, request: &[u8]) -> Result<()> {
         let library = self.zone.adapter.library;
         // A provider may read as much as an IPv6 address has. The port goes beside it, as the qualifier.

@@ -29,7 +29,7 @@ pub struct Cno {
 
 /// Runs on a provider's thread, or inside one of our calls, with a dispatcher locked.
 unsafe extern "C" fn ring(agent_data: *mut c_void, _dispatcher: Handle) {
-    // SAFETY: `Cno` keeps the clapper for as long as the provider has the agent.
+    // SAFETY: `Cno` keeps the agent's data for as long as the provider has the agent.
     let agent_data = unsafe { &*agent_data.cast::<AgentData>() };
     // Pairs with the load in `has_rung`. It comes first, so that whoever the write wakes finds it.
     agent_data.rung.store(true, Ordering::Release);
@@ -47,7 +47,7 @@ impl Cno {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|cause| Error::system("create an event descriptor", cause))?;
         let (agent_data, mut handle) = (Arc::new(AgentData { rung: AtomicBool::new(false), event }), Handle::NULL);
-        // SAFETY: an adapter stays open, and `drop` keeps the clapper unless the object is gone.
+        // SAFETY: an adapter stays open, and `drop` keeps the agent's data unless the object is gone.
         let code =
             unsafe { (adapter.library.exclusive().0.cno_create)(adapter.handle, agent(&agent_data), &mut handle) };
         adapter.library.check(code, "create a notification object")?;

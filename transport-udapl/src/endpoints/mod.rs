@@ -25,7 +25,7 @@ use crate::dat::{Buffer, Cno, Completion, Dispatcher, Dto, Endpoint, Listener, N
 use crate::memory::Registrar;
 use crate::settings::Ports;
 
-/// How many calls and other news of connections may be waiting for the worker.
+/// How many dials and other news of connections may be waiting for the worker.
 const MAX_NEWS: usize = 1 << 14;
 /// The room in the first dispatcher of transfers. Each later one has four times that of the last.
 const FIRST_QUEUE: usize = 1 << 10;
@@ -52,11 +52,11 @@ pub enum Owner {
     Nobody,
     Link(usize),
     RmaChannel(usize),
-    /// It finds out whether the host of this other endpoint's call is there.
+    /// It finds out whether the host of this other endpoint's dial is there.
     Probe(Id),
 }
 
-/// Why a call or a connection ended.
+/// Why a dial or a connection ended.
 #[derive(Debug)]
 pub enum Ending {
     /// The called program said no, with this private data.
@@ -64,9 +64,9 @@ pub enum Ending {
     Refused,
     /// The host did not answer, for at most this long.
     Silent(Duration),
-    /// The provider gave up on a call, although the host answers: the called program is busy.
+    /// The provider gave up on a dial, although the host answers: the called program is busy.
     Expired,
-    /// The provider gave up on a call before this worker came back to probe, so nothing is known of the host.
+    /// The provider gave up on a dial before this worker came back to probe, so nothing is known of the host.
     Unwatched,
     Disconnected,
     Broken,
@@ -89,7 +89,7 @@ impl fmt::Display for Ending {
 }
 
 /// The error for the end of a connection. The peer may live: one that has found the path dead disconnects just as
-/// one that has exited, and only a new call tells them apart.
+/// one that has exited, and only a new dial tells them apart.
 #[cold]
 pub fn severed(why: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Unreachable, why.to_string())
@@ -272,7 +272,7 @@ impl EndpointTable {
         }
     }
 
-    /// Makes an endpoint as `create` does, and calls `service` from it.
+    /// Makes an endpoint as `create` does, and dials `service` from it.
     pub fn dial(
         &mut self,
         owner: Owner,

@@ -1,8 +1,8 @@
-//! Telling a busy peer from an absent host, when a call gets no answer.
+//! Telling a busy peer from an absent host, when a dial gets no answer.
 //!
-//! Only the peer's program can answer a call, and DAT does not say whether it has arrived. But a call to a port
-//! with no listener is refused by the host itself. Workers listen on even ports alone, so an unanswered call is
-//! followed by a *probe* on the odd port beside it. The call waits for as long as probes are answered.
+//! Only the peer's program can answer a dial, and DAT does not say whether it has arrived. But a dial to a port
+//! with no listener is refused by the host itself. Workers listen on even ports alone, so an unanswered dial is
+//! followed by a *probe* on the odd port beside it. The dial waits for as long as probes are answered.
 
 use std::net::SocketAddrV4;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ const FIRST_PROBE: Duration = Duration::from_secs(1);
 /// A probe gets this long whatever the setting, as the providers take over four seconds to repeat a lost packet.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// What is known about the host of an unanswered call.
+/// What is known about the host of an unanswered dial.
 pub struct Watchdog {
     service: SocketAddrV4,
     next_probe: Instant,
@@ -30,7 +30,7 @@ impl Watchdog {
 }
 
 impl EndpointTable {
-    /// The watchdog of a call that somebody waits for. A probe has none of its own.
+    /// The watchdog of a dial that somebody waits for. A probe has none of its own.
     fn watchdog(&mut self, id: Id) -> Option<&mut Watchdog> {
         let entry = self.entry(id).filter(|entry| !entry.retired && !matches!(entry.owner, Owner::Probe(_)))?;
         if let State::Dialling(watchdog) = &mut entry.state { Some(watchdog) } else { None }
@@ -40,7 +40,7 @@ impl EndpointTable {
         let timeout = self.connect_timeout.max(SHORTEST_TIMEOUT);
         let Some(watchdog) = self.watchdog(id) else { return };
         match watchdog.probing {
-            // The call stays as it is, since a provider that is in the middle of one does not take kindly to its end.
+            // The dial stays as it is, since a provider that is in the middle of one does not take kindly to its end.
             Some(since) if now.saturating_duration_since(since) >= timeout => {
                 watchdog.probing = None;
                 let owner = self.entries[id.index as usize].owner;
@@ -66,7 +66,7 @@ impl EndpointTable {
         }
     }
 
-    /// What it means that the provider has given up on this endpoint's call.
+    /// What it means that the provider has given up on this endpoint's dial.
     pub(super) fn explain_silence(&mut self, id: Id) -> Ending {
         let waited = self.entries[id.index as usize].since.elapsed();
         match self.watchdog(id) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::{Change, Ending, EndpointTable, Entry, Id, Owner, State, teardown};
 use crate::dat::Buffer;
 
-/// How long an owner waits for the peer's provider to confirm an accepted call or a disconnection.
+/// How long an owner waits for the peer's provider to confirm an accepted connect request or a disconnection.
 const CONFIRMATION: Duration = Duration::from_secs(10);
 /// By then the kernel has stopped repeating a disconnection, so no more news of it comes.
 const SILENCE: Duration = Duration::from_secs(120);
@@ -20,7 +20,7 @@ const REPORT: Duration = Duration::from_secs(5);
 const FLUSH: Duration = Duration::from_millis(500);
 /// Lets the provider's thread leave an endpoint that it has reported on, which freeing would sleep for.
 const GRACE_DELAY: Duration = Duration::from_millis(1);
-/// How long dropping an endpoint table waits for its calls, and for its other steps.
+/// How long dropping an endpoint table waits for its dials, and for its other steps.
 pub const LAST_CALL: Duration = Duration::from_millis(200);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// Its pauses grow to this, so that many which leave at once do not starve the thread that they wait for.

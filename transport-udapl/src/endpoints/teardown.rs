@@ -1,6 +1,6 @@
 //! Exchanges that outlive their worker, because a provider has yet to report on some of their endpoints.
 //!
-//! One thread finishes them, and ends when none is left. Without it, a peer that accepts such a call later would
+//! One thread finishes them, and ends when none is left. Without it, a peer that accepts such a request later would
 //! wait for an introduction that never comes.
 
 use std::sync::OnceLock;
@@ -36,7 +36,7 @@ pub fn keep(endpoints: EndpointTable) {
     });
     let mut teardown = STRAGGLERS.lock();
     teardown.waiting.push(endpoints);
-    // If there is no thread to be had, the next straggler asks again.
+    // If there is no thread to be had, the next table asks again.
     teardown.tended = teardown.tended || std::thread::Builder::new().name("weftline-udapl".into()).spawn(tend).is_ok();
 }
 

@@ -13,7 +13,7 @@ use crate::handshake::{Form, Hello, Reason};
 use crate::rma_channel::{self, RmaChannel, Tools, Verb};
 use crate::wire::Key;
 
-/// After this many calls in a row have failed, a link goes on without an RMA channel.
+/// After this many dials in a row have failed, a link goes on without an RMA channel.
 const TRIES: u32 = 3;
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub struct RmaState {
     /// From the peer's word that it is ready.
     pub flush_key: Option<Key>,
     rma_channel: Option<usize>,
-    /// The RMA channel's call, until it is answered.
+    /// The RMA channel's dial, until it is answered.
     dialling: Option<Hello>,
     dials_made: u128,
     unanswered: u32,
@@ -72,8 +72,8 @@ impl Links {
         link.rma.dials_heard = hello.nonce;
         link.rma.served.take().into_iter().for_each(|earlier| self.endpoints.retire(earlier));
         let endpoint = self.endpoints.create(Owner::Nobody, 1, 0).map_err(|_| Reason::Exhausted)?;
-        // A refusal flushes this receive, upon which the endpoint disconnects: the peer's device may not have been told.
-        // SAFETY: nothing looks at the flush sink.
+        // A refusal flushes this receive, upon which the endpoint disconnects: the peer's device may not have been
+        // told. SAFETY: nothing looks at the flush sink.
         let posted = unsafe { self.endpoints.post(endpoint, Tag::Receive, Dto::Receive(self.registrar.flush_sink())) };
         posted.inspect_err(|_| self.endpoints.retire(endpoint)).map_err(|_| Reason::Exhausted)?;
         Ok((*link.rma.served.insert(endpoint), welcome))
@@ -88,7 +88,7 @@ impl Links {
         let (result, stopped) = (act(rma_channel, &mut tools), rma_channel.is_stopped());
         if let Some(link) = rma_channel.link.take_if(|_| stopped) {
             (self.links[link].rma.rma_channel, self.links[link].rma.dialling) = (None, None);
-            // Any other end most likely means that the peer is leaving. If it is not, the next check calls.
+            // Any other end most likely means that the peer is leaving. If it is not, the next check dials.
             if rma_channel.was_refused() {
                 self.dial_for_rma(link);
             }

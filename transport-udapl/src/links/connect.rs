@@ -121,7 +121,7 @@ impl Links {
         });
     }
 
-    /// Makes the link of a call to `called`, or else from a peer, in the place that its endpoint's owner names.
+    /// Makes the link of a dial to `called`, or else from a peer, in the place that its endpoint's owner names.
     fn add(&mut self, endpoint: Id, hello: Hello, called: Option<Address>) -> usize {
         let peer = called.as_ref().map_or(hello.caller, |address| address.id().bits());
         self.by_peer.insert(peer, self.links.vacant_key());
@@ -160,7 +160,7 @@ impl Links {
         }
     }
 
-    /// The endpoint that is to take a call for messages, and the answer.
+    /// The endpoint that is to take a dial for messages, and the answer.
     fn admit(&mut self, hello: Hello) -> Result<(Id, Vec<u8>), Reason> {
         let (own, proofs) = self.own.as_ref().map(|own| (own.id(), Proofs::of(own))).ok_or(Reason::Unknown)?;
         if !proofs.proves(&hello) {

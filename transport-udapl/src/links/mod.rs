@@ -35,7 +35,7 @@ const SHORTEST_NAP: Duration = Duration::from_millis(20);
 const LONGEST_NAP: Duration = Duration::from_millis(500);
 
 struct Link {
-    /// Absent before an outgoing call is answered, and after the link has failed.
+    /// Absent before an outgoing dial is answered, and after the link has failed.
     channel: Option<Channel>,
     lane: Option<LaneId>,
     /// The poll after which a message last left.
@@ -44,7 +44,7 @@ struct Link {
     listed: bool,
     failure: Option<Error>,
     endpoint: Id,
-    /// The call that began it, from either side.
+    /// The dial that began it, from either side.
     hello: Hello,
     outgoing: bool,
     /// Who the peer is said to be. `address` is there once that is certain.
@@ -225,7 +225,7 @@ impl Links {
     }
 
     /// Deals with the news of connections. A link ends only after all that arrived on it has been delivered, and
-    /// before a new call from its peer is looked at.
+    /// before a new dial from its peer is looked at.
     #[cold]
     fn do_pending_work(&mut self, sink: &mut dyn Sink) -> bool {
         self.endpoints.gather();
@@ -314,7 +314,7 @@ impl Links {
     }
 }
 
-/// An accepted call that is not confirmed may outlive the worker, and has receives in its channel's buffer.
+/// An accepted connect request that is not confirmed may outlive the worker, and has receives in its channel's buffer.
 impl Drop for Links {
     fn drop(&mut self) {
         for (_, link) in &mut self.links {

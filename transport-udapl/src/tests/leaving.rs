@@ -40,7 +40,7 @@ fn an_answer_may_come_just_as_its_caller_is_dropped() {
     });
 }
 
-/// The scm provider repeats a call that is reset or refused, each time with a new record in the endpoint.
+/// The scm provider repeats a dial that is reset or refused, each time with a new record in the endpoint.
 #[test]
 fn calls_may_be_repeated_just_as_their_caller_is_dropped() {
     on_each_provider(|provider| {

@@ -25,7 +25,7 @@ fn a_busy_peer_outlasts_every_timeout() {
     });
 }
 
-/// Starts a process that calls `called` from this many workers, and is killed before any has an answer.
+/// Starts a process that dials `called` from this many workers, and is killed before any has an answer.
 fn let_callers_die(provider: &str, count: usize, called: &Worker) {
     let output = again(&format!("{provider} {count} {}", called.address())).output().unwrap();
     assert_eq!(output.status.code(), None, "{output:?}");
@@ -148,7 +148,7 @@ fn a_host_that_falls_silent_ends_calls_and_operations() {
             Hint { transport: crate::WIRE_ID, bytes: crate::wire::write_hint("10.77.0.99:20000".parse().unwrap()) };
         let late = survivor.add_peer(&Address::new(Secret::generate().unwrap(), &[hint]));
         let _blackout = Blackout::begin();
-        // The kernel gives up on an scm call first, for want of a neighbour.
+        // The kernel gives up on an scm dial first, for want of a neighbour.
         let unanswered = if provider == "cma" { "its host gave no answer in 6.0s" } else { "the call was refused" };
         let waiting = [
             (survivor.recv_owned(Pattern::any_tag().source(peers[0]), vec![0], 0), "acknowledged nothing for 1s"),

@@ -50,7 +50,7 @@ impl Stranger {
         (endpoint, self.next_change(called))
     }
 
-    /// Calls as the worker at `claimed`, and gives the session's key.
+    /// Dials as the worker at `claimed`, and gives the session's key.
     fn get_in(&mut self, called: &mut Worker, claimed: &Address) -> (Id, Proofs) {
         let proofs = Proofs::of(called.address());
         let hello = proofs.hello(Form::Hello, claimed.id().bits(), 1);
@@ -79,7 +79,7 @@ impl Stranger {
     }
 }
 
-/// An address with no hint, so that the called worker does not call back.
+/// An address with no hint, so that the called worker does not dial back.
 fn somebody() -> Address {
     Address::new(Secret::generate().unwrap(), &[])
 }

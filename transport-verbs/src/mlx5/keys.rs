@@ -184,7 +184,8 @@ impl Keys {
         self.command(&Mailbox::new(0x80).with(&[(0, 16, QUERY_CAPABILITIES), (0x30, 16, kind)]), 0x80 + 0x8000)
     }
 
-    /// A key with the registration's rights, whose `len` bytes from `start` on are the registration's from `address` on.
+    /// A key with the registration's rights, whose `len` bytes from `start` on are the registration's from `address`
+    /// on.
     fn indirect(&self, mr: &Mr, address: u64, start: u64, len: u64) -> Result<Indirect, String> {
         let (entries, right) =
             (len.div_ceil(1 << ENTRY_BITS), |flag: ibv_access_flags| u64::from(mr.rights.0 & flag.0 != 0));

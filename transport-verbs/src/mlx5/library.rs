@@ -125,7 +125,8 @@ impl Library {
     }
 
     /// # Safety
-    /// `object` is alive and of this kind, and `T` is at least as long as the part of its layout that is always filled in.
+    /// `object` is alive and of this kind, and `T` is at least as long as the part of its layout that is always filled
+    /// in.
     unsafe fn layout<T>(self, kind: Object, object: *mut c_void) -> Result<T> {
         // SAFETY: the caller's promise, and every layout holds numbers and pointers.
         unsafe {
@@ -154,7 +155,7 @@ impl Library {
 
     /// The address vector that a datagram's request holds.
     pub fn vector(self, ah: &AddressHandle) -> Result<[[u8; 16]; 3]> {
-        // SAFETY: the layout is a pointer to the vector, which lives as long as the way, and a mask.
+        // SAFETY: the layout is a pointer to the vector, which lives as long as the AH, and a mask.
         unsafe {
             self.layout::<[*const [[u8; 16]; 3]; 2]>(Object::Way, ah.handle.raw().cast()).map(|layout| *layout[0])
         }

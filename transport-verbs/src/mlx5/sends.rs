@@ -20,7 +20,8 @@ const SIGNALLED: u64 = 8;
 const INLINE: u32 = 1 << 31;
 const LONG_VECTOR: u32 = 1 << 31;
 
-/// libmlx5 sizes the queue for its depth in requests of the largest size, so counting requests keeps it from overflowing.
+/// libmlx5 sizes the queue for its depth in requests of the largest size, so counting requests keeps it from
+/// overflowing.
 pub struct SendQueue {
     start: *mut u8,
     mask: usize,

@@ -1,4 +1,5 @@
-//! What only the inside can show: the order of stores and barriers, a register without its lock, and instruction counts.
+//! What only the inside can show: the order of stores and barriers, a register without its lock, and instruction
+//! counts.
 
 use std::process::{Command, Stdio};
 use std::sync::Arc;

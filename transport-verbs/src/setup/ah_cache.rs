@@ -16,7 +16,8 @@ use crate::port_address::{Location, Pairing};
 /// The rail, and the locations of this end and the other.
 type Ends = (usize, Location, Location);
 
-/// How long an AH that could not be created counts as missing at first. Each further miss makes that four times as long.
+/// How long an AH that could not be created counts as missing at first. Each further miss makes that four times as
+/// long.
 const REST: Duration = Duration::from_secs(30);
 
 struct Known {

@@ -2,7 +2,8 @@
 //!
 //! No device answers a datagram, so silence says nothing. But a kernel completes a connection to a listening socket
 //! while its process computes, and the worker hangs up on it only when it makes progress. So each worker listens on a
-//! Unix socket and on the IP addresses of its ports, and a caller that gets no reply connects there, as a *probe*. No byte passes.
+//! Unix socket and on the IP addresses of its ports, and a caller that gets no reply connects there, as a *probe*. No
+//! byte passes.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};

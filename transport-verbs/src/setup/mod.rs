@@ -182,7 +182,8 @@ impl State {
         if is_caller {
             self.introduction_ended(name, slot, Ok(()));
         }
-        // The address that was dialled may have held only some of the peer's ports, and this lane may take another path's.
+        // The address that was dialled may have held only some of the peer's ports, and this lane may take another
+        // path's.
         self.add_paths(name, if is_caller { &port_addresses } else { &[] }, Instant::now());
     }
 

@@ -1,4 +1,5 @@
-//! A rail's UD QP, which carries the set-up of lanes. A datagram that cannot be sent is as good as lost, and its sender repeats it.
+//! A rail's UD QP, which carries the set-up of lanes. A datagram that cannot be sent is as good as lost, and its sender
+//! repeats it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -10,7 +10,8 @@ use weftline_core::{Hint, Secret};
 use crate::common::{self, carry, check_carry, ends};
 use crate::{across, assert_has, change, in_the_vm};
 
-/// Runs the calling test again as a user without privileges, under a locked-memory limit. Returns whether this is that run.
+/// Runs the calling test again as a user without privileges, under a locked-memory limit. Returns whether this is that
+/// run.
 fn as_nobody() -> bool {
     if common::role().is_none() {
         assert!(common::again("nobody").status().unwrap().success());

@@ -14,7 +14,8 @@ use crate::{across, assert_has, change, in_the_vm, lose_all_on_the_first_link, w
 /// More than a worker has receive buffers for.
 const BACKLOG: u64 = 300;
 
-/// In the process that `Other::meet` starts: answers a greeting, and then takes the backlog. Returns whether this is that.
+/// In the process that `Other::meet` starts: answers a greeting, and then takes the backlog. Returns whether this is
+/// that.
 fn plays_the_other(builder: impl Fn(Builder) -> Builder) -> bool {
     let Some(address) = common::role() else { return false };
     let mut worker = builder(on("rxe1")).build().unwrap().worker().unwrap();
