@@ -81,6 +81,7 @@ fn new_socket() -> rustix::io::Result<Private<OwnedFd>> {
 
 struct Lane {
     socket: Private<OwnedFd>,
+    peer: WorkerId,
     /// `None` once the lane has been reported lost.
     id: Option<LaneId>,
     /// What the kernel has not taken of the last frame, and that frame's mark.
@@ -163,23 +164,35 @@ impl UnixPort {
             .map_err(|error| (error, Retry::Never))
     }
 
-    /// Takes a handshake as far as it goes, and opens its lane at the end. Dials that cross give a lane each.
+    /// Takes a handshake as far as it goes, and opens its lane at the end.
     fn advance_handshake(&mut self, key: usize, own: &Address, sink: &mut dyn Sink) -> Result<()> {
         let attempts = &mut self.acceptor.attempts;
-        if attempts.advance(key)? == Stage::Proven {
+        if let (Stage::Proven, Some(peer)) = (attempts.advance(key)?, attempts[key].peer()) {
+            // Of two dials that cross, the side that leads lets one become the lane.
+            if handshake::leads(own.id(), peer) {
+                if self.lanes.iter().any(|(_, lane)| lane.peer == peer && lane.id.is_some()) {
+                    return Err(Error::new(ErrorKind::Closed, "the peer has a lane already"));
+                }
+                let mut rivals = attempts.with(peer).map(|rival| rival.handshake.stage());
+                if rivals.any(|stage| matches!(stage, Stage::AwaitingVerdict | Stage::Accepted)) {
+                    return Ok(());
+                }
+            }
             attempts.update(key, |attempt| attempt.handshake.proceed(own, 0));
         }
         if attempts.advance(key)? != Stage::Accepted || attempts[key].handshake.has_output() {
             return Ok(());
         }
         let Attempt { socket, handshake, .. } = attempts.remove(key);
-        let peer = handshake.peer().expect("an accepted peer is proven").clone();
-        self.dialer.stop(peer.id());
+        let address = handshake.peer().expect("an accepted peer is proven").clone();
+        let peer = address.id();
+        self.dialer.stop(peer);
         let slot = self.lanes.vacant_key();
         let watched = self.poller.add(&socket, slot as u64, false);
-        let id = sink.opened(Slot(slot), LaneInfo::new(peer, handshake.token(), "a Unix socket".into(), LONGEST_FRAME));
+        let id =
+            sink.opened(Slot(slot), LaneInfo::new(address, handshake.token(), "a Unix socket".into(), LONGEST_FRAME));
         let id_while_live = watched.map(|()| id).map_err(|error| sink.lost(id, error)).ok();
-        self.lanes.insert(Lane { socket, id: id_while_live, unsent: Vec::new(), mark: 0, unread: Vec::new() });
+        self.lanes.insert(Lane { socket, peer, id: id_while_live, unsent: Vec::new(), mark: 0, unread: Vec::new() });
         Ok(())
     }
 }

@@ -93,6 +93,10 @@ impl Local {
         self.transport(port)?.domain.as_ref().ok()?.memory()
     }
 
+    pub fn fails_alone(&self, port: PortIx) -> bool {
+        self.transport(port).is_some_and(|transport| transport.domain.as_ref().is_ok_and(|domain| domain.fails_alone()))
+    }
+
     /// The ports whose transport `peer` offers too, best first.
     pub fn ports_shared_with(&self, peer: &Address) -> impl Iterator<Item = PortIx> {
         let is_offered = |port: &PortIx| self.wire_id(*port).is_some_and(|id| peer.hints(id).next().is_some());

@@ -52,7 +52,9 @@ const VARIANT: u8 = 8;
 const ACTIVE: u8 = 16;
 /// On an RTS: the FIN is due when all the bytes have arrived, whether or not a receive has them.
 const DELIVERY: u8 = 32;
-const KNOWN_FLAGS: u8 = RETAINED | USER_DATA | PLAIN | VARIANT | ACTIVE | DELIVERY;
+/// On a hello: the sender retains its frames.
+const FAILS_OVER: u8 = 64;
+const KNOWN_FLAGS: u8 = RETAINED | USER_DATA | PLAIN | VARIANT | ACTIVE | DELIVERY | FAILS_OVER;
 
 /// Some bytes of a registered region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +75,8 @@ pub struct Hello {
     pub ended: u64,
     /// Whether the sender has a connection or is dialling for one.
     pub wanted: bool,
+    /// Whether the sender retains its frames on that connection, so that it can do without any one lane.
+    pub retains: bool,
 }
 
 /// A limit that keeps a caller out. The numbers are those on the wire.
@@ -360,8 +364,8 @@ impl Frame {
             Self::RmaAnswer { request, outcome: Ok(value) } => head(RMA_ANSWER, &[request, 0, value]),
             Self::RmaAnswer { request, outcome: Err(refusal) } => head(RMA_ANSWER, &[request, refusal as u64]),
             Self::Unhandled { handler } => head(UNHANDLED, &[handler.0.into()]),
-            Self::Hello(Hello { epoch, yours, ended, wanted }) => {
-                Head::new(HELLO, flag(wanted, VARIANT), stamp, &[epoch, yours, ended])
+            Self::Hello(Hello { epoch, yours, ended, wanted, retains }) => {
+                Head::new(HELLO, flag(wanted, VARIANT) | flag(retains, FAILS_OVER), stamp, &[epoch, yours, ended])
             }
             Self::Refused { bound, limit } => head(REFUSED, &[bound as u64, limit]),
             Self::Piece { at, len } => head(PIECE, &[at, len]),
@@ -428,7 +432,10 @@ impl Frame {
                 }
             },
             UNHANDLED => Self::Unhandled { handler: handler(next()?)? },
-            HELLO => Self::Hello(Hello { epoch: next()?, yours: next()?, ended: next()?, wanted: variant }),
+            HELLO => {
+                let retains = flags & FAILS_OVER != 0;
+                Self::Hello(Hello { epoch: next()?, yours: next()?, ended: next()?, wanted: variant, retains })
+            }
             REFUSED => {
                 let code = next()?;
                 let bound = [Bound::Peers, Bound::LeftBehind].into_iter().find(|&known| known as u64 == code);

@@ -317,17 +317,22 @@ fn a_message_that_was_cut_short_does_not_count_against_the_next_connection() {
     let (payload, mut cut) = (zeros(LEN), 0);
     for _ in 0..200 {
         let (to, from) = connect(&mut client, &mut server);
-        // More than the sockets hold, so that one is cut in the middle.
-        for _ in 0..24 {
-            server.recv_owned(Pattern::tagged(Tag(1)).source(from), Vec::with_capacity(LEN), 0);
-            client.send_owned(to, Tag(1), payload.clone(), 0);
-        }
+        let post = |client: &mut Worker, server: &mut Worker| {
+            for _ in 0..24 {
+                server.recv_owned(Pattern::tagged(Tag(1)).source(from), Vec::with_capacity(LEN), 0);
+                client.send_owned(to, Tag(1), payload.clone(), 0);
+            }
+        };
+        // The first messages earn the credit for the others.
+        post(&mut client, &mut server);
         let mut arrived = 0;
         run_until(&mut client, &mut server, |_, server| {
             arrived += count_successes(server);
-            arrived >= 6
+            arrived == 24
         });
-        client.progress();
+        // More than the sockets hold, so that one is cut in the middle.
+        post(&mut client, &mut server);
+        while client.progress() {}
         client.endpoint(to).unwrap().abort();
         run_until(&mut client, &mut server, |_, server| !has_lane(server, from));
         while let Some(completion) = server.next_completion() {

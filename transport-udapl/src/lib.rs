@@ -188,6 +188,10 @@ impl Domain for UdaplDomain {
         Some(&*self.registrar)
     }
 
+    fn fails_alone(&self) -> bool {
+        true
+    }
+
     fn port(&self, _worker: WorkerId) -> Result<Box<dyn Port>> {
         let endpoints = EndpointTable::new(&self.registrar, &self.ports, self.connect_timeout)?;
         Ok(Box::new(port::UdaplPort::new(Links::new(endpoints, self.peer_timeout), self.linger)?))

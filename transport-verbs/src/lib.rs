@@ -108,6 +108,10 @@ impl Domain for VerbsDomain {
         Some(&self.memory)
     }
 
+    fn fails_alone(&self) -> bool {
+        true
+    }
+
     fn port(&self, worker: WorkerId) -> Result<Box<dyn Port>> {
         Ok(Box::new(port::VerbsPort::new(self.transport, worker, &self.memory.0)?))
     }

@@ -41,9 +41,6 @@ pub struct LaneInfo {
     /// Whether another lane to this peer may open, so that data is worth keeping until acknowledged.
     #[doc(alias = "multi_rail")]
     pub has_siblings: bool,
-    /// Whether the lane's path can die while the peer lives and another transport still reaches the peer.
-    #[doc(alias = "failover")]
-    pub fails_alone: bool,
     /// Whether the peer can get a message that this transport's memory domain has registered for a rendezvous.
     pub fetchable: bool,
     /// From this many bytes on, registering a message for the peer to get beats sending it in chunks.
@@ -63,7 +60,6 @@ impl LaneInfo {
             eager_limit,
             bandwidth: 0,
             has_siblings: false,
-            fails_alone: false,
             fetchable: false,
             fetch_from: 0,
         }

@@ -72,6 +72,12 @@ pub trait Domain: Send + Sync {
         None
     }
 
+    /// Whether its paths can die while the peer lives and a worse transport still reaches the peer.
+    #[doc(alias = "failover")]
+    fn fails_alone(&self) -> bool {
+        false
+    }
+
     /// Opens a port that peers can dial. Ports share nothing on the fast path.
     fn port(&self, worker: WorkerId) -> Result<Box<dyn Port>>;
 }

@@ -46,8 +46,8 @@ impl Epochs {
         self.peer != 0
     }
 
-    pub fn hello(&self, wanted: bool) -> Hello {
-        Hello { epoch: self.own, yours: self.peer, ended: self.ended, wanted }
+    pub fn hello(&self, wanted: bool, retains: bool) -> Hello {
+        Hello { epoch: self.own, yours: self.peer, ended: self.ended, wanted, retains }
     }
 
     /// Whether the peer has ended the connection that has our present epoch, or has gone on to a later one.

@@ -13,8 +13,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 const MAX_FAILURES: usize = 12;
 /// Acknowledged bytes that reset the count of failures.
 const PROOF_OF_DELIVERY: usize = 64 << 10;
-/// After this many redials, a lane that was given up for a stall no longer counts as likely to come back.
-const HOPEFUL_REDIALS: u32 = 4;
 
 /// How a lane was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +53,6 @@ pub struct Failover {
     missing: Vec<Missing>,
     /// The pause before the last redial.
     pause: Duration,
-    redials_since_stall: u32,
     failures: usize,
     /// Bytes acknowledged since the last loss.
     delivered: usize,
@@ -70,12 +67,13 @@ impl Failover {
     ///
     /// In an outage of all rails the two sides may each give up a different one, and each then sees the other hang up
     /// on its last. So a hang-up is taken for a death only if no lane was lost before on this side's own evidence.
+    /// Likewise, silence on the last lane says nothing of a path that was given up for another reason.
     pub fn expects_another_path(&self, last: Loss) -> bool {
         let mut earlier = self.missing.iter().map(|missing| missing.loss);
         match last {
             Loss::Stalled | Loss::PathDied => true,
             Loss::HungUp => earlier.any(|loss| loss != Loss::HungUp),
-            Loss::Silent => self.redials_since_stall < HOPEFUL_REDIALS && earlier.any(|loss| loss != Loss::Silent),
+            Loss::Silent => earlier.any(|loss| loss != Loss::Silent),
             Loss::Violation => false,
         }
     }
@@ -86,9 +84,6 @@ impl Failover {
         self.missing.push(Missing { port, path: path.into(), loss });
         self.failures += usize::from(had_data);
         self.delivered = 0;
-        if loss != Loss::Silent {
-            self.redials_since_stall = 0;
-        }
     }
 
     pub fn lane_found(&mut self, port: PortIx, path: &str) {
@@ -113,10 +108,6 @@ impl Failover {
         self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.pause
     }
-
-    pub fn note_redial(&mut self) {
-        self.redials_since_stall = self.redials_since_stall.saturating_add(1);
-    }
 }
 
 #[cfg(test)]
@@ -126,24 +117,22 @@ mod tests {
 
     #[test]
     fn the_last_lanes_loss_is_a_death_unless_an_earlier_loss_explains_it() {
-        for (earlier, redials, last, searches) in [
-            (None, 0, PathDied, true),
-            (None, 0, HungUp, false),
-            (None, 0, Silent, false),
-            (Some(HungUp), 0, HungUp, false),
-            (Some(Stalled), 100, HungUp, true),
-            (Some(Silent), 0, HungUp, true),
-            (Some(Silent), 0, Silent, false),
-            (Some(Stalled), 1, Silent, true),
-            (Some(Stalled), HOPEFUL_REDIALS, Silent, false),
-            (Some(Stalled), 0, Violation, false),
+        for (earlier, last, searches) in [
+            (None, PathDied, true),
+            (None, HungUp, false),
+            (None, Silent, false),
+            (Some(HungUp), HungUp, false),
+            (Some(Stalled), HungUp, true),
+            (Some(Silent), HungUp, true),
+            (Some(Silent), Silent, false),
+            (Some(Stalled), Silent, true),
+            (Some(Stalled), Violation, false),
         ] {
             let mut failover = Failover::default();
             if let Some(loss) = earlier {
                 failover.lane_lost(PortIx::new(0), "first", loss, false);
             }
-            (0..redials).for_each(|_| failover.note_redial());
-            assert_eq!(failover.expects_another_path(last), searches, "{earlier:?}, {redials} redials, {last:?}");
+            assert_eq!(failover.expects_another_path(last), searches, "{earlier:?}, {last:?}");
             failover.lane_found(PortIx::new(0), "first");
             assert!(!failover.expects_another_path(HungUp));
         }

@@ -79,8 +79,8 @@ pub struct Lane {
     first_frame: Option<Frame>,
     /// Whether our last hello asked for a connection.
     wanted: bool,
-    /// Whether the peer's hello has come, so that the peer is known to have this lane too.
-    confirmed: bool,
+    /// Whether the peer's hello has come on this lane, and has said that the peer retains its frames.
+    can_take_over: bool,
     reassembly: Reassembly,
     /// The newest mark that the port has reported as flushed.
     flushed: u64,
@@ -103,7 +103,7 @@ impl Lane {
             info,
             first_frame: None,
             wanted: false,
-            confirmed: false,
+            can_take_over: false,
             reassembly: Reassembly::default(),
             flushed: 0,
             flights: VecDeque::new(),
@@ -150,12 +150,12 @@ impl Lane {
         self.wanted
     }
 
-    pub fn confirm(&mut self) {
-        self.confirmed = true;
+    pub fn note_hello(&mut self, hello: &Hello) {
+        self.can_take_over = hello.retains;
     }
 
-    pub fn is_confirmed(&self) -> bool {
-        self.confirmed
+    pub fn can_take_over(&self) -> bool {
+        self.can_take_over
     }
 
     pub fn stall(&self) -> Option<&str> {

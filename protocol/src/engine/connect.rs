@@ -81,10 +81,22 @@ pub fn ask_port(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, port: PortIx
     handle(parts, peer, Event::PortAsked(port));
 }
 
+/// Whether something could take over from a connection's first lane, so that what is sent is worth retaining.
+///
+/// The two sides may open on different lanes, so a lane below RDMA counts just as the RDMA lane above it does.
+pub fn has_spare_path(parts: &Parts, peer: PeerIx, first: LaneIx) -> bool {
+    let (lane, local) = (&parts.lanes[first], &parts.local);
+    let shared = || local.ports_shared_with(parts.peers[peer].address());
+    let frail = shared().find(|&port| local.context().0.failover && local.fails_alone(port));
+    lane.info().has_siblings || frail.is_some_and(|frail| frail <= lane.route().port && shared().last() > Some(frail))
+}
+
 /// Tells a lane's other end how things stand here.
 pub fn say_hello(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
     let connection = &parts.peers[peer].connection;
-    parts.lanes[lane].queue_hello(connection.epochs.hello(connection.lifecycle.wants_lanes()));
+    let is_live = connection.lifecycle.is_live();
+    let retains = if is_live { connection.tx.retains() } else { has_spare_path(parts, peer, lane) };
+    parts.lanes[lane].queue_hello(connection.epochs.hello(connection.lifecycle.wants_lanes(), retains));
     parts.agenda.push(Action::SendHello(lane));
 }
 

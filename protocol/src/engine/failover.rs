@@ -20,13 +20,6 @@ fn shared_ports(parts: &Parts, peer: PeerIx) -> Vec<PortIx> {
     parts.local.ports_shared_with(parts.peers[peer].address()).collect()
 }
 
-/// Whether something could take over from a connection's first lane, so that what is sent is worth retaining.
-pub fn has_spare_path(parts: &Parts, peer: PeerIx, first: LaneIx) -> bool {
-    let (info, port) = (parts.lanes[first].info(), parts.lanes[first].route().port);
-    let may_change_transport = parts.local.context().0.failover && info.fails_alone;
-    info.has_siblings || (may_change_transport && shared_ports(parts, peer).last() > Some(&port))
-}
-
 fn make_primary(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
     parts.peers[peer].connection.set_primary(Some(lane), &mut parts.lanes);
     parts.agenda.mark_ready(peer);
@@ -82,7 +75,8 @@ pub fn on_ack(parts: &mut Parts, peer: PeerIx, lane: LaneIx, next: Stamp, chunks
 
 /// Gives up the peer's stalled lanes if another can take over, and otherwise dials for such a one.
 ///
-/// Only a lane that the peer is known to have can take over. Otherwise the peer might see its only lane hang up.
+/// A lane can take over only if the peer is known to have it, and to retain its frames. Otherwise the peer might see its
+/// only lane hang up, or lose frames that it cannot send again.
 pub fn drop_stalled_lanes(parts: &mut Parts, peer: PeerIx) {
     let connection = &parts.peers[peer].connection;
     let (stalled, others): (Vec<LaneIx>, Vec<LaneIx>) =
@@ -90,7 +84,7 @@ pub fn drop_stalled_lanes(parts: &mut Parts, peer: PeerIx) {
     if !connection.tx.retains() || stalled.is_empty() {
         return;
     }
-    if !others.iter().any(|&lane| parts.lanes[lane].is_confirmed()) {
+    if !others.iter().any(|&lane| parts.lanes[lane].can_take_over()) {
         return redial_later(parts, peer);
     }
     for lane in stalled {
@@ -199,7 +193,6 @@ pub fn redial(parts: &mut Parts, peer: PeerIx) {
     }
     // A search has asked every port already.
     if !connection.lifecycle.is_searching() {
-        connection.failover_mut().note_redial();
         for port in ports {
             parts.agenda.push(Action::Redial { peer, port });
         }

@@ -75,7 +75,7 @@ pub fn on_hello(parts: &mut Parts, peer: PeerIx, lane: LaneIx, hello: &Hello) {
     }
     if !is_stale && parts.lanes[lane].stage() == Stage::Active(peer) {
         parts.peers[peer].connection.epochs.confirm(hello);
-        parts.lanes[lane].confirm();
+        parts.lanes[lane].note_hello(hello);
         failover::drop_stalled_lanes(parts, peer);
     }
 }
@@ -94,7 +94,9 @@ fn join(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
     }
     connection.lanes.activate(lane, peer, &mut parts.lanes);
     if connect::handle(parts, peer, Event::LaneJoined) {
-        let retains = failover::has_spare_path(parts, peer, lane);
+        // The hellos of the other pending lanes have promised as much.
+        let mut lanes = parts.peers[peer].connection.lanes.pending().iter().copied().chain([lane]);
+        let retains = lanes.any(|lane| connect::has_spare_path(parts, peer, lane));
         parts.peers[peer].connection.open(retains, &mut parts.budget);
         parts.events.push(PeerEvent::Arrived(parts.peers[peer].make_known()));
         flow::schedule_sweep(parts);

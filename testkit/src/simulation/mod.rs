@@ -69,6 +69,7 @@ impl Schedule {
         let count = if random.u8(..16) == 0 { random.usize(4..=12) } else { random.usize(2..=3) };
         let rails = RAILS[random.usize(..RAILS.len())];
         let world = Arc::new(Mutex::new(World::new(count, rails, random.fork())));
+        world.lock().tracing = trace;
         let mut actors: Vec<_> = (0..count).map(|host| Actor::new(host, &world, &mut random)).collect();
         let cards: Vec<_> = actors.iter().map(Actor::card).collect();
         actors.iter_mut().for_each(|actor| actor.meet(&cards));

@@ -125,6 +125,7 @@ pub struct World {
     outage: bool,
     /// The network's part of the schedule's tally.
     pub tally: Tally,
+    pub tracing: bool,
 }
 
 impl World {
@@ -144,6 +145,14 @@ impl World {
             latency_bits: 13,
             outage: false,
             tally: Tally::default(),
+            tracing: false,
+        }
+    }
+
+    /// Prints what the port of `host` has seen or done, if the schedule is traced.
+    pub fn trace(&self, host: usize, line: std::fmt::Arguments<'_>) {
+        if self.tracing {
+            println!("{:12.6} {host}: its port {line}", self.now.as_secs_f64());
         }
     }
 

@@ -70,6 +70,10 @@ impl Domain for Adapter {
         (self.kind == Kind::Device).then_some(self)
     }
 
+    fn fails_alone(&self) -> bool {
+        self.kind == Kind::Device
+    }
+
     fn port(&self, _worker: WorkerId) -> Result<Box<dyn Port>> {
         let room = vec![0; self.max_reserve()];
         Ok(Box::new(WorldPort { adapter: self.clone(), room, lanes: Vec::new(), jobs: Vec::new() }))
@@ -228,11 +232,12 @@ impl WorldPort {
         let mut info = LaneInfo::new(address, at as u64, format!("{:?}", wire.link), self.adapter.max_reserve());
         info.has_siblings = world.rails[kind as usize] > 1;
         match kind {
-            Kind::Device => (info.fails_alone, info.fetchable, info.fetch_from) = (true, true, 8000),
+            Kind::Device => (info.fetchable, info.fetch_from) = (true, 8000),
             Kind::Socket => (info.lend_from, info.eager_limit) = (2000, 20_000),
         }
         world.dials.retain(|dial| (dial.kind, dial.from, dial.to) != (kind, host, peer));
         world.note_opening(host, peer, kind);
+        world.trace(host, format_args!("opens wire {at} to {peer} on {}", info.path));
         drop(guard);
         let (id, staged) = (sink.opened(Slot(self.lanes.len()), info), VecDeque::new());
         self.lanes.push(Some(Lane {
@@ -266,6 +271,9 @@ impl WorldPort {
             if over && !self.lanes.iter().flatten().any(opened) {
                 unreachable.extend(world.hosts[to].address.as_ref().map(Address::id));
             }
+            if over {
+                world.trace(host, format_args!("ends its {kind:?} dial to {to}"));
+            }
             !over
         });
         world.dials = dials;
@@ -287,6 +295,10 @@ impl WorldPort {
             (true, Kind::Socket) => world.tally.silences += 1,
             _ if stalled && !lane.stalled => world.note_stall(adapter.host, peer, link),
             _ => {}
+        }
+        if gave_up || hung_up || stalled != lane.stalled {
+            let news = format!("gave up: {gave_up}, hung up: {hung_up}, stalled: {stalled}");
+            world.trace(adapter.host, format_args!("finds of wire {}: {news}", lane.wire));
         }
         drop(world);
         sink.flushed(lane.id, lane.marks);
@@ -370,6 +382,7 @@ impl Endpoint for WorldPort {
     fn close(&mut self, slot: Slot) {
         let (Some(lane), mut world) = (self.lanes[slot.0].take(), self.adapter.world.lock()) else { return };
         let loses = world.random.bool();
+        world.trace(self.adapter.host, format_args!("closes wire {}", lane.wire));
         let wire = &mut world.wires[lane.wire];
         wire.ends[lane.side].closed = true;
         wire.ends[1 - lane.side].flying.retain(|_| !loses);
@@ -391,6 +404,7 @@ impl Port for WorldPort {
         let is_new = !world.dials.iter().any(|dial| (dial.kind, dial.from, dial.to) == (kind, from, to));
         if is_new && world.hosts[from].fate == Fate::Alive {
             world.dials.push(Dial { kind, from, to, deadline });
+            world.trace(from, format_args!("starts a {kind:?} dial to {to}"));
         }
     }
 

@@ -235,7 +235,6 @@ impl Links {
             self.dialer.forget(address.id());
             let path = self.path(&address);
             let mut info = LaneInfo::new(address, link.hello.nonce as u64, path, wire::MAX_FRAME);
-            info.fails_alone = true;
             info.fetchable = true;
             info.fetch_from = FETCH_FROM;
             self.links[at].lane = Some(sink.opened(Slot(at), info));

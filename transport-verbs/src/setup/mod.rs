@@ -176,7 +176,6 @@ impl State {
         let mut info = LaneInfo::new(peer, lane.params.token, path, MAX_RECORD);
         info.bandwidth = self.registrar.devices[lane.rail].bandwidth;
         info.has_siblings = self.rails.len() > 1 && port_addresses.iter().any(|port_address| port_address.rail > 0);
-        info.fails_alone = true;
         (info.fetchable, info.fetch_from) = (true, CACHE_FROM);
         (lane.id, lane.was_open) = (Some(sink.opened(Slot(slot), info)), true);
         if is_caller {
