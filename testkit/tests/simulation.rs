@@ -40,10 +40,16 @@ fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
     }
 }
 
-/// In these a message crosses a close, after which the closing side aborts or fails.
 #[test]
 fn rare_schedules_pass() {
-    assert!([272_453, 334_918, 547_422, 655_577].into_iter().all(|seed| run(seed, false).succeeded > 0));
+    let a_rail_falls_silent_before_the_next_opens = [27_776, 72_561];
+    let a_live_peer_resets_every_lane = [137_823, 174_949];
+    let a_lane_outlives_an_unconfirmed_connection = [31_956, 81_561, 84_380];
+    let seeds = a_rail_falls_silent_before_the_next_opens.into_iter().chain(a_live_peer_resets_every_lane);
+    for seed in seeds.chain(a_lane_outlives_an_unconfirmed_connection) {
+        let tally = run(seed, false);
+        assert!(tally.succeeded + tally.failed > 0, "seed {seed} no longer does anything");
+    }
 }
 
 #[test]

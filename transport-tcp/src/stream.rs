@@ -441,14 +441,14 @@ impl Stream {
         Ok(go_on)
     }
 
-    /// Why the connection has ended: `TimedOut` if the network fell silent, and otherwise `PeerFailed`.
+    /// Why the connection has ended: `TimedOut` if the network fell silent, `Closed` for a reset, and otherwise `PeerFailed`.
     #[cold]
     fn ending(&mut self, cause: Option<io::Error>) -> Error {
-        let cause = cause.or(self.broken.take()).unwrap_or(Errno::CONNRESET.into());
+        const GONE: &str = "its process exited or dropped the connection";
+        let cause = cause.or(self.broken.take()).unwrap_or(Errno::PIPE.into());
         match Errno::from_io_error(&cause) {
-            Some(Errno::CONNRESET | Errno::PIPE) => {
-                Error::new(ErrorKind::PeerFailed, "its process exited or dropped the connection")
-            }
+            Some(Errno::CONNRESET) => Error::new(ErrorKind::Closed, GONE),
+            Some(Errno::PIPE) => Error::new(ErrorKind::PeerFailed, GONE),
             Some(errno) if TIMEOUT_ERRORS.contains(&errno) => Error::new(ErrorKind::TimedOut, cause.to_string()),
             _ => Error::new(ErrorKind::PeerFailed, cause.to_string()),
         }
@@ -466,7 +466,7 @@ mod tests {
         for (errno, kind) in [
             (Errno::TIMEDOUT, ErrorKind::TimedOut),
             (Errno::HOSTUNREACH, ErrorKind::TimedOut),
-            (Errno::CONNRESET, ErrorKind::PeerFailed),
+            (Errno::CONNRESET, ErrorKind::Closed),
             (Errno::PIPE, ErrorKind::PeerFailed),
         ] {
             assert_eq!(stream.ending(Some(errno.into())).kind(), kind, "{errno} from a read");

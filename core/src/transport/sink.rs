@@ -41,8 +41,9 @@ pub trait Sink {
     /// | kind | means | the protocol |
     /// |---|---|---|
     /// | `Unreachable` | the path has died, and the peer may live | searches for another path |
-    /// | `TimedOut` | the peer's host has been silent for as long as is allowed | uses its other lanes |
-    /// | `PeerFailed` | the other end has reset the lane or hung up | uses its other lanes |
+    /// | `TimedOut` | the peer's host has been silent for as long as is allowed | searches, unless all paths are silent |
+    /// | `Closed` | the other end has reset the lane, which a live peer may do too | searches for another path |
+    /// | `PeerFailed` | the other end has hung up | uses its other lanes |
     /// | `Protocol` | the peer has broken the transport's protocol | fails the peer |
     fn lost(&mut self, lane: LaneId, cause: Error);
 

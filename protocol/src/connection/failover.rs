@@ -23,8 +23,10 @@ pub enum Loss {
     PathDied,
     /// The peer's host was silent on it for as long as is allowed.
     Silent,
-    /// The other end closed or reset it.
+    /// The other end closed it: the peer has died, or has dropped the connection.
     HungUp,
+    /// The other end reset it. That may mean the same, or that the peer gave the lane up during an outage.
+    Reset,
     /// The peer broke the transport's protocol.
     Violation,
 }
@@ -35,6 +37,7 @@ impl Loss {
         match kind {
             ErrorKind::Unreachable => Self::PathDied,
             ErrorKind::TimedOut => Self::Silent,
+            ErrorKind::Closed => Self::Reset,
             ErrorKind::Protocol => Self::Violation,
             _ => Self::HungUp,
         }
@@ -65,15 +68,14 @@ impl Failover {
 
     /// Whether the peer may be alive and have another path, although the last lane was lost in this way.
     ///
-    /// In an outage of all rails the two sides may each give up a different one, and each then sees the other hang up
-    /// on its last. So a hang-up is taken for a death only if no lane was lost before on this side's own evidence.
-    /// Likewise, silence on the last lane says nothing of a path that was given up for another reason.
+    /// A hang-up is taken for a death only if each lane that was lost before was hung up too. Silence is taken for one
+    /// only if another path has been found silent, and none was given up for another reason.
     pub fn expects_another_path(&self, last: Loss) -> bool {
         let mut earlier = self.missing.iter().map(|missing| missing.loss);
         match last {
-            Loss::Stalled | Loss::PathDied => true,
+            Loss::Stalled | Loss::PathDied | Loss::Reset => true,
             Loss::HungUp => earlier.any(|loss| loss != Loss::HungUp),
-            Loss::Silent => earlier.any(|loss| loss != Loss::Silent),
+            Loss::Silent => self.missing.is_empty() || earlier.any(|loss| loss != Loss::Silent),
             Loss::Violation => false,
         }
     }
@@ -120,7 +122,8 @@ mod tests {
         for (earlier, last, searches) in [
             (None, PathDied, true),
             (None, HungUp, false),
-            (None, Silent, false),
+            (None, Silent, true),
+            (Some(Reset), Reset, true),
             (Some(HungUp), HungUp, false),
             (Some(Stalled), HungUp, true),
             (Some(Silent), HungUp, true),

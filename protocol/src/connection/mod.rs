@@ -103,6 +103,13 @@ impl Connection {
         self.rx.acknowledge_again();
     }
 
+    /// Keeps the ordered frames from overtaking a repeated hello that has found no room on `lane`.
+    pub fn wait_for_hello(&mut self, lane: LaneIx, table: &mut LaneTable) {
+        if self.lanes.primary() == Some(lane) && self.tx.route().is_some() && self.tx.retains() {
+            self.set_primary(Some(lane), table);
+        }
+    }
+
     /// Starts to use the primary lane, if its hello has left. Returns whether it did so now.
     pub fn attach(&mut self, table: &LaneTable) -> bool {
         let Some(lane) = self.lanes.primary().map(|primary| &table[primary]) else { return false };

@@ -64,11 +64,15 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
                 port.forget(worker);
             }
         }
-        Action::SendHello(lane) => {
-            let Some(lane) = parts.lanes.get_mut(lane) else { return };
+        Action::SendHello(index) => {
+            let Some(lane) = parts.lanes.get_mut(index) else { return };
             match (lane.send_first_frame(ports), lane.stage()) {
                 (true, Stage::Active(peer)) => parts.agenda.mark_ready(peer),
-                (false, Stage::Active(_) | Stage::Pending(_)) => parts.agenda.retry_at_next_poll(action),
+                (false, Stage::Active(peer)) => {
+                    parts.peers[peer].connection.wait_for_hello(index, &mut parts.lanes);
+                    parts.agenda.retry_at_next_poll(action);
+                }
+                (false, Stage::Pending(_)) => parts.agenda.retry_at_next_poll(action),
                 _ => {}
             }
         }

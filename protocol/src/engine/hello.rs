@@ -74,9 +74,23 @@ pub fn on_hello(parts: &mut Parts, peer: PeerIx, lane: LaneIx, hello: &Hello) {
         _ => {}
     }
     if !is_stale && parts.lanes[lane].stage() == Stage::Active(peer) {
-        parts.peers[peer].connection.epochs.confirm(hello);
+        confirm(parts, peer, lane, hello);
         parts.lanes[lane].note_hello(hello);
         failover::drop_stalled_lanes(parts, peer);
+    }
+}
+
+/// Binds the connection to the peer's epoch. Hellos that have left without that epoch are repeated with it, since the
+/// peer may have ended its connection, and would take those lanes for the start of its next.
+fn confirm(parts: &mut Parts, peer: PeerIx, lane: LaneIx, hello: &Hello) {
+    let connection = &mut parts.peers[peer].connection;
+    if connection.epochs.is_confirmed() {
+        return;
+    }
+    connection.epochs.confirm(hello);
+    let lanes = connection.lanes.active().iter().chain(connection.lanes.pending());
+    for other in lanes.copied().filter(|&other| other != lane).collect::<Vec<_>>() {
+        connect::say_hello(parts, peer, other);
     }
 }
 

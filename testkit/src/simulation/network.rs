@@ -72,6 +72,8 @@ pub struct End {
     /// The bytes of both.
     pub bytes: usize,
     pub closed: bool,
+    /// Whether it was closed with a reset.
+    pub resets: bool,
     /// Whether the news has come that the other end has closed.
     pub hung_up: bool,
     /// When this end's part of the handshake is done.

@@ -288,6 +288,7 @@ impl WorldPort {
         let (mut random, wire) = (world.random.fork(), &world.wires[lane.wire]);
         let (end, far) = (&wire.ends[lane.side], &wire.ends[1 - lane.side]);
         let (gave_up, hung_up) = (end.gave_up, end.hung_up);
+        let was_reset = far.resets || wire.broken_at.is_some();
         let stalled = adapter.kind == Kind::Socket && end.stalled;
         let (peer, link, alone) = (far.host, wire.link, !far.gave_up && !far.closed);
         match (gave_up && !hung_up, adapter.kind) {
@@ -313,6 +314,7 @@ impl WorldPort {
         }
         lane.lost = gave_up || hung_up;
         match (hung_up, gave_up, adapter.kind) {
+            (true, _, Kind::Socket) if was_reset => sink.lost(lane.id, Error::new(ErrorKind::Closed, "it was reset")),
             (true, ..) => sink.lost(lane.id, Error::new(ErrorKind::PeerFailed, "the other end has gone")),
             (_, true, Kind::Device) => sink.lost(lane.id, Error::new(ErrorKind::Unreachable, "the retries ran out")),
             (_, true, Kind::Socket) => sink.lost(lane.id, Error::new(ErrorKind::TimedOut, "its host is silent")),
@@ -385,6 +387,7 @@ impl Endpoint for WorldPort {
         world.trace(self.adapter.host, format_args!("closes wire {}", lane.wire));
         let wire = &mut world.wires[lane.wire];
         wire.ends[lane.side].closed = true;
+        wire.ends[lane.side].resets = lane.stalled || loses;
         wire.ends[1 - lane.side].flying.retain(|_| !loses);
     }
 }
