@@ -208,7 +208,8 @@ impl PeerTable {
 
     #[inline(always)]
     pub fn is_open(&self, id: PeerId) -> bool {
-        self.get(id).is_some_and(|peer| peer.connection.lifecycle.is_open())
+        let index = id.index.get();
+        index < self.peers.len() && self.peers[index].id == id && self.peers[index].connection.lifecycle.is_open()
     }
 
     /// The peer at `address`, which is added if it is new. `is_unused` says whether no request names a vacant place.

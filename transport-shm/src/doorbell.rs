@@ -32,11 +32,16 @@ impl Doorbell {
         before & (ASLEEP | 1 << bit) == ASLEEP
     }
 
+    /// Worker: whether `take` has nothing to do.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.0.word(0).load(Ordering::Relaxed) == 0
+    }
+
     /// Worker: the bits that were set since the last call. It also says that the worker is awake.
     #[inline]
     pub fn take(&self) -> u64 {
-        let word = self.0.word(0);
-        if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::SeqCst) & !ASLEEP }
+        if self.is_quiet() { 0 } else { self.0.word(0).swap(0, Ordering::SeqCst) & !ASLEEP }
     }
 
     /// Worker: says that it goes to sleep. Returns false if a bit is set already.

@@ -175,11 +175,13 @@ impl Lane {
     /// Room for a frame. `spare_wide` counts the wide rings that the worker may still start to use.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
-        let quick = self.backlog.is_none() && (len <= NARROW_FRAME || self.width == Width::Wide);
-        match self.producers[0].reserve_known(len).filter(|_| quick) {
-            Some(offset) => Some(self.reserved(offset, len)),
-            None => self.find_room(len, spare_wide),
+        if self.backlog.is_none()
+            && let Some(offset) = self.producers[0].reserve_known(len)
+            && (len <= NARROW_FRAME || self.width == Width::Wide)
+        {
+            return Some(self.reserved(offset, len));
         }
+        self.find_room(len, spare_wide)
     }
 
     #[inline(always)]
@@ -346,23 +348,30 @@ impl Lane {
         if !self.polled {
             return None;
         }
-        if linger {
-            if self.last_len > LONG_RECORD {
-                self.prepare_for_another();
-            }
-            // Without the pause, many loads are in flight when the line changes, and undoing them takes longer.
-            (0..LINGER_LOOKS).find(|_| {
-                self.has_input() || {
-                    std::hint::spin_loop();
-                    false
-                }
-            })?;
-        }
-        let record = self.consumers[0].peek_whole(&*self.inbox)?;
+        let record = match self.consumers[0].peek_whole(&*self.inbox) {
+            None if linger => self.await_record()?,
+            record => record?,
+        };
         if linger {
             self.expect_reply(&record);
         }
         Some(self.payload(&record))
+    }
+
+    /// Watches the ring for about a microsecond.
+    #[inline(always)]
+    fn await_record(&mut self) -> Option<Record> {
+        if self.last_len > LONG_RECORD {
+            self.prepare_for_another();
+        }
+        // Without the pause, many loads are in flight when the line changes, and undoing them takes longer.
+        (0..LINGER_LOOKS).find(|_| {
+            self.has_input() || {
+                std::hint::spin_loop();
+                false
+            }
+        })?;
+        self.consumers[0].peek_whole(&*self.inbox)
     }
 
     /// Uses a wait to take the lines for another frame like the last from the peer's cache, so that writing it will

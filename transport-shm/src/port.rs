@@ -105,6 +105,35 @@ impl ShmPort {
     }
 
     #[inline(never)]
+    fn poll_busy(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        for at in 0..self.hot.len() {
+            let read = self.read(self.hot[at], sink);
+            moved |= read != Read::Nothing;
+            // The other lanes' messages would be copied twice for want of a receive. They come first next time.
+            if read == Read::Enough && at + 1 < self.hot.len() {
+                self.hot.rotate_left(at + 1);
+                break;
+            }
+        }
+        let bits = self.doorbell.take() | self.due;
+        if bits != 0 {
+            moved |= self.answer_doorbell(bits, sink);
+        }
+        if !self.pushing.is_empty() {
+            moved |= self.push_backlogs(sink);
+        }
+        if !self.fetches.is_empty() {
+            moved |= self.advance_fetches(sink);
+        }
+        if self.setup_countdown != 0 {
+            self.setup_countdown -= 1;
+            moved |= self.setup_countdown == 0 && self.check_sockets(Instant::now(), sink);
+        }
+        moved
+    }
+
+    #[inline(never)]
     fn answer_doorbell(&mut self, mut bits: u64, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
         self.due = 0;
@@ -407,31 +436,13 @@ impl Port for ShmPort {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut moved = false;
-        for at in 0..self.hot.len() {
-            let read = self.read(self.hot[at], sink);
-            moved |= read != Read::Nothing;
-            // The other lanes' messages would be copied twice for want of a receive. They come first next time.
-            if read == Read::Enough && at + 1 < self.hot.len() {
-                self.hot.rotate_left(at + 1);
-                break;
-            }
-        }
-        let bits = self.doorbell.take() | self.due;
-        if bits != 0 {
-            moved |= self.answer_doorbell(bits, sink);
-        }
-        if !self.pushing.is_empty() {
-            moved |= self.push_backlogs(sink);
-        }
-        if !self.fetches.is_empty() {
-            moved |= self.advance_fetches(sink);
-        }
-        if self.setup_countdown != 0 {
-            self.setup_countdown -= 1;
-            moved |= self.setup_countdown == 0 && self.check_sockets(Instant::now(), sink);
-        }
-        moved
+        let is_idle = self.hot.iter().all(|&slot| !self.lanes[slot].has_input())
+            && self.due == 0
+            && self.setup_countdown == 0
+            && self.pushing.is_empty()
+            && self.fetches.is_empty()
+            && self.doorbell.is_quiet();
+        !is_idle && self.poll_busy(sink)
     }
 
     fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {

@@ -73,10 +73,11 @@ impl<const LEN: usize> Segment<LEN> {
         Mapped::new(fd, LEN, true).map(Self)
     }
 
-    /// The start of the `len` bytes at `offset`.
+    /// The start of the `len` bytes at `offset`, which is masked rather than checked.
     #[inline]
     pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
-        assert!(offset <= LEN && len <= LEN - offset);
+        let offset = offset & (LEN - 1);
+        assert!(len <= LEN - offset);
         // SAFETY: just checked to lie within the mapping.
         unsafe { self.0.start.add(offset) }
     }

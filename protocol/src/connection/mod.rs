@@ -33,7 +33,7 @@ pub use lanes::{LaneSet, LaneTable};
 pub use lifecycle::{Effect, Ending, Event, Lifecycle};
 pub use outbox::{Class, Outbox};
 pub use reassembly::Destination;
-pub use rx::{OVERDRAWN, Order, Rx};
+pub use rx::{OVERDRAWN, Order, Rx, SHORT_OF_HEADER};
 pub use tx::{Protocol, Tx};
 
 use crate::credit::Budget;
@@ -111,14 +111,14 @@ impl Connection {
     }
 
     /// Starts to use the primary lane, if its hello has left. Returns whether it did so now.
-    pub fn attach(&mut self, table: &LaneTable) -> bool {
+    pub fn attach(&mut self, table: &LaneTable, ports: &mut Ports) -> bool {
         let Some(lane) = self.lanes.primary().map(|primary| &table[primary]) else { return false };
         if self.tx.route().is_some() || !lane.has_said_hello() {
             return false;
         }
         let route = lane.route();
         self.tx.attach(route, lane.info());
-        self.rx.set_ring(Some(route));
+        self.rx.set_ring(ports[route.port].as_ring().map(|_| route));
         true
     }
 

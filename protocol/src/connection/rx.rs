@@ -13,6 +13,7 @@ const ACKNOWLEDGE_AT: usize = 256 << 10;
 const FRAME_WEIGHT: usize = 256;
 
 pub const OVERDRAWN: &str = "a message beyond its credit";
+pub const SHORT_OF_HEADER: &str = "an active message shorter than its header";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -114,7 +115,7 @@ impl Rx {
     /// Charges a message that took the general path, and whose frame carries `len` bytes.
     pub fn charge(&mut self, label: &Label, len: usize) -> Result<(), Fault> {
         if len < label.header_len() {
-            return Err("an active message shorter than its header".into());
+            return Err(SHORT_OF_HEADER.into());
         }
         if self.credit.charge(credit::cost(len)) { Ok(()) } else { Err(OVERDRAWN.into()) }
     }

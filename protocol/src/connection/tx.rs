@@ -295,7 +295,7 @@ impl Tx {
         }
         let head = frame.encode(self.stamp);
         let head = (head.bytes().len(), |room: &mut [u8], _| room.copy_from_slice(head.bytes()));
-        self.write(ports, head, header, body, false, urgency)
+        self.write(ports, head, header, body, None, urgency)
     }
 
     /// Whether no new frame may leave: there is no lane, or the peer has too much to acknowledge.
@@ -317,14 +317,10 @@ impl Tx {
         if !self.credit.covers(cost) {
             return Ok(Outcome::Full);
         }
-        let outcome = self.write(ports, head, header, body, true, urgency)?;
-        if outcome != Outcome::Full {
-            self.credit.spend(cost);
-        }
-        Ok(outcome)
+        self.write(ports, head, header, body, Some(cost), urgency)
     }
 
-    /// `head` is the length of the frame's head, and a function that writes it.
+    /// `head` is the length of the frame's head, and a function that writes it. Only a message has a `cost`.
     #[inline(always)]
     fn write(
         &mut self,
@@ -332,40 +328,40 @@ impl Tx {
         (head_len, write_head): (usize, impl FnOnce(&mut [u8], Stamp)),
         header: &[u8],
         body: impl Body,
-        is_message: bool,
+        cost: Option<usize>,
         urgency: Urgency,
     ) -> Result<Outcome> {
         let (port, slot) = (&mut ports[self.route.port], self.route.slot);
         let (body_start, len) = (head_len + header.len(), head_len + header.len() + body.len());
-        let write_start = |room: &mut [u8], stamp| {
-            let (head, rest) = room.split_at_mut(head_len);
-            write_head(head, stamp);
-            // SAFETY: the room is the port's own or the stack's, and the slice has the header's length.
-            unsafe { copy(header.as_ptr(), rest[..header.len()].as_mut_ptr(), header.len()) };
-        };
-        let outcome = if let Some(region) = body.to_lend() {
+        if let Some(region) = body.to_lend() {
             debug_assert!(!self.retains());
             let mut start = [0; MAX_HEAD + SendOptions::MAX_HEADER];
-            write_start(&mut start[..body_start], self.stamp);
+            write_start(&mut start[..body_start], (head_len, write_head), self.stamp, header);
             // SAFETY: see `Body::to_lend`.
-            match unsafe { port.lend(slot, &start[..body_start], region) } {
-                Outcome::Full => return Ok(Outcome::Full),
-                outcome => outcome,
+            let outcome = unsafe { port.lend(slot, &start[..body_start], region) };
+            if outcome != Outcome::Full {
+                self.note_written(len, cost);
             }
-        } else {
-            let Some(room) = port.reserve(slot, len) else { return Ok(Outcome::Full) };
-            let room = &mut room[..len];
-            let (start, payload) = room.split_at_mut(body_start);
-            write_start(start, self.stamp);
-            body.write(payload)?;
-            if self.replay.as_mut().is_some_and(|replay| !replay.record(room, is_message)) {
-                self.replay_has_grown();
-            }
-            port.commit(slot, len, urgency)
-        };
+            return Ok(outcome);
+        }
+        let Some(room) = port.reserve(slot, len) else { return Ok(Outcome::Full) };
+        let room = &mut room[..len];
+        let (start, payload) = room.split_at_mut(body_start);
+        write_start(start, (head_len, write_head), self.stamp, header);
+        body.write(payload)?;
+        if self.replay.as_mut().is_some_and(|replay| !replay.record(room, cost.is_some())) {
+            self.replay_has_grown();
+        }
+        let outcome = port.commit(slot, len, urgency);
+        self.note_written(len, cost);
+        Ok(outcome)
+    }
+
+    #[inline(always)]
+    fn note_written(&mut self, len: usize, cost: Option<usize>) {
+        self.credit.spend(cost.unwrap_or(0));
         self.stamp = self.stamp.next();
         self.traffic.count(len);
-        Ok(outcome)
     }
 
     #[cold]
@@ -373,6 +369,20 @@ impl Tx {
     fn replay_has_grown(&mut self) {
         self.update_bypass();
     }
+}
+
+/// Fills `room` with a frame's head, and then with an active message's header.
+#[inline(always)]
+fn write_start(
+    room: &mut [u8],
+    (head_len, write_head): (usize, impl FnOnce(&mut [u8], Stamp)),
+    stamp: Stamp,
+    header: &[u8],
+) {
+    let (head, rest) = room.split_at_mut(head_len);
+    write_head(head, stamp);
+    // SAFETY: the room is the port's own or the stack's, and the slice has the header's length.
+    unsafe { copy(header.as_ptr(), rest[..header.len()].as_mut_ptr(), header.len()) };
 }
 
 /// Finishing sends, and replay.

@@ -99,8 +99,8 @@ impl<'a> ActiveMessage<'a> {
     pub fn receive_into(mut self, buffer: impl Into<Buffer>, context: u64) -> Request {
         let (poster, mut buffer) = (Poster::queue(context), buffer.into());
         let begun = buffer.as_target().map(|data| {
-            let message = self.take();
-            stored::receive(self.parts, self.key, message, data, poster)
+            let mut message = self.take();
+            stored::receive(self.parts, self.key, &mut message, data, poster)
         });
         Request(self.parts.requests.own_receive(begun, poster, buffer))
     }

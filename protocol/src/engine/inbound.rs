@@ -10,9 +10,10 @@ use super::am::Handlers;
 use super::dispatch::{self, Whole};
 use super::parts::Parts;
 use super::{arrival, connect, finish, flow, hello, rndv_receive};
-use crate::connection::{Destination, OVERDRAWN, Stage};
+use crate::connection::{Destination, OVERDRAWN, SHORT_OF_HEADER, Stage};
 use crate::credit;
 use crate::index::{LaneIx, PeerIx};
+use crate::message::Space;
 use crate::pool::Incoming;
 use crate::requests::{RequestId, State};
 use crate::wire::{Fault, Frame};
@@ -24,7 +25,10 @@ const SHORTEST_PLACED_RUN: usize = 4096;
 /// on, or `None` having changed nothing.
 #[inline(always)]
 pub fn eager(parts: &mut Parts, handlers: &mut Handlers, peer: PeerIx, bytes: &[u8]) -> Option<bool> {
-    let (label, payload) = parts.peers[peer].connection.rx.take_eager(bytes, |label, len| label.header_len() <= len)?;
+    let (label, payload) = parts.peers[peer].connection.rx.take_eager(bytes, |_, _| true)?;
+    if label.space == Space::Active && payload.len() < label.header_len() {
+        return Some(fail(parts, peer, SHORT_OF_HEADER.into()));
+    }
     Some(arrival::eager(parts, handlers, peer, &label, Incoming::Lent(payload)))
 }
 

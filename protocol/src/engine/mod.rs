@@ -6,7 +6,7 @@
 //! | layer | modules |
 //! |---|---|
 //! | the caller's calls | `post_send`, `post_receive`, `post_rma` |
-//! | the ports' events, and the agenda | `sink`, `inbound`, `dispatch`; `drive` |
+//! | the ports' events, and the agenda | `sink`, `inbound`, `dispatch`, `drive` |
 //! | connections | `hello`, `failover`, `connect`, `report` |
 //! | output | `transmit`, `send_queue` |
 //! | protocols | `arrival`, `rma_target`, `rma`, `am`, `stored`, `rndv_receive`, `rndv_send` |
@@ -226,11 +226,9 @@ impl Engine {
     }
 
     /// See [`Protocols::watch_last_sender`].
-    #[inline(never)]
+    #[inline(always)]
     pub fn watch_last_sender(&mut self) -> bool {
-        let has_taken = self.protocols.watch_last_sender(&mut self.ports);
-        drive::catch_up(&mut self.protocols.parts, &mut self.ports);
-        has_taken
+        self.protocols.watch_last_sender(&mut self.ports)
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

@@ -8,7 +8,7 @@ use super::{drive, finish, flow, stored};
 use crate::connection::Route;
 use crate::credit;
 use crate::data::Data;
-use crate::message::{Claim, Label, Pattern, Selection, Status};
+use crate::message::{Claim, Label, Pattern, Selection, Status, Ticket};
 use crate::ports::Ports;
 use crate::requests::{Begun, Poster, Received, RequestId};
 use crate::unwind::without_unwinding;
@@ -86,18 +86,31 @@ fn receive_slowly(
     data: Data,
     poster: Poster,
 ) -> Result<Begun<Received>> {
-    let (key, message) = match &selection {
-        Selection::Claimed(ticket, _) => parts.matcher.take_claimed(*ticket).ok_or_else(unknown_claim)?,
-        Selection::Matching(pattern) => {
-            check_source(parts, pattern)?;
-            let Some(found) = parts.matcher.take_unexpected(pattern) else {
-                expect_from_source(parts, ports, pattern)?;
-                return Ok(Begun::Pending(post(parts, pattern, data, poster)));
-            };
-            found
-        }
+    let pattern = match &selection {
+        Selection::Matching(pattern) => pattern,
+        Selection::Claimed(ticket, _) => return receive_claimed(parts, ports, *ticket, data, poster),
     };
-    let begun = stored::receive(parts, key, message, data, poster);
+    check_source(parts, pattern)?;
+    let mut found = parts.matcher.take_unexpected(pattern);
+    let Some((key, message)) = &mut found else {
+        expect_from_source(parts, ports, pattern)?;
+        return Ok(Begun::Pending(post(parts, pattern, data, poster)));
+    };
+    let begun = stored::receive(parts, *key, message, data, poster);
+    drive::catch_up(parts, ports);
+    Ok(begun)
+}
+
+#[inline(never)]
+fn receive_claimed(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    ticket: Ticket,
+    data: Data,
+    poster: Poster,
+) -> Result<Begun<Received>> {
+    let (key, mut message) = parts.matcher.take_claimed(ticket).ok_or_else(unknown_claim)?;
+    let begun = stored::receive(parts, key, &mut message, data, poster);
     drive::catch_up(parts, ports);
     Ok(begun)
 }

@@ -78,7 +78,14 @@ fn bypass_queue(
         return Outcome::Full;
     }
     let body = Contiguous { bytes, rx: &mut connection.rx };
-    connection.tx.send_eager(ports, &options.label, header, body, urgency).unwrap_or(Outcome::Full)
+    match connection.tx.send_eager(ports, &options.label, header, body, urgency) {
+        Ok(outcome) => outcome,
+        // Only a pack callback can fail. Dropping the error here would cost each send a branch.
+        Err(never) => {
+            std::mem::forget(never);
+            Outcome::Full
+        }
+    }
 }
 
 /// Makes a request of a send whose frame the primary lane has staged.

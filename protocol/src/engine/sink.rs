@@ -7,7 +7,7 @@ use weftline_core::{Error, WorkerId};
 
 use super::am::Handlers;
 use super::parts::Parts;
-use super::{connect, failover, finish, hello, inbound, rma, rndv_receive};
+use super::{connect, drive, failover, finish, hello, inbound, rma, rndv_receive};
 use crate::connection::{Event, Loss, Route, Stage};
 use crate::index::{LaneIx, PeerIx, PortIx};
 use crate::ports::Ports;
@@ -45,9 +45,15 @@ impl Protocols {
     /// every port would. Returns whether one was taken.
     #[inline(always)]
     pub fn watch_last_sender(&mut self, ports: &mut Ports) -> bool {
+        match self.parts.peers.at(self.last_heard).and_then(|peer| peer.connection.rx.ring()) {
+            Some(ring) if !self.parts.agenda.has_work() => self.watch(ports, ring),
+            _ => false,
+        }
+    }
+
+    #[inline(never)]
+    fn watch(&mut self, ports: &mut Ports, Route { port, slot }: Route) -> bool {
         let (parts, peer) = (&mut self.parts, self.last_heard);
-        let ring = parts.peers.at(peer).and_then(|peer| peer.connection.rx.ring());
-        let Some(Route { port, slot }) = ring.filter(|_| !parts.agenda.has_work()) else { return false };
         let Some(port) = ports[port].as_ring() else { return false };
         let Some(frame) = port.peek(slot, true) else { return false };
         let len = frame.len();
@@ -56,6 +62,7 @@ impl Protocols {
         }
         port.skip(slot, len);
         parts.peers[peer].connection.rx.count_from_ring(len);
+        drive::catch_up(parts, ports);
         true
     }
 }

@@ -41,22 +41,24 @@ pub fn claim(parts: &mut Parts, key: Key, space: Space, message: Message) -> Cla
     Claim { ticket: parts.matcher.claim(key, message), space, status }
 }
 
-/// Gives a message that was stored to a new receive.
+/// Gives a message that was stored to a new receive. It is read where it lies, which saves copying it.
 #[inline(always)]
-pub fn receive(parts: &mut Parts, key: Key, message: Message, mut data: Data, poster: Poster) -> Begun<Received> {
+pub fn receive(parts: &mut Parts, key: Key, message: &mut Message, mut data: Data, poster: Poster) -> Begun<Received> {
     let Message { envelope, payload } = message;
-    let status = status(parts, key, &envelope);
+    let status = status(parts, key, envelope);
     if envelope.is_rendezvous() {
         flow::let_go(parts, status.peer.index, payload.bytes().len());
         let id = parts.requests.add_receive(poster, data, false);
-        rndv_receive::start(parts, id.index(), status, &envelope, payload);
+        rndv_receive::start(parts, id.index(), status, envelope, std::mem::replace(payload, Payload::EMPTY));
         return Begun::Pending(id);
     }
     let bytes = payload.bytes();
     let (len, stored) = (bytes.len(), data.len().min(bytes.len()));
     let error = data.write(0, bytes).err().or_else(|| finish::truncation(parts, &status, stored));
-    parts.pool.release(payload);
-    consumed(parts, status.peer.index, &envelope, len);
+    if let Payload::Pooled(buffer) = payload {
+        parts.pool.give(std::mem::take(buffer));
+    }
+    consumed(parts, status.peer.index, envelope, len);
     Begun::Done(Received { status, error, stored })
 }
 

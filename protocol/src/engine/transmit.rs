@@ -18,7 +18,7 @@ const MOST_AT_ONCE: usize = 4 << 20;
 /// for room, the next poll tries again. Returns whether anything moved.
 pub fn to_peer(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, urgency: Urgency) -> bool {
     let connection = &mut parts.peers[peer].connection;
-    if connection.tx.route().is_none() && !connection.attach(&parts.lanes) {
+    if connection.tx.route().is_none() && !connection.attach(&parts.lanes, ports) {
         return false;
     }
     let mut moved = false;

@@ -56,11 +56,12 @@ impl Requests {
 
     #[inline(always)]
     fn add(&mut self, poster: Poster, state: State) -> (RequestId, &mut Record, &mut ByPeer) {
-        if self.free as usize >= self.records.len() {
-            self.grow();
-        }
         if poster.owner == Owner::Scope && self.scoped.len() == self.scoped.capacity() {
             self.sweep_scoped();
+        }
+        // As a loop, it spares the bounds check that follows.
+        while self.free as usize >= self.records.len() {
+            self.grow();
         }
         let index = RequestIx::new(self.free as usize);
         let record = &mut self.records[index.get()];
@@ -244,7 +245,10 @@ impl Requests {
         // any owner can look at the completion. No receive belongs to nobody, so its buffer is not dropped here.
         unsafe {
             record.set_received();
-            self.hand_to_owner(receive);
+            match record.owner {
+                Owner::Caller | Owner::Scope => record.state = State::Finished,
+                _ => self.hand_to_owner(receive),
+            }
             copy(payload.as_ptr(), target.start, payload.len());
         }
         true

@@ -198,7 +198,10 @@ impl Worker {
     /// Waits for an operation of a blocking call or a scope, and takes its result.
     #[inline(always)]
     pub(super) fn finish(&mut self, request: RequestIx) -> Result<Status> {
-        without_unwinding(|| self.wait_for(request, None));
+        without_unwinding(
+            #[inline(always)]
+            || self.wait_for(request, None),
+        );
         self.engine.requests_mut().take_result(request)
     }
 

@@ -158,6 +158,12 @@ impl Producer {
         memory.store(at, header(tail, kind, len), Ordering::Release);
         // Taking free lines from the consumer's cache early keeps later stores from waiting for them.
         // Long records are copied by means that do better without.
+        if size == LINE {
+            if AHEAD < self.room {
+                memory.prefetch(self.at + AHEAD);
+            }
+            return;
+        }
         let (mut ahead, end) = (AHEAD, if size <= AHEAD { AHEAD + size } else { 0 });
         while ahead < end.min(self.room) {
             memory.prefetch(self.at + ahead);
@@ -182,12 +188,14 @@ pub struct Damaged(pub u64);
 pub struct Consumer {
     shape: Shape,
     head: u64,
+    /// The head's offset, which keeps each look short.
+    at: usize,
     published: u64,
 }
 
 impl Consumer {
     pub fn new(shape: Shape) -> Self {
-        Self { shape, head: 0, published: 0 }
+        Self { shape, head: 0, at: shape.start, published: 0 }
     }
 
     pub fn size(&self) -> usize {
@@ -197,7 +205,7 @@ impl Consumer {
     /// The next record, if it is a whole frame: the common case, in a few instructions.
     #[inline(always)]
     pub fn peek_whole(&self, memory: &impl Memory) -> Option<Record> {
-        let at = self.shape.offset(self.head);
+        let at = self.at;
         let len = memory.load(at, Ordering::Acquire) ^ header(self.head, Kind::Whole, 0);
         let fits = len < self.shape.room_before_end(self.head).min(1 << LEN_BITS) as u64 - (HEADER as u64 - 1);
         fits.then_some(Record { kind: Kind::Whole, offset: at + HEADER, len: len as usize })
@@ -206,11 +214,11 @@ impl Consumer {
     /// Whether there is a next record.
     #[inline(always)]
     pub fn is_ready(&self, memory: &impl Memory) -> bool {
-        is_header_of(memory.load(self.shape.offset(self.head), Ordering::Acquire), self.head)
+        is_header_of(memory.load(self.at, Ordering::Acquire), self.head)
     }
 
     pub fn peek(&self, memory: &impl Memory) -> Option<Result<Record, Damaged>> {
-        let at = self.shape.offset(self.head);
+        let at = self.at;
         let word = Some(memory.load(at, Ordering::Acquire)).filter(|&word| is_header_of(word, self.head))?;
         let len = usize::from(word as u16);
         let kind = [Kind::Whole, Kind::First, Kind::More, Kind::Switch, Kind::Pad].get((word >> LEN_BITS & 7) as usize);
@@ -227,6 +235,7 @@ impl Consumer {
     pub fn consume(&mut self, record: &Record) -> bool {
         let size = if record.kind == Kind::Pad { self.shape.room_before_end(self.head) } else { footprint(record.len) };
         self.head += size as u64;
+        self.at = self.shape.offset(self.head);
         self.head - self.published >= self.shape.size as u64 / 8 || record.kind == Kind::Switch
     }
 
