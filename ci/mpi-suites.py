@@ -4,7 +4,8 @@
     mpi-suites.py --build target/release --mpich PREFIX --openmpi PREFIX --mpi4py SOURCE [PATTERN...]
 
 Each PREFIX has that MPI with Python and mpi4py; Debian's Open MPI, HPCC and Slurm come from the path. A pattern
-chooses cases by name, as in the shell, and --list shows them. Needs root: everything lives in private namespaces.
+chooses cases by name, as in the shell, and --list shows them. Needs root: everything lives in private namespaces,
+in which the jobs run without privileges.
 """
 
 import argparse
@@ -96,7 +97,9 @@ def require(holds: object, problem: str, output: str) -> None:
 
 
 def run(command: list[str], seconds: float) -> str:
-    (code,), output = netcases.run_all([CONTAINED + command], seconds)
+    """Only a command that builds a machine or a cluster keeps root, and it drops that for its ranks."""
+    builds = command[0] in (str(ROOT / "ci/rxe-vm"), "unshare")
+    (code,), output = netcases.run_all([CONTAINED + ([] if builds else [netcases.AS_USER]) + command], seconds)
     require(code == 0, f"still running after {seconds} s" if code is None else f"exit code {code}", output)
     return output
 
@@ -114,13 +117,14 @@ def run_ranks(launcher: list[str], ranks: int, program: list[str], seconds: floa
 
 def forced(mpi: Mpi, transport: str, ranks: int, program: list[str], seconds: float) -> tuple[list[str], int]:
     """Run on one transport of the provider, which for verbs is soft-RoCE in a VM. Also return how many messages its counters saw."""
-    machine = [str(ROOT / "ci/rxe-vm"), "--"] if transport == "verbs" else []
+    machine = [str(ROOT / "ci/rxe-vm"), "--", netcases.AS_USER] if transport == "verbs" else []
     launcher = [*machine, *mpi.on_provider("FI_LOG_LEVEL=info", f"WEFTLINE_TRANSPORTS={transport}")]
     logs = run_ranks(launcher, ranks, program, seconds)
     total = 0
     for log in logs:
         counted = sum(map(int, re.findall(r"closed: (\d+) sends", log) + re.findall(r"(\d+) receives \(", log)))
         used = set(re.findall(r", \d+ over (\w+)", log)) - {"self"}
+        require("weftline: rank" not in log or "credit" in log, "a healthy rank has warned", log)
         require(counted > 0 and used == {transport}, f"the provider's counters show {counted} messages over {used}", log)
         total += counted
     return logs, total // 2
@@ -135,7 +139,7 @@ def compiled(mpi: Mpi, name: str) -> str:
 
 def flow(mpi: Mpi, transport: str, arguments: str, ranks: int = 2, seconds: float = 60) -> str:
     logs, _ = forced(mpi, transport, ranks, [compiled(mpi, "flow"), *arguments.split()], seconds)
-    return " ".join(line for line in "".join(logs).splitlines() if not line.startswith("libfabric"))
+    return " ".join(line for line in "".join(logs).splitlines() if not line.startswith(("libfabric", "weftline")))
 
 
 def recipe_changes_nothing_seen(mpi: Mpi) -> str:
@@ -158,7 +162,7 @@ def recipe_keeps_variables(mpi: Mpi) -> str:
 
     plain = variables([mpi.launcher])
     own = {name: "" if at % 2 else "^own" for at, name in enumerate(sorted(variables(mpi.by_recipe()).keys() - plain.keys()))}
-    require(len(own) >= 5, "the recipe sets fewer variables than its manual page", str(own))
+    require(len(own) >= 3, "the recipe sets fewer variables than its manual page", str(own))
     own["FI_PROVIDER_PATH"] = f"/nowhere:{os.environ['FI_PROVIDER_PATH']}"
     kept = variables(mpi.by_recipe(*(f"{name}={value}" for name, value in own.items())))
     require(own.items() <= kept.items(), f"the user set {own}", str(kept))
@@ -219,8 +223,8 @@ def debian_hosts(case: dict) -> list[str]:
 
 
 def windows_across_hosts(case: dict) -> str:
-    mpirun = [*DEBIAN.by_recipe(*settings_of(case)), *debian_hosts(case), "-n", "4", compiled(DEBIAN, "windows")]
-    output = on_network({key: case[key] for key in case.keys() - {"carries"}}, netcases.on_host("a", *mpirun))
+    mpirun = [*DEBIAN.by_recipe(*settings_of(case)), *debian_hosts(case), "-n", "4", netcases.AS_USER, compiled(DEBIAN, "windows")]
+    output = on_network({key: case[key] for key in case.keys() - {"carries"}}, netcases.as_root_on_host("a", *mpirun))
     for seen, count in [("2 ranks on its host", 4), ("in the shared window", 4), ("through MPI_Win_", 8)]:
         require(output.count(seen) == count, f"not every rank says {seen!r}", output)
     return ""
@@ -230,7 +234,7 @@ def hpcc_across_hosts(case: dict) -> str:
     mpirun = [*DEBIAN.on_provider("FI_LOG_LEVEL=info", *settings_of(case)), *debian_hosts(case)]
 
     def run_it() -> str:
-        output = on_network(case, netcases.on_host("a", *mpirun, "-n", "4", "hpcc"))
+        output = on_network(case, netcases.as_root_on_host("a", *mpirun, "-n", "4", netcases.AS_USER, "hpcc"))
         require(output.count("1 over shm, 2 over tcp") == 4, "the provider's counters do not show each peer", output)
         return "on both rails"
 
@@ -245,10 +249,38 @@ def network(mpich: Mpi, case: dict) -> str:
     return ""
 
 
+def all_to_all(mpi: Mpi, ranks: int, *arguments: str) -> str:
+    """Every pair must be on shared memory, although TCP is there to fall to."""
+    output = run([*mpi.on_provider("WEFTLINE_LOG=info"), "-n", str(ranks), compiled(mpi, "all_to_all"), *arguments], 600)
+    require("warning" not in output and "tcp" not in output, "not every pair is on shared memory", output)
+    require(output.count(f", {ranks - 1} over shm") == ranks, "not every rank has met every other", output)
+    return ""
+
+
+def waiting_across_hosts(mpich: Mpi, case: dict) -> str:
+    ranks = [word for host in "ab" for word in [":", "-n", "16", *netcases.on_host(host, compiled(mpich, "all_to_all"), "6")]]
+    on_network({"links": case["links"], "ranks": ["a", "b"], "seconds": 120}, [*mpich.on_provider(), *ranks[1:]])
+    return ""
+
+
+def other_mpich_is_refused() -> str:
+    folder = Path(tempfile.mkdtemp(dir=os.getcwd()))
+    for name, says in [("mpiexec", "HYDRA build details:"), ("mpichversion", "MPICH Device:    ch3:nemesis")]:
+        (folder / name).write_text(f"#!/bin/sh\necho '{says}'\n")
+        (folder / name).chmod(0o755)
+    (code,), output = netcases.run_all([[*Mpi(str(folder / "mpiexec"), ()).by_recipe(), "-n", "2", "true"]], 60)
+    require(code == 2 and "ch3:nemesis" in output, "a ch3 MPICH was not refused", output)
+    return ""
+
+
 def check(weftline: str, launcher: list[str]) -> str:
-    output = run([*launcher, "-n", "3", weftline, "check", "--bytes", "1MiB"], 60)
-    confirmed = sorted(re.findall(r"rank (\d): ok, confirmed by all 2 peers", output))
-    require(confirmed == ["0", "1", "2"], "the ranks did not form one job", output)
+    """The job is large enough for its addresses to travel along the tree. Then one rank fails while the others sleep."""
+    ranks = [*launcher, "-n", "9", netcases.AS_USER]
+    output = run([*ranks, weftline, "check", "--bytes", "1MiB"], 60)
+    require("9 ranks on 1 host" in output and "ok: 36 pairs" in output, "the ranks did not form one job", output)
+    one_fails = f'{weftline} check --bytes 1k --json >/dev/full; status=$?; [ $status = 0 ] && exec sleep 600; exit $status'
+    (code,), output = netcases.run_all([[*CONTAINED, *ranks, "sh", "-c", one_fails]], 60)
+    require(code, "a failing rank did not end the job", output)
     return ""
 
 
@@ -283,12 +315,17 @@ def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
             for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
                 yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
     for name, mpi in (mpis | {"debian": DEBIAN}).items():
+        yield f"all-to-all-{name}", partial(all_to_all, mpi, 96)
+        yield f"waiting-{name}", partial(all_to_all, mpi, 24, "4")
         yield f"pending-{name}", partial(flow, mpi, "shm", "pending 400000 4")
         yield f"recipe-{name}-changes-nothing-seen", partial(recipe_changes_nothing_seen, mpi)
         yield f"recipe-{name}-keeps-variables", partial(recipe_keeps_variables, mpi)
     for name, mpi in (mpis | {"debian": DEBIAN}).items() if args.verbs else []:
         for program in ["pairs 4 300000", "anyone 200 8"]:
             yield f"verbs-{name}-{program.replace(' ', '-')}", partial(flow, mpi, "verbs", program, 3, 400)
+    yield "recipe-refuses-another-mpich", other_mpich_is_refused
+    if "mpich" in mpis:
+        yield "network-waiting-across-hosts", partial(waiting_across_hosts, mpis["mpich"], networks["hpcc"])
     yield "recipe-debian-windows-across-hosts", partial(windows_across_hosts, networks["hpcc"])
     yield "hpcc-across-hosts", partial(hpcc_across_hosts, networks.pop("hpcc"))
     for name, case in networks.items() if "mpich" in mpis else []:

@@ -1,6 +1,7 @@
 //! Joining a job of several processes in one call.
 
-use crate::{Context, PeerId, Result, Worker};
+use crate::courier::Courier;
+use crate::{Context, PeerId, Result, Worker, log};
 
 /// A process's place among the ranks that were started together, by `weftline run`, `mpirun`, `mpiexec` or `srun`.
 #[derive(Clone, Debug)]
@@ -16,7 +17,9 @@ impl Job {
     /// them it asks the launcher, over PMI or PMIx, and without one the process is a job of one rank. Every rank
     /// joins equally often. Each peer's [context](crate::Endpoint::context) becomes its rank.
     pub fn join(worker: &mut Worker) -> Result<Self> {
-        let (rank, addresses) = weftline_bootstrap::exchange(worker.context().given_settings(), worker.address())?;
+        let (settings, mut courier) = (worker.context().given_settings(), Courier::new(worker.context().clone()));
+        let (rank, addresses) = weftline_bootstrap::exchange(settings, worker.address(), &mut courier)?;
+        log::RANK.get_or_init(|| rank);
         let peers: Vec<PeerId> = addresses.iter().map(|address| worker.add_peer(address)).collect();
         for (rank, &peer) in (0..).zip(&peers) {
             worker.endpoint(peer)?.set_context(rank);

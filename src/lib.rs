@@ -23,6 +23,7 @@
 //! | run a handler at the peer | [`Worker::set_handler`] |
 //! | read and write a peer's memory | [`Worker::put`], [`Worker::fetch_atomic`] |
 //! | share a worker among threads or tasks | [`Worker::into_shared`] |
+//! | see warnings | [`log_to_stderr`] |
 //!
 //! The features `shm` and `tcp` are on by default; `verbs`, `mlx5` and `udapl` add the RDMA transports. The manual
 //! is in this package's `docs/` folder.
@@ -31,15 +32,18 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+mod courier;
 mod job;
+mod log;
 
 use weftline_core::settings::Settings;
 use weftline_core::user_key::{ADMIT, KEY_FILE};
 
 pub use job::Job;
+pub use log::log_to_stderr;
 pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
-pub use weftline_core::settings::SettingInfo;
+pub use weftline_core::settings::{IgnoredVariable, SettingInfo};
 pub use weftline_core::{Address, Error, ErrorKind, Result};
 pub use weftline_protocol::{
     ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Claim, Completion, Context, Counters,
@@ -55,7 +59,8 @@ pub fn context() -> Result<Context> {
 
 /// As [`context`], with the chance to set settings from code or to add a transport.
 pub fn builder() -> Builder {
-    let builder = Builder::empty().declare(&[&KEY_FILE, &ADMIT]).declare(&weftline_bootstrap::SETTINGS);
+    let builder = Builder::empty().declare(&[&log::LEVEL, &KEY_FILE, &ADMIT]).declare(&weftline_bootstrap::SETTINGS);
+    let builder = builder.declare_transports(&["shm", "mlx5", "verbs", "udapl", "tcp"]);
     #[cfg(feature = "shm")]
     let builder = builder.transport(weftline_transport_shm::Shm);
     #[cfg(feature = "mlx5")]

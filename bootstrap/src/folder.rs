@@ -22,6 +22,7 @@ use weftline_core::{Address, Error, ErrorKind, Result};
 /// The first line of each file.
 const FORMAT: &str = "weftline rendezvous 1";
 const CALL_INTERVAL: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// An error names this many missing ranks.
 const NAMED: usize = 32;
 
@@ -125,7 +126,9 @@ impl Folder {
                 format!("{} of {} did not turn up in {path} within {timeout:?} ({setting})", missing(), self.ranks);
             return Err(Error::new(ErrorKind::TimedOut, message));
         }
-        std::thread::sleep((waited / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+        // However large the job, all its ranks together look about a thousand times a second.
+        let shortest = Duration::from_millis(self.ranks as u64).min(LONGEST_PAUSE);
+        std::thread::sleep((waited / 8).min(Duration::from_millis(50)).max(shortest));
         // Opening the folder makes a network file system look for new files.
         let _ = fs::read_dir(&self.path);
         Ok(())
@@ -144,6 +147,7 @@ impl Folder {
         let text: String = [FORMAT.into()].into_iter().chain(lines).map(|line| line + "\n").collect();
         let path = self.path.join(name);
         let write = || {
+            weftline_core::limits::check_file_size(text.len())?;
             let mut file = NamedTempFile::new_in(&self.path)?;
             file.write_all(text.as_bytes())?;
             file.into_temp_path().persist(&path).map_err(|failure| failure.error)

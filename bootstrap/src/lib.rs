@@ -4,10 +4,12 @@ mod folder;
 mod launcher;
 mod pmi;
 mod pmix;
+mod tree;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use tree::Courier;
 use weftline_core::settings::{self, Declaration, Setting, Settings};
 use weftline_core::{Address, Result};
 
@@ -57,10 +59,10 @@ pub fn is_launched(settings: &Settings) -> bool {
 }
 
 /// Publishes `own`, waits for every rank of the job, and returns this process's rank and all addresses by rank.
-pub fn exchange(settings: &Settings, own: &Address) -> Result<(usize, Vec<Address>)> {
+pub fn exchange(settings: &Settings, own: &Address, courier: &mut dyn Courier) -> Result<(usize, Vec<Address>)> {
     match (settings.get(&RANK)?, settings.get(&RANKS)?, settings.get(&RENDEZVOUS)?) {
         (None, None, None) => match launcher::detect() {
-            Some(kind) => launcher::exchange(kind, own, settings.get(&TIMEOUT)?),
+            Some(kind) => launcher::exchange(kind, own, courier, settings.get(&TIMEOUT)?),
             None => Ok((0, vec![own.clone()])),
         },
         (Some(0), Some(1), _) => Ok((0, vec![own.clone()])),
@@ -80,5 +82,5 @@ pub fn exchange(settings: &Settings, own: &Address) -> Result<(usize, Vec<Addres
 #[doc(hidden)]
 pub fn trade_over_pmi(socket: std::os::unix::net::UnixStream, own: &Address) -> Result<(usize, Vec<Address>)> {
     let timeout = Duration::from_secs(60);
-    launcher::trade(&mut pmi::Pmi::open(socket, (0, 2), timeout)?, 1, own, timeout)
+    launcher::trade(&mut pmi::Pmi::open(socket, (0, 2), timeout)?, 1, own, None, timeout)
 }

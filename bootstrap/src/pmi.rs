@@ -129,6 +129,11 @@ impl Store for Pmi {
         // The process is exiting, and has nobody to tell of a failure.
         let _ = self.ask("finalize", "finalize_ack");
     }
+
+    fn abort(&mut self, status: i32) {
+        // It has no answer. A launcher that does not know it still sees the socket close without `finalize`.
+        let _ = send_all(self.socket.get_ref(), format!("cmd=abort exitcode={status}\n").as_bytes());
+    }
 }
 
 #[cfg(test)]
@@ -173,7 +178,7 @@ mod tests {
                     let mut pmi = Pmi::open(ours, (rank, 3), timeout).unwrap();
                     for (round, all) in (1..).zip(rounds) {
                         assert_eq!(
-                            launcher::trade(&mut pmi, round, &all[rank], timeout).unwrap(),
+                            launcher::trade(&mut pmi, round, &all[rank], None, timeout).unwrap(),
                             (rank, all.to_vec())
                         );
                     }

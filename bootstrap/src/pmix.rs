@@ -66,6 +66,7 @@ struct Calls {
     fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
     get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    abort: unsafe extern "C" fn(c_int, *const c_char, *const Process, usize) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
@@ -82,6 +83,7 @@ impl Calls {
                 fence: *library.get(b"PMIx_Fence")?,
                 get: *library.get(b"PMIx_Get")?,
                 finalize: *library.get(b"PMIx_Finalize")?,
+                abort: *library.get(b"PMIx_Abort")?,
                 error_string: *library.get(b"PMIx_Error_string")?,
             })
         }
@@ -176,5 +178,11 @@ impl Store for Pmix {
     fn finalize(&mut self) {
         // SAFETY: it follows a successful `PMIx_Init`.
         unsafe { (self.calls.finalize)(null(), 0) };
+    }
+
+    fn abort(&mut self, status: i32) {
+        let message = c_string(&format!("rank {} exited with status {status}", self.own.rank));
+        // SAFETY: it follows a successful `PMIx_Init`, and no list of processes means all of the job.
+        unsafe { (self.calls.abort)(status, message.as_ptr(), null(), 0) };
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use weftline::{DeviceInfo, SettingInfo, TransportInfo};
+use weftline::{Context, DeviceInfo, IgnoredVariable, SettingInfo, TransportInfo};
 
 use crate::output;
 
@@ -26,11 +26,11 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let worker = context.worker();
     let transports = worker.as_ref().map_or_else(|_| context.transports(), |worker| worker.transports());
     let show = if arguments.json { as_json } else { as_text };
-    output::print(&show(&transports, context.settings()))?;
+    output::print(&show(&transports, &context))?;
     Ok(worker.map(drop)?)
 }
 
-fn as_text(transports: &[TransportInfo], settings: &[SettingInfo]) -> String {
+fn as_text(transports: &[TransportInfo], context: &Context) -> String {
     let mut text = String::from("Transports, best first\n");
     let verdict = |why: &Option<String>| why.as_ref().map_or("usable".into(), |why| format!("not usable: {why}"));
     let mut line = |depth: usize, name: &str, value: &str| _ = writeln!(text, "{:1$}{name}: {value}", "", 2 * depth);
@@ -43,14 +43,20 @@ fn as_text(transports: &[TransportInfo], settings: &[SettingInfo]) -> String {
         }
     }
     text += "\nSettings\n";
-    for setting in settings {
+    for setting in context.settings() {
         let default = if setting.default.is_empty() { "unset" } else { setting.default };
         _ = writeln!(text, "  {}={} (default: {default})\n      {}", setting.name, setting.value, setting.help);
+    }
+    if !context.ignored_variables().is_empty() {
+        text += "\nIgnored variables\n";
+    }
+    for variable in context.ignored_variables() {
+        _ = writeln!(text, "  {}: {}", variable.name, variable.reason);
     }
     text
 }
 
-fn as_json(transports: &[TransportInfo], settings: &[SettingInfo]) -> String {
+fn as_json(transports: &[TransportInfo], context: &Context) -> String {
     let pairs = |pairs: &[(&str, String)]| {
         pairs.iter().map(|(name, value)| json!({"name": name, "value": value})).collect::<Value>()
     };
@@ -65,10 +71,12 @@ fn as_json(transports: &[TransportInfo], settings: &[SettingInfo]) -> String {
         })
     };
     let setting = |setting: &SettingInfo| json!({"name": setting.name, "value": setting.value, "default": setting.default, "help": setting.help});
+    let ignored = |variable: &IgnoredVariable| json!({"name": variable.name, "reason": variable.reason});
     let all = json!({
         "format": output::FORMAT,
         "transports": transports.iter().map(transport).collect::<Value>(),
-        "settings": settings.iter().map(setting).collect::<Value>(),
+        "settings": context.settings().iter().map(setting).collect::<Value>(),
+        "ignored": context.ignored_variables().iter().map(ignored).collect::<Value>(),
     });
     format!("{all}\n")
 }

@@ -189,6 +189,51 @@ fn check_accounts_for_every_pair_on_each_transport() {
 }
 
 #[test]
+fn check_prints_one_short_summary_and_the_rest_on_request() {
+    let lines = |line: &str| {
+        let output = weftline(line).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+        output.stdout.lines().map(Result::unwrap).collect::<Vec<_>>()
+    };
+    let summary = lines("check -n 16 --bytes 1k");
+    assert!(summary[0].starts_with("16 ranks on 1 host") && summary.len() < 16, "{summary:#?}");
+    assert_eq!(
+        [&summary[1], &summary[summary.len() - 1]],
+        ["  120 pairs over shm", "ok: 120 pairs verified 1 KiB each way"]
+    );
+    let verbose = lines("check -n 4 --bytes 1k --verbose");
+    assert_eq!(verbose.iter().filter(|line| line.contains("1 KiB verified")).count(), 12);
+}
+
+/// The output is many times what a pipe holds, and the reader starts late.
+#[test]
+fn the_json_lines_of_check_stay_whole_through_a_pipe() {
+    let child = weftline("check -n 32 --bytes 1k --json").stdout(Stdio::piped()).spawn().unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let output = child.wait_with_output().unwrap();
+    let whole = output.stdout.lines().filter(|line| serde_json::from_str::<Value>(line.as_ref().unwrap()).is_ok());
+    assert_eq!(whole.count(), 32 * 31);
+}
+
+#[test]
+fn info_lists_the_variables_that_are_not_ours_and_a_caret_leaves_a_transport_out() {
+    let foreign = "WEFTLINE_ROOT=/opt WEFTLINE_SERVICE_HOST=x WEFTLINE_UDAPL_ADAPTER=x";
+    let info = &objects(&format!("{foreign} WEFTLINE_TRANSPORTS=^shm,^udapl info --json"))[0];
+    let names = |list: &str, keep: fn(&&Value) -> bool| -> Vec<String> {
+        info[list].as_array().unwrap().iter().filter(keep).map(|item| item["name"].as_str().unwrap().into()).collect()
+    };
+    let ignored = ["WEFTLINE_ROOT", "WEFTLINE_SERVICE_HOST", "WEFTLINE_UDAPL_ADAPTER"];
+    assert_eq!(names("ignored", |_| true), ignored[..if cfg!(feature = "udapl") { 2 } else { 3 }]);
+    let usable = names("transports", |transport| transport["usable"] == true);
+    assert!(usable.contains(&"tcp".into()) && !usable.contains(&"shm".into()), "{usable:?}");
+}
+
+#[test]
+fn run_passes_on_a_signal_as_a_shell_does() {
+    assert_eq!(weftline("run -n 1 -- sh -c").arg("kill -KILL $$").output().unwrap().status.code(), Some(128 + 9));
+}
+
+#[test]
 fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
     let folder = tempfile::tempdir().unwrap();
     let alone =
@@ -205,6 +250,11 @@ fn failures_exit_1_and_wrong_usage_exits_2_with_the_cause() {
         ("WEFTLINE_TRANSPORTS=smh perf", 2, &misspelt),
         ("WEFTLINE_TCP_PORT_RANGE=9-1 check", 2, "WEFTLINE_TCP_PORT_RANGE=\"9-1\""),
         ("WEFTLINE_TCP_IF_EXCLUDE=10.0.0.0/40 run -n 1 -- true", 2, "10.0.0.0/40"),
+        ("WEFTLINE_TRANSPORTS=^shm,tcp info", 2, "put ^ before each name"),
+        ("WEFTLINE_TRANSPORTS=^smh info", 2, "no transport named smh"),
+        ("WEFTLINE_TRANSPORTS=shm,^shm info", 2, "it leaves no transport"),
+        ("WEFTLINE_LOG=loud info", 2, "WEFTLINE_LOG=\"loud\""),
+        ("run -n 2 --timeout 0.2 -- sleep 600", 124, "2 of 2 ranks were still running"),
         ("perf --size 4x", 2, "4x"),
         ("perf --iterations 0", 2, "--iterations"),
         ("perf --cpus 0", 2, "two numbers"),
@@ -241,7 +291,7 @@ fn run_gives_each_rank_its_place_and_ends_all_when_one_fails() {
     let output = weftline("run -n 3 -- sh -c").arg(script).output().unwrap();
     let mut lines: Vec<_> = output.stdout.lines().map(Result::unwrap).collect();
     lines.sort();
-    assert_eq!((lines.join(" ").as_str(), output.status.code()), ("0/3 1/3 2/3", Some(1)));
+    assert_eq!((lines.join(" ").as_str(), output.status.code()), ("0/3 1/3 2/3", Some(7)));
     assert!(String::from_utf8_lossy(&output.stderr).contains("rank 1 exited with status 7"));
 }
 

@@ -48,6 +48,9 @@ pub enum Retry {
     Always,
     /// Up to [`Policy::max_attempts`]: the handshake broke off, which a live peer may cause too.
     Limited,
+    /// Until the path's back-off delays add up to this: a shortage may pass. Time in which the worker makes no progress
+    /// does not count.
+    For(Duration),
     /// No: the path is given up.
     Never,
 }
@@ -73,6 +76,10 @@ pub struct Path<R, A> {
     pub state: State<A>,
     /// The last back-off delay.
     delay: Duration,
+    /// All its back-off delays together.
+    delays: Duration,
+    /// The error of its last attempt that failed.
+    last_error: Option<Error>,
     /// The attempts that have failed with [`Retry::Limited`].
     limited_failures: u32,
 }
@@ -86,6 +93,11 @@ impl<R, A> Path<R, A> {
     /// The connect attempt that is under way.
     pub fn attempt(&self) -> Option<&A> {
         if let State::Connecting(attempt) = &self.state { Some(attempt) } else { None }
+    }
+
+    /// The error of its last attempt that failed, whether or not another follows.
+    pub fn last_error(&self) -> Option<&Error> {
+        self.last_error.as_ref()
     }
 
     /// Why the path was given up, if it was.
@@ -150,9 +162,15 @@ impl<T, R, A> Dial<T, R, A> {
         if let State::Connecting(attempt) = &mut self.paths[path].state { Some(attempt) } else { None }
     }
 
+    /// What the transport has noted of a path.
+    pub fn route_mut(&mut self, path: usize) -> &mut R {
+        &mut self.paths[path].route
+    }
+
     /// Adds a path whose first connect attempt is due at `start`.
     pub fn add(&mut self, route: R, start: Instant) {
-        self.paths.push(Path { route, state: State::Waiting(start), delay: Duration::ZERO, limited_failures: 0 });
+        let (state, zero) = (State::Waiting(start), Duration::ZERO);
+        self.paths.push(Path { route, state, delay: zero, delays: zero, last_error: None, limited_failures: 0 });
         self.wake_at(start);
     }
 
@@ -171,10 +189,13 @@ impl<T, R, A> Dial<T, R, A> {
         self.last_error = Some(error.clone());
         let failed = &mut self.paths[path];
         failed.limited_failures += u32::from(retry == Retry::Limited);
-        if retry == Retry::Never || failed.limited_failures >= self.policy.max_attempts {
+        failed.last_error = Some(error.clone());
+        let is_overdue = matches!(retry, Retry::For(limit) if failed.delays >= limit);
+        if retry == Retry::Never || is_overdue || failed.limited_failures >= self.policy.max_attempts {
             failed.state = State::Failed(error);
         } else {
             failed.delay = self.policy.backoff.after(failed.delay);
+            failed.delays += failed.delay;
             let next = now + failed.delay;
             self.postpone(path, next);
         }
@@ -348,9 +369,11 @@ mod tests {
 
     #[test]
     fn failed_attempts_are_repeated_as_the_policy_says() {
-        use Retry::{Always, Limited, Never};
+        use Retry::{Always, For, Limited, Never};
         // How each attempt fails, the millisecond at which each is made, and whether the path is given up.
-        let table: [(&[Retry], &[u128], bool); 6] = [
+        let shortage = [For(ms(60)); 4];
+        let table: [(&[Retry], &[u128], bool); 7] = [
+            (&shortage, &[0, 10, 30, 70], true),
             (&[Never], &[0], true),
             (&[Limited, Limited], &[0, 10, 30], false),
             (&[Limited, Limited, Limited], &[0, 10, 30], true),

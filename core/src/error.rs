@@ -111,6 +111,7 @@ fn limit_behind(cause: Errno) -> Option<String> {
     let limit = |resource| getrlimit(resource).current;
     Some(match cause {
         Errno::MFILE | Errno::TOOMANYREFS => format!("raise `ulimit -n`, which is {}", limit(Resource::Nofile)?),
+        Errno::FBIG => format!("raise `ulimit -f`, which allows {} bytes", limit(Resource::Fsize)?),
         Errno::NFILE => "the host's limit is fs.file-max".into(),
         Errno::NOMEM | Errno::NOBUFS => match limit(Resource::As) {
             Some(bytes) => format!("raise `ulimit -v`, which is {}", bytes >> 10),

@@ -25,11 +25,13 @@ fn list() -> List {
 pub struct Private<T: AsFd>(ManuallyDrop<T>);
 
 impl<T: AsFd> Private<T> {
-    /// Makes the socket with `open`, which must not block: no thread can fork meanwhile.
+    /// Makes the socket with `open`, which must not block: no thread can fork meanwhile. A process that has run out
+    /// of descriptors has its soft limit raised first.
     pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         static HOOK: Once = Once::new();
         // SAFETY: the handlers take nothing and do not unwind. The C library forgets them at `dlclose`.
         HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(release), Some(in_child)) });
+        crate::limits::make_room_for_descriptors();
         let mut list = list();
         let socket = open()?;
         list.insert(socket.as_fd().as_raw_fd());

@@ -13,12 +13,15 @@ pub mod exit;
 pub mod fork;
 pub mod handshake;
 mod identity;
+pub mod launch;
+pub mod limits;
 pub mod memory;
 pub mod poller;
 pub mod report;
 mod seal;
 pub mod settings;
 mod shared;
+pub mod syn_probe;
 pub mod transport;
 pub mod user_key;
 

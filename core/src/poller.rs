@@ -16,6 +16,7 @@ pub struct Poller(OwnedFd);
 impl Poller {
     /// An empty set.
     pub fn new() -> Result<Self> {
+        crate::limits::make_room_for_descriptors();
         epoll::create(epoll::CreateFlags::CLOEXEC)
             .map(Self)
             .map_err(|cause| Error::system("create an epoll set", cause))

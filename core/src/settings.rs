@@ -1,6 +1,6 @@
 //! Settings. Each is declared once, by the crate that reads it; its parser, help and default come from there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::{Error, ErrorKind, Result};
@@ -62,10 +62,22 @@ pub struct SettingInfo {
     pub help: &'static str,
 }
 
+/// A `WEFTLINE_` variable that has no effect.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct IgnoredVariable {
+    /// Its name.
+    pub name: String,
+    /// Why it has none.
+    pub reason: String,
+}
+
 /// The values that were given, as text.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     values: BTreeMap<String, String>,
+    /// The names that the program has set. Unlike a variable, none of them can be meant for something else.
+    set_by_code: BTreeSet<String>,
     invalidate_cache_allowed: bool,
 }
 
@@ -75,12 +87,13 @@ impl Settings {
         let text = |raw: std::ffi::OsString| raw.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
         let values = variables.filter(|(name, _)| name.starts_with(PREFIX)).collect();
-        Self { values, invalidate_cache_allowed: false }
+        Self { values, ..Self::default() }
     }
 
     /// Sets or replaces one value.
     pub fn set(&mut self, name: &str, value: &str) {
         self.values.insert(name.into(), value.into());
+        self.set_by_code.insert(name.into());
     }
 
     /// Lets a setting choose a registration cache that relies on the program's reports of unmapped memory.
@@ -113,19 +126,44 @@ impl Settings {
         self.values.get(setting.name).map(|text| text.trim()).filter(|text| !text.is_empty()).unwrap_or(setting.default)
     }
 
-    /// Checks that every value belongs to one of `declared` and parses, and describes them all.
+    /// Checks that the value of each of `declared` parses, and describes them all.
     pub fn check(&self, declared: &[&dyn Declaration]) -> Result<Vec<SettingInfo>> {
-        let known = declared.iter().map(|setting| setting.describe(self)).collect::<Result<Vec<_>>>()?;
-        let Some(unknown) = self.values.keys().find(|name| known.iter().all(|info| info.name != *name)) else {
-            return Ok(known);
-        };
-        let mut message = format!("{unknown} is not a setting");
-        let typed = unknown.trim_start_matches(PREFIX);
-        if let Some(name) = nearest(typed, known.iter().map(|info| info.name.trim_start_matches(PREFIX))) {
-            message += &format!("; the nearest is {PREFIX}{name}");
-        }
-        Err(Error::new(ErrorKind::Setting, message))
+        declared.iter().map(|setting| setting.describe(self)).collect()
     }
+
+    /// The given names that are not `known`, each with the reason why that does no harm. `unbuilt` names the transports
+    /// that this build lacks. It fails for a near miss of a known name.
+    pub fn ignored(&self, known: &[SettingInfo], unbuilt: &[&str]) -> Result<Vec<IgnoredVariable>> {
+        let names = || known.iter().map(|info| info.name.trim_start_matches(PREFIX));
+        let mut ignored = Vec::new();
+        for name in self.values.keys().filter(|name| known.iter().all(|info| info.name != *name)) {
+            let typed = name.trim_start_matches(PREFIX);
+            let transport = unbuilt.iter().find(|unbuilt| typed.starts_with(&format!("{}_", unbuilt.to_uppercase())));
+            let is_ours = self.set_by_code.contains(name);
+            let meant = nearest(typed, names().filter(|real| is_ours || is_near_miss(typed, real)));
+            let reason = match (transport, meant) {
+                (Some(transport), _) => format!("this build has no {transport}"),
+                (None, None) => "it is not a setting".into(),
+                (None, Some(meant)) => {
+                    let message = format!("{name} is not a setting; the nearest is {PREFIX}{meant}");
+                    return Err(Error::new(ErrorKind::Setting, message));
+                }
+            };
+            ignored.push(IgnoredVariable { name: name.clone(), reason });
+        }
+        Ok(ignored)
+    }
+}
+
+/// Whether `typed` is `real` with a slip of the keyboard, with its words in another order, or without one of three or more.
+fn is_near_miss(typed: &str, real: &str) -> bool {
+    let typed = typed.to_uppercase();
+    let [typed_words, real_words] = [&typed, real].map(|name| name.split(['_', '-']).collect::<Vec<_>>());
+    let slips = if real.len() > 6 { 2 } else { 1 };
+    strsim::damerau_levenshtein(&typed_words.concat(), &real_words.concat()) <= slips
+        || (typed_words.len() > 1
+            && typed_words.len() + 1 >= real_words.len()
+            && typed_words.iter().all(|word| real_words.contains(word)))
 }
 
 /// The one of `names` that `typed` most likely meant.
@@ -188,13 +226,41 @@ mod tests {
         settings.check(&[&CONNECT_TIMEOUT, &LINGER])
     }
 
+    /// What becomes of a variable of the environment, in a build without verbs.
+    fn fate(name: &str) -> Result<String, String> {
+        let settings = Settings { values: [(format!("{PREFIX}{name}"), "1".into())].into(), ..Settings::default() };
+        let real =
+            ["WEFTLINE_LOG", "WEFTLINE_RANK", "WEFTLINE_SPIN", "WEFTLINE_TCP_IF_INCLUDE", "WEFTLINE_TCP_PORT_RANGE"];
+        let known = real.map(|name| SettingInfo { name, value: String::new(), default: "", help: "" });
+        let ignored = settings.ignored(&known, &["verbs"]).map_err(|error| error.to_string())?;
+        Ok(ignored[0].reason.clone())
+    }
+
     #[test]
-    fn an_unknown_name_is_reported_with_the_nearest() {
-        for (typed, meant) in [("WEFTLINE_LINGR", "WEFTLINE_LINGER"), ("WEFTLINE_TIMEOUT", "WEFTLINE_CONNECT_TIMEOUT")]
-        {
-            let error = check(typed, "1").unwrap_err();
-            assert_eq!(error.to_string(), format!("{typed} is not a setting; the nearest is {meant}"));
+    fn only_near_misses_are_refused() {
+        for (typed, meant) in [
+            ("LOGS", "LOG"),
+            ("spin", "SPIN"),
+            ("TCP_IF_INLCUDES", "TCP_IF_INCLUDE"),
+            ("TCP_INCLUDE", "TCP_IF_INCLUDE"),
+            ("IF_INCLUDE", "TCP_IF_INCLUDE"),
+            ("TCP_INCLUDE_IF", "TCP_IF_INCLUDE"),
+            ("TCP_PORTRANGE", "TCP_PORT_RANGE"),
+        ] {
+            assert_eq!(fate(typed), Err(format!("{PREFIX}{typed} is not a setting; the nearest is {PREFIX}{meant}")));
         }
+        for foreign in ["ROOT", "LIB", "BIN", "INCLUDE", "PORT", "SERVICE_HOST", "PORT_80_TCP", "PORT_80_TCP_PORT"] {
+            assert_eq!(fate(foreign).as_deref(), Ok("it is not a setting"), "{foreign}");
+        }
+        assert_eq!(fate("VERBS_DEVICES").as_deref(), Ok("this build has no verbs"));
+    }
+
+    #[test]
+    fn an_unknown_name_from_code_is_refused() {
+        let mut settings = Settings::default();
+        settings.set("WEFTLINE_TIMEOUT", "1");
+        let error = settings.ignored(&settings.check(&[&CONNECT_TIMEOUT, &LINGER]).unwrap(), &[]).unwrap_err();
+        assert!(error.to_string().ends_with("the nearest is WEFTLINE_CONNECT_TIMEOUT"), "{error}");
     }
 
     #[test]

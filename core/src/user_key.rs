@@ -118,6 +118,7 @@ fn create(path: &Path) -> io::Result<()> {
         _ => {}
     }
     let line = hex::encode(random::<32>().map_err(io::Error::other)?) + "\n";
+    crate::limits::check_file_size(line.len())?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(line.as_bytes())?;
     // The bytes must be at the file server before another host can see the name.

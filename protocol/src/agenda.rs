@@ -30,6 +30,8 @@ pub enum Action {
     Forget(WorkerId),
     /// Send the lane's hello, and start to use the lane if it is its connection's primary.
     SendHello(LaneIx),
+    /// Log a connection that has just opened.
+    Announce(PeerIx),
     /// Tell the callers that were refused why.
     SendRefusals,
     CloseLane(LaneIx),

@@ -5,16 +5,20 @@ use std::time::Duration;
 
 use weftline_core::memory::{AdapterMemory, MemoryDomain};
 use weftline_core::report::DeviceInfo;
-use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, SettingInfo, Settings};
+use weftline_core::settings::{
+    self, CONNECT_TIMEOUT, Declaration, IgnoredVariable, LINGER, Setting, SettingInfo, Settings,
+};
 use weftline_core::transport::{Domain, Transport};
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::{Error, ErrorKind, Result, limits};
 
 use crate::registry::Registry;
+use crate::{log, unused_rdma};
 
 static TRANSPORTS: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_TRANSPORTS",
     default: "all",
-    help: "The transports that may be used, such as shm,tcp. Each peer gets the best of them, whatever their order here.",
+    help: "The transports that may be used, such as shm,tcp, or ^shm for all but that. Each peer gets the best of \
+           them, whatever their order here.",
     parse: |text| Ok(settings::list(text).map(str::to_lowercase).collect()),
 };
 
@@ -55,6 +59,8 @@ static RECEIVE_BUDGET: Setting<usize> = Setting {
 pub struct Builder {
     transports: Vec<Box<dyn Transport>>,
     declared: Vec<&'static dyn Declaration>,
+    /// The names of the product's own transports, whether or not they are built in.
+    product: &'static [&'static str],
     settings: Settings,
 }
 
@@ -63,7 +69,7 @@ impl Builder {
     pub fn empty() -> Self {
         let declared: Vec<&dyn Declaration> =
             vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN, &FAILOVER, &MAX_PEERS, &RECEIVE_BUDGET];
-        Self { transports: Vec::new(), declared, settings: Settings::from_environment() }
+        Self { transports: Vec::new(), declared, product: &[], settings: Settings::from_environment() }
     }
 
     /// Adds a transport. For each peer, those added earlier are tried first. The trait is in the `weftline-core` crate.
@@ -99,11 +105,22 @@ impl Builder {
         self
     }
 
+    /// Makes known the names of the product's transports, so that settings for those that are not built in do no harm.
+    #[doc(hidden)]
+    pub fn declare_transports(mut self, names: &'static [&'static str]) -> Self {
+        self.product = names;
+        self
+    }
+
     /// Checks the settings and opens the transports. One that cannot be used here is left out, and
     /// [`Context::transports`] says why.
     pub fn build(self) -> Result<Context> {
         let described = self.settings.check(&self.declared)?;
+        let is_built = |name: &str| self.transports.iter().any(|transport| transport.name() == name);
+        let unbuilt: Vec<&str> = self.product.iter().copied().filter(|name| !is_built(name)).collect();
+        let ignored = self.settings.ignored(&described, &unbuilt)?;
         let allowed = self.allowed()?;
+        limits::make_room_for_descriptors();
         let mut transports: Vec<Opened> = Vec::new();
         for transport in &self.transports {
             let (name, wire_id) = (transport.name(), transport.wire_id());
@@ -116,15 +133,22 @@ impl Builder {
                 (true, Some(twin)) => Err(format!("{} is used in its place", twin.name)),
                 (true, None) => match self.open(transport.as_ref(), &transports) {
                     Err(error) if error.kind() == ErrorKind::Setting => return Err(error),
-                    opened => opened.map_err(|error| error.to_string()),
+                    opened => opened.inspect_err(|error| warn_of_limit(name, error)).map_err(|error| error.to_string()),
                 },
             };
             transports.push(Opened { name, wire_id, domain });
+        }
+        let has_rdma = transports.iter().any(|opened| opened.domain.as_ref().is_ok_and(|domain| domain.fails_alone()));
+        let is_declined = self.settings.get(&TRANSPORTS)?.iter().any(|entry| entry == "^verbs");
+        if !has_rdma && (allowed.contains(&"verbs") || (unbuilt.contains(&"verbs") && !is_declined)) {
+            let verbs = transports.iter().find(|opened| opened.name == "verbs");
+            unused_rdma::warn(verbs.and_then(|verbs| verbs.domain.as_ref().err()));
         }
         let (linger, spin) = (self.settings.get(&LINGER)?, self.settings.get(&SPIN)?);
         Ok(Context(Arc::new(Shared {
             transports,
             described,
+            ignored,
             failover: self.settings.get(&FAILOVER)?,
             max_peers: self.settings.get(&MAX_PEERS)?,
             receive_budget: self.settings.get(&RECEIVE_BUDGET)?,
@@ -149,13 +173,35 @@ impl Builder {
         let known: Vec<_> = self.transports.iter().map(|transport| transport.name()).collect();
         let wanted = self.settings.get(&TRANSPORTS)?;
         let refuse = |why: String| self.settings.refuse(&TRANSPORTS, format!("{why}; there are {}", known.join(", ")));
-        if let Some(unknown) = wanted.iter().find(|name| *name != "all" && !known.contains(&name.as_str())) {
+        let (excluded, named): (Vec<&str>, Vec<&str>) =
+            wanted.iter().map(String::as_str).partition(|entry| entry.starts_with('^'));
+        let excluded: Vec<&str> = excluded.into_iter().map(|entry| &entry[1..]).collect();
+        let mut unknown = named
+            .iter()
+            .filter(|name| **name != "all")
+            .chain(excluded.iter().filter(|name| !self.product.contains(name)));
+        if let Some(unknown) = unknown.find(|name| !known.contains(name)) {
             return Err(refuse(format!("this build has no transport named {unknown}")));
         }
-        if wanted.is_empty() {
-            return Err(refuse("it names no transport".into()));
+        // To Open MPI and UCX, a leading ^ negates the whole list.
+        if wanted.first().is_some_and(|first| first.starts_with('^')) && named.iter().any(|name| *name != "all") {
+            return Err(refuse("put ^ before each name to leave out, and those to use ahead of them".into()));
         }
-        Ok(known.into_iter().filter(|name| wanted.iter().any(|wanted| wanted == name || wanted == "all")).collect())
+        let is_named =
+            |name: &&str| named.contains(name) || named.contains(&"all") || (named.is_empty() && !wanted.is_empty());
+        let allowed: Vec<_> = known.iter().copied().filter(|name| is_named(name) && !excluded.contains(name)).collect();
+        if allowed.is_empty() && !known.is_empty() {
+            return Err(refuse("it leaves no transport".into()));
+        }
+        Ok(allowed)
+    }
+}
+
+/// Warns, once in a process, of a transport that only a resource limit keeps from being used.
+pub(crate) fn warn_of_limit(transport: &str, error: &Error) {
+    static WARNED: std::sync::Once = std::sync::Once::new();
+    if error.kind() == ErrorKind::Limit {
+        log::warn_once_in_process(&WARNED, || format!("{transport} is not used: {error}"));
     }
 }
 
@@ -168,6 +214,7 @@ pub(crate) struct Opened {
 pub(crate) struct Shared {
     pub transports: Vec<Opened>,
     described: Vec<SettingInfo>,
+    ignored: Vec<IgnoredVariable>,
     given: Settings,
     pub registry: Registry,
     /// The process that made it.
@@ -234,6 +281,12 @@ impl Context {
     /// Every setting, with the value in force.
     pub fn settings(&self) -> &[SettingInfo] {
         &self.0.described
+    }
+
+    /// The `WEFTLINE_` variables that have no effect: those of other software, and those of a transport that is not
+    /// built in.
+    pub fn ignored_variables(&self) -> &[IgnoredVariable] {
+        &self.0.ignored
     }
 
     #[doc(hidden)]

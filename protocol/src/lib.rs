@@ -16,6 +16,7 @@ mod engine;
 mod erased;
 mod events;
 mod index;
+mod log;
 mod loopback;
 mod matcher;
 #[doc(hidden)]
@@ -31,6 +32,7 @@ mod requests;
 mod service;
 pub mod simulation;
 mod timers;
+mod unused_rdma;
 mod unwind;
 mod wire;
 mod worker;

@@ -11,6 +11,8 @@ pub enum Timer {
     Redial(PeerIx),
     /// Recall credit from idle senders, and give it to those that were refused.
     CreditSweep,
+    /// Warn that sends to this peer have long waited for credit.
+    CreditWait(PeerIx),
 }
 
 #[derive(Default)]

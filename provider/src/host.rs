@@ -2,8 +2,10 @@
 //!
 //! The calls are looked up at run time, so building needs no libfabric and one file serves every version.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
 use std::fmt::Display;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
@@ -40,14 +42,33 @@ unsafe impl Sync for Host {}
 
 static HOST: OnceLock<Option<Host>> = OnceLock::new();
 
+/// The libfabric from which this call has come, whatever its file is named and however it was loaded.
+fn calling_libfabric() -> Option<Library> {
+    let mut frames = [std::ptr::null_mut(); 32];
+    // SAFETY: the call fills in at most that many addresses.
+    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as c_int) };
+    frames[..count as usize].iter().find_map(|&frame| {
+        // SAFETY: `dladdr` fills in a structure of pointers, and the file's name is a C string while the file is
+        // loaded, as one on our stack is. With `RTLD_NOLOAD` no initialiser runs. The symbol is not used.
+        unsafe {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            if libc::dladdr(frame, &mut found) == 0 || found.dli_fname.is_null() {
+                return None;
+            }
+            let file = OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes());
+            let library = Library::open(Some(file), RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+            library.get::<*const ()>(b"fi_param_define").is_ok().then_some(library)
+        }
+    })
+}
+
 impl Host {
     fn find() -> Option<Self> {
         extern "C" fn cleanup() {}
         // SAFETY: nothing is loaded, so no initialiser runs. Each symbol has the type of its declaration in
         // libfabric's headers, and libfabric outlives its providers.
         unsafe {
-            let loaded = Library::open(Some("libfabric.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD);
-            let library = loaded.unwrap_or_else(|_| Library::this());
+            let library = calling_libfabric().unwrap_or_else(Library::this);
             let number = |text: &str| text.parse().unwrap_or(0);
             let provider = Provider {
                 version: abi::version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR"))),
@@ -77,6 +98,10 @@ fn host() -> Option<&'static Host> {
 
 pub fn introduce() -> Option<*mut Provider> {
     let host = HOST.get_or_init(Host::find).as_ref()?;
+    // If WEFTLINE_LOG cannot be read, there is no log in which to say why no domain opens.
+    if let Err(error) = weftline::log_to_stderr() {
+        _ = writeln!(std::io::stderr(), "weftline: {error}");
+    }
     for Parameter(name, help) in [INJECT_SIZE, KEY] {
         // SAFETY: the strings are C strings, and the help has no `%`.
         unsafe { (host.param_define)(host.provider, name.as_ptr(), abi::PARAM_STRING, help.as_ptr()) };
@@ -99,16 +124,27 @@ pub fn parameter(Parameter(name, _): Parameter) -> Option<Vec<u8>> {
     }
 }
 
-/// Whether the log takes lines of this level.
-pub fn logs(level: c_int) -> bool {
+/// Whether libfabric's log takes lines of this level.
+fn libfabric_logs(level: c_int) -> bool {
     // SAFETY: the provider's structure lives for ever.
     host().is_some_and(|host| unsafe { (host.log_enabled)(host.provider, level, abi::LOG_DOMAIN) } != 0)
 }
 
-/// Writes a line at a time, as libfabric cuts long entries short.
+/// Whether either log takes lines of the level `LOG_INFO`.
+pub fn logs_info() -> bool {
+    libfabric_logs(abi::LOG_INFO) || tracing::enabled!(target: "weftline", tracing::Level::INFO)
+}
+
+/// Writes to libfabric's log if that takes the level, and otherwise to weftline's.
 #[cold]
 pub fn log(level: c_int, text: impl Display) {
-    let Some(host) = host().filter(|_| logs(level)) else { return };
+    let Some(host) = host().filter(|_| libfabric_logs(level)) else {
+        return match level {
+            abi::LOG_WARN => tracing::warn!(target: "weftline", "{text}"),
+            _ => tracing::info!(target: "weftline", "{text}"),
+        };
+    };
+    // libfabric cuts long entries short.
     for line in text.to_string().lines().map(c_string) {
         // SAFETY: the format takes one C string.
         unsafe { (host.log)(host.provider, level, abi::LOG_DOMAIN, NAME.as_ptr(), 0, c"%s\n".as_ptr(), line.as_ptr()) };

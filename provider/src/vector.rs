@@ -28,8 +28,9 @@ impl Names {
         name.ok_or_else(|| refuse(libc::EINVAL, format_args!("the address vector has no entry {addr}")))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &Name)> {
-        (0..).zip(&self.names).filter_map(|(addr, name)| Some((addr, name.as_ref()?)))
+    pub fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &Name)> {
+        let names = self.names.get(first as usize..).unwrap_or_default();
+        (first..).zip(names).filter_map(|(addr, name)| Some((addr, name.as_ref()?)))
     }
 
     pub fn len(&self) -> usize {

@@ -16,6 +16,8 @@ use crate::sim;
 
 /// Tells a process which rank of which test it is.
 const ROLE: &str = "CONFORMANCE_ROLE";
+/// Names an emulator in which to start each rank.
+const RUNNER: &str = "CONFORMANCE_RUNNER";
 /// After this long, a scenario has hung.
 const TIMEOUT: Duration = Duration::from_secs(240);
 /// The same on an emulated device. A scenario there takes up to 40 s alone, twice that beside another, and several
@@ -86,6 +88,7 @@ pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
             Some(&(Fixture::Emulated(_, builder), scenario)) => (Origin::Process { builder, slow: true }, scenario),
             _ => panic!("there is no test {name}"),
         };
+        crate::become_ordinary();
         (scenario.run)(&mut Rank::join(origin, rank.parse().expect("a rank"), scenario.ranks, Path::new(folder)));
         return ExitCode::SUCCESS;
     }
@@ -104,7 +107,9 @@ pub fn conformance(fixtures: &[Fixture]) -> ExitCode {
 fn in_processes(name: &str, ranks: usize, folder: &Path, timeout: Duration) -> Result<(), Failed> {
     let (mut log, mut running) = (tempfile::tempfile()?, Vec::new());
     for rank in 0..ranks {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut words = std::env::var_os(RUNNER).into_iter().chain([std::env::current_exe()?.into()]);
+        let mut command = Command::new(words.next().unwrap_or_default());
+        command.args(words);
         command.env(ROLE, format!("{name} {rank} {}", folder.display())).stderr(log.try_clone()?);
         running.push((rank, command.spawn()?));
     }

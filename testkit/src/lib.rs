@@ -5,6 +5,7 @@
 
 pub mod fuzz;
 mod harness;
+mod privileges;
 mod rank;
 mod scenarios;
 mod seccomp;
@@ -12,5 +13,6 @@ pub mod sim;
 pub mod simulation;
 
 pub use harness::{Fixture, conformance, own_rank, skip};
+pub use privileges::become_ordinary;
 pub use rank::bytes;
-pub use seccomp::deny;
+pub use seccomp::{deny, deny_calls_after_linux_4_18, forbid};

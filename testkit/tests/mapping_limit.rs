@@ -78,5 +78,7 @@ fn keys_and_allocations_stop_short_of_the_limit() {
     };
     assert_eq!(error.kind(), ErrorKind::Limit);
     assert!(error.to_string().contains("vm.max_map_count") || descriptors.rlim_max < limit as u64 / 16, "{error}");
+    // Counting takes a descriptor.
+    held.pop();
     assert!(count_mappings() < limit - limit / 16);
 }

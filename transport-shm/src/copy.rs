@@ -7,16 +7,15 @@
 //! A *board* is two words of the receiver's segment: the claims (generation, front, back), and the count of
 //! the chunks that the sender has finished, with a count of its failures above.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, PidfdFlags};
 use weftline_core::memory::{Region, Registration, kernel_copies_slowly};
 use weftline_core::transport::ring::Invitation;
-use weftline_core::{Result, random};
+use weftline_core::{Result, launch, random};
 
 use crate::lane::{BOARDS, Segment};
 use crate::ring::LINE;
@@ -92,7 +91,8 @@ impl Drop for Exposed {
 /// A peer's process, whose memory we have been able to read.
 pub struct Neighbour {
     pid: libc::pid_t,
-    process: Arc<OwnedFd>,
+    /// Proves that the id is still the peer's.
+    identity: Witness,
     may_write: bool,
     seen_alive: Instant,
     /// A bit for each of our boards that is in use, and the last generation.
@@ -120,33 +120,30 @@ unsafe fn read(pid: libc::pid_t, source: u64, target: Region, witness: Witness) 
     }
 }
 
-/// Whether a process has exited, or a socket's other end has closed.
-pub fn any_gone<const N: usize>(watched: [(BorrowedFd<'_>, PollFlags); N]) -> bool {
-    let mut set = watched.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags));
+/// Reads nothing but a process's witness.
+fn check(pid: libc::pid_t, witness: Witness) -> std::io::Result<()> {
+    // SAFETY: the target is empty.
+    unsafe { read(pid, 0, Region::host(std::ptr::null_mut(), 0), witness) }
+}
+
+/// Whether the other end of a lane's socket has been closed, by its worker or by the end of its process.
+pub fn has_hung_up(socket: BorrowedFd<'_>) -> bool {
+    let mut set = [PollFd::from_borrowed_fd(socket, PollFlags::RDHUP)];
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut set, Some(&Timespec::default()))).is_ok_and(|ready| ready > 0)
 }
 
 impl Neighbour {
-    pub fn probe(pid: libc::pid_t, witness: Witness) -> Result<Self, String> {
-        let id = Pid::from_raw(pid).ok_or("the peer's process is in another PID namespace")?;
-        let process =
-            rustix::process::pidfd_open(id, PidfdFlags::empty()).map_err(|why| format!("pidfd_open: {why}"))?;
-        // SAFETY: the target is empty.
-        unsafe { read(pid, 0, Region::host(std::ptr::null_mut(), 0), witness) }
-            .map_err(|why| format!("process_vm_readv: {why}"))?;
-        Ok(Self {
-            pid,
-            process: Arc::new(process),
-            may_write: true,
-            seen_alive: Instant::now(),
-            boards: 0,
-            generation: 0,
-        })
-    }
-
-    /// Becomes readable when the process exits.
-    pub fn process(&self) -> BorrowedFd<'_> {
-        self.process.as_fd()
+    pub fn probe(pid: libc::pid_t, identity: Witness) -> Result<Self, String> {
+        if pid == 0 {
+            return Err("the peer's process is in another PID namespace".into());
+        }
+        check(pid, identity).map_err(|why| match launch::ptrace_scope() {
+            scope @ 1.. if why.raw_os_error() == Some(libc::EPERM) => {
+                format!("process_vm_readv: {why}, and Yama's ptrace_scope is {scope}")
+            }
+            _ => format!("process_vm_readv: {why}"),
+        })?;
+        Ok(Self { pid, identity, may_write: true, seen_alive: Instant::now(), boards: 0, generation: 0 })
     }
 
     /// Starts a fetch, with a board if one is free. In a stream, the two sides share out whole messages rather
@@ -174,20 +171,9 @@ impl Neighbour {
         });
         let invitation =
             board.map(|board| [board.word(in_stream.into(), board.index), target.start as u64, target.len as u64]);
-        let (inbox, process, witness) = (inbox.clone(), self.process.clone(), Witness { address, value });
-        let job = Job {
-            pid: self.pid,
-            process,
-            inbox,
-            source,
-            witness,
-            target,
-            chunks,
-            front: 0,
-            board,
-            whole: true,
-            alone: false,
-        };
+        let (inbox, witness) = (inbox.clone(), Witness { address, value });
+        let job =
+            Job { pid: self.pid, inbox, source, witness, target, chunks, front: 0, board, whole: true, alone: false };
         Some((job, invitation))
     }
 
@@ -230,7 +216,7 @@ impl Neighbour {
     fn is_alive(&mut self, socket: BorrowedFd<'_>) -> bool {
         let now = Instant::now();
         if now - self.seen_alive > TRUST {
-            if any_gone([(self.process(), PollFlags::IN), (socket, PollFlags::RDHUP)]) {
+            if has_hung_up(socket) || check(self.pid, self.identity).is_err() {
                 return false;
             }
             self.seen_alive = now;
@@ -306,7 +292,6 @@ pub enum Step {
 /// A fetch, at the receiver.
 pub struct Job {
     pid: libc::pid_t,
-    process: Arc<OwnedFd>,
     inbox: Arc<Segment>,
     source: u64,
     witness: Witness,
@@ -321,6 +306,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn len(&self) -> usize {
+        self.target.len
+    }
+
     /// Copies one chunk, or else looks whether the sender has finished its own.
     pub fn step(&mut self) -> Step {
         let Some(board) = self.board.filter(|_| !self.alone) else {
@@ -369,9 +358,5 @@ impl Job {
     /// Notes that the sender has closed its end, which it cannot do in the middle of a chunk, or has exited.
     pub fn abandon(&mut self) {
         (self.whole, self.alone) = (false, true);
-    }
-
-    pub fn has_sender_exited(&self) -> bool {
-        any_gone([(self.process.as_fd(), PollFlags::IN)])
     }
 }

@@ -12,7 +12,7 @@
 //! | `BOARDS` | both | the words through which the two sides share out direct copies |
 //! | 64 KiB | producer | the wide ring |
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 use std::time::Instant;
@@ -129,8 +129,6 @@ pub struct Lane {
     consumers: [Consumer; 2],
     pub peer_doorbell: PeerDoorbell,
     pub neighbour: Result<Neighbour, String>,
-    /// Whether the peer's process can be made to fence, so that it need not ring while we poll.
-    pub may_skip_doorbell: bool,
     pub polled: bool,
     /// Reads through the doorbell since the lane was last polled or the worker slept.
     pub visits: u32,
@@ -162,7 +160,6 @@ impl Lane {
             consumers: [NARROW, WIDE].map(Consumer::new),
             peer_doorbell,
             neighbour,
-            may_skip_doorbell: false,
             polled: false,
             visits: 0,
             sent: Activity::new(now),
@@ -251,8 +248,8 @@ impl Lane {
 
     #[inline(always)]
     fn notify(&self) {
-        // A consumer that clears `POLLED` then calls `membarrier`, which makes this a full fence just when it
-        // matters: either it sees our record, or we see the cleared word.
+        // Without a full fence, this load may pass the record's store. A consumer that clears `POLLED` therefore looks
+        // at the ring once more, when any such store has long since landed. See `ShmPort::cool`.
         compiler_fence(Ordering::SeqCst);
         if self.outbox.load(POLLED, Ordering::Relaxed) == 0 {
             self.peer_doorbell.ring();
@@ -339,7 +336,7 @@ impl Lane {
     /// Tells the peer whether it may skip the doorbell.
     pub fn set_polled(&mut self, polled: bool) {
         self.polled = polled;
-        self.inbox.store(POLLED, u64::from(polled && self.may_skip_doorbell), Ordering::SeqCst);
+        self.inbox.store(POLLED, polled.into(), Ordering::SeqCst);
     }
 
     /// The next record, if it is a whole frame. A quiet lane is left to the doorbell, which counts its visits.
@@ -493,10 +490,5 @@ impl Lane {
     pub fn assist(&mut self, invitation: Invitation, source: &[u8]) -> bool {
         let socket = self.peer_doorbell.socket.as_fd();
         self.neighbour.as_mut().is_ok_and(|neighbour| neighbour.assist(&self.outbox, socket, invitation, source))
-    }
-
-    /// What becomes readable when the peer wakes us or goes away.
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [self.peer_doorbell.socket.as_fd()].into_iter().chain(self.neighbour.iter().map(Neighbour::process))
     }
 }

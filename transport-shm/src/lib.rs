@@ -12,15 +12,16 @@ mod pace;
 mod port;
 mod ring;
 mod segment;
+mod terms;
 mod window;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::thread::{MembarrierCommand, membarrier};
 use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration, SharedMemory};
-use weftline_core::settings::{self, Declaration, Setting, Settings};
+use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, Setting, Settings};
 use weftline_core::transport::{Domain, Port, Transport};
-use weftline_core::{Error, ErrorKind, Result, WorkerId};
+use weftline_core::{Error, ErrorKind, Result, WorkerId, launch, limits};
 
 const NAME: &str = "shm";
 
@@ -51,14 +52,20 @@ impl Transport for Shm {
 
     fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
         let exposer = settings.get(&DIRECT_COPY)?.then(copy::Exposer::new).transpose()?;
+        limits::check_file_size(lane::SEGMENT_LEN).map_err(|cause| Error::system("create a lane's memory", cause))?;
         // Where that is forbidden, memory must come from the heap.
-        if let Err(error) = segment::create_sealed("weftline", 4096)
+        if let Err(error) = segment::create_sealed(segment::SEGMENT_NAME, 4096)
             && error.kind() != ErrorKind::Limit
         {
             return Err(error);
         }
-        let barriers = membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
-        Ok(Box::new(ShmDomain(Arc::new(Host { exposer, barriers }))))
+        if exposer.is_some()
+            && launch::ptrace_scope() == 1
+            && let Some(launcher) = launch::launcher()
+        {
+            launch::admit_descendants_of(launcher);
+        }
+        Ok(Box::new(ShmDomain(Arc::new(Host { exposer, connect_timeout: settings.get(&CONNECT_TIMEOUT)? }))))
     }
 }
 
@@ -66,8 +73,7 @@ impl Transport for Shm {
 struct Host {
     /// Absent when direct copies are switched off.
     exposer: Option<copy::Exposer>,
-    /// Whether `membarrier` works, and reaches this process when others call it.
-    barriers: bool,
+    connect_timeout: Duration,
 }
 
 struct ShmDomain(Arc<Host>);
@@ -75,17 +81,21 @@ struct ShmDomain(Arc<Host>);
 impl Domain for ShmDomain {
     fn capabilities(&self) -> Vec<(&'static str, String)> {
         let large = match self.0.exposer.as_ref().map(copy::Exposer::probe_self) {
-            Some(Ok(())) => "copied directly by both sides, where the peer allows".into(),
+            Some(Ok(())) => match launch::ptrace_scope() {
+                0 => "copied directly by both sides, where the peer allows".into(),
+                1 => "copied directly between the ranks of one launcher, and otherwise through the ring: Yama's \
+                      ptrace_scope is 1"
+                    .into(),
+                scope => format!("through the ring: Yama's ptrace_scope is {scope}"),
+            },
             Some(Err(why)) => format!("through the ring: {why}"),
             None => format!("through the ring: {} is off", DIRECT_COPY.name),
         };
-        let sends = if self.0.barriers { "need no fence" } else { "are fenced, as membarrier is refused" };
         vec![
             ("reaches", "workers in this network namespace".into()),
             ("eager limit", format!("{} bytes", lane::EAGER_LIMIT)),
             ("large messages", large),
             ("one-sided operations", "loads and stores on library memory; otherwise served by the target".into()),
-            ("busy senders", sends.into()),
         ]
     }
 

@@ -5,9 +5,7 @@
 //! confirms with a byte. So neither opens a lane that the other lacks the descriptors or the memory for.
 
 use std::collections::HashMap;
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,23 +21,32 @@ use weftline_core::{Acceptor, Address, Attempt, Error, ErrorKind, Result, Worker
 use crate::copy::{Neighbour, Witness};
 use crate::doorbell::{BITS, Doorbell};
 use crate::lane::{Lane, PeerDoorbell, Segment};
+use crate::terms::{self, Terms};
 use crate::{Host, NAME};
 
 /// A peer that hangs up is dialled again, since it does so on the oldest of too many callers.
-const POLICY: Policy =
-    Policy { backoff: Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(5) }, max_attempts: 3 };
+const POLICY: Policy = Policy {
+    backoff: Backoff { first: Duration::from_millis(1), longest: Duration::from_millis(100) },
+    max_attempts: 3,
+};
 /// The index of a dial's only path.
 const PATH: usize = 0;
-
-/// Sent in place of the memory or the confirmation by a side that has run out of descriptors or memory.
-const EXHAUSTED: u8 = 1;
+const ELSEWHERE: &str = "no such worker in this network namespace: it is elsewhere, or gone";
 
 /// The memory that has passed over a socket since its handshake was accepted.
 #[derive(Default)]
 struct Exchange {
-    /// The segment that we sent, and the bit of our doorbell that we gave the peer.
-    sent: Option<(Segment, usize)>,
+    sent: Option<OwnMemory>,
     received: Option<PeerMemory>,
+}
+
+/// What we have sent.
+struct OwnMemory {
+    inbox: Segment,
+    /// The bit of our doorbell that the peer rings.
+    bit: usize,
+    /// The segment's descriptor, if the peer has to open it through /proc.
+    _descriptor: Option<OwnedFd>,
 }
 
 /// What the peer has sent.
@@ -65,7 +72,8 @@ pub struct Linker {
     pub own: Option<Address>,
     host: Arc<Host>,
     acceptor: Acceptor<OwnedFd, Exchange>,
-    dialer: Dialer<Address, (), ()>,
+    /// A connect attempt is named by its key in the acceptor's table.
+    dialer: Dialer<Address, (), usize>,
     /// How many lanes each peer has that are neither lost nor closed.
     lanes: HashMap<WorkerId, usize>,
     /// The memory of our doorbell, which each peer maps.
@@ -129,10 +137,17 @@ impl Linker {
 
     pub fn report(&self, peer: WorkerId) -> Option<PathReport> {
         let dial = self.dialer.get(peer)?;
+        let path = &dial.paths()[PATH];
         if dial.is_active() {
-            return Some(PathReport::new(NAME, "", PathState::Trying, "waiting for the peer to make progress"));
+            let shortage = path.last_error().filter(|error| error.kind() == ErrorKind::Limit);
+            let reason =
+                shortage.map_or("waiting for the peer to make progress".into(), |why| format!("waiting: {why}"));
+            return Some(PathReport::new(NAME, "", PathState::Trying, reason));
         }
-        dial.paths()[PATH].failure().map(|error| PathReport::failed(NAME, "", error))
+        path.failure().map(|error| match error.to_string() {
+            reason if reason == ELSEWHERE => PathReport::new(NAME, "", PathState::Rejected, reason),
+            _ => PathReport::failed(NAME, "", error),
+        })
     }
 
     /// Whether a set-up is under way, other than with a caller that has proven nothing.
@@ -146,7 +161,7 @@ impl Linker {
     }
 
     /// Connects to the peer's socket and sends the hello.
-    fn start_attempt(&mut self, dial: &mut Dial<Address, (), ()>, now: Instant) {
+    fn start_attempt(&mut self, dial: &mut Dial<Address, (), usize>, now: Instant) {
         let connect = |socket| net::connect(&socket, &socket_name(dial.target.id())?).map(|()| socket);
         let started = match new_socket().and_then(connect) {
             Ok(socket) => Handshake::call(&dial.target).and_then(|mut handshake| {
@@ -157,15 +172,20 @@ impl Linker {
                 let busy = Error::new(ErrorKind::TimedOut, "the peer is busy, and its queue of callers is full");
                 return dial.fail(PATH, busy, Retry::Always, now);
             }
-            Err(Errno::CONNREFUSED) => Err(Error::new(
-                ErrorKind::Unreachable,
-                "no such worker in this network namespace: it is elsewhere, or gone",
-            )),
+            Err(Errno::CONNREFUSED) => Err(Error::new(ErrorKind::Unreachable, ELSEWHERE)),
             Err(cause) => Err(Error::system("connect to the peer's Unix socket", cause)),
         };
         match started {
-            Ok(_) => dial.begin(PATH, ()),
-            Err(error) => dial.fail(PATH, error.clone(), handshake::retry_after(&error), now),
+            Ok(key) => dial.begin(PATH, key),
+            Err(error) => dial.fail(PATH, error.clone(), self.retry_after(&error), now),
+        }
+    }
+
+    /// A shortage at either end is waited out, since the next transport would keep the pair for good.
+    fn retry_after(&self, error: &Error) -> Retry {
+        match error.kind() {
+            ErrorKind::Limit => Retry::For(self.host.connect_timeout),
+            _ => handshake::retry_after(error),
         }
     }
 
@@ -202,12 +222,12 @@ impl Linker {
     fn attempt_failed(&mut self, key: usize, error: Error, now: Instant) {
         let attempt = self.acceptor.attempts.remove(key);
         if error.kind() == ErrorKind::Limit && attempt.handshake.stage() == Stage::Accepted {
-            // If this fails, the peer still sees the socket close.
-            _ = net::send(&attempt.socket, &[EXHAUSTED], net::SendFlags::NOSIGNAL);
+            terms::send_exhausted(attempt.socket.as_fd());
         }
         if let Some(peer) = attempt.peer() {
             if attempt.handshake.is_calling() {
-                self.dialer.update(peer, |dial| dial.fail(PATH, error.clone(), handshake::retry_after(&error), now));
+                let retry = self.retry_after(&error);
+                self.dialer.update(peer, |dial| dial.fail(PATH, error, retry, now));
             }
             self.dialer.wake(peer, now);
         }
@@ -235,8 +255,17 @@ impl Linker {
                     return Ok(None);
                 }
             }
-            attempts.update(key, |attempt| attempt.handshake.proceed(own, self.host.barriers.into()));
+            attempts.update(key, |attempt| attempt.handshake.proceed(own, 0));
             stage = attempts.advance(key)?;
+        }
+        if stage == Stage::Accepted {
+            // Our own dial has lost to this one, and gives its descriptor back at once.
+            self.dialer.update(peer.id(), |dial| {
+                if let Some(&rival) = dial.paths()[PATH].attempt().filter(|&&rival| rival != key) {
+                    attempts.remove(rival);
+                    dial.postpone(PATH, now);
+                }
+            });
         }
         match stage {
             Stage::Accepted if self.exchange_memory(key)? => Ok(self.make_lane(key, peer)),
@@ -255,110 +284,41 @@ impl Linker {
                 let witness = exposer.map_or(Witness { address: 0, value: 0 }, |exposer| exposer.witness());
                 let bit = self.next_bit;
                 self.next_bit = (bit + 1) % BITS;
-                send_terms(socket, [bit as u64, witness.address, witness.value], [fd.as_fd(), self.doorbell.as_fd()])?;
-                Result::Ok(Some((inbox, bit)))
+                let descriptors = [fd.as_fd(), self.doorbell.as_fd()];
+                let were_passed = terms::send(socket, Terms { bit, witness }, descriptors)?;
+                Result::Ok(Some(OwnMemory { inbox, bit, _descriptor: (!were_passed).then_some(fd) }))
             };
             if state.sent.is_none() && !calling {
                 state.sent = send_memory()?;
             }
             if state.received.is_none() {
-                let Some(([bit, address, value], [outbox, doorbell])) = receive_terms(socket)? else {
+                let Some((Terms { bit, witness }, [outbox, doorbell])) = terms::receive(socket)? else {
                     return Ok(false);
                 };
                 let (outbox, doorbell) = (Segment::map(outbox.as_fd())?, Doorbell::map(doorbell.as_fd())?);
-                let witness = Witness { address, value };
-                state.received = Some(PeerMemory { outbox, doorbell, bit: bit as usize % BITS, witness });
+                state.received = Some(PeerMemory { outbox, doorbell, bit: bit % BITS, witness });
             }
             if state.sent.is_none() {
                 state.sent = send_memory()?;
             }
-            let mut byte = [0];
-            let confirmation = match calling {
-                true => net::recv(socket, &mut byte, net::RecvFlags::empty()).map(|read| read.0),
-                false => net::send(socket, &byte, net::SendFlags::NOSIGNAL),
-            };
-            match confirmation {
-                Ok(1) if byte == [EXHAUSTED] => Err(exhausted()),
-                Ok(1) => Ok(true),
-                Err(Errno::AGAIN | Errno::INTR) if calling => Ok(false),
-                _ => Err(Error::new(ErrorKind::Unreachable, "the peer is gone, or could not map shared memory")),
-            }
+            if calling { terms::receive_confirmation(socket) } else { terms::confirm(socket).map(|()| true) }
         })
     }
 
     /// Turns an attempt whose memory has been exchanged into a lane, which ends the dial to its peer.
     fn make_lane(&mut self, key: usize, peer: Address) -> Option<Linked> {
         let Attempt { socket, handshake, state, .. } = self.acceptor.attempts.remove(key);
-        let ((inbox, own_bit), PeerMemory { outbox, doorbell, bit, witness }) = state.sent.zip(state.received)?;
+        let OwnMemory { inbox, bit: own_bit, .. } = state.sent?;
+        let PeerMemory { outbox, doorbell, bit, witness } = state.received?;
         let neighbour = match (&self.host.exposer, witness.address) {
             (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
             (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
-            _ => Neighbour::probe(peer_process(socket.as_fd()), witness),
+            _ => Neighbour::probe(terms::peer_process(socket.as_fd()), witness),
         };
-        let mut lane = Lane::new(inbox, outbox, PeerDoorbell { doorbell, bit, socket }, neighbour);
-        lane.may_skip_doorbell = self.host.barriers && handshake.note() == 1;
+        let lane = Lane::new(inbox, outbox, PeerDoorbell { doorbell, bit, socket }, neighbour);
         *self.lanes.entry(peer.id()).or_default() += 1;
         self.dialer.stop(peer.id());
         self.dialer.forget(peer.id());
         Some(Linked { lane, peer, token: handshake.token(), bit: own_bit })
-    }
-}
-
-fn exhausted() -> Error {
-    Error::new(ErrorKind::Limit, "the peer has run out of descriptors (`ulimit -n`) or of memory for another lane")
-}
-
-/// The id, as we see it, of the process at the other end; 0 if it has none in our namespace.
-fn peer_process(socket: BorrowedFd<'_>) -> libc::pid_t {
-    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&credentials) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes to `credentials`, and nothing if it fails.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut credentials).cast(),
-            &mut len,
-        )
-    };
-    credentials.pid
-}
-
-fn send_terms(socket: BorrowedFd<'_>, words: [u64; 3], fds: [BorrowedFd<'_>; 2]) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let mut control = net::SendAncillaryBuffer::new(&mut space);
-    control.push(net::SendAncillaryMessage::ScmRights(&fds));
-    let bytes = words.map(u64::to_le_bytes);
-    match net::sendmsg(socket, &[IoSlice::new(bytes.as_flattened())], &mut control, net::SendFlags::NOSIGNAL) {
-        Ok(_) => Ok(()),
-        Err(cause) => Err(Error::system("pass shared memory to the peer", cause)),
-    }
-}
-
-fn receive_terms(socket: BorrowedFd<'_>) -> Result<Option<([u64; 3], [OwnedFd; 2])>> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let mut control = net::RecvAncillaryBuffer::new(&mut space);
-    let mut bytes = [[0; 8]; 3];
-    let room = &mut [IoSliceMut::new(bytes.as_flattened_mut())];
-    let received = match net::recvmsg(socket, room, &mut control, net::RecvFlags::CMSG_CLOEXEC) {
-        Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-        Ok(received) if received.flags.contains(net::ReturnFlags::CTRUNC) => Err(Errno::MFILE),
-        other => other,
-    };
-    let len = received.map_err(|cause| Error::system("take the peer's shared memory", cause))?.bytes;
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let net::RecvAncillaryMessage::ScmRights(passed) = message {
-            fds.extend(passed);
-        }
-    }
-    match fds.try_into() {
-        Ok(fds) if len == size_of_val(&bytes) => Ok(Some((bytes.map(u64::from_le_bytes), fds))),
-        _ if len == 1 && bytes[0][0] == EXHAUSTED => Err(exhausted()),
-        _ => Err(Error::new(
-            ErrorKind::Unreachable,
-            "the peer passed no shared memory: it is gone, or could not make any",
-        )),
     }
 }

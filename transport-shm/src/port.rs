@@ -4,15 +4,14 @@
 //! A lane that keeps ringing becomes hot, and one that falls quiet, or whose worker sleeps, rings again.
 
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
+use weftline_core::fork::Private;
 use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
@@ -33,6 +32,8 @@ const VISITS: u32 = 8;
 /// How long a lane keeps its place among the hot or the wide without using it; less when there is none left.
 const QUIET: Duration = Duration::from_millis(250);
 const QUIET_IN_A_CROWD: Duration = Duration::from_millis(2);
+/// No processor holds a store back for this long. It is thousands of times what fetching a cache line takes.
+const STORE_DELAY: Duration = Duration::from_millis(2);
 /// Polls between looks at the sockets while a set-up is under way.
 const SETUP_POLLS: u32 = 32;
 
@@ -40,6 +41,8 @@ struct Fetching {
     token: u64,
     /// `None` once the lane is closed.
     slot: Option<usize>,
+    /// The socket of a closed lane. The sender may write a chunk until it has hung up.
+    closed_socket: Option<Arc<Private<OwnedFd>>>,
     job: Job,
     invitation: Option<Invitation>,
 }
@@ -54,6 +57,9 @@ struct Registered {
 pub struct ShmPort {
     lanes: Slab<Lane>,
     hot: Vec<usize>,
+    /// Lanes that were hot until lately, and the time until which a record may turn up on one without the doorbell.
+    cooling: Vec<usize>,
+    cooled_at: Instant,
     doorbell: Doorbell,
     /// Bits whose lanes were left before they were empty.
     due: u64,
@@ -78,6 +84,8 @@ impl ShmPort {
         Ok(Self {
             lanes: Slab::new(),
             hot: Vec::with_capacity(MAX_HOT),
+            cooling: Vec::new(),
+            cooled_at: Instant::now(),
             doorbell,
             due: 0,
             pushing: Vec::new(),
@@ -162,22 +170,33 @@ impl ShmPort {
         moved
     }
 
-    /// Makes the hot lanes that `chosen` picks ring the doorbell again. Returns false if that cannot be made sure of.
-    fn cool(&mut self, chosen: impl Fn(&Lane) -> bool) -> bool {
+    /// Makes the hot lanes that `chosen` picks ring the doorbell again.
+    ///
+    /// A sender does not fence, so it may miss the change while we miss its record. `membarrier` would close that gap,
+    /// but interrupts every rank of the node. Instead the lanes are looked at until `STORE_DELAY` has passed.
+    fn cool(&mut self, chosen: impl Fn(&Lane) -> bool) {
         let cooled: Vec<usize> = self.hot.extract_if(.., |slot| chosen(&self.lanes[*slot])).collect();
-        cooled.iter().for_each(|&slot| self.lanes[slot].set_polled(false));
-        let skipped = cooled.iter().any(|&slot| self.lanes[slot].may_skip_doorbell);
-        if skipped && membarrier(MembarrierCommand::GlobalExpedited).is_err() {
-            self.hot.extend(cooled);
-            return false;
-        }
-        for slot in cooled {
+        for &slot in &cooled {
+            self.lanes[slot].set_polled(false);
             self.lanes[slot].visits = 0;
-            if self.lanes[slot].has_input() {
-                self.due |= 1 << self.registered[&slot].bit;
+            if !self.cooling.contains(&slot) {
+                self.cooling.push(slot);
             }
         }
-        true
+        if !cooled.is_empty() {
+            self.cooled_at = Instant::now() + STORE_DELAY;
+        }
+    }
+
+    /// Makes the cooling lanes that hold a record due. Returns how long it is until they need no more looks.
+    fn watch_cooling(&mut self, now: Instant) -> Duration {
+        for slot in self.cooling.iter().filter(|&&slot| self.lanes[slot].has_input()) {
+            self.due |= 1 << self.registered[slot].bit;
+        }
+        if now >= self.cooled_at {
+            self.cooling.clear();
+        }
+        if self.cooling.is_empty() { Duration::MAX } else { self.cooled_at - now }
     }
 
     /// Takes the hot and the wide places back from lanes that do not use them.
@@ -230,6 +249,9 @@ impl ShmPort {
                     if let Some(Ok(neighbour)) = fetch.slot.map(|slot| &mut self.lanes[slot].neighbour) {
                         neighbour.end(&fetch.job);
                     }
+                    if let (Some(slot), true) = (fetch.slot, whole) {
+                        sink.carried(self.lanes[slot].id, 0, fetch.job.len());
+                    }
                     // SAFETY: a job ends once, when neither side copies any more, and is whole only if each chunk was
                     // copied.
                     unsafe { sink.accessed(fetch.token, if whole { Accessed::Done(0) } else { Accessed::Undone }) };
@@ -269,9 +291,7 @@ impl ShmPort {
         let mut info = LaneInfo::new(peer, token, path, lane::MAX_RESERVE);
         (info.lend_from, info.eager_limit, info.fetchable) = (lane::LEND_FROM, lane::EAGER_LIMIT, true);
         lane.id = sink.opened(Slot(slot), info);
-        // The process is watched as well as the socket, which a forked child would keep open.
-        let watched = lane.descriptors().try_for_each(|fd| self.poller.add(fd, slot as u64, false));
-        if let Err(error) = watched {
+        if let Err(error) = self.poller.add(&lane.peer_doorbell.socket, slot as u64, false) {
             self.lose(slot, error, sink);
         }
     }
@@ -281,9 +301,7 @@ impl ShmPort {
         let Some(lane) = self.lanes.get(slot).filter(|lane| !lane.lost) else { return };
         let gone = match rustix::net::recv(&lane.peer_doorbell.socket, &mut [0; 64], RecvFlags::DONTWAIT) {
             Ok((read, _)) => read == 0,
-            Err(Errno::AGAIN | Errno::INTR) => {
-                lane.neighbour.as_ref().is_ok_and(|neighbour| copy::any_gone([(neighbour.process(), PollFlags::IN)]))
-            }
+            Err(Errno::AGAIN | Errno::INTR) => false,
             Err(_) => true,
         };
         if gone {
@@ -354,7 +372,7 @@ impl Endpoint for ShmPort {
             .ok()
             .and_then(|neighbour| neighbour.begin(&lane.inbox, key, target, !self.fetches.is_empty()));
         let Some((job, invitation)) = begun else { return false };
-        self.fetches.push_back(Fetching { token, slot: Some(slot), job, invitation });
+        self.fetches.push_back(Fetching { token, slot: Some(slot), closed_socket: None, job, invitation });
         true
     }
 
@@ -368,19 +386,21 @@ impl Endpoint for ShmPort {
 
     fn close(&mut self, Slot(slot): Slot) {
         let lane = self.lanes.remove(slot);
-        lane.descriptors().for_each(|fd| self.poller.remove(fd));
+        let socket = Arc::new(lane.peer_doorbell.socket);
+        self.poller.remove(&*socket);
         // A forked child's copy of the socket must not hide the closing from the peer.
-        let _ = rustix::net::shutdown(&lane.peer_doorbell.socket, rustix::net::Shutdown::Both);
+        let _ = rustix::net::shutdown(&*socket, rustix::net::Shutdown::Write);
         self.spare_wide += usize::from(lane.width != Width::Narrow);
         let peer = self.unregister(slot);
         if !lane.lost {
             self.linker.lane_ended(peer);
         }
-        for list in [&mut self.hot, &mut self.pushing, &mut self.wide] {
+        for list in [&mut self.hot, &mut self.cooling, &mut self.pushing, &mut self.wide] {
             list.retain(|&other| other != slot);
         }
         for fetch in self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)) {
             fetch.slot = None;
+            fetch.closed_socket = Some(socket.clone());
             fetch.job.stop();
         }
     }
@@ -447,8 +467,12 @@ impl Port for ShmPort {
 
     fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         self.reclaim_places(now);
-        let orphans = self.fetches.iter_mut().filter(|fetch| fetch.slot.is_none() && fetch.job.has_sender_exited());
-        orphans.for_each(|fetch| fetch.job.abandon());
+        self.watch_cooling(now);
+        for fetch in &mut self.fetches {
+            if fetch.closed_socket.as_ref().is_some_and(|socket| copy::has_hung_up(socket.as_fd())) {
+                fetch.job.abandon();
+            }
+        }
         self.check_sockets(now, sink)
     }
 
@@ -457,18 +481,19 @@ impl Port for ShmPort {
     }
 
     fn arm(&mut self, now: Instant) -> Duration {
-        let cooled = self.cool(|_| true);
+        self.cool(|_| true);
+        let cooling = self.watch_cooling(now);
         let quiet = self.doorbell.fall_asleep() && self.due == 0;
         let mut still_full = true;
         for (_, lane) in &mut self.lanes {
             lane.visits = 0;
             still_full &= lane.sleep_for_room();
         }
-        match (quiet && still_full, cooled && self.fetches.is_empty()) {
+        match (quiet && still_full, self.fetches.is_empty()) {
             (false, _) => Duration::ZERO,
-            // Nothing announces the end of a peer's chunk, or a record on a lane that could not be cooled.
+            // Nothing announces the end of a peer's chunk.
             (true, false) => Duration::from_micros(100),
-            (true, true) => self.linker.next_timeout(now),
+            (true, true) => self.linker.next_timeout(now).min(cooling),
         }
     }
 }

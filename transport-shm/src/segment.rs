@@ -1,22 +1,41 @@
 //! Mapped memfds whose size is sealed, so that no peer can make an access to one fault.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::{Error, ErrorKind, Result, limits};
+
+/// The name of each memfd of a lane or a doorbell.
+pub const SEGMENT_NAME: &str = "weftline";
 
 /// A memfd of zeros, which takes memory only as it is touched.
 pub fn create_sealed(name: &str, len: usize) -> Result<OwnedFd> {
     let make = || {
+        limits::check_file_size(len)?;
+        limits::make_room_for_descriptors();
         let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&fd, len as u64)?;
         rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         rustix::io::Result::Ok(fd)
     };
     make().map_err(|cause| Error::system(format_args!("create {len} bytes of shared memory"), cause))
+}
+
+/// Opens a descriptor of another process through /proc, if it is a memfd of this name. The kernel allows that to
+/// processes of the same user.
+pub fn open_in(process: u64, descriptor: u64, name: &str) -> Option<OwnedFd> {
+    limits::make_room_for_descriptors();
+    // The numbers may mean anything, so the file is only pinned until its name has been checked.
+    let path = format!("/proc/{process}/fd/{descriptor}");
+    let pinned = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let path = format!("/proc/thread-self/fd/{}", pinned.as_raw_fd());
+    if std::fs::read_link(&path).ok()?.as_os_str() != format!("/memfd:{name} (deleted)").as_str() {
+        return None;
+    }
+    rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()
 }
 
 pub struct Mapped {
@@ -65,7 +84,7 @@ pub struct Segment<const LEN: usize>(Mapped);
 impl<const LEN: usize> Segment<LEN> {
     /// A new segment, and the descriptor to pass on.
     pub fn create() -> Result<(Self, OwnedFd)> {
-        let fd = create_sealed("weftline", LEN)?;
+        let fd = create_sealed(SEGMENT_NAME, LEN)?;
         Ok((Self::map(fd.as_fd())?, fd))
     }
 

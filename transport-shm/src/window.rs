@@ -7,12 +7,11 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::{Mode, OFlags};
 use weftline_core::memory::{Access, Mapping, Region};
-use weftline_core::{Error, ErrorKind, Result, random};
+use weftline_core::{Error, ErrorKind, Result, limits, random};
 
 use crate::map_limit::{ALLOCATED, ATTACHED, Permit};
-use crate::segment::{Mapped, create_sealed};
+use crate::segment::{Mapped, create_sealed, open_in};
 
 /// The header's words are the generation, the rights, and the owner's words. Its pages take memory only once they are
 /// touched. The bytes after it start on a page.
@@ -32,6 +31,9 @@ fn name(number: u64) -> String {
 }
 
 pub fn allocate(len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+    if let Err(cause) = limits::check_file_size(len.saturating_add(HEADER)) {
+        return Err(Error::new(ErrorKind::Unavailable, Error::system("share that much memory", cause).to_string()));
+    }
     let permit = ALLOCATED.take()?;
     let number = u64::from_le_bytes(random()?);
     let descriptor = create_sealed(&name(number), len.saturating_add(HEADER))?;
@@ -45,13 +47,8 @@ pub fn allocate(len: usize, access: Access) -> Result<Box<dyn Mapping>> {
 pub fn attach(key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>> {
     let absent = || Error::new(ErrorKind::Unavailable, "the memory's owner is not a process that this one can see");
     let (&[process, descriptor, number], []) = key.as_chunks::<8>() else { return Err(absent()) };
-    let path = format!("/proc/{}/fd/{}", u64::from_le_bytes(process), u64::from_le_bytes(descriptor));
-    // On another host the path means anything, so it is only pinned until its name has been checked.
-    let pinned = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|_| absent())?;
-    let path = format!("/proc/thread-self/fd/{}", pinned.as_raw_fd());
-    let expected = format!("/memfd:{} (deleted)", name(u64::from_le_bytes(number)));
-    std::fs::read_link(&path).ok().filter(|found| found.as_os_str() == expected.as_str()).ok_or_else(absent)?;
-    let descriptor = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).map_err(|_| absent())?;
+    let [process, descriptor, number] = [process, descriptor, number].map(u64::from_le_bytes);
+    let descriptor = open_in(process, descriptor, &name(number)).ok_or_else(absent)?;
     let permit = ATTACHED.take()?;
     let writable = access.allows(Access::WRITE) || access.allows(Access::ATOMIC);
     let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), writable)?;

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use ipnet::IpNet;
@@ -28,6 +28,13 @@ const LOCAL_TABLE: u32 = 255;
 
 pub fn network() -> Result<Network> {
     read().map_err(|cause| Error::system("list the network interfaces through netlink", cause))
+}
+
+/// The source address that the kernel would choose for packets to `remote`. Connecting a UDP socket sends nothing.
+pub fn kernels_source(remote: SocketAddr) -> Option<IpAddr> {
+    let socket = socket2::Socket::new(socket2::Domain::for_address(remote), socket2::Type::DGRAM, None).ok()?;
+    socket.connect(&remote.into()).ok()?;
+    Some(socket.local_addr().ok()?.as_socket()?.ip())
 }
 
 fn read() -> io::Result<Network> {

@@ -24,7 +24,8 @@ pub fn plan(include: &str, exclude: &str, peer: &Address) -> Result<usize> {
     settings.set(filter::INCLUDE.name, include);
     settings.set(filter::EXCLUDE.name, exclude);
     filter::apply(&settings, &mut network)?;
-    let plan = Advert::parse(peer.hints(WIRE_ID)).map(|advert| Plan::new(&network, &advert)).unwrap_or_default();
+    let plan =
+        Advert::parse(peer.hints(WIRE_ID)).map(|advert| Plan::new(&network, &advert, |_| None)).unwrap_or_default();
     assert!(plan.candidates.iter().all(|path| network.usable().any(|(_, address)| address.ip() == path.local.ip())));
     Ok(plan.candidates.len())
 }

@@ -40,8 +40,8 @@ static PORT_RANGE: Setting<RangeInclusive<u16>> = Setting {
 static SILENCE: Setting<Duration> = Setting {
     name: "WEFTLINE_TCP_SILENCE",
     default: "30s",
-    help: "How long a peer's host may leave packets unanswered before the peer counts as failed. Its kernel \
-           answers for a peer that is busy or stopped.",
+    help: "The longest outage that a connection survives. A peer whose host answers nothing for longer has failed. Its \
+           kernel answers for a peer that is busy or stopped.",
     parse: |text| match weftline_core::settings::duration(text)? {
         time if time >= Duration::from_secs(3) => Ok(time),
         _ => Err("the least is 3s".into()),

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use socket2::{Domain, Socket, Type};
 use weftline_core::fork::Private;
-use weftline_core::{Error, ErrorKind, Result};
+use weftline_core::{Error, ErrorKind, Result, syn_probe};
 
 use crate::network::Network;
 use crate::plan::socket_address;
@@ -71,7 +71,10 @@ fn listen_on(network: &Network, mut port: u16) -> io::Result<(Vec<Private<Socket
         socket.bind(&address.into())?;
         socket.listen(i32::MAX)?;
         port = socket.local_addr()?.as_socket().map_or(port, |bound| bound.port());
+        // Without a twin, a worker whose accept queue is full cannot show that it lives.
+        let twin = syn_probe::add_twin(&socket).ok();
         sockets.push(socket);
+        sockets.extend(twin);
     }
     Ok((sockets, port))
 }

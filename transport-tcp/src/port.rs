@@ -16,7 +16,7 @@ use weftline_core::transport::{Endpoint, LaneInfo, Outcome, Port, Sink, Slot, Ur
 use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
-use crate::health::Verdict;
+use crate::health::{self, Verdict};
 use crate::link::{Linked, Linker};
 use crate::plan::Rail;
 use crate::stream::{self, Read, Stream};
@@ -176,9 +176,7 @@ impl TcpPort {
                 stream.rest();
             }
             if stream.has_unacknowledged() {
-                let info = stream.look();
-                let has_input = info.snd_wnd == 0 && rustix::io::ioctl_fionread(&stream.socket) != Ok(0);
-                match stream.watch.judge(&info, has_input, self.host.silence, now) {
+                match stream.judge(self.host.silence, now) {
                     Verdict::Dead(evidence) => lose(stream, Error::new(ErrorKind::TimedOut, evidence), sink),
                     Verdict::Stalled(evidence) if !std::mem::replace(&mut stream.stalled, true) => {
                         sink.as_stream().stalled(stream.id, Some(evidence))
@@ -232,6 +230,7 @@ impl Endpoint for TcpPort {
         let _ = if stream.stalled {
             stream.socket.set_linger(Some(Duration::ZERO))
         } else {
+            health::discard_input(&stream.socket);
             stream.socket.shutdown(std::net::Shutdown::Write)
         };
         self.linker.lane_closed(peer, rail, Instant::now());
@@ -264,6 +263,10 @@ impl Port for TcpPort {
     fn connect(&mut self, peer: &Address, now: Instant) {
         self.linker.connect(peer, now);
         (self.setting_up, self.countdown) = (true, 1);
+    }
+
+    fn offer(&mut self, peer: &Address, now: Instant) -> bool {
+        self.linker.offer(peer, now)
     }
 
     fn stop_connecting(&mut self, peer: WorkerId) {

@@ -246,11 +246,18 @@ impl Stream {
         self.written.min(self.edge)
     }
 
-    pub fn look(&mut self) -> health::Info {
-        let info = health::info(self.socket.as_raw_fd());
+    fn look(&mut self) -> health::Info {
+        let info = health::info(self.socket.as_raw_fd(), self.written);
         self.edge = self.edge.max(info.bytes_acked + u64::from(info.snd_wnd));
         self.acknowledged = info.bytes_acked;
         info
+    }
+
+    /// Judges a stream that has unacknowledged bytes.
+    pub fn judge(&mut self, silence: std::time::Duration, now: Instant) -> health::Verdict {
+        let info = self.look();
+        let has_input = info.snd_wnd == 0 && rustix::io::ioctl_fionread(&self.socket) != Ok(0);
+        self.watch.judge(&info, self.written, has_input, silence, now)
     }
 
     pub fn has_unacknowledged(&self) -> bool {
@@ -262,13 +269,13 @@ impl Stream {
             self.write();
         }
         let end = self.accepted + (PREFIX + len) as u64;
-        if end > self.edge {
-            self.look();
-        }
+        // Where the kernel does not report the window, it has to do that all earlier bytes have been transmitted.
+        let fits =
+            end <= self.edge || if self.look().knows_window { end <= self.edge } else { self.accepted <= self.edge };
         if self.room < len + WRITE_OVERHEAD {
             self.room = health::room(self.socket.as_raw_fd());
         }
-        self.refused = !(self.written == self.accepted && end <= self.edge && self.room >= len + WRITE_OVERHEAD);
+        self.refused = !(self.written == self.accepted && fits && self.room >= len + WRITE_OVERHEAD);
         !self.refused
     }
 

@@ -25,6 +25,10 @@ use crate::{Usage, output};
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let other_cpu = place(arguments)?;
+    crate::take_all_descriptors();
+    // The first process is the launcher of the others.
+    let first = if arguments.serve_parent { rustix::process::getppid() } else { Some(rustix::process::getpid()) };
+    first.into_iter().for_each(weftline_core::launch::admit_descendants_of);
     if arguments.serve_parent {
         return play::serve(&mut Control::parent()?);
     }

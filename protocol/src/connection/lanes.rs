@@ -2,6 +2,8 @@
 //! list that holds it.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
@@ -10,8 +12,8 @@ use weftline_core::WorkerId;
 use weftline_core::report::PathReport;
 use weftline_core::transport::LaneInfo;
 
-use super::lane::{Lane, Route, Stage};
-use crate::index::{LaneIx, PeerIx};
+use super::lane::{Lane, Route, Stage, Traffic};
+use crate::index::{LaneIx, PeerIx, PortIx};
 use crate::ports::Ports;
 use crate::wire::Bound;
 
@@ -21,11 +23,35 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const MAX_REFUSED: usize = 256;
 const MAX_LOST_PATHS: usize = 16;
 
+/// What some lanes have carried together.
+#[derive(Clone, Default)]
+pub struct Total {
+    lanes: u64,
+    sent: u64,
+    received: u64,
+}
+
+impl Total {
+    pub fn add_lane(&mut self, (sent, received): (Traffic, Traffic)) {
+        self.lanes += 1;
+        self.sent += sent.bytes();
+        self.received += received.bytes();
+    }
+}
+
+impl fmt::Display for Total {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { lanes, sent, received } = self;
+        write!(f, "{sent} bytes out and {received} in, on {lanes} lane{}", if *lanes == 1 { "" } else { "s" })
+    }
+}
+
 #[derive(Default)]
 pub struct LaneTable {
     lanes: Slab<Lane>,
     /// The refused lanes, oldest first, each with the time at which to close it at the latest.
     refused: Vec<(LaneIx, Instant)>,
+    closed: BTreeMap<PortIx, Total>,
 }
 
 impl LaneTable {
@@ -39,8 +65,15 @@ impl LaneTable {
     }
 
     pub fn close(&mut self, lane: LaneIx, ports: &mut Ports) {
-        let Route { port, slot } = self.lanes.remove(lane.get()).route();
+        let lane = self.lanes.remove(lane.get());
+        let Route { port, slot } = lane.route();
+        self.closed.entry(port).or_default().add_lane((lane.sent(), lane.received()));
         ports[port].close(slot);
+    }
+
+    /// What the lanes that were closed have carried, for each port.
+    pub fn closed(&self) -> &BTreeMap<PortIx, Total> {
+        &self.closed
     }
 
     /// Has a lane that is in no set tell its caller which limit keeps it out.

@@ -28,7 +28,7 @@ mod tx;
 pub use body::{AnyBody, Body};
 pub use epochs::Epochs;
 pub use failover::{Failover, Loss};
-pub use lane::{Route, Stage};
+pub use lane::{Route, Stage, Traffic};
 pub use lanes::{LaneSet, LaneTable};
 pub use lifecycle::{Effect, Ending, Event, Lifecycle};
 pub use outbox::{Class, Outbox};
@@ -84,9 +84,8 @@ impl Connection {
         self.rx.acknowledge_soon();
     }
 
-    /// Clears the parts after the connection has ended. With `keeps_queue`, the queued sends are for the next one.
+    /// Clears the parts of a connection that has ended, and has no primary. With `keeps_queue`, the queued sends are for the next one.
     pub fn reset(&mut self, peer: PeerIx, keeps_queue: bool, budget: &mut Budget) {
-        self.lanes.set_primary(None);
         self.failover = None;
         self.tx.reset(keeps_queue);
         self.outbox = Outbox::default();

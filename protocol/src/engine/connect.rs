@@ -8,6 +8,7 @@ use crate::agenda::Action;
 use crate::connection::{Effect, Ending, Event};
 use crate::events::PeerEvent;
 use crate::index::{LaneIx, PeerIx, PortIx};
+use crate::log;
 use crate::message::PeerId;
 use crate::ports::Ports;
 use crate::requests::State;
@@ -79,6 +80,14 @@ pub fn ask_port(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, port: PortIx
     parts.lanes.close_refused(address.id(), ports);
     ports[port].connect(address, parts.timers.now());
     handle(parts, peer, Event::PortAsked(port));
+}
+
+/// Has the ports offer a connection to a worker with which none is open or wanted. Returns whether any did.
+pub fn offer(parts: &mut Parts, ports: &mut Ports, address: &Address) -> bool {
+    let is_in_use =
+        parts.peers.find(address.id()).is_some_and(|peer| parts.peers[peer].connection.lifecycle.wants_lanes());
+    let now = parts.timers.now();
+    !is_in_use && parts.local.ports_shared_with(address).any(|port| ports[port].offer(address, now))
 }
 
 /// Whether something could take over from a connection's first lane, so that what is sent is worth retaining.
@@ -162,6 +171,7 @@ fn end(parts: &mut Parts, peer: PeerIx, ending: Ending) {
     }
     // A peer that has heard the closing out may be dialling already, so only our own redials need to be stopped.
     let stops_dialing = !was_closing || connection.failover().is_some();
+    connection.set_primary(None, &mut parts.lanes);
     connection.reset(peer, reconnects, &mut parts.budget);
     for lane in lanes {
         close_lane(parts, peer, lane);
@@ -170,9 +180,11 @@ fn end(parts: &mut Parts, peer: PeerIx, ending: Ending) {
         parts.peers.advance_epoch(peer);
     }
     parts.timers.stop(Timer::Redial(peer));
+    parts.timers.stop(Timer::CreditWait(peer));
     flow::schedule_sweep(parts);
 
     if is_news {
+        log::debug(|| error.to_string());
         let id = parts.peers[peer].id();
         let is_close = error.kind() == ErrorKind::Closed;
         parts.events.push(if is_close { PeerEvent::Closed(id) } else { PeerEvent::Failed(id, error) });

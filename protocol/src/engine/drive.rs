@@ -5,7 +5,7 @@ use std::time::Instant;
 use weftline_core::transport::Urgency;
 
 use super::parts::Parts;
-use super::{connect, failover, flow, rndv_receive, rndv_send, transmit};
+use super::{connect, failover, flow, report, rndv_receive, rndv_send, transmit};
 use crate::agenda::Action;
 use crate::connection::{Event, Route, Stage};
 use crate::index::PeerIx;
@@ -76,6 +76,7 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
                 _ => {}
             }
         }
+        Action::Announce(peer) => report::announce(parts, ports, peer),
         Action::SendRefusals => parts.lanes.send_refusals(ports, parts.timers.now()),
         Action::CloseLane(lane) => parts.lanes.close(lane, ports),
         Action::Reclaim(peer) => {
@@ -107,6 +108,7 @@ pub fn maintain(parts: &mut Parts, ports: &mut Ports, now: Instant) {
         match timer {
             Timer::Redial(peer) => failover::redial(parts, peer),
             Timer::CreditSweep => flow::sweep(parts),
+            Timer::CreditWait(peer) => flow::warn_of_wait(parts, peer),
         }
     }
     parts.matcher.trim();

@@ -13,6 +13,7 @@ use super::{connect, rndv_send};
 use crate::agenda::Action;
 use crate::connection::{Event, Loss, Stage};
 use crate::index::{LaneIx, PeerIx, PortIx};
+use crate::log::Concern;
 use crate::timers::Timer;
 use crate::wire::{Fault, Frame, Stamp};
 
@@ -143,6 +144,12 @@ fn active_lane_lost(parts: &mut Parts, peer: PeerIx, index: LaneIx, loss: Loss, 
     let report = PathReport::new(parts.local.transport_name(port), &lane.info().path, PathState::Failed, cause);
     let kind = if loss == Loss::Violation { ErrorKind::Protocol } else { ErrorKind::PeerFailed };
     let error = Error::new(kind, format!("{record} failed: {report}"));
+    // A peer that leaves or dies ends all its lanes, one after the other.
+    let is_rail_lost = matches!(loss, Loss::Stalled | Loss::PathDied | Loss::Silent);
+    if is_rail_lost && record.connection.may_fail_over() {
+        let device = report.path.split(' ').next().unwrap_or_default().into();
+        parts.warnings.once(Concern::LostRail(device), || format!("lost a rail to {record}: {report}"));
+    }
     let connection = &mut record.connection;
     connection.lanes.note_lost_path(report);
     if loss == Loss::Violation || (connection.lanes.active() == [index] && !connection.outlives_last_lane(loss)) {

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::parts::Parts;
-use crate::credit;
+use crate::credit::{self, Shortage};
 use crate::index::PeerIx;
+use crate::log::Concern;
 use crate::peers::Counted;
 use crate::timers::Timer;
 use crate::wire::{Fault, Frame};
@@ -12,11 +13,28 @@ use crate::wire::{Fault, Frame};
 /// A sender that spends next to nothing for this long, while the budget is tight, has its credit recalled.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
+/// How long sends may wait for credit without a warning: for the answer to a request, and after a refusal.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE_IF_REFUSED: Duration = Duration::from_secs(5);
+
 /// Asks for the credit that a message of `len` bytes lacks.
 pub fn request(parts: &mut Parts, peer: PeerIx, len: usize) {
     parts.peers[peer].count(Counted::CreditRequest);
     let frame = parts.peers[peer].connection.tx.request_credit(len);
     parts.send_control(peer, frame);
+    parts.timers.start(Timer::CreditWait(peer), PATIENCE);
+}
+
+pub fn warn_of_wait(parts: &mut Parts, peer: PeerIx) {
+    let (record, waiting) = (&parts.peers[peer], parts.requests.of(peer).outgoing());
+    let why = match record.connection.tx.shortage() {
+        Shortage::Refused if waiting > 0 => {
+            "it holds its fill of unreceived messages. It must receive some, or have a larger WEFTLINE_RECEIVE_BUDGET"
+        }
+        Shortage::Requested if waiting > 0 => "it has made no progress",
+        _ => return,
+    };
+    parts.warnings.once(Concern::NoCredit, || format!("sends to {record} have long waited for credit: {why}"));
 }
 
 /// Notes that something which cost the peer this much credit is no longer held.
@@ -68,6 +86,12 @@ pub fn on_request(parts: &mut Parts, peer: PeerIx, wanted: usize) {
 pub fn on_credit(parts: &mut Parts, peer: PeerIx, bytes: usize, is_answer: bool) {
     let tx = &mut parts.peers[peer].connection.tx;
     tx.deposit_credit(bytes, is_answer);
+    if tx.shortage() != Shortage::Requested {
+        parts.timers.stop(Timer::CreditWait(peer));
+    }
+    if tx.shortage() == Shortage::Refused {
+        parts.timers.start(Timer::CreditWait(peer), PATIENCE_IF_REFUSED);
+    }
     if tx.queue_len() > 0 {
         parts.agenda.mark_ready(peer);
     }

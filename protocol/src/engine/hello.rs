@@ -113,6 +113,7 @@ fn join(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
         let retains = lanes.any(|lane| connect::has_spare_path(parts, peer, lane));
         parts.peers[peer].connection.open(retains, &mut parts.budget);
         parts.events.push(PeerEvent::Arrived(parts.peers[peer].make_known()));
+        parts.agenda.push(Action::Announce(peer));
         flow::schedule_sweep(parts);
     }
     failover::lane_joined(parts, peer, lane);

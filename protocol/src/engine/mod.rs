@@ -175,6 +175,10 @@ impl Engine {
         self.run(|parts| connect::handle(parts, peer, Event::Connect));
     }
 
+    pub fn offer(&mut self, address: &Address) -> bool {
+        connect::offer(&mut self.protocols.parts, &mut self.ports, address)
+    }
+
     pub fn close(&mut self, peer: PeerIx) {
         self.run(|parts| connect::close(parts, peer));
     }
@@ -199,6 +203,11 @@ impl Engine {
 
     pub fn report(&self, peer: PeerIx) -> EndpointReport {
         report::of(&self.protocols.parts, &self.ports, peer)
+    }
+
+    /// What each transport has carried, in words.
+    pub fn carried(&self) -> String {
+        report::carried(&self.protocols.parts)
     }
 
     #[inline]

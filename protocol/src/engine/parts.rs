@@ -6,6 +6,7 @@ use crate::connection::{Effect, Event, LaneTable};
 use crate::credit::Budget;
 use crate::events::Events;
 use crate::index::PeerIx;
+use crate::log::Warnings;
 use crate::matcher::Matcher;
 use crate::peers::PeerTable;
 use crate::pool::Pool;
@@ -27,6 +28,7 @@ pub struct Parts {
     pub timers: Timers,
     pub agenda: Agenda,
     pub events: Events,
+    pub warnings: Warnings,
 }
 
 impl Parts {
@@ -43,6 +45,7 @@ impl Parts {
             timers: Timers::default(),
             agenda: Agenda::default(),
             events: Events::default(),
+            warnings: Warnings::default(),
             local,
         }
     }

@@ -4,7 +4,9 @@ use weftline_core::report::{PathReport, PathState};
 use weftline_core::{Error, ErrorKind};
 
 use super::parts::Parts;
+use crate::connection::Traffic;
 use crate::index::{LaneIx, PeerIx};
+use crate::log::{self, Concern};
 use crate::ports::Ports;
 
 /// An error lists this many paths, those that were tried first.
@@ -44,15 +46,51 @@ pub struct LaneReport {
     pub bytes_received: u64,
 }
 
+/// What an active lane has sent and received.
+fn traffic(parts: &Parts, peer: PeerIx, index: LaneIx) -> (Traffic, Traffic) {
+    let (lane, connection) = (&parts.lanes[index], &parts.peers[peer].connection);
+    if connection.lanes.primary() == Some(index) {
+        (lane.sent().plus(connection.tx.traffic()), lane.received().plus(connection.rx.ring_traffic()))
+    } else {
+        (lane.sent(), lane.received())
+    }
+}
+
+/// What each transport has carried in this worker's life, in words.
+pub fn carried(parts: &Parts) -> String {
+    let mut totals = parts.lanes.closed().clone();
+    for peer in parts.peers.indices() {
+        for &lane in parts.peers[peer].connection.lanes.active() {
+            totals.entry(parts.lanes[lane].route().port).or_default().add_lane(traffic(parts, peer, lane));
+        }
+    }
+    let describe = |(&port, total)| format!("{} carried {total}", parts.local.transport_name(port));
+    if totals.is_empty() {
+        "it had no connection".into()
+    } else {
+        totals.iter().map(describe).collect::<Vec<_>>().join("; ")
+    }
+}
+
+/// Logs a new connection, and warns if a better transport was tried for it in vain.
+pub fn announce(parts: &mut Parts, ports: &Ports, peer: PeerIx) {
+    let record = &parts.peers[peer];
+    let Some(lane) = record.connection.lanes.primary().map(|lane| &parts.lanes[lane]) else { return };
+    let (port, transport) = (lane.route().port, parts.local.transport_name(lane.route().port));
+    log::debug(|| format!("connected to {record} over {transport} {}", lane.info().path));
+    let better = parts.local.ports_shared_with(record.address()).take_while(|&better| better < port);
+    let mut paths = better.flat_map(|better| ports[better].paths(record.address()));
+    if let Some(path) = paths.find(|path| matches!(path.state, PathState::Failed | PathState::Exhausted)) {
+        let text = || format!("{record} is reached over {transport}, although both have {}: {path}", path.transport);
+        parts.warnings.once(Concern::PassedOver(path.transport), text);
+    }
+}
+
 pub fn of(parts: &Parts, ports: &Ports, peer: PeerIx) -> EndpointReport {
     let connection = &parts.peers[peer].connection;
     let describe = |&index: &LaneIx| {
         let (lane, primary) = (&parts.lanes[index], connection.lanes.primary() == Some(index));
-        let (mut sent, mut received) = (lane.sent(), lane.received());
-        if primary {
-            sent = sent.plus(connection.tx.traffic());
-            received = received.plus(connection.rx.ring_traffic());
-        }
+        let (sent, received) = traffic(parts, peer, index);
         LaneReport {
             transport: parts.local.transport_name(lane.route().port),
             path: lane.info().path.clone(),

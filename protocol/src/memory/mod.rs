@@ -51,9 +51,18 @@ impl Context {
     /// are loads and stores that need no progress here. Each allocation holds a descriptor and a mapping, and
     /// fails with `Limit` when the process is short of either.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
+        static FELL_TO_HEAP: std::sync::Once = std::sync::Once::new();
         for (transport, domain) in self.memory_domains() {
             if let Some(shared) = domain.as_shared() {
-                let mapping = shared.allocate(len, access)?;
+                let mapping = match shared.allocate(len, access) {
+                    Err(error) if error.kind() == ErrorKind::Unavailable => {
+                        crate::log::warn_once_in_process(&FELL_TO_HEAP, || {
+                            format!("peers cannot map some memory: {error}")
+                        });
+                        continue;
+                    }
+                    mapping => mapping?,
+                };
                 return self.expose(mapping.region(), access, Backing::Shared(transport, mapping.into()));
             }
         }

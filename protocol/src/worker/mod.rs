@@ -94,8 +94,10 @@ impl Worker {
         let (mut ports, mut opened, mut refusals, mut hints) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         hints.push(Hint { transport: Address::CONTEXT_HINT, bytes: context.0.registry.context_id.into() });
         let mut kind = ErrorKind::Unavailable;
+        weftline_core::limits::make_room_for_descriptors();
         for (at, transport) in context.0.transports.iter().enumerate() {
             let explain = |error: Error| {
+                crate::context::warn_of_limit(transport.name, &error);
                 kind = if error.kind() == ErrorKind::Limit { ErrorKind::Limit } else { kind };
                 error.to_string()
             };
@@ -153,6 +155,16 @@ impl Worker {
     /// The id of the worker at `address`, which may be this one. Nothing connects until it is first used.
     pub fn add_peer(&mut self, address: &Address) -> PeerId {
         self.engine.add_peer(address)
+    }
+
+    /// Gives the worker at `address` the chance to connect, in case it cannot dial this one, as behind NAT or a firewall.
+    ///
+    /// It is for a worker whose receives name no source, and which therefore dials nobody. A connection opens only if
+    /// the other worker is dialling this one now; nothing is kept otherwise. Returns false, at next to no cost, if there
+    /// is no need: the two are connected, or the other's host is known to be able to dial. Repeat it every few seconds
+    /// while it returns true.
+    pub fn offer_connection(&mut self, address: &Address) -> bool {
+        self.engine.offer(address)
     }
 
     /// The connection with `peer`, to open, close or inspect.
@@ -286,6 +298,7 @@ impl Drop for Worker {
         self.engine.leave();
         self.wait_for_kernel(self.context().0.linger, |worker| worker.engine.has_left());
         self.engine.requests_mut().leak_lent_buffers();
+        crate::log::info(|| format!("worker {} closed: {}", self.address().id(), self.engine.carried()));
     }
 }
 

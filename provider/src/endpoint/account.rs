@@ -27,7 +27,7 @@ impl Account {
     }
 
     pub fn meet(&mut self, worker: &mut Worker, peer: PeerId) {
-        if host::logs(abi::LOG_INFO)
+        if host::logs_info()
             && let Ok(endpoint) = worker.endpoint(peer)
         {
             let report = endpoint.report();

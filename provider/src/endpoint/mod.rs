@@ -8,6 +8,7 @@ mod departures;
 mod lookup;
 mod messages;
 mod multi;
+mod offers;
 mod one_sided;
 mod ops;
 mod peers;
@@ -136,7 +137,7 @@ impl Endpoint {
             self.redirect_receives(addr, peer, bound);
         }
         self.free_departed_peers();
-        self.peers.dial_all_if_idle(&mut self.worker, bound, self.account.operations());
+        self.peers.offer_if_idle(&mut self.worker, bound, self.account.operations());
     }
 
     fn free_departed_peers(&mut self) {
@@ -172,6 +173,8 @@ impl Endpoint {
         let entry =
             |fd: std::os::fd::BorrowedFd<'_>| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         set.extend(self.worker.descriptor().map(entry));
+        // The poll after a sleep looks at the clock.
+        self.polls = POLLS_A_LOOK - 1;
         self.worker.arm().unwrap_or(Duration::MAX)
     }
 

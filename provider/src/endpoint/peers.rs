@@ -10,15 +10,13 @@ use weftline::{EndpointState, Error, ErrorKind, Pattern, PeerId, Worker};
 
 use super::departures::Departures;
 use super::lookup::Lookups;
+use super::offers::Offers;
 use crate::abi;
 use crate::domain::Bound;
 use crate::fault::{AGAIN, Fault, Result};
 use crate::name::Name;
 use crate::vector::Names;
 
-/// How long an endpoint is idle before it dials every entry, and the most entries for which it does.
-const IDLE_BEFORE_DIALING: Duration = Duration::from_secs(2);
-const MAX_IDLE_DIALS: usize = 256;
 /// The least time between two rounds of looking up the sources that have gone.
 const SOURCE_CHECK: Duration = Duration::from_secs(1);
 
@@ -50,8 +48,7 @@ pub struct Peers {
     pub awaits_anyone: bool,
     entries: Vec<Entry>,
     sources: Sources,
-    /// Since when the count of operations has been what it is.
-    idle: Option<(u64, Instant)>,
+    offers: Offers,
 }
 
 fn ending(peer: PeerId, worker: &mut Worker) -> Option<ErrorKind> {
@@ -224,25 +221,10 @@ impl Peers {
         }
     }
 
-    /// A peer that cannot dial us waits for our dial, which a receive for any source does not make.
-    /// So an endpoint that has such receives, and nothing else to do, dials every entry.
-    pub fn dial_all_if_idle(&mut self, worker: &mut Worker, bound: &Bound, operations: u64) {
-        let Ok(names) = self.names(bound) else { return };
-        if !self.awaits_anyone || names.len() > MAX_IDLE_DIALS {
-            return;
-        }
-        let now = Instant::now();
-        let (_, since) = *self.idle.insert(self.idle.filter(|idle| idle.0 == operations).unwrap_or((operations, now)));
-        if now - since >= IDLE_BEFORE_DIALING {
-            self.idle = None;
-            for (addr, _) in names.iter().filter(|(_, name)| matches!(name, Name::Own(_))) {
-                if let Some(mut endpoint) =
-                    self.get(addr, worker, bound).ok().and_then(|peer| worker.endpoint(peer).ok())
-                    && matches!(endpoint.state(), EndpointState::Idle)
-                {
-                    endpoint.start_connect();
-                }
-            }
+    /// `operations` counts those that the endpoint has finished.
+    pub fn offer_if_idle(&mut self, worker: &mut Worker, bound: &Bound, operations: u64) {
+        if let (true, Ok(names)) = (self.awaits_anyone, self.names(bound)) {
+            self.offers.make_if_idle(worker, names, operations);
         }
     }
 }

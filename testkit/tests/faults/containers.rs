@@ -20,7 +20,7 @@ crate::tests! {
 
 const DIRECT: &str = "in use shm rings, and direct copies";
 
-fn become_user(user: u32) {
+pub fn become_user(user: u32) {
     // SAFETY: these change no memory.
     assert_eq!(unsafe { (libc::setgid(user), libc::setuid(user)) }, (0, 0));
 }
@@ -60,8 +60,8 @@ fn confined(role: &str, wrapper: &str) -> Partner {
     Partner::start(role, wrapper)
 }
 
-fn after_mounting(commands: &str) -> Partner {
-    confined("partner", &format!("exec unshare --mount sh -c '{commands} && exec \"$0\"'"))
+fn after_mounting(commands: &str) -> String {
+    format!("exec unshare --mount sh -c '{commands} && exec \"$0\"'")
 }
 
 fn ipc_mount_and_uts_namespaces_cost_nothing() {
@@ -69,13 +69,18 @@ fn ipc_mount_and_uts_namespaces_cost_nothing() {
 }
 
 fn dev_shm_may_be_read_only_or_tiny() {
+    isolate();
     for option in ["ro", "size=4k"] {
-        check(after_mounting(&format!("mount -t tmpfs -o {option} none /dev/shm")), &[DIRECT], true);
+        check(
+            Partner::start("partner", &after_mounting(&format!("mount -t tmpfs -o {option} none /dev/shm"))),
+            &[DIRECT],
+            true,
+        );
     }
 }
 
 fn sys_and_proc_may_be_missing() {
-    let partner = after_mounting("mount -t tmpfs none /sys && mount -t tmpfs none /proc");
+    let partner = confined("partner", &after_mounting("mount -t tmpfs none /sys && mount -t tmpfs none /proc"));
     check(partner, &[DIRECT, "tcp: not tried, as shm connected first"], true);
 }
 

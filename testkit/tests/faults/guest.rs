@@ -80,9 +80,8 @@ fn interrupted_calls_resume() {
     }
 }
 
-/// Without direct copies, shared memory does not watch the peer's process either.
 fn a_forked_child_that_lives_on_hides_no_death() {
-    let partner = Partner::start("partner", "WEFTLINE_SHM_DIRECT_COPY=no exec");
+    let partner = Partner::new();
     let (mut first, peer) = partner.meet();
     ask(&mut first, peer, FORK, &[]).unwrap();
     echo(&mut first, peer, LARGE).unwrap();

@@ -10,7 +10,9 @@ use weftline::{Access, Address, Error, ErrorKind};
 use weftline_core::Secret;
 use weftline_core::handshake::Handshake;
 
-use crate::partner::{LARGE, Partner, descriptors, echo, isolate, shell, status, worker};
+use crate::partner::{
+    LARGE, Partner, descriptors, echo, isolate, set_variable, shell, status, use_up_descriptors, worker,
+};
 
 crate::tests! {
     ["shm", "tcp"]: running_out_of_descriptors_at_any_step_is_named,
@@ -30,6 +32,11 @@ fn check_refused(error: Error, name: &str) {
     assert!(error.kind() == ErrorKind::Refused && error.to_string().contains(name), "{error:?}");
 }
 
+/// A shortage is waited out for the connect timeout.
+fn give_up_soon() {
+    set_variable("WEFTLINE_CONNECT_TIMEOUT", "0.5");
+}
+
 fn with_limit<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
     let before = getrlimit(resource);
     setrlimit(resource, Rlimit { current: Some(limit), ..before }).unwrap();
@@ -38,13 +45,13 @@ fn with_limit<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T 
 
 /// Each round has one more descriptor than the last.
 fn running_out_of_descriptors_at_any_step_is_named() {
+    give_up_soon();
     let [old, new] = [(); 2].map(|()| Partner::new());
     let (mut worker, old) = old.meet();
     let (new, context) = (worker.add_peer(&new.address), worker.context().clone());
     let with_free = |free: usize, check: fn(Error, &str), work: &mut dyn FnMut() -> weftline::Result<()>| {
-        let open = descriptors();
-        let limit = (0..).filter(|number| !open.contains(number)).nth(free).unwrap();
-        with_limit(Resource::Nofile, limit as u64, work).map_err(|error| check(error, "`ulimit -n`")).is_ok()
+        let _taken = use_up_descriptors(free);
+        work().map_err(|error| check(error, "`ulimit -n`")).is_ok()
     };
     let needed = (0..20).position(|free| with_free(free, check_limit, &mut || context.worker().map(drop)));
     assert!(needed > Some(2));
@@ -58,8 +65,9 @@ fn running_out_of_descriptors_at_any_step_is_named() {
 
 /// Of three limits in a row, some leave a descriptor for the call and none for its memory.
 fn a_server_without_descriptors_turns_callers_away_and_serves_the_rest() {
+    give_up_soon();
     let open = descriptors().len();
-    for limit in open + 16..open + 19 {
+    for limit in open + 18..open + 21 {
         let (server, mut clients) = (Partner::start("partner", &format!("ulimit -n {limit}; exec")), Vec::new());
         let (mut late, peer) = loop {
             let mut client = worker();
@@ -80,6 +88,7 @@ fn a_server_without_descriptors_turns_callers_away_and_serves_the_rest() {
 }
 
 fn running_out_of_ports_is_named() {
+    give_up_soon();
     isolate();
     shell("echo 40000 40003 >/proc/sys/net/ipv4/ip_local_port_range");
     let server = Partner::start("partner", "WEFTLINE_TCP_PORT_RANGE=7000 exec");
@@ -96,6 +105,7 @@ fn running_out_of_ports_is_named() {
 }
 
 fn running_out_of_address_space_is_named() {
+    give_up_soon();
     let [old, new] = [(); 2].map(|()| Partner::new());
     let (mut worker, old) = old.meet();
     let new = worker.add_peer(&new.address);

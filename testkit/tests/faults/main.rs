@@ -1,14 +1,18 @@
 //! What real processes meet: kills, silence, containers, signals, forks and exhausted resources.
 //!
-//! Each test runs in a process of its own, since most change it for good. Those with namespaces need root.
+//! Each test runs in a process of its own, since most change it for good. Those with namespaces need root,
+//! which they give up before they make a worker.
 //! With the variable `FAULTS_FULL` set there are 1,000 kills, the silence is the default one, and figures are printed.
 
 mod containers;
+mod crowds;
 mod guest;
 mod kills;
 mod limits;
+mod old_kernel;
 mod partner;
 mod silence;
+mod warnings;
 
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
@@ -39,7 +43,17 @@ fn is_full() -> bool {
 }
 
 fn main() -> ExitCode {
-    let all = [silence::ALL, kills::ALL, guest::ALL, limits::ALL, containers::ALL].concat();
+    let all = [
+        silence::ALL,
+        old_kernel::ALL,
+        crowds::ALL,
+        warnings::ALL,
+        kills::ALL,
+        guest::ALL,
+        limits::ALL,
+        containers::ALL,
+    ]
+    .concat();
     if let Ok(role) = std::env::var(ROLE) {
         // SAFETY: this is the disposition that a C program has.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };

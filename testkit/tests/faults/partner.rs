@@ -1,6 +1,6 @@
 //! The other process of a test, which sends back what it is sent, and the links to it.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
@@ -17,7 +17,13 @@ pub const KEY: Tag = Tag(1);
 pub const REPORT: Tag = Tag(2);
 pub const FORK: Tag = Tag(3);
 
+pub fn set_variable(name: &str, value: &str) {
+    // SAFETY: a test sets its variables while its process has one thread.
+    unsafe { std::env::set_var(name, value) };
+}
+
 pub fn worker() -> Worker {
+    weftline_testkit::become_ordinary();
     weftline::context().unwrap().worker().unwrap()
 }
 
@@ -39,16 +45,32 @@ pub fn report(worker: &mut Worker, peer: PeerId) -> String {
     lanes.chain(report.unused.iter().map(|path| format!("{path}\n"))).collect()
 }
 
-/// A partner's `main`. It ends with its standard input, and so with the test.
+/// A partner's `main`. It greets each address on its standard input, and ends with that, and so with the test.
 pub fn play(role: &str) {
     crate::containers::confine(role);
-    std::thread::spawn(|| std::process::exit(std::io::stdin().read(&mut [0]).unwrap() as i32));
+    crate::old_kernel::play(role);
     let mut worker = worker();
+    let (waker, (order, orders)) = (worker.waker(), std::sync::mpsc::channel());
+    std::thread::spawn(move || {
+        for line in std::io::stdin().lines() {
+            order.send(line.unwrap().parse::<Address>().unwrap()).unwrap();
+            waker.wake();
+        }
+        std::process::exit(0)
+    });
     println!("{}", worker.address());
     crate::kills::play(role, &mut worker);
     let (mut room, mut memory) = (vec![0; LARGE], None);
     loop {
-        let Ok(status) = worker.recv(Pattern::any_tag(), &mut room) else { continue };
+        for address in orders.try_iter() {
+            let peer = worker.add_peer(&address);
+            worker.send(peer, Tag(0), &[]).unwrap();
+        }
+        let Ok(Some(claim)) = worker.claim(Pattern::any_tag()) else {
+            worker.wait_for_activity(None);
+            continue;
+        };
+        let Ok(status) = worker.recv(claim, &mut room) else { continue };
         let answer = match status.tag {
             KEY => memory.insert(worker.context().allocate(LARGE, Access::ALL).unwrap()).pack_key(),
             REPORT => report(&mut worker, status.peer).into(),
@@ -90,13 +112,22 @@ impl Partner {
 
     /// On a host of its own, with this many links to the [isolated](isolate) test: `lanN`, in 10.N.0.0/24.
     pub fn on_another_host(links: usize) -> Self {
+        Self::on_another_host_after(links, "true")
+    }
+
+    /// The same, where `command` runs on that host first.
+    pub fn on_another_host_after(links: usize, command: &str) -> Self {
         let link = |n| {
             let up = |host| format!("ip addr add 10.{n}.0.{host}/24 dev lan{n} && ip link set lan{n} up");
             let pair = format!("ip link add lan{n} type veth peer name lan{n} netns $PPID");
             format!("{pair} && {} && nsenter -t $PPID -n sh -c \"{}\" && ", up(2), up(1))
         };
         let links: String = (0..links).map(link).collect();
-        Self::start("partner", &format!("exec unshare --net sh -c '{links} exec \"$0\"'"))
+        Self::start("partner", &format!("exec unshare --net sh -c '{links} {command} && exec \"$0\"'"))
+    }
+
+    pub fn have_it_call(&self, address: &Address) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{address}").unwrap();
     }
 
     pub fn on_its_host(&self, command: &str) {
@@ -151,6 +182,13 @@ pub fn descriptors() -> Vec<i32> {
     let listed: Vec<_> = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(name).collect();
     // SAFETY: it only asks. The listing's own descriptor is closed by now.
     listed.into_iter().filter(|&number| unsafe { libc::fcntl(number, libc::F_GETFD) } >= 0).collect()
+}
+
+/// Opens files until only `left` more descriptors are allowed.
+pub fn use_up_descriptors(left: usize) -> Vec<std::fs::File> {
+    let mut files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    files.truncate(files.len() - left);
+    files
 }
 
 /// A field of /proc/self/status.

@@ -7,11 +7,13 @@ use weftline::{ErrorKind, Pattern, PeerId, Request, Tag, Worker};
 use weftline_testkit::bytes;
 
 use crate::is_full;
-use crate::partner::{LARGE, Partner, echo, isolate, worker};
+use crate::partner::{LARGE, Partner, echo, isolate, set_variable, worker};
 
 crate::tests! {
     ["tcp"]: a_host_that_vanishes_behind_a_closed_window_is_noticed,
     ["shm", "tcp"]: a_stopped_peer_is_never_declared_dead,
+    ["tcp"]: an_outage_shorter_than_the_silence_is_survived_idle_or_busy,
+    ["tcp"]: a_dial_outlasts_an_outage_during_which_its_program_computes,
     ["tcp"]: a_lost_rail_is_used_again_once_it_is_back,
     ["tcp"]: a_vanished_host_ends_a_receive,
     ["tcp"]: a_vanished_host_ends_a_send,
@@ -23,8 +25,7 @@ fn set_silence() -> Duration {
     if is_full() {
         return Duration::from_secs(30);
     }
-    // SAFETY: this process has one thread.
-    unsafe { std::env::set_var("WEFTLINE_TCP_SILENCE", "3s") };
+    set_variable("WEFTLINE_TCP_SILENCE", "3s");
     Duration::from_secs(3)
 }
 
@@ -92,7 +93,7 @@ fn a_vanished_host_ends_a_send() {
 }
 
 /// By then the kernel's own probes are far apart.
-fn a_host_that_vanishes_behind_a_closed_window_is_noticed() {
+pub fn a_host_that_vanishes_behind_a_closed_window_is_noticed() {
     let (partner, silence) = across_one_link();
     partner.on_its_host("sysctl -q net.ipv4.tcp_rmem='4096 16384 16384'");
     let (mut worker, peer) = partner.meet();
@@ -102,7 +103,7 @@ fn a_host_that_vanishes_behind_a_closed_window_is_noticed() {
 }
 
 /// One worker has filled its lane, one is idle, and one makes its first call meanwhile.
-fn a_stopped_peer_is_never_declared_dead() {
+pub fn a_stopped_peer_is_never_declared_dead() {
     isolate();
     with_small_windows();
     let (silence, partner) = (set_silence(), Partner::new());
@@ -121,6 +122,34 @@ fn a_stopped_peer_is_never_declared_dead() {
     drain(&mut busy, peer, sends);
     echo(&mut idle, idle_peer, 10).unwrap();
     late.wait(first).unwrap().result().unwrap();
+}
+
+/// The outage begins when the connections have been idle for a while. It ends after the retransmission at 6.2 s, and the
+/// next comes only at 12.6 s.
+pub fn an_outage_shorter_than_the_silence_is_survived_idle_or_busy() {
+    isolate();
+    set_variable("WEFTLINE_TCP_SILENCE", "12s");
+    let partner = Partner::on_another_host(1);
+    let ((mut busy, peer), (mut idle, idle_peer)) = (partner.meet(), partner.meet());
+    busy.wait_any(Some(Duration::from_millis(3800)));
+    vanish(&partner);
+    let sends = flood(&mut busy, peer);
+    assert!(busy.wait_timeout(sends[sends.len() - 1], Duration::from_secs(9)).unwrap().is_none());
+    partner.on_its_host("ip addr add 10.0.0.2/24 dev lan0");
+    drain(&mut busy, peer, sends);
+    echo(&mut idle, idle_peer, 10).unwrap();
+}
+
+fn a_dial_outlasts_an_outage_during_which_its_program_computes() {
+    isolate();
+    set_variable("WEFTLINE_CONNECT_TIMEOUT", "4s");
+    let (partner, mut worker) = (Partner::on_another_host(1), worker());
+    vanish(&partner);
+    let peer = worker.add_peer(&partner.address);
+    let send = worker.send_owned(peer, Tag(0), vec![1], 0);
+    std::thread::sleep(Duration::from_secs(5));
+    partner.on_its_host("ip addr add 10.0.0.2/24 dev lan0");
+    worker.wait(send).unwrap().result().unwrap();
 }
 
 fn a_lost_rail_is_used_again_once_it_is_back() {

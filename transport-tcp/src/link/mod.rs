@@ -5,6 +5,7 @@
 mod attempt;
 mod dial;
 mod explain;
+mod offer;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -16,13 +17,14 @@ use weftline_core::fork::Private;
 use weftline_core::poller::Poller;
 use weftline_core::{Acceptor, Address, Result, WorkerId};
 
-use self::dial::Target;
+use self::attempt::State;
+use self::dial::{Route, Target};
 use crate::advert::Advert;
-use crate::plan::{Candidate, Plan, Rail};
-use crate::{Host, WIRE_ID, listener};
+use crate::plan::{Plan, Rail};
+use crate::{Host, WIRE_ID, discover, listener};
 
-/// A socket on its way to being a lane. Its state is its rail, once the other end is proven.
-type Attempt = weftline_core::Attempt<Socket, Option<Rail>>;
+/// A socket on its way to being a lane.
+type Attempt = weftline_core::Attempt<Socket, State>;
 
 /// A finished set-up.
 pub struct Linked {
@@ -51,12 +53,16 @@ pub struct Linker {
     host: Arc<Host>,
     pub advert: Advert,
     pub own: Option<Address>,
-    acceptor: Acceptor<Socket, Option<Rail>>,
+    acceptor: Acceptor<Socket, State>,
     /// A connect attempt is named by its key in the acceptor's table.
-    dialer: Dialer<Target, Candidate, usize>,
+    dialer: Dialer<Target, Route, usize>,
     /// The peers that are being dialled and have no lane.
     awaited: HashSet<WorkerId>,
     records: HashMap<WorkerId, Record>,
+    /// The network namespaces from which a call-back has come.
+    hosts_that_call: HashSet<u32>,
+    /// When the spare attempts so far will have been paid off.
+    next_spare: Instant,
 }
 
 impl Linker {
@@ -70,13 +76,15 @@ impl Linker {
             dialer: Dialer::new(dial::POLICY),
             awaited: HashSet::new(),
             records: HashMap::new(),
+            hosts_that_call: HashSet::new(),
+            next_spare: Instant::now(),
         })
     }
 
     fn plan(&self, peer: &Address) -> Plan {
         let whole = self.records.get(&peer.id()).and_then(|record| record.whole.as_ref());
         match Advert::parse(whole.unwrap_or(peer).hints(WIRE_ID)) {
-            Some(advert) => Plan::new(&self.host.network, &advert),
+            Some(advert) => Plan::new(&self.host.network, &advert, discover::kernels_source),
             None => Plan {
                 rejected: vec![(String::new(), "the peer's address has a malformed TCP hint".into())],
                 ..Plan::default()
@@ -121,7 +129,8 @@ impl Linker {
     pub fn advance(&mut self, ready: &[u64], now: Instant) -> (Vec<Linked>, Vec<WorkerId>) {
         let mut linked = Vec::new();
         if let Some(own) = &self.own {
-            self.acceptor.poll(ready, own, now, |socket| attempt::set_options(socket, &self.host).map(|()| None));
+            self.acceptor
+                .poll(ready, own, now, |socket| attempt::set_options(socket, &self.host).map(|()| State::default()));
         }
         while let Some(key) = self.acceptor.attempts.next_due() {
             match self.step(key, now) {

@@ -2,7 +2,8 @@
 //!
 //! A pair is chosen as a pair, and only if the routes send its packets out of the device that holds its
 //! local half. Pairs that share no device start together; one that would take a device from a better pair
-//! gives that one a head start.
+//! gives that one a head start. Our reading of the routes is not the whole truth, so the pair that the kernel would
+//! choose by itself is the last resort.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -88,7 +89,8 @@ pub struct Plan {
 type Rank = (bool, bool, Class, Reverse<u32>, bool, bool, u8, u8, IpAddr, IpAddr);
 
 impl Plan {
-    pub fn new(network: &Network, peer: &Advert) -> Self {
+    /// `kernels_source` gives the local address from which the kernel would send to a remote one.
+    pub fn new(network: &Network, peer: &Advert, kernels_source: impl Fn(SocketAddr) -> Option<IpAddr>) -> Self {
         let is_ours = |ip: IpAddr| network.addresses().any(|(_, address)| address.ip() == ip);
         let mut plan = Self::default();
         let mut remotes = peer.addresses.clone();
@@ -99,15 +101,23 @@ impl Plan {
             plan.add_local(network, peer, &remotes, false);
         } else {
             let locals = offered(network);
-            let mut ranked = Vec::new();
+            let (mut ranked, mut by_kernel) = (Vec::new(), Vec::new());
             for remote in &remotes {
-                match pairs(network, &locals, remote, peer.port, is_ours(remote.ip)) {
+                let to = socket_address(remote.ip, peer.port, 0);
+                let found = check_allowed(network, remote.ip, is_ours(remote.ip)).and_then(|()| {
+                    let source = if is_link_local(remote.ip) { None } else { kernels_source(to) };
+                    let local = locals.iter().find(|local| Some(local.address.ip()) == source);
+                    by_kernel.extend(local.map(|local| candidate(local, remote, peer.port)));
+                    pairs(network, &locals, remote, peer.port).or_else(|why| local.map(|_| Vec::new()).ok_or(why))
+                });
+                match found {
                     Ok(pairs) => ranked.extend(pairs),
                     Err(why) => plan.rejected.push((format!("-> {}", remote.ip), why)),
                 }
             }
             ranked.sort_by_key(|(rank, _)| *rank);
             plan.candidates = ranked.into_iter().map(|(_, candidate)| candidate).collect();
+            plan.add_kernels_choices(by_kernel);
             plan.trim_link_local();
             // The peer is here after all if this host's addresses have changed since one of us looked.
             if network.id != 0 && network.id == peer.id {
@@ -145,6 +155,14 @@ impl Plan {
         });
     }
 
+    /// Adds them after the other routable pairs. They wait for those, if there are any.
+    fn add_kernels_choices(&mut self, mut choices: Vec<Candidate>) {
+        let routable = self.candidates.partition_point(|candidate| !is_link_local(candidate.remote.ip()));
+        choices.retain(|choice| !self.candidates.iter().any(|other| other.has_same_ends(choice)));
+        let choices = choices.into_iter().map(|choice| Candidate { last_resort: routable > 0, ..choice });
+        self.candidates.splice(routable..routable, choices);
+    }
+
     fn trim_link_local(&mut self) {
         let routable = self.candidates.iter().take_while(|candidate| !is_link_local(candidate.remote.ip())).count();
         // Beside routable pairs they seldom matter, so fewer are worth their sockets.
@@ -174,6 +192,11 @@ impl Plan {
         }
     }
 
+    /// Whether the peer can only be on this host.
+    pub fn is_local(&self) -> bool {
+        matches!(&self.candidates[..], [only] if only.rail == Rail::LOCAL)
+    }
+
     /// Whether two of its paths could be lanes at once.
     pub fn has_several_rails(&self) -> bool {
         let rails =
@@ -189,15 +212,21 @@ pub fn socket_address(ip: IpAddr, port: u16, scope: u32) -> SocketAddr {
     }
 }
 
-/// The best pair with `remote` for each local device that can reach it, or why there is none.
-fn pairs(
-    network: &Network,
-    locals: &[Offered<'_>],
-    remote: &Advertised,
-    port: u16,
-    is_ours: bool,
-) -> Result<Vec<(Rank, Candidate)>, String> {
-    let (to, link_local) = (remote.ip, is_link_local(remote.ip));
+fn candidate(local: &Offered<'_>, remote: &Advertised, port: u16) -> Candidate {
+    Candidate {
+        device: local.device.name.clone(),
+        local: socket_address(local.address.ip(), 0, local.device.scope),
+        remote: socket_address(remote.ip, port, local.device.scope),
+        rail: Rail { local: local.rail, remote: remote.rail },
+        speed: slower(local.device.speed, remote.speed),
+        last_resort: false,
+        start: Duration::ZERO,
+    }
+}
+
+/// Says why a peer's address may not be dialled from anywhere, if it may not.
+fn check_allowed(network: &Network, to: IpAddr, is_ours: bool) -> Result<(), String> {
+    let link_local = is_link_local(to);
     if is_ours || to.is_loopback() || to.is_unspecified() || to.is_multicast() {
         return Err("this host has the same address".into());
     }
@@ -212,6 +241,17 @@ fn pairs(
     {
         return Err(format!("it is in the subnet of {ip} on {device}, and {why}"));
     }
+    Ok(())
+}
+
+/// The best pair with `remote` for each local device that can reach it, or why there is none.
+fn pairs(
+    network: &Network,
+    locals: &[Offered<'_>],
+    remote: &Advertised,
+    port: u16,
+) -> Result<Vec<(Rank, Candidate)>, String> {
+    let (to, link_local) = (remote.ip, is_link_local(remote.ip));
     let by_source = network.rules.iter().any(|rule| rule.from.prefix_len() > 0);
     let any_source = if to.is_ipv4() { LOOPBACKS[0] } else { LOOPBACKS[1] };
     let common = if link_local { Vec::new() } else { network.route(any_source, to) };
@@ -254,16 +294,7 @@ fn pairs(
             from,
             to,
         );
-        let candidate = Candidate {
-            device: device.name.clone(),
-            local: socket_address(from, 0, device.scope),
-            remote: socket_address(to, port, device.scope),
-            rail: Rail { local: local.rail, remote: remote.rail },
-            speed,
-            last_resort: false,
-            start: Duration::ZERO,
-        };
-        found.push((rank, candidate));
+        found.push((rank, candidate(local, remote, port)));
     }
     if found.is_empty() { Err(why_no_pair(network, &common, link_local)) } else { Ok(found) }
 }

@@ -13,8 +13,21 @@ fn filtered(mut network: Network, include: &str, exclude: &str) -> Option<Networ
 }
 
 fn tried(network: &Network, peer: &[&str]) -> Vec<String> {
-    let plan = Plan::new(network, &Advert::of(&Network::from_lines(peer), 7000));
+    let plan = Plan::new(network, &Advert::of(&Network::from_lines(peer), 7000), |_| None);
     plan.candidates.iter().map(|candidate| format!("{candidate} at {}", candidate.start.as_millis())).collect()
+}
+
+#[test]
+fn the_kernels_choice_is_the_last_resort_but_never_a_ruled_out_address() {
+    let here = || Network::from_lines(&["lo 10.255.0.1/32", "eth0 10.0.0.1/24"]);
+    let plan = |network: &Network, peer: &[&str]| {
+        let plan = Plan::new(network, &Advert::of(&Network::from_lines(peer), 1), |_| "10.255.0.1".parse().ok());
+        plan.candidates.iter().map(|pair| format!("{pair} {}", pair.last_resort)).collect::<Vec<_>>()
+    };
+    assert_eq!(plan(&here(), &["lo 10.255.0.2/32"]), ["lo 10.255.0.1 -> 10.255.0.2 false"]);
+    let both = plan(&here(), &["eth0 10.0.0.2/24"]);
+    assert_eq!(both, ["eth0 10.0.0.1 -> 10.0.0.2 false", "lo 10.255.0.1 -> 10.0.0.2 true"]);
+    assert!(plan(&filtered(here(), "", "lo").unwrap(), &["lo 10.255.0.2/32"]).is_empty());
 }
 
 #[test]
@@ -31,7 +44,7 @@ fn an_alias_is_no_second_rail_and_the_address_that_matched_is_used() {
     let peer = ["eth0 10.0.0.2/24 10.1.0.2/24@eth0:0 fe80::2/64"];
     let all = ["eth0 10.0.0.1 -> 10.0.0.2 at 0", "eth0 10.1.0.1 -> 10.1.0.2 at 150", "eth0 fe80::1 -> fe80::2 at 300"];
     assert_eq!(tried(&here, &peer), all);
-    assert!(!Plan::new(&here, &Advert::of(&Network::from_lines(&peer), 1)).has_several_rails());
+    assert!(!Plan::new(&here, &Advert::of(&Network::from_lines(&peer), 1), |_| None).has_several_rails());
     assert_eq!(tried(&filtered(here, "eth0:0", "").unwrap(), &peer), ["eth0 10.1.0.1 -> 10.1.0.2 at 0"]);
 }
 
@@ -108,7 +121,7 @@ proptest! {
         here in host(1), there in host(2), mut include in entries(), mut exclude in entries(), mut seed: u64,
     ) {
         let choose = |here: Network, there: &Network, include: &[&str], exclude: &[&str]| {
-            let plan = Plan::new(&filtered(here, &include.join(","), &exclude.join(","))?, &Advert::of(there, 7000));
+            let plan = Plan::new(&filtered(here, &include.join(","), &exclude.join(","))?, &Advert::of(there, 7000), |_| None);
             Some((plan.candidates, plan.rejected.into_iter().map(|(path, _)| path).collect::<Vec<_>>()))
         };
         let first = choose(here.clone(), &there, &include, &exclude);
@@ -123,7 +136,7 @@ proptest! {
     ) {
         let Some(here) = filtered(here, &include.join(","), &exclude.join(",")) else { return Ok(()) };
         let advert = Advert::of(&there, 7000);
-        let plan = Plan::new(&here, &advert);
+        let plan = Plan::new(&here, &advert, |_| None);
         for candidate in &plan.candidates {
             let (from, to) = (candidate.local.ip(), candidate.remote.ip());
             prop_assert!(here.usable().any(|(device, address)| device.name == candidate.device && address.ip() == from));

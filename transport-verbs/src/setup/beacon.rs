@@ -10,9 +10,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
-use weftline_core::Listeners;
 use weftline_core::fork::Private;
 use weftline_core::poller::Poller;
+use weftline_core::{Listeners, syn_probe};
 
 use super::Name;
 use crate::port_address::PortAddress;
@@ -48,7 +48,10 @@ impl Beacon {
         listener.bind(address)?;
         listener.listen(i32::MAX)?;
         let bound = listener.local_addr()?;
-        self.0.add(listener, poller).map_err(io::Error::other)?;
+        let twin = if address.is_unix() { None } else { syn_probe::add_twin(&listener).ok() };
+        for socket in [listener].into_iter().chain(twin) {
+            self.0.add(socket, poller).map_err(io::Error::other)?;
+        }
         Ok(bound)
     }
 
@@ -92,10 +95,37 @@ pub enum Sign {
 #[derive(Default)]
 pub struct Probe {
     socket: Option<Socket>,
+    /// Finds out whether `socket` has no answer because the beacon's accept queue is full.
+    syn_probe: Option<Socket>,
     sign: Sign,
 }
 
+/// The address of a port's beacon, if it has one.
+fn remote_address(port_address: &PortAddress) -> Option<SocketAddr> {
+    Some(SocketAddr::new(port_address.location.ip()?, port_address.beacon)).filter(|_| port_address.beacon != 0)
+}
+
 impl Probe {
+    /// Whether the probe has no answer only because so many wait at the beacon that no more fit. Call it before
+    /// [`again`](Self::again), which then probes anew.
+    pub fn finds_queue_full(&mut self, port_address: &PortAddress) -> bool {
+        let is_unanswered = self.socket.as_ref().is_some_and(|socket| socket.peer_addr().is_err());
+        let Some(remote) = remote_address(port_address).filter(|_| is_unanswered) else {
+            self.syn_probe = None;
+            return false;
+        };
+        if self.syn_probe.take_if(|probe| probe.peer_addr().is_ok()).is_some() {
+            self.socket = None;
+            return true;
+        }
+        if self.syn_probe.is_none() {
+            self.syn_probe = socket(Domain::for_address(remote)).ok().filter(|probe| syn_probe::mark(probe).is_ok());
+            // The next call sees what has come of it.
+            self.syn_probe.as_ref().inspect(|probe| _ = probe.connect(&remote.into()));
+        }
+        false
+    }
+
     /// Probes, unless the last probe is still waiting.
     pub fn again(&mut self, name: Name, port_address: &PortAddress, over_ip: bool) {
         if self.socket.is_some() {
@@ -114,11 +144,7 @@ impl Probe {
                 .or_else(|cause| if cause.raw_os_error() == Some(libc::EINPROGRESS) { Ok(()) } else { Err(cause) })?;
             Ok(socket)
         };
-        let remote = port_address
-            .location
-            .ip()
-            .filter(|_| over_ip && port_address.beacon != 0)
-            .map(|ip| SocketAddr::new(ip, port_address.beacon));
+        let remote = remote_address(port_address).filter(|_| over_ip);
         let outcome = local_address(name).and_then(connect).or_else(|cause| match remote {
             Some(remote) if refused(&cause) => connect(remote.into()),
             // That no local socket has this name says nothing about a peer on another host.
@@ -166,6 +192,20 @@ mod tests {
     fn await_sign(probe: &mut Probe, sign: Sign) {
         let seen = (0..5000).inspect(|_| std::thread::sleep(Duration::from_millis(1))).any(|_| probe.look() == sign);
         assert!(seen, "{sign:?}");
+    }
+
+    #[test]
+    fn a_beacon_whose_accept_queue_is_full_still_shows_that_it_lives() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let _twin = syn_probe::add_twin::<Socket>(&listener).unwrap();
+        socket2::SockRef::from(&listener).listen(0).unwrap();
+        let _queued = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut port_address = PortAddress::decode(&[2, 0, 0, 0, 0, 0, 127, 0, 0, 1]).unwrap();
+        port_address.beacon = listener.local_addr().unwrap().port();
+        let mut probe = Probe::default();
+        probe.again(1, &port_address, true);
+        let mut looks = (0..5000).inspect(|_| std::thread::sleep(Duration::from_millis(1)));
+        assert!(looks.any(|_| probe.finds_queue_full(&port_address)) && probe.look() == Sign::None);
     }
 
     /// A caller on another host is one that asks for a name with no socket here.

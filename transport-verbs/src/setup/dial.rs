@@ -227,6 +227,9 @@ impl State {
             request.pause = POLICY.backoff.after(request.pause);
         }
         if is_repeat {
+            if request.probe.finds_queue_full(&request.params.to) {
+                request.unanswered = Duration::ZERO;
+            }
             request.probe.again(name, &request.params.to, device.tuning.beacon);
         }
         request.due = now + request.pause;
