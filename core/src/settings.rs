@@ -155,7 +155,8 @@ impl Settings {
     }
 }
 
-/// Whether `typed` is `real` with a slip of the keyboard, with its words in another order, or without one of three or more.
+/// Whether `typed` is `real` with a slip of the keyboard, with its words in another order, or without one of three or
+/// more.
 fn is_near_miss(typed: &str, real: &str) -> bool {
     let typed = typed.to_uppercase();
     let [typed_words, real_words] = [&typed, real].map(|name| name.split(['_', '-']).collect::<Vec<_>>());

@@ -402,15 +402,13 @@ impl Lane {
 
     #[inline(always)]
     pub fn skip(&mut self, len: usize) {
-        self.received.touch();
         self.consume(&Record { kind: Kind::Whole, offset: 0, len });
     }
 
-    /// Delivers a batch of records, of which there is at least one.
+    /// Delivers a batch of records.
     #[inline(always)]
     pub fn read(&mut self, sink: &mut dyn Sink) -> Result<Read, Damaged> {
-        self.received.touch();
-        for _ in 0..BATCH {
+        for delivered in 0..BATCH {
             let go_on = match self.consumers[0].peek_whole(&*self.inbox) {
                 Some(record) => {
                     // A look at the next line would be a cache miss in the way of the reply.
@@ -420,7 +418,7 @@ impl Lane {
                     go_on && !conversation
                 }
                 None if self.has_input() => self.read_other(sink)?,
-                None => return Ok(Read::All),
+                None => return Ok(if delivered == 0 { Read::Nothing } else { Read::All }),
             };
             if !go_on {
                 return Ok(Read::Enough);
@@ -462,6 +460,7 @@ impl Lane {
 
     #[inline(always)]
     fn consume(&mut self, record: &Record) {
+        self.received.touch();
         if self.consumers[0].consume(record) {
             self.hand_back(record.kind);
         }

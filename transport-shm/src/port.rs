@@ -102,9 +102,6 @@ impl ShmPort {
 
     #[inline(always)]
     fn read(&mut self, slot: usize, sink: &mut dyn Sink) -> Read {
-        if !self.lanes[slot].has_input() {
-            return Read::Nothing;
-        }
         self.lanes[slot].read(sink).unwrap_or_else(|damaged| {
             let message = format!("its ring holds a damaged record ({:#x})", damaged.0);
             self.lose(slot, Error::new(ErrorKind::Protocol, message), sink);

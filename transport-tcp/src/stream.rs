@@ -448,7 +448,8 @@ impl Stream {
         Ok(go_on)
     }
 
-    /// Why the connection has ended: `TimedOut` if the network fell silent, `Closed` for a reset, and otherwise `PeerFailed`.
+    /// Why the connection has ended: `TimedOut` if the network fell silent, `Closed` for a reset, and otherwise
+    /// `PeerFailed`.
     #[cold]
     fn ending(&mut self, cause: Option<io::Error>) -> Error {
         const GONE: &str = "its process exited or dropped the connection";

@@ -84,7 +84,8 @@ impl Connection {
         self.rx.acknowledge_soon();
     }
 
-    /// Clears the parts of a connection that has ended, and has no primary. With `keeps_queue`, the queued sends are for the next one.
+    /// Clears the parts of a connection that has ended, and has no primary. With `keeps_queue`, the queued sends are
+    /// for the next one.
     pub fn reset(&mut self, peer: PeerIx, keeps_queue: bool, budget: &mut Budget) {
         self.failover = None;
         self.tx.reset(keeps_queue);

@@ -76,8 +76,8 @@ pub fn on_ack(parts: &mut Parts, peer: PeerIx, lane: LaneIx, next: Stamp, chunks
 
 /// Gives up the peer's stalled lanes if another can take over, and otherwise dials for such a one.
 ///
-/// A lane can take over only if the peer is known to have it, and to retain its frames. Otherwise the peer might see its
-/// only lane hang up, or lose frames that it cannot send again.
+/// A lane can take over only if the peer is known to have it, and to retain its frames. Otherwise the peer might see
+/// its only lane hang up, or lose frames that it cannot send again.
 pub fn drop_stalled_lanes(parts: &mut Parts, peer: PeerIx) {
     let connection = &parts.peers[peer].connection;
     let (stalled, others): (Vec<LaneIx>, Vec<LaneIx>) =

@@ -157,12 +157,13 @@ impl Worker {
         self.engine.add_peer(address)
     }
 
-    /// Gives the worker at `address` the chance to connect, in case it cannot dial this one, as behind NAT or a firewall.
+    /// Gives the worker at `address` the chance to connect, in case it cannot dial this one, as behind NAT or a
+    /// firewall.
     ///
     /// It is for a worker whose receives name no source, and which therefore dials nobody. A connection opens only if
-    /// the other worker is dialling this one now; nothing is kept otherwise. Returns false, at next to no cost, if there
-    /// is no need: the two are connected, or the other's host is known to be able to dial. Repeat it every few seconds
-    /// while it returns true.
+    /// the other worker is dialling this one now; nothing is kept otherwise. Returns false, at next to no cost, if
+    /// there is no need: the two are connected, or the other's host is known to be able to dial. Repeat it every few
+    /// seconds while it returns true.
     pub fn offer_connection(&mut self, address: &Address) -> bool {
         self.engine.offer(address)
     }

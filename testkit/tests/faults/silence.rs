@@ -124,8 +124,8 @@ pub fn a_stopped_peer_is_never_declared_dead() {
     late.wait(first).unwrap().result().unwrap();
 }
 
-/// The outage begins when the connections have been idle for a while. It ends after the retransmission at 6.2 s, and the
-/// next comes only at 12.6 s.
+/// The outage begins when the connections have been idle for a while. It ends after the retransmission at 6.2 s, and
+/// the next comes only at 12.6 s.
 pub fn an_outage_shorter_than_the_silence_is_survived_idle_or_busy() {
     isolate();
     set_variable("WEFTLINE_TCP_SILENCE", "12s");

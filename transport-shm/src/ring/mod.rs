@@ -188,14 +188,12 @@ pub struct Damaged(pub u64);
 pub struct Consumer {
     shape: Shape,
     head: u64,
-    /// The head's offset, which keeps each look short.
-    at: usize,
     published: u64,
 }
 
 impl Consumer {
     pub fn new(shape: Shape) -> Self {
-        Self { shape, head: 0, at: shape.start, published: 0 }
+        Self { shape, head: 0, published: 0 }
     }
 
     pub fn size(&self) -> usize {
@@ -205,7 +203,7 @@ impl Consumer {
     /// The next record, if it is a whole frame: the common case, in a few instructions.
     #[inline(always)]
     pub fn peek_whole(&self, memory: &impl Memory) -> Option<Record> {
-        let at = self.at;
+        let at = self.shape.offset(self.head);
         let len = memory.load(at, Ordering::Acquire) ^ header(self.head, Kind::Whole, 0);
         let fits = len < self.shape.room_before_end(self.head).min(1 << LEN_BITS) as u64 - (HEADER as u64 - 1);
         fits.then_some(Record { kind: Kind::Whole, offset: at + HEADER, len: len as usize })
@@ -214,11 +212,11 @@ impl Consumer {
     /// Whether there is a next record.
     #[inline(always)]
     pub fn is_ready(&self, memory: &impl Memory) -> bool {
-        is_header_of(memory.load(self.at, Ordering::Acquire), self.head)
+        is_header_of(memory.load(self.shape.offset(self.head), Ordering::Acquire), self.head)
     }
 
     pub fn peek(&self, memory: &impl Memory) -> Option<Result<Record, Damaged>> {
-        let at = self.at;
+        let at = self.shape.offset(self.head);
         let word = Some(memory.load(at, Ordering::Acquire)).filter(|&word| is_header_of(word, self.head))?;
         let len = usize::from(word as u16);
         let kind = [Kind::Whole, Kind::First, Kind::More, Kind::Switch, Kind::Pad].get((word >> LEN_BITS & 7) as usize);
@@ -235,7 +233,6 @@ impl Consumer {
     pub fn consume(&mut self, record: &Record) -> bool {
         let size = if record.kind == Kind::Pad { self.shape.room_before_end(self.head) } else { footprint(record.len) };
         self.head += size as u64;
-        self.at = self.shape.offset(self.head);
         self.head - self.published >= self.shape.size as u64 / 8 || record.kind == Kind::Switch
     }
 

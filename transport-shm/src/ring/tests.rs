@@ -88,7 +88,7 @@ proptest! {
     #[test]
     fn no_header_leads_outside_the_ring(low in 0..1u64 << STAMP_SHIFT, line in 0..16u64) {
         let memory = vec![Cell::new(0); 16 * 8 + 2];
-        let consumer = Consumer { head: line * 64, at: line as usize * 64, ..Consumer::new(shape(16)) };
+        let consumer = Consumer { head: line * 64, ..Consumer::new(shape(16)) };
         memory.store(line as usize * 64, header(line * 64, Kind::Whole, 0) | low, Ordering::Relaxed);
         let record = consumer.peek(&memory).unwrap().ok();
         prop_assert_eq!(consumer.peek_whole(&memory), record.filter(|record| record.kind == Kind::Whole));

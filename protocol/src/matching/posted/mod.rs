@@ -61,8 +61,12 @@ impl PostedQueue {
 
     #[inline(never)]
     fn take_slowly(&mut self, key: Key) -> Option<u32> {
-        self.take_from_list(|&(filter, _)| filter.fits(key))
-            .or_else(|| self.tables.find(key.tag, key.origin).inspect(|_| self.tables.remove_found()))
+        match self.take_from_list(|&(filter, _)| filter.fits(key)) {
+            None if !self.tables.is_empty() => {
+                self.tables.find(key.tag, key.origin).inspect(|_| self.tables.remove_found())
+            }
+            found => found,
+        }
     }
 
     /// Removes a receive that is in the queue.
