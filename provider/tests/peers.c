@@ -59,11 +59,13 @@ static void a_full_peer_fails_each_kind_of_call_until_it_has_room(void) {
 }
 
 static void a_sender_without_descriptors_gets_errors_until_it_has_some(void) {
-    struct rlimit limit;
-    OK(getrlimit(RLIMIT_NOFILE, &limit));
-    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, limit.rlim_max}));
+    // The library would raise a soft limit, so every descriptor below a hard one is taken.
+    enum { LIMIT = 512 };
+    int taken[LIMIT], count = 0;
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}));
+    while ((taken[count] = dup(2)) >= 0) count++;
     for (int i = 0; i < 2; i++) IS(ANSWER(fi_inject(a.ep, NULL, 0, B)), -FI_ECONNREFUSED);
-    OK(setrlimit(RLIMIT_NOFILE, &limit));
+    while (count > 0) OK(close(taken[--count]));
     carry(&a, B, &b, 'a');
 }
 
