@@ -125,7 +125,11 @@ impl<S: AsFd + From<OwnedFd>, T> Acceptor<S, T> {
 
     /// How long until `poll` must be called although no descriptor is ready, or `Duration::MAX`.
     pub fn next_timeout(&self) -> Duration {
-        if self.listeners.is_paused() { PAUSE } else { Duration::MAX }
+        match (self.attempts.has_due(), self.listeners.is_paused()) {
+            (true, _) => Duration::ZERO,
+            (false, true) => PAUSE,
+            (false, false) => Duration::MAX,
+        }
     }
 
     /// Tells a batch of waiting callers that this process has no descriptor for them. Returns whether it could.
@@ -204,6 +208,22 @@ mod tests {
         }
     }
 
+    /// On one core, the called side may answer between a caller's send of the hello and its next read.
+    #[test]
+    fn a_call_that_was_answered_before_it_was_added_is_due_at_once() {
+        let mut acceptor = Acceptor::<UnixStream, ()>::new([], Arc::new(Poller::new().unwrap())).unwrap();
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut handshake = Handshake::call(&address(1)).unwrap();
+        handshake.advance(ours.as_fd()).unwrap();
+        Handshake::answer(&address(1)).advance(theirs.as_fd()).unwrap();
+        assert_eq!(handshake.advance(ours.as_fd()).unwrap(), Stage::Proven);
+        let socket = Private::open(|| std::io::Result::Ok(ours)).unwrap();
+        let key = acceptor.attempts.insert(Attempt { socket, handshake, started: Instant::now(), state: () }).unwrap();
+        assert_eq!(acceptor.next_timeout(), Duration::ZERO);
+        assert_eq!(acceptor.attempts.next_due(), Some(key));
+        assert_eq!(acceptor.next_timeout(), Duration::MAX);
+    }
+
     #[test]
     fn a_proven_attempt_is_due_only_when_another_with_its_peer_ends() {
         let mut acceptor = Acceptor::new([], Arc::new(Poller::new().unwrap())).unwrap();
@@ -213,6 +233,7 @@ mod tests {
         acceptor.poll(&[], &address(1), Instant::now(), |_| Ok(()));
         assert_eq!(acceptor.attempts.next_due(), None);
         acceptor.attempts.remove(rival.0);
+        assert_eq!(acceptor.next_timeout(), Duration::ZERO);
         assert_eq!([(); 2].map(|()| acceptor.attempts.next_due()), [Some(held.0), None]);
         acceptor.attempts.remove_all(address(2).id());
         assert!(!acceptor.attempts.is_busy());

@@ -97,7 +97,10 @@ impl<S: AsFd, T> Attempts<S, T> {
         self.poller.add(&attempt.socket, FIRST_KEY + self.all.vacant_key() as u64, writable)?;
         let incoming = !attempt.handshake.is_calling();
         let key = self.all.insert(Entry { attempt, incoming, class: Class::Established, peer: None, writable });
-        self.update(key, |_| ());
+        // A proven attempt waits for its transport, so its socket will not report it.
+        if self.update(key, |attempt| attempt.handshake.stage() == Stage::Proven) {
+            self.due.push_back(key);
+        }
         Ok(key)
     }
 
@@ -162,6 +165,10 @@ impl<S: AsFd, T> Attempts<S, T> {
     /// The key of the next attempt that may be able to advance, after [`Acceptor::poll`](crate::Acceptor::poll).
     pub fn next_due(&mut self) -> Option<usize> {
         std::iter::from_fn(|| self.due.pop_front()).find(|&key| self.all.contains(key))
+    }
+
+    pub(crate) fn has_due(&self) -> bool {
+        !self.due.is_empty()
     }
 
     /// Whether a connected socket is in a handshake with someone who has shown that it knows an address.
