@@ -20,6 +20,8 @@
 //! | send and receive | [`Worker::send`], [`Worker::scope`], [`Worker::recv_owned`], [`Worker::post_recv`] |
 //! | receive a message of unknown length | [`Worker::claim`] |
 //! | send from several pieces | [`Source::gather`] |
+//! | read and write a byte stream | [`Stream`] |
+//! | accept or reject clients | [`Listener`] |
 //! | run a handler at the peer | [`Worker::set_handler`] |
 //! | read and write a peer's memory | [`Worker::put`], [`Worker::fetch_atomic`] |
 //! | share a worker among threads or tasks | [`Worker::into_shared`] |
@@ -35,21 +37,24 @@ struct Readme;
 mod courier;
 mod job;
 mod log;
+mod offers;
 
 use weftline_core::settings::Settings;
 use weftline_core::user_key::{ADMIT, KEY_FILE};
 
 pub use job::Job;
-pub use log::log_to_stderr;
+pub use log::{log_to_stderr, log_to_stderr_or};
+pub use offers::Offers;
 pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
 pub use weftline_core::settings::{IgnoredVariable, SettingInfo};
 pub use weftline_core::{Address, Error, ErrorKind, Result};
 pub use weftline_protocol::{
-    ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Claim, Completion, Context, Counters,
-    Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, LaneReport, MAX_UNFINISHED_SENDS, Memory,
-    Operation, Pack, Pattern, PeerEvent, PeerId, Pending, Posted, Remote, RemoteKey, Request, Scope, Selector,
-    SendOptions, SharedWorker, Source, Status, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
+    ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim, Completion, Context,
+    Counters, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport, Listener,
+    MAX_UNFINISHED_SENDS, Memory, Operation, Pack, PackRuns, Pattern, PeerEvent, PeerId, Pending, Posted, Remote,
+    RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker, Source, Status, Stream, StreamId, Tag, Target,
+    TransportInfo, Unpack, Waker, Word, Worker,
 };
 
 /// Opens every built-in transport that works here, with the settings of the environment.

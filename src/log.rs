@@ -54,7 +54,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, F: for<'a> FormatFields<'a> + 'stat
 /// The events are those of the `tracing` crate, with the target `weftline`. In a program that has a subscriber of its
 /// own, this does nothing and that subscriber gets them. It fails only if the variable cannot be read.
 pub fn log_to_stderr() -> Result<()> {
-    let targets = Targets::new().with_target("weftline", Settings::from_environment().get(&LEVEL)?);
+    log_to_stderr_or(LEVEL.default)
+}
+
+/// As [`log_to_stderr`], at `level` where `WEFTLINE_LOG` is unset.
+pub fn log_to_stderr_or(level: &'static str) -> Result<()> {
+    let level = Settings::from_environment().get(&Setting { default: level, ..LEVEL })?;
+    let targets = Targets::new().with_target("weftline", level);
     let line = Line { host: weftline_core::launch::host_name() };
     let printer = tracing_subscriber::fmt::layer().event_format(line).with_writer(std::io::stderr);
     let printer = printer.log_internal_errors(false);

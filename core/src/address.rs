@@ -46,7 +46,7 @@ impl Address {
     /// The length of every [name](Self::to_name).
     pub const NAME_LEN: usize = 64;
 
-    /// Stands in a transport's place in the hint that holds the id of the worker's context.
+    /// Stands in a transport's place in the hints about the worker's context: its id, and then its directory.
     #[doc(hidden)]
     pub const CONTEXT_HINT: u8 = 0;
 

@@ -66,6 +66,8 @@ pub enum ErrorKind {
     TimedOut,
     /// A transport or a feature cannot be used on this host.
     Unavailable,
+    /// A listener's socket address is taken.
+    AddressInUse,
     /// A system call failed.
     System,
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use crate::Result;
 pub use crate::copy::{LONG, copy, kernel_copies_slowly, overwrite, prefetch_for_copy, prefetch_for_write};
 pub use crate::shared::copy_shared;
+use crate::transport::Native;
 
 /// Where a region's bytes live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -172,6 +173,41 @@ pub trait SharedMemory {
 
     /// Maps what another process allocated with this length and these rights.
     fn attach(&self, key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>>;
+
+    /// As `allocate`, in place of whatever is mapped at `place`, which starts on a page.
+    ///
+    /// # Safety
+    /// Nothing else uses those pages until the mapping is dropped.
+    unsafe fn allocate_at(&self, place: Region, access: Access) -> Result<Box<dyn Mapping>>;
+
+    /// What peers pass to `open_directory` to find the memory that this domain publishes; at most 254 bytes.
+    fn directory_key(&self) -> Option<&[u8]> {
+        None
+    }
+
+    /// Lets the peers of this host copy to and from `region` under `id`, with no progress here, if there is a way.
+    ///
+    /// # Safety
+    /// The region stays valid for `access` until the registration is dropped.
+    unsafe fn publish(&self, _id: u64, _region: Region, _access: Access) -> Option<Box<dyn Registration>> {
+        None
+    }
+
+    /// Opens the directory of another context, if this process may copy that context's memory.
+    fn open_directory(&self, _key: &[u8]) -> Option<Box<dyn Directory>> {
+        None
+    }
+}
+
+/// The memory that a context of this host has published.
+#[doc(alias("CMA", "cross memory attach"))]
+pub trait Directory: Send {
+    /// Carries out a put or a get at `offset` in the memory with this id, as part of an access that goes up to `end`.
+    /// Returns false if it cannot or may not, and the owner's worker then serves the access or names the reason.
+    ///
+    /// # Safety
+    /// The operation's bytes are valid during the call.
+    unsafe fn access(&mut self, id: u64, offset: usize, end: usize, operation: Native) -> bool;
 }
 
 /// Memory that several processes have mapped.

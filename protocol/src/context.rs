@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weftline_core::memory::{AdapterMemory, MemoryDomain};
+use weftline_core::memory::{AdapterMemory, Directory, MemoryDomain, SharedMemory};
 use weftline_core::report::DeviceInfo;
 use weftline_core::settings::{
     self, CONNECT_TIMEOUT, Declaration, IgnoredVariable, LINGER, Setting, SettingInfo, Settings,
 };
 use weftline_core::transport::{Domain, Transport};
-use weftline_core::{Error, ErrorKind, Result, limits};
+use weftline_core::{Address, Error, ErrorKind, Hint, Result, limits};
 
 use crate::registry::Registry;
 use crate::{log, unused_rdma};
@@ -77,6 +77,11 @@ impl Builder {
         self.declared.extend(transport.settings());
         self.transports.push(Box::new(transport));
         self
+    }
+
+    /// The names of the transports that have been added, best first.
+    pub fn transport_names(&self) -> Vec<&'static str> {
+        self.transports.iter().map(|transport| transport.name()).collect()
     }
 
     /// Sets a setting by its full name, over the environment's value.
@@ -170,7 +175,7 @@ impl Builder {
     }
 
     fn allowed(&self) -> Result<Vec<&'static str>> {
-        let known: Vec<_> = self.transports.iter().map(|transport| transport.name()).collect();
+        let known = self.transport_names();
         let wanted = self.settings.get(&TRANSPORTS)?;
         let refuse = |why: String| self.settings.refuse(&TRANSPORTS, format!("{why}; there are {}", known.join(", ")));
         let (excluded, named): (Vec<&str>, Vec<&str>) =
@@ -263,6 +268,28 @@ impl Context {
 
     pub(crate) fn memory_domain(&self, wire_id: u8) -> Option<&dyn MemoryDomain> {
         self.memory_domains().find(|(id, _)| *id == wire_id).map(|(_, domain)| domain)
+    }
+
+    pub(crate) fn shared_memories(&self) -> impl Iterator<Item = (u8, &dyn SharedMemory)> {
+        self.memory_domains().filter_map(|(wire_id, domain)| Some((wire_id, domain.as_shared()?)))
+    }
+
+    pub(crate) fn shared_memory(&self, wire_id: u8) -> Option<&dyn SharedMemory> {
+        self.memory_domain(wire_id)?.as_shared()
+    }
+
+    /// What each worker's address says of its context: the id, and then the directory's transport and key.
+    pub(crate) fn hints(&self) -> Vec<Hint> {
+        let directory = self.shared_memories().next();
+        let directory = directory.and_then(|(wire_id, shared)| Some([&[wire_id], shared.directory_key()?].concat()));
+        let hints = std::iter::once(self.0.registry.context_id.into()).chain(directory);
+        hints.map(|bytes| Hint { transport: Address::CONTEXT_HINT, bytes }).collect()
+    }
+
+    /// Opens the directory that a peer's address names. The outer `None` says that this address names none.
+    pub(crate) fn open_directory(&self, peer: &Address) -> Option<Option<Box<dyn Directory>>> {
+        let (&wire_id, key) = peer.hints(Address::CONTEXT_HINT).nth(1)?.split_first()?;
+        Some(self.shared_memory(wire_id).and_then(|shared| shared.open_directory(key)))
     }
 
     pub(crate) fn adapter_memory(&self, wire_id: u8) -> Option<&dyn AdapterMemory> {

@@ -96,6 +96,24 @@ impl Matcher {
         first.or_else(|| self.posted.take(key)).map(|receive| RequestIx::new(receive as usize))
     }
 
+    /// A short cut: the oldest posted receive that takes a message with this key, if finding it takes no walk.
+    #[inline(always)]
+    pub fn find_posted(&mut self, key: Key) -> Option<RequestIx> {
+        self.posted.first_if_it_takes(key).map(|receive| RequestIx::new(receive as usize))
+    }
+
+    /// Removes the receive that `find_posted` has just given.
+    #[inline(always)]
+    pub fn remove_found(&mut self) {
+        self.posted.drop_first();
+    }
+
+    /// How many receives are posted, or `most` if there may be more.
+    #[inline(always)]
+    pub fn posted_up_to(&self, most: usize) -> usize {
+        self.posted.len_up_to(most)
+    }
+
     pub fn remove_posted(&mut self, receive: RequestIx) {
         self.posted.remove(receive.get() as u32);
     }
@@ -159,7 +177,7 @@ impl Matcher {
 
     /// Drops every message of this sender, unexpected or claimed.
     pub fn drop_messages_of(&mut self, sender: PeerId) {
-        for pattern in [Pattern::any_tag(), Pattern::plain().mask(0)] {
+        for pattern in [Pattern::any_tag(), Pattern::plain().mask(0), Pattern::any_stream()] {
             while self.take_unexpected(&pattern.source(sender)).is_some() {}
         }
         let ticket = |number| Ticket { sender: sender.index, number };

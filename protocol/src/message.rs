@@ -23,6 +23,13 @@ impl PeerId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(pub u64);
 
+/// Names one of the byte streams between two workers. See [`Worker::stream`](crate::Worker::stream).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId(pub u32);
+
+/// A message of the plain space whose tag has this bit is a write to the stream that the tag's low half names.
+const STREAM: u64 = 1 << 63;
+
 /// What travels with a message besides its payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
@@ -120,6 +127,13 @@ impl<'h> SendOptions<'h> {
         Self { header: &[], label: Label { space: Space::Plain, ..Label::default() }, mode: SendMode::Standard }
     }
 
+    /// A write to a [byte stream](crate::Stream).
+    #[inline]
+    pub fn stream(id: StreamId) -> Self {
+        let label = Label { tag: STREAM | u64::from(id.0), user_data: None, space: Space::Plain };
+        Self { header: &[], label, mode: SendMode::Standard }
+    }
+
     /// Adds 64 bits that the receiver finds in [`Status::user_data`].
     #[inline]
     pub fn user_data(mut self, user_data: u64) -> Self {
@@ -192,8 +206,13 @@ impl Pattern {
     /// Compares only the bits of the tag that are set in `mask`.
     #[inline]
     pub fn mask(mut self, mask: u64) -> Self {
-        self.mask = mask;
+        self.mask = if self.space == Space::Plain { mask | STREAM } else { mask };
         self
+    }
+
+    /// The writes to any stream.
+    pub(crate) fn any_stream() -> Self {
+        Self { tag: STREAM, mask: STREAM, ..Self::plain() }
     }
 
     /// Takes messages from this peer alone. Such a receive connects, and fails if the peer does.

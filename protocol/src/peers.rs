@@ -6,6 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
+use weftline_core::memory::Directory;
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::connection::{Connection, Epochs};
@@ -29,6 +30,8 @@ pub struct Counters {
     pub credit_asks: u64,
     /// One-sided operations that were loads and stores.
     pub mapped_accesses: u64,
+    /// Puts and gets that were copied straight to or from the target's process.
+    pub copied_accesses: u64,
     /// One-sided operations that a device carried out.
     pub native_accesses: u64,
     /// One-sided operations that the target served.
@@ -44,6 +47,7 @@ pub enum Counted {
     UnexpectedMessage,
     CreditRequest,
     MappedAccess,
+    CopiedAccess,
     NativeAccess,
     EmulatedAccess,
 }
@@ -56,6 +60,8 @@ pub struct Peer {
     context: Option<u64>,
     /// The peer's context, once it has been found to own some memory that is mapped here.
     memory_owner: OwnerId,
+    /// The registered memory of the peer's context, if that is within reach; `None` until that has been tried.
+    directory: Option<Option<Box<dyn Directory>>>,
     counters: Counters,
     /// Whether the caller can have its id.
     is_known: bool,
@@ -69,6 +75,7 @@ impl Peer {
             address,
             context: None,
             memory_owner: OwnerId::UNKNOWN,
+            directory: None,
             counters: Counters::default(),
             is_known: false,
         }
@@ -106,6 +113,17 @@ impl Peer {
         self.memory_owner = owner;
     }
 
+    /// The peer's directory, which `open` is asked for until it gives an answer.
+    pub fn directory(
+        &mut self,
+        open: impl FnOnce(&Address) -> Option<Option<Box<dyn Directory>>>,
+    ) -> Option<&mut (dyn Directory + 'static)> {
+        if self.directory.is_none() {
+            self.directory = open(&self.address);
+        }
+        self.directory.as_mut()?.as_deref_mut()
+    }
+
     pub fn is_known(&self) -> bool {
         self.is_known
     }
@@ -127,6 +145,7 @@ impl Peer {
             Counted::UnexpectedMessage => &mut self.counters.unexpected_messages,
             Counted::CreditRequest => &mut self.counters.credit_asks,
             Counted::MappedAccess => &mut self.counters.mapped_accesses,
+            Counted::CopiedAccess => &mut self.counters.copied_accesses,
             Counted::NativeAccess => &mut self.counters.native_accesses,
             Counted::EmulatedAccess => &mut self.counters.emulated_accesses,
         } += 1;
@@ -242,6 +261,7 @@ impl PeerTable {
         let peer = &mut self.peers[index.get()];
         let (worker, ended) = (peer.address.id(), peer.connection.epochs.ended());
         peer.id = peer.id.successor();
+        peer.directory = None;
         if ended != 0 {
             if self.forgotten.len() == MAX_FORGOTTEN {
                 self.forgotten.pop_front();

@@ -93,6 +93,12 @@ impl Local {
         self.transport(port)?.domain.as_ref().ok()?.memory()
     }
 
+    /// The wire id of the port's transport, and the key with which its device reaches a region of this context.
+    pub fn device_key(&self, port: PortIx, region: u64) -> Option<(u8, Box<[u8]>)> {
+        let wire_id = self.wire_id(port)?;
+        Some((wire_id, self.context.0.registry.regions.device_key(region, wire_id)?))
+    }
+
     pub fn fails_alone(&self, port: PortIx) -> bool {
         self.transport(port).is_some_and(|transport| transport.domain.as_ref().is_ok_and(|domain| domain.fails_alone()))
     }

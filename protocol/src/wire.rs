@@ -40,6 +40,8 @@ const REFUSED: u8 = 20;
 const PIECE: u8 = 21;
 const CREDIT_RECALL: u8 = 22;
 const CREDIT_RETURN: u8 = 23;
+const KEY_REQUEST: u8 = 24;
+const KEY: u8 = 25;
 
 /// The sender keeps this frame until it is acknowledged, and may send it again.
 const RETAINED: u8 = 1;
@@ -184,6 +186,14 @@ pub enum Frame {
     RmaAnswer {
         request: u64,
         outcome: Result<u64, Refusal>,
+    },
+    /// Asks for the key with which this lane's device reaches numbered memory.
+    KeyRequest {
+        region: u64,
+    },
+    /// The payload is the transport's wire id and that key, or nothing.
+    Key {
+        region: u64,
     },
     /// An active message was dropped.
     Unhandled {
@@ -363,6 +373,8 @@ impl Frame {
             Self::GetReply { request, is_last } => Head::new(GET_REPLY, flag(is_last, VARIANT), stamp, &[request]),
             Self::RmaAnswer { request, outcome: Ok(value) } => head(RMA_ANSWER, &[request, 0, value]),
             Self::RmaAnswer { request, outcome: Err(refusal) } => head(RMA_ANSWER, &[request, refusal as u64]),
+            Self::KeyRequest { region } => head(KEY_REQUEST, &[region]),
+            Self::Key { region } => head(KEY, &[region]),
             Self::Unhandled { handler } => head(UNHANDLED, &[handler.0.into()]),
             Self::Hello(Hello { epoch, yours, ended, wanted, retains }) => {
                 Head::new(HELLO, flag(wanted, VARIANT) | flag(retains, FAILS_OVER), stamp, &[epoch, yours, ended])
@@ -431,6 +443,8 @@ impl Frame {
                     Self::RmaAnswer { request, outcome: Err(Refusal::from_wire(code).ok_or("an unknown refusal")?) }
                 }
             },
+            KEY_REQUEST => Self::KeyRequest { region: next()? },
+            KEY => Self::Key { region: next()? },
             UNHANDLED => Self::Unhandled { handler: handler(next()?)? },
             HELLO => {
                 let retains = flags & FAILS_OVER != 0;
@@ -456,6 +470,7 @@ impl Frame {
                 | Self::Chunk { .. }
                 | Self::Put { .. }
                 | Self::GetReply { .. }
+                | Self::Key { .. }
                 | Self::Piece { .. }
         )
     }
@@ -477,7 +492,7 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_decodes_encodes_to_the_same_frame(
-            kind in 0..26u8,
+            kind in 0..28u8,
             flags in 0..72u8,
             tail in prop::collection::vec(any::<u8>(), 0..70),
         ) {

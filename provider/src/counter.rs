@@ -20,7 +20,7 @@ pub struct Counter {
     pub place: Place,
 }
 
-static CALLS: Table<7> = table![read, readerr, add, set, wait, adderr, seterr];
+table!(static CALLS: Table<7> = "fi_ops_cntr" [read, readerr, add, set, wait, adderr, seterr]);
 
 impl Class for Counter {
     class!(Counter, abi::CLASS_CNTR);

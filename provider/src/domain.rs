@@ -67,6 +67,8 @@ pub struct Shared {
     pub context: Context,
     pub format: Format,
     pub api: u32,
+    /// Whether the caller keeps the pages of its regions in place, so that a device may have them.
+    pub pins_regions: bool,
 }
 
 // SAFETY: `enter` is the only way to the state, and one thread at a time is inside it.
@@ -162,18 +164,11 @@ pub struct Domain {
     events: OnceLock<Arc<events::Events>>,
 }
 
-static CALLS: Table<10> = table![
-    vector::open,
-    queue::open,
-    endpoint::open,
-    absent,
-    counter::open,
-    absent,
-    absent,
-    absent,
-    endpoint::query_atomic,
-    absent,
-];
+table!(static CALLS: Table<10> = "fi_ops_domain" [
+    av_open = vector::open, cq_open = queue::open, endpoint = endpoint::open, scalable_ep = absent,
+    cntr_open = counter::open, poll_open = absent, stx_ctx = absent, srx_ctx = absent,
+    query_atomic = endpoint::query_atomic, query_collective = absent,
+]);
 
 impl Domain {
     pub fn place(&self, insert: impl FnOnce(&mut State) -> usize) -> Result<Place> {
@@ -215,6 +210,7 @@ pub unsafe extern "C" fn open(fabric: &Object<Fabric>, info: &Info, out: *mut *m
             context: unsafe { weftline::builder().allow_invalidate_cache() }.build()?,
             format,
             api: fabric.api,
+            pins_regions: info.domain.as_ref().is_some_and(|domain| domain.mr_mode & abi::MR_ALLOCATED != 0),
         });
         let domain = Domain { calls: &CALLS, memory_calls: &memory::CALLS, shared, events: OnceLock::new() };
         // SAFETY: the caller has room for a pointer.

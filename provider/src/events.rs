@@ -81,7 +81,7 @@ pub struct EventQueue {
     api: u32,
 }
 
-static CALLS: Table<5> = table![read, readerr, write, sread, strerror];
+table!(static CALLS: Table<5> = "fi_ops_eq" [read, readerr, write, sread, strerror]);
 
 impl Class for EventQueue {
     class!(EventQueue, abi::CLASS_EQ);

@@ -14,7 +14,9 @@ pub struct Fabric {
     pub api: u32,
 }
 
-static CALLS: Table<5> = table![domain::open, absent, events::open, absent, absent];
+table!(static CALLS: Table<5> = "fi_ops_fabric" [
+    domain = domain::open, passive_ep = absent, eq_open = events::open, wait_open = absent, trywait = absent,
+]);
 
 impl Class for Fabric {
     class!(Fabric, abi::CLASS_FABRIC);

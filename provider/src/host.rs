@@ -21,6 +21,10 @@ pub struct Parameter(&'static CStr, &'static CStr);
 
 pub const INJECT_SIZE: Parameter =
     Parameter(c"inject_size", c"The inject size to advertise, up to 448, unless the caller asks for more.");
+pub const DELIVERED_SENDS: Parameter = Parameter(
+    c"delivered_sends",
+    c"Say no if an endpoint's default level of completion is meant for its one-sided operations alone, as MPICH's is.",
+);
 pub const KEY: Parameter = Parameter(
     c"key",
     c"A secret that endpoints named by socket addresses must share, in place of the user's key file.",
@@ -102,7 +106,7 @@ pub fn introduce() -> Option<*mut Provider> {
     if let Err(error) = weftline::log_to_stderr() {
         _ = writeln!(std::io::stderr(), "weftline: {error}");
     }
-    for Parameter(name, help) in [INJECT_SIZE, KEY] {
+    for Parameter(name, help) in [INJECT_SIZE, DELIVERED_SENDS, KEY] {
         // SAFETY: the strings are C strings, and the help has no `%`.
         unsafe { (host.param_define)(host.provider, name.as_ptr(), abi::PARAM_STRING, help.as_ptr()) };
     }

@@ -67,11 +67,22 @@ pub unsafe extern "C" fn getinfo(
 fn inject_size(hints: Option<&Info>) -> Result<usize> {
     let Some(text) = host::parameter(host::INJECT_SIZE) else {
         let flags = hints.and_then(|hints| hints.tx.as_ref()).map_or(0, |tx| tx.op_flags);
-        return Ok(if flags & (TRANSMIT_COMPLETE | DELIVERY_COMPLETE) != 0 { MAX_INJECT } else { 0 });
+        return Ok(if flags & send_flags()? & (TRANSMIT_COMPLETE | DELIVERY_COMPLETE) != 0 { MAX_INJECT } else { 0 });
     };
     let text = String::from_utf8_lossy(&text);
     let wrong = || refuse(libc::EINVAL, format_args!("FI_WEFTLINE_INJECT_SIZE={text:?}: expected 0 to {MAX_INJECT}"));
     text.trim().parse().ok().filter(|&size| size <= MAX_INJECT).ok_or_else(wrong)
+}
+
+/// Those of an endpoint's default flags that its sends take.
+pub fn send_flags() -> Result<u64> {
+    let Some(text) = host::parameter(host::DELIVERED_SENDS) else { return Ok(u64::MAX) };
+    let text = String::from_utf8_lossy(&text);
+    match weftline_core::settings::switch(text.trim()) {
+        Ok(true) => Ok(u64::MAX),
+        Ok(false) => Ok(!(TRANSMIT_COMPLETE | DELIVERY_COMPLETE)),
+        Err(why) => Err(refuse(libc::EINVAL, format_args!("FI_WEFTLINE_DELIVERED_SENDS={text:?}: {why}"))),
+    }
 }
 
 /// The first thing in `hints` that cannot be had.
@@ -224,8 +235,10 @@ fn describe(info: &mut Info, hints: Option<&Info>, api: u32, inject_size: usize)
         domain.control_progress = choice(|asked| asked.control_progress, PROGRESS_AUTO);
         domain.av_type = choice(|asked| asked.av_type, AV_TABLE);
         (domain.data_progress, domain.resource_mgmt, domain.caps) = (PROGRESS_MANUAL, RM_ENABLED, REACH);
-        domain.mr_mode =
-            if api < version(1, 5) || choice(|asked| asked.mr_mode, 0) == MR_SCALABLE { MR_SCALABLE } else { 0 };
+        // A device can have a region only if its pages are there, and stay.
+        let pinnable = if cfg!(any(feature = "verbs", feature = "mlx5", feature = "udapl")) { MR_ALLOCATED } else { 0 };
+        let modes = choice(|asked| asked.mr_mode, 0);
+        domain.mr_mode = if api < version(1, 5) || modes == MR_SCALABLE { MR_SCALABLE } else { modes & pinnable };
         (domain.mr_key_size, domain.cq_data_size, domain.mr_iov_limit) = (8, 8, 1);
         let many = |field: fn(&DomainAttr) -> usize| MANY.max(asked.map_or(0, field));
         domain.cq_cnt = many(|asked| asked.cq_cnt);

@@ -22,9 +22,9 @@ impl Class for Region {
     class!(Region, abi::CLASS_MR);
 }
 
-pub static CALLS: Table<3> = table![reg, regv, regattr];
+table!(pub static CALLS: Table<3> = "fi_ops_mr" [reg, regv, regattr]);
 /// `struct fi_weftline_domain_ops`
-pub static EXTENSION: Table<1> = table![invalidate];
+pub static EXTENSION: Table<1> = Table::new([invalidate as *const ()]);
 
 unsafe extern "C" fn reg(
     domain: &Object<Domain>,
@@ -55,6 +55,9 @@ unsafe extern "C" fn reg(
             ErrorKind::Argument | ErrorKind::Key => refuse(abi::ENOKEY, error),
             _ => Fault::from(error),
         })?;
+        if let Some(memory) = memory.as_ref().filter(|_| domain.shared.pins_regions) {
+            memory.pin();
+        }
         // SAFETY: the caller has room for a pointer.
         unsafe { Object::publish(Region { descriptor: 0, key, _memory: memory }, context, out) }
     })

@@ -129,7 +129,7 @@ pub struct Queue {
     signals_seen: AtomicU64,
 }
 
-static CALLS: Table<7> = table![read, readfrom, readerr, sread, sreadfrom, signal, strerror];
+table!(static CALLS: Table<7> = "fi_ops_cq" [read, readfrom, readerr, sread, sreadfrom, signal, strerror]);
 
 impl Class for Queue {
     class!(Queue, abi::CLASS_CQ);

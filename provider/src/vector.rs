@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
+use weftline::Address;
 use weftline_core::WorkerId;
 
 use crate::abi::{self, AvAttr, Cookie, Event, Fid, Table, table};
@@ -28,13 +29,17 @@ impl Names {
         name.ok_or_else(|| refuse(libc::EINVAL, format_args!("the address vector has no entry {addr}")))
     }
 
-    pub fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &Name)> {
-        let names = self.names.get(first as usize..).unwrap_or_default();
-        (first..).zip(names).filter_map(|(addr, name)| Some((addr, name.as_ref()?)))
+    /// One more than the highest entry.
+    pub fn places(&self) -> usize {
+        self.names.len()
     }
 
-    pub fn len(&self) -> usize {
-        self.names.len() - self.free.len()
+    /// The address of an entry that has a 64-byte name.
+    pub fn address_at(&self, addr: usize) -> Option<Address> {
+        match self.names.get(addr)? {
+            Some(Name::Own(address)) => Some(address.clone()),
+            _ => None,
+        }
     }
 
     pub fn entry_of(&self, worker: WorkerId) -> Option<u64> {
@@ -72,7 +77,7 @@ pub struct Vector {
     events: OnceLock<Arc<Events>>,
 }
 
-static CALLS: Table<6> = table![insert, insertsvc, insertsym, remove, lookup, straddr];
+table!(static CALLS: Table<6> = "fi_ops_av" [insert, insertsvc, insertsym, remove, lookup, straddr]);
 
 impl Class for Vector {
     class!(Vector, abi::CLASS_AV);

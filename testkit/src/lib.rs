@@ -3,6 +3,7 @@
 //! [`conformance`] runs one suite of promises over any transport. [`sim`] is a transport within one process
 //! that is as awkward as the traits allow. [`simulation`] runs the protocol through random faults in virtual time.
 
+pub mod abi;
 pub mod fuzz;
 mod harness;
 mod privileges;

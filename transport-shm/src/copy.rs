@@ -26,7 +26,7 @@ const MAX_CHUNK: usize = 512 << 10;
 const ASSIST_CHUNKS: usize = 4;
 const FAILURE: u64 = 1 << 32;
 /// For this long after a process was seen alive, its id cannot have passed to another.
-const TRUST: Duration = Duration::from_millis(1);
+pub const TRUST: Duration = Duration::from_millis(1);
 
 /// A word of some process, and the value that proves it to be the right word of the right process.
 #[derive(Clone, Copy)]
@@ -121,7 +121,7 @@ unsafe fn read(pid: libc::pid_t, source: u64, target: Region, witness: Witness) 
 }
 
 /// Reads nothing but a process's witness.
-fn check(pid: libc::pid_t, witness: Witness) -> std::io::Result<()> {
+pub fn check(pid: libc::pid_t, witness: Witness) -> std::io::Result<()> {
     // SAFETY: the target is empty.
     unsafe { read(pid, 0, Region::host(std::ptr::null_mut(), 0), witness) }
 }

@@ -12,6 +12,7 @@
 //! | `BOARDS` | both | the words through which the two sides share out direct copies |
 //! | 64 KiB | producer | the wide ring |
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
@@ -127,6 +128,8 @@ pub struct Lane {
     blocked: Option<usize>,
     pub inbox: Arc<Segment>,
     consumers: [Consumer; 2],
+    /// How many frames `peek_many` gave last, and the position after them.
+    peeked: (usize, u64),
     pub peer_doorbell: PeerDoorbell,
     pub neighbour: Result<Neighbour, String>,
     pub polled: bool,
@@ -158,6 +161,7 @@ impl Lane {
             blocked: None,
             inbox: Arc::new(inbox),
             consumers: [NARROW, WIDE].map(Consumer::new),
+            peeked: (0, 0),
             peer_doorbell,
             neighbour,
             polled: false,
@@ -353,6 +357,49 @@ impl Lane {
             self.expect_reply(&record);
         }
         Some(self.payload(&record))
+    }
+
+    /// As `peek`, for a run of whole frames.
+    #[inline(always)]
+    pub fn peek_many<'a, 'r>(&'a mut self, linger: bool, room: &'r mut [MaybeUninit<&'a [u8]>]) -> &'r [&'a [u8]] {
+        let first = match self.consumers[0].peek_whole(&*self.inbox) {
+            _ if !self.polled => None,
+            None if linger => self.await_record(),
+            record => record,
+        };
+        let Some(mut record) = first else { return &[] };
+        // A look at the next line would be a cache miss in the way of the reply.
+        let most = if self.expect_reply(&record) { room.len().min(1) } else { room.len() };
+        let (inbox, mut ahead, mut count): (&Segment, _, _) = (&self.inbox, self.consumers[0], 0);
+        while count < most {
+            // SAFETY: as in `payload`.
+            room[count]
+                .write(unsafe { std::slice::from_raw_parts(inbox.at(record.offset, record.len).as_ptr(), record.len) });
+            ahead.consume(&record);
+            count += 1;
+            let Some(next) = (count < most).then(|| ahead.peek_whole(inbox)).flatten() else { break };
+            record = next;
+        }
+        self.peeked = (count, ahead.position());
+        // SAFETY: that many have just been written.
+        unsafe { std::slice::from_raw_parts(room.as_ptr().cast(), count) }
+    }
+
+    #[inline(always)]
+    pub fn skip_many(&mut self, count: usize) {
+        let mut ahead = self.consumers[0];
+        if count == self.peeked.0 {
+            ahead.move_to(self.peeked.1);
+        } else {
+            for _ in 0..count {
+                let Some(record) = ahead.peek_whole(&*self.inbox) else { break };
+                ahead.consume(&record);
+            }
+        }
+        self.received.touch();
+        if self.consumers[0].move_to(ahead.position()) {
+            self.hand_back(Kind::Whole);
+        }
     }
 
     /// Watches the ring for about a microsecond.

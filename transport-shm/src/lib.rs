@@ -4,6 +4,7 @@
 //! the other a sealed memfd, so nothing has a name to leave behind, and the socket's closing reports a death.
 
 mod copy;
+mod directory;
 mod doorbell;
 mod lane;
 mod link;
@@ -18,7 +19,7 @@ mod window;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration, SharedMemory};
+use weftline_core::memory::{Access, Directory, Mapping, MemoryDomain, Region, Registration, SharedMemory};
 use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, Setting, Settings};
 use weftline_core::transport::{Domain, Port, Transport};
 use weftline_core::{Error, ErrorKind, Result, WorkerId, launch, limits};
@@ -28,8 +29,8 @@ const NAME: &str = "shm";
 static DIRECT_COPY: Setting<bool> = Setting {
     name: "WEFTLINE_SHM_DIRECT_COPY",
     default: "yes",
-    help: "Whether to try process_vm_readv and process_vm_writev for large messages. Where they are refused the \
-           ring is used anyway; say no where a sandbox kills the process for them.",
+    help: "Whether to try process_vm_readv and process_vm_writev for large messages and registered memory. Where \
+           they are refused the ring is used anyway; say no where a sandbox kills the process for them.",
     parse: settings::switch,
 };
 
@@ -65,7 +66,9 @@ impl Transport for Shm {
         {
             launch::admit_descendants_of(launcher);
         }
-        Ok(Box::new(ShmDomain(Arc::new(Host { exposer, connect_timeout: settings.get(&CONNECT_TIMEOUT)? }))))
+        let directory =
+            exposer.as_ref().and_then(|exposer| directory::Owner::new(exposer.witness()).ok()).map(Arc::new);
+        Ok(Box::new(ShmDomain(Arc::new(Host { exposer, directory, connect_timeout: settings.get(&CONNECT_TIMEOUT)? }))))
     }
 }
 
@@ -73,6 +76,8 @@ impl Transport for Shm {
 struct Host {
     /// Absent when direct copies are switched off.
     exposer: Option<copy::Exposer>,
+    /// Absent then too, and where there was no descriptor or memory for it.
+    directory: Option<Arc<directory::Owner>>,
     connect_timeout: Duration,
 }
 
@@ -95,7 +100,10 @@ impl Domain for ShmDomain {
             ("reaches", "workers in this network namespace".into()),
             ("eager limit", format!("{} bytes", lane::EAGER_LIMIT)),
             ("large messages", large),
-            ("one-sided operations", "loads and stores on library memory; otherwise served by the target".into()),
+            (
+                "one-sided operations",
+                "loads and stores on library memory; other puts and gets as large messages".into(),
+            ),
         ]
     }
 
@@ -123,7 +131,26 @@ impl MemoryDomain for ShmDomain {
 
 impl SharedMemory for ShmDomain {
     fn allocate(&self, len: usize, access: Access) -> Result<Box<dyn Mapping>> {
-        window::allocate(len, access)
+        // SAFETY: the kernel chooses the address.
+        unsafe { window::allocate(len, access, None) }
+    }
+
+    unsafe fn allocate_at(&self, place: Region, access: Access) -> Result<Box<dyn Mapping>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { window::allocate(place.len, access, Some(place.start)) }
+    }
+
+    fn directory_key(&self) -> Option<&[u8]> {
+        self.0.directory.as_ref()?.key()
+    }
+
+    unsafe fn publish(&self, id: u64, region: Region, access: Access) -> Option<Box<dyn Registration>> {
+        self.0.directory.as_ref()?.publish(id, region, access)
+    }
+
+    fn open_directory(&self, key: &[u8]) -> Option<Box<dyn Directory>> {
+        self.0.exposer.as_ref()?;
+        Some(Box::new(directory::Peer::open(key)?))
     }
 
     fn attach(&self, key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>> {

@@ -4,6 +4,7 @@
 //! A lane that keeps ringing becomes hot, and one that falls quiet, or whose worker sleeps, rings again.
 
 use std::collections::{HashMap, VecDeque};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -357,7 +358,7 @@ impl Endpoint for ShmPort {
     }
 
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
-        // Only whole messages are registered here. Other memory is mapped, or its owner serves it.
+        // Only whole messages are registered here. Other memory is mapped or in the directory, or its owner serves it.
         let (Native::Get(target), 0) = (operation, offset) else { return false };
         let lane = &mut self.lanes[slot];
         if lane.neighbour.is_ok() && lane.pace.prefers_ring(target.len, Instant::now()) {
@@ -414,6 +415,19 @@ impl RingEndpoint for ShmPort {
 
     fn skip(&mut self, Slot(slot): Slot, len: usize) {
         self.lanes[slot].skip(len);
+    }
+
+    fn peek_many<'a, 'r>(
+        &'a mut self,
+        Slot(slot): Slot,
+        spin: bool,
+        room: &'r mut [MaybeUninit<&'a [u8]>],
+    ) -> &'r [&'a [u8]] {
+        self.lanes[slot].peek_many(spin && self.fetches.is_empty() && self.pushing.is_empty(), room)
+    }
+
+    fn skip_many(&mut self, Slot(slot): Slot, count: usize) {
+        self.lanes[slot].skip_many(count);
     }
 
     fn invitation(&mut self, token: u64) -> Option<Invitation> {

@@ -65,6 +65,19 @@ impl Mapped {
         Ok(Self { start: NonNull::new(start.cast()).expect("mmap never chooses address 0"), len })
     }
 
+    /// Maps `len` bytes of our own memfd, from `offset` on, at `start`.
+    ///
+    /// # Safety
+    /// Nothing else uses those pages until this is dropped.
+    pub unsafe fn at(start: *mut u8, len: usize, fd: BorrowedFd<'_>, offset: usize) -> Result<Self> {
+        let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let refuse = |cause| Error::system(format_args!("map {len} bytes of shared memory at {start:p}"), cause);
+        let start = NonNull::new(start).ok_or_else(|| refuse(rustix::io::Errno::INVAL))?;
+        // SAFETY: the caller's promise.
+        unsafe { rustix::mm::mmap(start.as_ptr().cast(), len, rights, flags, fd, offset as u64) }.map_err(refuse)?;
+        Ok(Self { start, len })
+    }
+
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
@@ -73,7 +86,7 @@ impl Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `new` made, and nothing borrows it any more.
+        // SAFETY: this is the mapping that `new` or `at` made, and nothing borrows it any more.
         let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }

@@ -19,6 +19,8 @@ const HEADER: usize = 64 << 10;
 
 struct Window {
     memory: Mapped,
+    /// A second mapping of the bytes, where the owner has chosen their address.
+    fixed: Option<Mapped>,
     len: usize,
     /// The owner's process, its descriptor, and the memfd's random name.
     key: [[u8; 8]; 3],
@@ -30,7 +32,9 @@ fn name(number: u64) -> String {
     format!("weftline-{number:016x}")
 }
 
-pub fn allocate(len: usize, access: Access) -> Result<Box<dyn Mapping>> {
+/// # Safety
+/// With a `place`, nothing else uses the `len` bytes there until the window is dropped.
+pub unsafe fn allocate(len: usize, access: Access, place: Option<*mut u8>) -> Result<Box<dyn Mapping>> {
     if let Err(cause) = limits::check_file_size(len.saturating_add(HEADER)) {
         return Err(Error::new(ErrorKind::Unavailable, Error::system("share that much memory", cause).to_string()));
     }
@@ -39,7 +43,9 @@ pub fn allocate(len: usize, access: Access) -> Result<Box<dyn Mapping>> {
     let descriptor = create_sealed(&name(number), len.saturating_add(HEADER))?;
     let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), true)?;
     let key = [std::process::id().into(), descriptor.as_raw_fd().unsigned_abs().into(), number].map(u64::to_le_bytes);
-    let window = Window { memory, len, key, _descriptor: Some(descriptor), _permit: permit };
+    // SAFETY: the caller's promise.
+    let fixed = place.map(|start| unsafe { Mapped::at(start, len, descriptor.as_fd(), HEADER) }).transpose()?;
+    let window = Window { memory, fixed, len, key, _descriptor: Some(descriptor), _permit: permit };
     window.header()[1].store(access.bits().into(), Ordering::Relaxed);
     Ok(Box::new(window))
 }
@@ -52,7 +58,7 @@ pub fn attach(key: &[u8], len: usize, access: Access) -> Result<Box<dyn Mapping>
     let permit = ATTACHED.take()?;
     let writable = access.allows(Access::WRITE) || access.allows(Access::ATOMIC);
     let memory = Mapped::new(descriptor.as_fd(), len.saturating_add(HEADER), writable)?;
-    let window = Window { memory, len, key: Default::default(), _descriptor: None, _permit: permit };
+    let window = Window { memory, fixed: None, len, key: Default::default(), _descriptor: None, _permit: permit };
     if window.header()[1].load(Ordering::Relaxed) == u64::from(access.bits()) {
         Ok(Box::new(window))
     } else {
@@ -70,7 +76,8 @@ impl Window {
 // SAFETY: the mapping is owned, sealed at its size, and writable wherever the rights need it to be.
 unsafe impl Mapping for Window {
     fn region(&self) -> Region {
-        Region::host(self.memory.start().as_ptr().wrapping_add(HEADER), self.len)
+        let after_header = self.memory.start().as_ptr().wrapping_add(HEADER);
+        Region::host(self.fixed.as_ref().map_or(after_header, |fixed| fixed.start().as_ptr()), self.len)
     }
 
     fn generation(&self) -> &AtomicU64 {

@@ -1,5 +1,7 @@
 //! What a transport adds whose lanes are rings in shared memory, and whose peers can copy each other's memory.
 
+use std::mem::MaybeUninit;
+
 use super::lane::Slot;
 
 /// What the sender of a message needs in order to copy a share of it, while the receiver copies the rest.
@@ -13,6 +15,13 @@ pub trait RingEndpoint {
 
     /// Moves past the frame of `len` bytes that `peek` has just given, so that no poll delivers it.
     fn skip(&mut self, slot: Slot, len: usize);
+
+    /// As `peek`, for as many of the next frames as are there and fit `room`.
+    fn peek_many<'a, 'r>(&'a mut self, slot: Slot, spin: bool, room: &'r mut [MaybeUninit<&'a [u8]>])
+    -> &'r [&'a [u8]];
+
+    /// Moves past the first `count` of the frames that `peek_many` has just given.
+    fn skip_many(&mut self, slot: Slot, count: usize);
 
     /// The invitation for the get that has just been started with `token`, if the peer should help with it.
     fn invitation(&mut self, token: u64) -> Option<Invitation>;

@@ -74,6 +74,10 @@ impl Rx {
         &mut self.credit
     }
 
+    pub fn holds_messages(&self) -> bool {
+        self.credit.held() > 0
+    }
+
     #[inline(always)]
     fn advance(&mut self) {
         self.expected = self.expected.next();

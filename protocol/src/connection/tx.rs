@@ -197,6 +197,16 @@ impl Tx {
         self.bypass_below = 0;
     }
 
+    /// Puts a request that has left the queue back, ahead of any barrier that waits for it.
+    pub fn put_back(&mut self, request: RequestId) {
+        self.queue.push_front(request);
+        self.bypass_below = 0;
+    }
+
+    pub fn back(&self) -> Option<RequestId> {
+        self.queue.back().copied()
+    }
+
     pub fn queue_len(&self) -> usize {
         self.queue.len()
     }

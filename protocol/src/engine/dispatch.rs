@@ -89,6 +89,8 @@ fn ordered(
         }
         Frame::GetReply { request, is_last } => rma::on_get_reply(parts, peer, id(request), is_last, bytes)?,
         Frame::RmaAnswer { request, outcome } => rma::on_answer(parts, peer, id(request), outcome)?,
+        Frame::KeyRequest { region } => rma_target::on_key_request(parts, peer, region),
+        Frame::Key { region } => rma::on_key(parts, peer, region, bytes),
         Frame::Unhandled { handler } => parts.events.push(PeerEvent::NoHandlerThere(parts.peers[peer].id(), handler)),
         Frame::Chunk { .. } | Frame::Ack { .. } | Frame::Piece { .. } | Frame::Hello(_) | Frame::Refused { .. } => {
             return Err("pieces of a frame that is never retained".into());

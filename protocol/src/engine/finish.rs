@@ -100,7 +100,7 @@ pub fn give_up(parts: &mut Parts, request: RequestIx, error: Error) {
     let (id, record) = (parts.requests.id(request), &mut parts.requests[request]);
     let (peer, state) = (record.peer(), record.state());
     match state {
-        State::Free | State::Finished => return,
+        State::Free | State::Finished | State::AwaitingParts => return,
         State::WithTransport => {
             record.set_error(record.error().cloned().or(Some(error)));
             return parts.agenda.push(Action::StopRma(id));
@@ -111,16 +111,15 @@ pub fn give_up(parts: &mut Parts, request: RequestIx, error: Error) {
         }
         State::Staged => parts.agenda.push(Action::Reclaim(peer)),
         State::Streaming => stop_streaming(parts, id),
-        State::Queued
-        | State::AwaitingAnswer
-        | State::AwaitingCts
-        | State::Withdrawn
-        | State::Placing
-        | State::AwaitingChunks => {}
+        // A barrier may have waited for it.
+        State::AwaitingAnswer => parts.agenda.mark_ready(peer),
+        State::Queued | State::AwaitingCts | State::Withdrawn | State::Placing | State::AwaitingChunks => {}
     }
     parts.requests.fail(request, error);
     if state == State::Queued {
         sweep_send_queue(parts, peer);
+        // Requests may have waited behind it, if it was a barrier.
+        parts.agenda.mark_ready(peer);
     }
 }
 

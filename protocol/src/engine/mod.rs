@@ -5,7 +5,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | the caller's calls | `post_send`, `post_receive`, `post_rma` |
+//! | the caller's calls | `barrier`, `post_rma`, `post_send`, `post_receive` |
 //! | the ports' events, and the agenda | `sink`, `inbound`, `dispatch`, `drive` |
 //! | connections | `hello`, `failover`, `connect`, `report` |
 //! | output | `transmit`, `send_queue` |
@@ -18,6 +18,7 @@
 mod admit;
 mod am;
 mod arrival;
+mod barrier;
 mod connect;
 mod dispatch;
 mod drive;
@@ -53,6 +54,7 @@ use weftline_core::{Address, Result};
 use self::am::Handler;
 use self::parts::Parts;
 use self::sink::Protocols;
+use crate::buffer::Buffer;
 use crate::completion::Completion;
 use crate::connection::Event;
 use crate::data::Data;
@@ -62,7 +64,7 @@ use crate::memory::Remote;
 use crate::message::{Claim, HandlerId, Pattern, PeerId, Selection, SendOptions, Space, Status};
 use crate::peers::PeerTable;
 use crate::ports::{Local, Ports};
-use crate::requests::{Begun, Poster, Received, Requests, State, Verb};
+use crate::requests::{Begun, Poster, Received, RequestId, Requests, State, Verb};
 use crate::unwind::without_unwinding;
 
 pub struct Engine {
@@ -129,7 +131,29 @@ impl Engine {
 
     #[inline(always)]
     pub fn receive_if_next(&mut self, pattern: &Pattern, data: &Data, spins: bool) -> Option<Status> {
-        post_receive::receive_if_next(&mut self.protocols.parts, &mut self.ports, pattern, data, spins)
+        let last_heard = self.protocols.last_heard();
+        post_receive::receive_if_next(&mut self.protocols.parts, &mut self.ports, last_heard, pattern, data, spins)
+    }
+
+    /// A receive whose request holds its buffer.
+    #[inline(always)]
+    pub fn receive_owned(&mut self, selection: &Selection, mut buffer: Buffer, poster: Poster) -> RequestId {
+        let begun = buffer.as_target().and_then(|data| self.receive(selection, data, poster));
+        self.requests_mut().own_receive(begun, poster, buffer)
+    }
+
+    #[inline(always)]
+    pub fn take_arrivals(&mut self, spins: bool, complete: impl FnMut(Completion)) -> usize {
+        let peer = self.protocols.last_heard();
+        without_unwinding(
+            #[inline(always)]
+            || post_receive::take_arrivals(&mut self.protocols.parts, &mut self.ports, peer, spins, complete),
+        )
+    }
+
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        self.protocols.parts.matcher.has_unexpected()
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
@@ -143,6 +167,18 @@ impl Engine {
     #[inline(always)]
     pub fn rma(&mut self, at: (PeerId, Remote<'_>), verb: Verb, data: Data, poster: Poster) -> Result<Begun<Status>> {
         post_rma::start(&mut self.protocols.parts, &mut self.ports, at, verb, data, poster)
+    }
+
+    /// Flushes one peer, or all.
+    pub fn flush(&mut self, to: Option<PeerId>, poster: Poster) -> Result<Begun<()>> {
+        match to {
+            Some(to) => barrier::flush_peer(&mut self.protocols.parts, &mut self.ports, to, poster),
+            None => barrier::flush_all(&mut self.protocols.parts, &mut self.ports, poster),
+        }
+    }
+
+    pub fn fence(&mut self) {
+        barrier::fence_all(&mut self.protocols.parts, &mut self.ports);
     }
 
     pub fn cancel(&mut self, request: RequestIx) -> bool {

@@ -11,7 +11,7 @@ use crate::matcher::Matcher;
 use crate::peers::PeerTable;
 use crate::pool::Pool;
 use crate::ports::Local;
-use crate::registry::Views;
+use crate::registry::{LearnedKeys, Views};
 use crate::requests::Requests;
 use crate::timers::Timers;
 use crate::wire::Frame;
@@ -25,6 +25,7 @@ pub struct Parts {
     pub pool: Pool,
     pub budget: Budget,
     pub views: Views,
+    pub learned_keys: LearnedKeys,
     pub timers: Timers,
     pub agenda: Agenda,
     pub events: Events,
@@ -42,6 +43,7 @@ impl Parts {
             pool: Pool::default(),
             budget: Budget::new(local.context().0.receive_budget),
             views: Views::default(),
+            learned_keys: LearnedKeys::default(),
             timers: Timers::default(),
             agenda: Agenda::default(),
             events: Events::default(),

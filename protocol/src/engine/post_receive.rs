@@ -1,17 +1,24 @@
 //! Posting a receive, probing and claiming.
 
+use std::mem::MaybeUninit;
+
 use weftline_core::memory::copy;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::parts::Parts;
 use super::{drive, finish, flow, stored};
+use crate::completion::Completion;
 use crate::connection::Route;
 use crate::credit;
 use crate::data::Data;
-use crate::message::{Claim, Label, Pattern, Selection, Status, Ticket};
+use crate::index::PeerIx;
+use crate::message::{Claim, Label, Pattern, PeerId, Selection, Space, Status, Ticket};
 use crate::ports::Ports;
 use crate::requests::{Begun, Poster, Received, RequestId};
 use crate::unwind::without_unwinding;
+
+/// The most messages that one call of `take_arrivals` takes.
+const BATCH: usize = 32;
 
 /// Posts a receive. `data` stays valid until the receive is done or its request has finished.
 #[inline(always)]
@@ -26,7 +33,10 @@ pub fn receive(
         && !parts.matcher.has_unexpected()
         && pattern.source.is_none_or(|source| parts.peers.is_open(source))
     {
-        return Ok(match take_from_ring(parts, ports, pattern, &data, poster.is_blocking()) {
+        let next = pattern
+            .source
+            .and_then(|source| take_from_ring(parts, ports, source, pattern, &data, poster.is_blocking()));
+        return Ok(match next {
             Some(status) => Begun::Done(Received { status, error: None, stored: status.len }),
             None => Begun::Pending(post(parts, pattern, data, poster)),
         });
@@ -34,26 +44,81 @@ pub fn receive(
     without_unwinding(|| receive_slowly(parts, ports, *selection, data, poster))
 }
 
-/// As [`take_from_ring`], for a caller that posts no receive if there is no such message.
+/// As [`take_from_ring`], for a caller that posts no receive if there is no such message. For a pattern that names no
+/// source, it looks at the ring of the peer that spoke last.
 #[inline(always)]
 pub fn receive_if_next(
     parts: &mut Parts,
     ports: &mut Ports,
+    last_heard: PeerIx,
     pattern: &Pattern,
     data: &Data,
     spins: bool,
 ) -> Option<Status> {
-    if parts.matcher.has_unexpected() || !parts.peers.is_open(pattern.source?) {
+    let source = pattern.source.or_else(|| Some(parts.peers.at(last_heard)?.id()))?;
+    if parts.matcher.has_unexpected() || !parts.peers.is_open(source) {
         return None;
     }
-    take_from_ring(parts, ports, pattern, data, spins)
+    take_from_ring(parts, ports, source, pattern, data, spins)
 }
 
-/// With both queues empty, the next frame of the named source is the only candidate. If it is a whole eager message
-/// that fits, this takes it straight from the source's ring, with no request and no poll.
+/// Fills posted receives of the raw form from the ring of `peer`, for as long as each next frame is a whole eager
+/// message that fits one. Each goes to `complete` in place of the completion queue. Returns how many there were.
 #[inline(always)]
-fn take_from_ring(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern, data: &Data, spins: bool) -> Option<Status> {
-    let (source, target) = pattern.source.zip(data.contiguous()).filter(|_| !parts.matcher.has_posted())?;
+pub fn take_arrivals(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    peer: PeerIx,
+    spins: bool,
+    mut complete: impl FnMut(Completion),
+) -> usize {
+    let Parts { peers, matcher, requests, agenda, .. } = parts;
+    let Some(sender) = peers.at(peer).filter(|_| matcher.has_posted()) else { return 0 };
+    let (source, rx) = (sender.id(), &mut sender.connection.rx);
+    let Some((port, slot)) = rx.ring().and_then(|Route { port, slot }| Some((ports[port].as_ring()?, slot))) else {
+        return 0;
+    };
+    let mut room = [const { MaybeUninit::uninit() }; BATCH];
+    let (mut taken, mut must_settle) = (0, false);
+    for &frame in port.peek_many(slot, spins && !agenda.has_work(), &mut room[..matcher.posted_up_to(BATCH)]) {
+        let mut matched = None;
+        let fits = |label: &Label, len| {
+            let receive = if label.space == Space::Active { None } else { matcher.find_posted(label.key(peer)) };
+            matched = receive.and_then(|receive| Some((receive, requests.raw_target(receive)?)));
+            matched.is_some_and(|(_, target)| len <= target.len)
+        };
+        let (Some((label, payload)), Some((receive, target))) = (rx.take_eager(frame, fits), matched) else { break };
+        matcher.remove_found();
+        // SAFETY: a posted receive's target is lent to us, and this one holds the payload.
+        unsafe { copy(payload.as_ptr(), target.start, payload.len()) };
+        rx.count_from_ring(frame.len());
+        must_settle = rx.credit().free(credit::cost(payload.len()));
+        taken += 1;
+        let status = Status::of_matched(source, &label, payload.len());
+        complete(Completion { context: requests.take_filled(receive), status, error: None, buffer: None });
+    }
+    if taken > 0 {
+        port.skip_many(slot, taken);
+    }
+    if must_settle {
+        flow::settle(parts, peer);
+        drive::catch_up(parts, ports);
+    }
+    taken
+}
+
+/// With both queues empty, the next frame of `source` is its only candidate. If that is a whole eager message that
+/// fits, this takes it straight from the source's ring, with no request and no poll.
+#[inline(always)]
+fn take_from_ring(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    source: PeerId,
+    pattern: &Pattern,
+    data: &Data,
+    spins: bool,
+) -> Option<Status> {
+    let target = data.contiguous().filter(|_| !parts.matcher.has_posted())?;
     let rx = &mut parts.peers[source.index].connection.rx;
     let Route { port, slot } = rx.ring()?;
     let port = ports[port].as_ring()?;

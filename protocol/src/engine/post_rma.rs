@@ -1,18 +1,22 @@
-//! Posting a one-sided operation. On memory that is mapped here it is loads and stores, and otherwise a request.
+//! Posting a one-sided operation. On memory that is mapped here it is loads and stores, on other memory of this host
+//! a copy between the processes, and otherwise a request.
 
 use weftline_core::Result;
-use weftline_core::transport::Urgency;
+use weftline_core::transport::{Native, Urgency};
 
 use super::parts::Parts;
 use super::{admit, drive, post_send};
+use crate::buffer::Buffer;
+use crate::connection::Route;
 use crate::data::Data;
 use crate::memory::{Remote, RemoteKey, mapped};
 use crate::message::{HandlerId, Label, PeerId, SendOptions, Status};
 use crate::peers::Counted;
 use crate::ports::Ports;
-use crate::requests::{Begun, Poster, Rma, RmaTransfer, Verb};
+use crate::registry::{DeviceKeys, Lookup};
+use crate::requests::{Begun, Owner, Poster, Rma, RmaTransfer, Verb};
 use crate::unwind::without_unwinding;
-use crate::wire::Span;
+use crate::wire::{Frame, Span};
 
 /// Starts a one-sided operation. `data` stays valid until it is done or its request has finished.
 /// An atomic's old value is its status's user data.
@@ -59,11 +63,11 @@ fn start_through_peer(
     to: PeerId,
     rma: Rma,
     key: &RemoteKey,
-    data: Data,
+    mut data: Data,
     poster: Poster,
 ) -> Result<Begun<Status>> {
-    let peer = &mut parts.peers[to.index];
-    if peer.memory_owner() != key.owner && key.is_mapped_from(peer.address().id()) {
+    let (peer, is_fenced) = (&mut parts.peers[to.index], parts.requests.of(to.index).is_fenced());
+    if !is_fenced && peer.memory_owner() != key.owner && key.is_mapped_from(peer.address().id()) {
         peer.set_memory_owner(key.owner);
         // Loads and stores need no connection, but only a connection reports the peer's death.
         parts.use_peer(to.index);
@@ -71,16 +75,67 @@ fn start_through_peer(
         let remote = Remote { key, offset: rma.span.start as usize, notify: rma.notify };
         return start(parts, ports, (to, remote), rma.verb, data, poster);
     }
-    let peer = admit::request(parts, to)?;
     let status = Status::new(to, &Label::default(), rma.span.len as usize);
-    let request = parts.requests.add_rma(poster, status, data, RmaTransfer::new(rma, key.devices.clone()));
+    if !is_fenced && copy_between_processes(parts, ports, to, &rma, &data) {
+        return match (rma.verb, rma.notify) {
+            (Verb::Put, Some((handler, value))) => notify(parts, ports, status, handler, value, poster),
+            _ => Ok(Begun::Done(status)),
+        };
+    }
+    let peer = admit::request(parts, to)?;
+    let mut copy = None;
+    if poster.owner == Owner::Nobody && matches!(rma.verb, Verb::Put) {
+        let mut bytes = vec![0; data.len()];
+        data.read(0, &mut bytes)?;
+        data = copy.insert(Buffer::Vec(bytes)).as_source()?;
+    }
+    let devices = if key.is_numbered() { learned_keys(parts, to, &rma) } else { key.devices.clone() };
+    let request = parts.requests.add_rma(poster, status, data, RmaTransfer::new(rma, devices));
+    parts.requests.hold(request, copy);
     // It needs our progress for its answer anyway, and each write costs the target one in return.
     let urgency = if poster.is_blocking() { Urgency::Now } else { Urgency::Later };
     without_unwinding(|| post_send::enqueue(parts, ports, peer, request, urgency));
+    drive::catch_up(parts, ports);
     Ok(Begun::Pending(request))
 }
 
-/// Sends the notification of a put that was stores, as an active message.
+/// Carries out a put or a get through the peer's directory. Returns whether that worked.
+fn copy_between_processes(parts: &mut Parts, ports: &mut Ports, to: PeerId, rma: &Rma, data: &Data) -> bool {
+    let operation = match rma.verb {
+        Verb::Put => Native::Put,
+        Verb::Get => Native::Get,
+        Verb::Atomic(_) => return false,
+    };
+    let (peer, context) = (&mut parts.peers[to.index], parts.local.context());
+    let Some(directory) = peer.directory(|address| context.open_directory(address)) else { return false };
+    let is_copied = mapped::copy_through(directory, (rma.span.region, rma.span.start as usize), data, operation);
+    if is_copied {
+        peer.count(Counted::CopiedAccess);
+        // As with mapped memory, only a connection reports the peer's death.
+        parts.use_peer(to.index);
+        drive::catch_up(parts, ports);
+    }
+    is_copied
+}
+
+/// The devices' keys for a put or a get on numbered memory, once its owner has told them.
+///
+/// Atomics and puts that notify stay with the target's worker, which keeps them in order.
+fn learned_keys(parts: &mut Parts, to: PeerId, rma: &Rma) -> Option<DeviceKeys> {
+    let Route { port, .. } = parts.peers[to.index].connection.tx.route()?;
+    let has_device = parts.local.memory_domain(port).is_some_and(|domain| domain.as_shared().is_none());
+    if !has_device || rma.notify.is_some() || matches!(rma.verb, Verb::Atomic(_)) {
+        return None;
+    }
+    match parts.learned_keys.look_up(to, rma.span.region) {
+        Lookup::Known(keys) => return Some(keys),
+        Lookup::Ask => parts.send_control(to.index, Frame::KeyRequest { region: rma.span.region }),
+        Lookup::Unknown => {}
+    }
+    None
+}
+
+/// Sends the notification of a put that has finished, as an active message.
 #[inline(never)]
 fn notify(
     parts: &mut Parts,

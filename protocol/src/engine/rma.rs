@@ -8,7 +8,7 @@
 //! the reason. So does the notification of a put, as a last piece with no bytes.
 
 use weftline_core::transport::{Accessed, Native, Outcome, Urgency};
-use weftline_core::{Error, ErrorKind};
+use weftline_core::{Address, Error, ErrorKind};
 
 use super::parts::Parts;
 use super::step::Step;
@@ -48,7 +48,7 @@ pub fn step(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: Request
     match connection.tx.send(ports, &frame, &[], body, if is_last { urgency } else { Urgency::Later }) {
         Ok(Outcome::Full) => return Step::NoRoom,
         Ok(_) if is_last => {
-            record.advance_to(State::AwaitingAnswer);
+            parts.requests.move_rma(request.index(), State::AwaitingAnswer);
             connection.outbox.rma_sent();
             parts.peers[peer].count(Counted::EmulatedAccess);
         }
@@ -77,7 +77,7 @@ fn start_on_device(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: 
     // SAFETY: a request in the state `WithTransport` keeps its buffer until `device_ended`.
     let started = unsafe { ports[port].access(slot, key, rma.span.start, operation, request.to_wire()) };
     if started {
-        record.advance_to(State::WithTransport);
+        parts.requests.move_rma(request.index(), State::WithTransport);
     }
     started
 }
@@ -108,12 +108,35 @@ pub fn device_ended(parts: &mut Parts, request: RequestId, outcome: Accessed) {
         (Accessed::Undone, Some(_)) => {}
         (Accessed::Done(_) | Accessed::Undone, None) => {
             record.rma_mut().advance(if is_done { rma.span.len as usize } else { 0 });
-            record.advance_to(State::Queued);
-            peer.connection.tx.enqueue(request);
+            if !is_done {
+                parts.learned_keys.forget(peer.id(), rma.span.region);
+            }
+            parts.requests.move_rma(request.index(), State::Queued);
+            peer.connection.tx.put_back(request);
             return parts.agenda.mark_ready(index);
         }
     }
+    finish(parts, index, request);
+}
+
+/// Finishes an operation that has left the send queue, where a barrier may wait for it.
+fn finish(parts: &mut Parts, peer: PeerIx, request: RequestId) {
     parts.requests.finish(request.index());
+    if parts.requests.of(peer).started_rma() == 0 && parts.peers[peer].connection.tx.queue_len() > 0 {
+        parts.agenda.mark_ready(peer);
+    }
+}
+
+/// Takes the answer to a request for a device's key: its transport's wire id and the key, or nothing.
+pub fn on_key(parts: &mut Parts, peer: PeerIx, region: u64, payload: &[u8]) {
+    let peer = &parts.peers[peer];
+    if let (Some((&wire_id, key)), Some(context)) =
+        (payload.split_first(), peer.address().hints(Address::CONTEXT_HINT).next())
+        && key.len() <= usize::from(u8::MAX)
+    {
+        let keys = [(wire_id, key.into()), (Address::CONTEXT_HINT, context.into())];
+        parts.learned_keys.learn(peer.id(), region, keys.into());
+    }
 }
 
 /// Frees an operation's place in the window of unanswered ones.
@@ -143,7 +166,7 @@ pub fn on_get_reply(
     transfer.advance(bytes.len());
     record.store(at, bytes);
     if is_last {
-        parts.requests.finish(request.index());
+        finish(parts, peer, request);
     }
     Ok(())
 }
@@ -170,6 +193,6 @@ pub fn on_answer(
         (Ok(old), Verb::Atomic(_)) => record.set_old_value(old),
         (Ok(_), Verb::Put) => {}
     }
-    parts.requests.finish(request.index());
+    finish(parts, peer, request);
     Ok(())
 }

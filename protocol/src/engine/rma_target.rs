@@ -14,6 +14,8 @@ use crate::ports::{Local, Ports};
 use crate::registry::{Refusal, Views};
 use crate::wire::{Fault, Frame, Span};
 
+const MAX_CONTROLS_BEFORE_KEY: usize = 1024;
+
 /// One piece of a put.
 pub struct Put<'a> {
     /// The initiator's name for its request.
@@ -64,6 +66,13 @@ pub fn on_atomic(parts: &mut Parts, peer: PeerIx, request: u64, span: Span, atom
 pub fn on_get(parts: &mut Parts, peer: PeerIx, request: u64, span: Span) {
     parts.peers[peer].connection.outbox.push_get(request, span);
     parts.agenda.mark_ready(peer);
+}
+
+/// Answers a request for a device's key, unless many frames wait for the peer. It asks again.
+pub fn on_key_request(parts: &mut Parts, peer: PeerIx, region: u64) {
+    if parts.peers[peer].connection.outbox.control_count() < MAX_CONTROLS_BEFORE_KEY {
+        parts.send_control(peer, Frame::Key { region });
+    }
 }
 
 /// Sends the next piece of the peer's oldest get.

@@ -24,6 +24,7 @@ pub fn step(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, last: Urgency) -
         // It was cancelled or aborted.
         None => Step::Sent(0),
         Some(record) if record.rma().is_some() => rma::step(parts, ports, peer, request, urgency),
+        Some(record) if record.is_barrier() => pass_barrier(parts, peer, request),
         Some(_) if tx.is_blocked() => Step::NoRoom,
         Some(_) => send_message(parts, ports, peer, request, urgency),
     };
@@ -31,6 +32,14 @@ pub fn step(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, last: Urgency) -
         parts.peers[peer].connection.tx.pop_front();
     }
     step
+}
+
+fn pass_barrier(parts: &mut Parts, peer: PeerIx, barrier: RequestId) -> Step {
+    if parts.requests.of(peer).started_rma() > 0 {
+        return Step::Idle;
+    }
+    parts.requests.finish_barrier(barrier.index());
+    Step::Sent(0)
 }
 
 fn send_message(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: RequestId, urgency: Urgency) -> Step {

@@ -26,6 +26,11 @@ impl Protocols {
         Self { parts, handlers: Handlers::default(), last_heard: PeerIx::new(0) }
     }
 
+    #[inline(always)]
+    pub fn last_heard(&self) -> PeerIx {
+        self.last_heard
+    }
+
     /// Calls `poll` with each port and its sink. Returns whether any says that something moved.
     #[inline(always)]
     pub fn poll_each(

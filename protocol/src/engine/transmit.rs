@@ -85,7 +85,12 @@ fn send_control(parts: &mut Parts, ports: &mut Ports, peer: PeerIx) -> Step {
         Frame::Cts { len, .. } if *len <= WHOLE_FRAME as u64 => Urgency::Batch,
         _ => Urgency::Now,
     };
-    if matches!(connection.tx.send(ports, frame, &[], AnyBody::Empty, urgency), Ok(Outcome::Full)) {
+    let key = match *frame {
+        Frame::Key { region } => connection.tx.route().and_then(|route| parts.local.device_key(route.port, region)),
+        _ => None,
+    };
+    let body = key.as_ref().map_or(AnyBody::Empty, |(wire_id, key)| AnyBody::Key(*wire_id, key));
+    if matches!(connection.tx.send(ports, frame, &[], body, urgency), Ok(Outcome::Full)) {
         return Step::NoRoom;
     }
     connection.outbox.pop_control();

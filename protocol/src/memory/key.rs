@@ -13,14 +13,11 @@ use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, checksum};
 
 use crate::context::Context;
 use crate::message::HandlerId;
-use crate::registry::{OwnerId, Refusal, Window, is_listed};
+use crate::registry::{DeviceKeys, OwnerId, Refusal, Window, is_listed};
 
 const VERSION: u8 = 1;
 
 static NO_GENERATION: AtomicU64 = AtomicU64::new(0);
-
-/// The keys with which devices reach some memory, each with its transport's wire id.
-pub(crate) type DeviceKeys = Arc<[(u8, Box<[u8]>)]>;
 
 /// One transport's part of a packed key.
 pub(super) struct Part<'a> {
@@ -120,7 +117,7 @@ impl Context {
             unpack(packed).ok_or_else(|| refuse("is damaged: it was cut short or changed on the way"))?;
         let attach = || {
             parts.iter().filter(|part| part.maps).find_map(|part| {
-                self.memory_domain(part.transport)?.as_shared()?.attach(part.key, window.region.len, window.access).ok()
+                self.shared_memory(part.transport)?.attach(part.key, window.region.len, window.access).ok()
             })
         };
         let devices: DeviceKeys =
@@ -140,7 +137,7 @@ impl Context {
 
 impl RemoteKey {
     /// The key of whatever a peer has registered with [`Context::register_numbered`] under `number`. It knows neither
-    /// size nor rights, so the target's worker checks and serves each access.
+    /// size nor rights, so it is the target's side that checks each access.
     #[doc(alias = "requested key")]
     pub fn numbered(number: u64) -> Self {
         let window = Window { region: Region::host(std::ptr::null_mut(), usize::MAX), access: Access::ALL };
@@ -194,10 +191,14 @@ impl RemoteKey {
     fn reconsider(&self, refusal: Refusal, need: Access, offset: usize, len: usize) -> Result<()> {
         let passes = match refusal {
             Refusal::NotPermitted => need == Access::ATOMIC && self.has_device_atomics(),
-            Refusal::Misaligned => self.size() == usize::MAX,
+            Refusal::Misaligned => self.is_numbered(),
             Refusal::OutOfBounds | Refusal::Revoked => false,
         };
         if passes { Ok(()) } else { Err(refusal.error(need, offset, len, self.size())) }
+    }
+
+    pub(crate) fn is_numbered(&self) -> bool {
+        self.size() == usize::MAX
     }
 
     pub(crate) fn has_device_atomics(&self) -> bool {

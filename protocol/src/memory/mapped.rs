@@ -1,4 +1,4 @@
-//! Puts and gets on memory that is mapped here.
+//! Puts and gets that finish within their call: on memory that is mapped here, or that is in a peer's directory.
 //!
 //! Others may write that memory at any time, so no slice of it is ever made. `Pack` and `Unpack` callbacks work on a
 //! private bounce buffer.
@@ -6,7 +6,8 @@
 use std::sync::atomic::{Ordering, fence};
 
 use weftline_core::Result;
-use weftline_core::memory::{Region, copy_shared};
+use weftline_core::memory::{Directory, Region, copy_shared};
+use weftline_core::transport::Native;
 
 use crate::data::Data;
 
@@ -86,4 +87,25 @@ unsafe fn get_pieces(mut data: Data, source: *const u8) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Copies a contiguous buffer or a list to or from the memory `id`, from `offset` on, with `operation` for each piece.
+/// Returns whether all of it was copied.
+pub(crate) fn copy_through(
+    directory: &mut dyn Directory,
+    (id, offset): (u64, usize),
+    data: &Data,
+    operation: fn(Region) -> Native,
+) -> bool {
+    let (mut done, Some(end)) = (0, offset.checked_add(data.len())) else { return false };
+    while let Some(piece) = data.run(done, data.len() - done)
+        // SAFETY: each piece is still borrowed, for the direction that the caller has chosen.
+        && unsafe { directory.access(id, offset + done, end, operation(piece)) }
+    {
+        done += piece.len;
+        if done == data.len() {
+            return true;
+        }
+    }
+    false
 }

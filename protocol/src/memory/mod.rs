@@ -2,6 +2,7 @@
 
 mod atomic;
 mod export;
+mod fixed;
 mod instructions;
 mod key;
 pub(crate) mod mapped;
@@ -13,12 +14,14 @@ use std::sync::atomic::{Ordering, fence};
 pub use atomic::Atomic;
 pub(crate) use atomic::{ATOMIC_CODES, RawAtomic};
 pub use export::ImportedMemory;
-pub(crate) use key::{DeviceKeys, device_key};
+pub(crate) use key::device_key;
 pub use key::{Remote, RemoteKey};
-use weftline_core::memory::{Access, Mapping, Region, copy_shared};
+use parking_lot::Mutex;
+use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration, SharedMemory, copy_shared};
 use weftline_core::{Error, ErrorKind, Result, random};
 pub use word::{AtomicWord, Word};
 
+use self::fixed::FixedPages;
 use self::key::Part;
 use crate::context::Context;
 use crate::registry::{Devices, Serial, Window};
@@ -27,6 +30,7 @@ enum Backing {
     Borrowed,
     /// The bytes lie somewhere in the vector.
     Heap(Vec<u8>),
+    Fixed(#[expect(dead_code, reason = "it is unmapped when it is dropped")] FixedPages),
     /// Peers can map it, through the transport with this wire id.
     Shared(u8, Arc<dyn Mapping>),
 }
@@ -42,6 +46,8 @@ pub struct Memory {
     id: u64,
     serial: Serial,
     window: Window,
+    /// Lets the peers of this host copy to and from memory that they cannot map.
+    published: Mutex<Option<Box<dyn Registration>>>,
     backing: Backing,
     packed: Vec<u8>,
 }
@@ -51,20 +57,8 @@ impl Context {
     /// are loads and stores that need no progress here. Each allocation holds a descriptor and a mapping, and
     /// fails with `Limit` when the process is short of either.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
-        static FELL_TO_HEAP: std::sync::Once = std::sync::Once::new();
-        for (transport, domain) in self.memory_domains() {
-            if let Some(shared) = domain.as_shared() {
-                let mapping = match shared.allocate(len, access) {
-                    Err(error) if error.kind() == ErrorKind::Unavailable => {
-                        crate::log::warn_once_in_process(&FELL_TO_HEAP, || {
-                            format!("peers cannot map some memory: {error}")
-                        });
-                        continue;
-                    }
-                    mapping => mapping?,
-                };
-                return self.expose(mapping.region(), access, Backing::Shared(transport, mapping.into()));
-            }
+        if let Some(memory) = self.allocate_shared(access, |shared| shared.allocate(len, access))? {
+            return Ok(memory);
         }
         let mut bytes = Vec::new();
         let reserved = bytes.try_reserve_exact(len.saturating_add(64));
@@ -74,8 +68,52 @@ impl Context {
         self.expose(whole.part(whole.start.align_offset(64), len), access, Backing::Heap(bytes))
     }
 
-    /// Registers a vector's contents, until [`Memory::into_vec`]. An RDMA device serves the puts and gets that
-    /// come through it; other accesses are served by the worker that they are sent to, when it makes progress.
+    /// As [`allocate`](Self::allocate), at `start`, which is the start of a page, as for OpenSHMEM's symmetric heap.
+    /// It replaces whatever is mapped there, and dropping the `Memory` unmaps the pages.
+    ///
+    /// # Safety
+    /// Nothing else uses those pages until the `Memory` is dropped. Reserve them first with a mapping of your own.
+    #[doc(alias("MAP_FIXED", "UCP_MEM_MAP_FIXED"))]
+    pub unsafe fn allocate_at(&self, start: *mut u8, len: usize, access: Access) -> Result<Memory> {
+        let (place, page) = (Region::host(start, len), rustix::param::page_size());
+        if start.is_null() || len == 0 || !start.addr().is_multiple_of(page) {
+            let why = format!("that needs some bytes, and an address that is a multiple of {page}");
+            return Err(Error::new(ErrorKind::Argument, format!("cannot allocate {len} bytes at {start:p}: {why}")));
+        }
+        // SAFETY: the caller's promise, in both calls.
+        unsafe {
+            match self.allocate_shared(access, |shared| shared.allocate_at(place, access))? {
+                Some(memory) => Ok(memory),
+                None => self.expose(place, access, Backing::Fixed(FixedPages::map(place)?)),
+            }
+        }
+    }
+
+    /// Allocates memory that peers can map, unless no transport has any.
+    fn allocate_shared(
+        &self,
+        access: Access,
+        allocate: impl Fn(&dyn SharedMemory) -> Result<Box<dyn Mapping>>,
+    ) -> Result<Option<Memory>> {
+        static FELL_TO_HEAP: std::sync::Once = std::sync::Once::new();
+        for (transport, shared) in self.shared_memories() {
+            match allocate(shared) {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    crate::log::warn_once_in_process(&FELL_TO_HEAP, || {
+                        format!("peers cannot map some memory: {error}")
+                    });
+                }
+                mapping => {
+                    let mapping = mapping?;
+                    return self.expose(mapping.region(), access, Backing::Shared(transport, mapping.into())).map(Some);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Registers a vector's contents, until [`Memory::into_vec`]. Puts and gets need no progress here if they come from
+    /// this host or through an RDMA device. Other accesses are served by the worker that they are sent to.
     pub fn register(&self, mut bytes: Vec<u8>, access: Access) -> Result<Memory> {
         self.expose(Region::host(bytes.as_mut_ptr(), bytes.len()), access, Backing::Heap(bytes))
     }
@@ -127,7 +165,10 @@ impl Context {
         let Some(serial) = self.0.registry.regions.insert(id, window, devices) else {
             return Err(Error::new(ErrorKind::Argument, format!("other memory is registered as number {id}")));
         };
-        let memory = Memory { context: self.clone(), id, serial, window, backing, packed };
+        let unmapped = self.shared_memories().next().filter(|_| !matches!(backing, Backing::Shared(..)));
+        // SAFETY: the memory lives as long as its `Memory`, whose drop withdraws it.
+        let published = unmapped.and_then(|(_, shared)| unsafe { shared.publish(id, window.region, window.access) });
+        let memory = Memory { context: self.clone(), id, serial, window, published: published.into(), backing, packed };
         if let Backing::Shared(_, mapping) = &memory.backing {
             self.0.registry.workers.publish(self.0.registry.context_id, id, mapping);
         }
@@ -151,12 +192,31 @@ impl Memory {
         self.packed.clone()
     }
 
-    /// Fails every access that starts from now on, and waits for any that a worker here is serving.
+    /// Registers [numbered](Context::register_numbered) memory with the RDMA devices too, as far as they take it, which
+    /// pins its pages. A peer's first access to it fetches their key, and its later puts and gets need no progress here.
+    pub fn pin(&self) {
+        let Window { region, access } = self.window;
+        let moves = Access::from_bits(access.bits() & (Access::READ | Access::WRITE).bits());
+        let Some(moves) = moves.filter(|_| !region.start.is_null() && (1..=isize::MAX as usize).contains(&region.len))
+        else {
+            return;
+        };
+        let expose = |(transport, domain): (u8, &dyn MemoryDomain)| {
+            // SAFETY: the memory lives as long as `self`, whose drop revokes the registration.
+            Some((transport, unsafe { domain.expose(region, moves) }.ok()??))
+        };
+        let regions = &self.context.0.registry.regions;
+        regions.add_devices(self.id, self.serial, || self.context.memory_domains().filter_map(expose).collect());
+    }
+
+    /// Fails every access that starts from now on, and waits for any that a worker here or a peer is copying.
     /// A peer that has the memory mapped may still finish one that it had started.
     pub fn revoke(&self) {
         if let Backing::Shared(_, mapping) = &self.backing {
             mapping.generation().store(0, Ordering::SeqCst);
         }
+        // The lock is held meanwhile, so that a second revoker does not return before the first has finished.
+        *self.published.lock() = None;
         self.context.0.registry.regions.revoke(self.id, self.serial);
     }
 

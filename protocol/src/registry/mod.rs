@@ -1,6 +1,7 @@
 //! What a context knows of its own memory and of its peers'. `memory` is the public face of it.
 
 mod attached;
+mod learned;
 mod owner;
 mod regions;
 mod views;
@@ -8,6 +9,7 @@ mod window;
 
 use std::sync::Arc;
 
+pub use learned::{DeviceKeys, LearnedKeys, Lookup};
 pub use owner::{Listing, OwnerId, is_listed};
 pub use regions::{Devices, Serial};
 pub use views::Views;

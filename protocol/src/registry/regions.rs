@@ -58,6 +58,22 @@ impl Regions {
         self.0.lock().get(&id).filter(|entry| entry.serial == serial).map(|entry| look(&entry.devices))
     }
 
+    /// Gives a region that has no registrations those that `register` makes, unless the region was revoked.
+    pub fn add_devices(&self, id: u64, serial: Serial, register: impl FnOnce() -> Devices) {
+        if let Some(entry) =
+            self.0.lock().get_mut(&id).filter(|entry| entry.serial == serial && entry.devices.is_empty())
+        {
+            entry.devices = register();
+        }
+    }
+
+    /// The key with which a device of this transport reaches a region.
+    pub fn device_key(&self, id: u64, transport: u8) -> Option<Box<[u8]>> {
+        let regions = self.0.lock();
+        let (_, registration) = regions.get(&id)?.devices.iter().find(|(wire_id, _)| *wire_id == transport)?;
+        Some(registration.key().into())
+    }
+
     pub fn revoke(&self, id: u64, serial: Serial) {
         // The table stays locked, so that a second revoker does not return before the first has finished.
         let mut regions = self.0.lock();

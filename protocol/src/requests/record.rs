@@ -55,6 +55,8 @@ pub enum State {
     AwaitingChunks,
     /// A receive or a one-sided operation whose buffer a transport holds until it reports the end.
     WithTransport,
+    /// A flush of all peers, which waits for the flush of each. Its status's length counts those.
+    AwaitingParts,
     Finished,
 }
 
@@ -69,6 +71,8 @@ pub enum Owner {
     Scope,
     /// A shared worker's future.
     Future,
+    /// The request that its context names, of which it is a part.
+    Whole,
     /// The completion is dropped.
     Nobody,
 }
@@ -95,6 +99,10 @@ impl Poster {
         self.owner == Owner::Caller
     }
 
+    pub fn part_of(whole: RequestId) -> Self {
+        Self { owner: Owner::Whole, context: whole.to_wire() }
+    }
+
     pub fn future(context: u64) -> Self {
         Self { owner: Owner::Future, context }
     }
@@ -108,6 +116,9 @@ pub(super) enum Role {
     /// A handler's reply.
     Reply,
     Rma,
+    /// The barrier of a flush or a fence.
+    Flush,
+    Fence,
     Receive,
 }
 
@@ -183,6 +194,14 @@ impl Record {
     /// Notes the matching space of a receive whose message may have to be put back.
     pub fn note_space(&mut self, space: Space) {
         self.space = space;
+    }
+
+    pub fn is_barrier(&self) -> bool {
+        matches!(self.role, Role::Flush | Role::Fence)
+    }
+
+    pub fn is_fence(&self) -> bool {
+        self.role == Role::Fence
     }
 
     pub fn is_patient(&self) -> bool {

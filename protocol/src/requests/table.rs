@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use weftline_core::memory::copy;
+use weftline_core::memory::{Region, copy};
 use weftline_core::{Error, Result};
 
 use super::by_peer::{ByPeer, PeerRequests};
@@ -131,6 +131,21 @@ impl Requests {
         id
     }
 
+    /// Adds a barrier for its peer's send queue. One that nobody owns is a fence.
+    pub fn add_barrier(&mut self, poster: Poster, to: PeerId) -> RequestId {
+        let (id, record, by_peer) = self.add(poster, State::Queued);
+        record.status = Status { peer: to, ..Status::UNMATCHED };
+        by_peer.bind(id.index, record, if poster.owner == Owner::Nobody { Role::Fence } else { Role::Flush });
+        id
+    }
+
+    /// Adds a request that finishes when this many others, which are posted as its parts, have.
+    pub fn add_whole(&mut self, poster: Poster, parts: usize) -> RequestId {
+        let (id, record, _) = self.add(poster, State::AwaitingParts);
+        record.status = Status { len: parts, ..Status::UNMATCHED };
+        id
+    }
+
     /// Adds a request that is over already.
     #[inline(always)]
     pub fn add_finished(
@@ -207,6 +222,18 @@ impl Requests {
         self.by_peer.rma()
     }
 
+    /// The peers that have unfinished sends, one-sided operations or barriers.
+    pub fn peers_with_outgoing(&mut self) -> Vec<PeerIx> {
+        self.by_peer.peers_with_outgoing()
+    }
+
+    /// The buffer of a posted receive of the raw form, if it is contiguous.
+    #[inline(always)]
+    pub fn raw_target(&self, receive: RequestIx) -> Option<Region> {
+        let record = &self[receive];
+        record.data.contiguous().filter(|_| record.owner == Owner::Queue && record.buffer.is_none())
+    }
+
     /// Every place of the table. It is for the calls that concern all requests, such as dropping the worker.
     pub fn indices(&self) -> impl Iterator<Item = RequestIx> + use<> {
         (0..self.records.len()).map(RequestIx::new)
@@ -254,6 +281,37 @@ impl Requests {
         true
     }
 
+    /// Frees a receive whose [`raw_target`](Self::raw_target) has been filled, and gives its context.
+    #[inline(always)]
+    pub fn take_filled(&mut self, receive: RequestIx) -> u64 {
+        self.release(receive).context
+    }
+
+    /// Moves a one-sided operation out of its peer's send queue, or back into it.
+    pub fn move_rma(&mut self, request: RequestIx, state: State) {
+        self.by_peer.move_rma(&mut self.records[request.get()], state);
+    }
+
+    /// Finishes a barrier. A flush reports the failure of an operation that has no completion.
+    pub fn finish_barrier(&mut self, barrier: RequestIx) {
+        if !self[barrier].is_fence() {
+            self[barrier].error = self.take_unreported(self[barrier].peer());
+        }
+        self.finish(barrier);
+    }
+
+    /// Notes that one part of a flush of all peers is over.
+    pub fn finish_part(&mut self, whole: RequestId, error: Option<Error>) {
+        let record = &mut self[whole.index];
+        record.error = record.error.take().or(error);
+        record.status.len -= 1;
+        if record.status.len == 0 {
+            let unreported = self.take_all_unreported();
+            self[whole.index].error = self[whole.index].error.take().or(unreported);
+            self.finish(whole.index);
+        }
+    }
+
     /// Ends a request that no queue holds but by its id. Its buffer must be free once the agenda has been carried out.
     #[inline]
     pub fn finish(&mut self, index: RequestIx) {
@@ -278,7 +336,7 @@ impl Requests {
         match record.owner {
             Owner::Queue => self.completed.push_back(RequestId { index, generation: record.generation }),
             Owner::Caller | Owner::Scope => {}
-            Owner::Future | Owner::Nobody => self.hand_to_rare_owner(index),
+            Owner::Future | Owner::Whole | Owner::Nobody => self.hand_to_rare_owner(index),
         }
     }
 
@@ -287,8 +345,11 @@ impl Requests {
         if self[index].owner == Owner::Future {
             return self.for_futures.push_back(self.id(index));
         }
+        let (owner, completion) = (self[index].owner, self.take(index));
+        if owner == Owner::Whole {
+            return self.finish_part(RequestId::from_wire(completion.context), completion.error);
+        }
         // Nobody is left to tell of a panic in the buffer's `Drop`, which the panic hook has reported.
-        let completion = self.take(index);
         let _ = contain(|| drop(completion));
     }
 

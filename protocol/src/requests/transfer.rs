@@ -5,9 +5,10 @@ use std::ops::Range;
 use weftline_core::memory::{Access, Registration};
 
 use super::ranges::Ranges;
-use crate::memory::{DeviceKeys, RawAtomic};
+use crate::memory::RawAtomic;
 use crate::message::HandlerId;
 use crate::pool::Payload;
+use crate::registry::DeviceKeys;
 use crate::wire::Span;
 
 pub enum Transfer {

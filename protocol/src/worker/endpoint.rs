@@ -8,6 +8,7 @@ use super::Worker;
 use crate::engine::EndpointReport;
 use crate::index::PeerIx;
 use crate::peers::{Counters, Peer};
+use crate::requests::{Posted, Poster};
 
 /// A worker's connection with one peer, from [`Worker::endpoint`].
 ///
@@ -121,6 +122,8 @@ impl Endpoint<'_> {
     /// It [aborts](Self::abort) a connection that is still open, fails every operation that names the peer, and drops
     /// its events and unreceived messages, claimed ones too. The id is then invalid; the same address gives a new one.
     pub fn forget(self) {
+        let id = self.peer().id();
+        self.worker.streams.discard_all_of(&mut self.worker.engine, id);
         self.worker.engine.forget(self.index);
     }
 
@@ -133,6 +136,18 @@ impl Endpoint<'_> {
     /// As [`Worker::flush`], for this peer alone.
     pub fn flush(&mut self) -> Result<()> {
         self.worker.flush_peer(self.index)
+    }
+
+    /// As [`Worker::post_flush`], for this peer alone.
+    #[doc(alias = "ucp_ep_flush_nbx")]
+    pub fn post_flush(&mut self, context: u64) -> Result<Posted<()>> {
+        let to = self.peer().id();
+        self.worker.engine.flush(Some(to), Poster::queue(context)).map(Posted::without_value)
+    }
+
+    /// Whether any message of this peer's has arrived and has not been received, claimed ones included.
+    pub fn has_unreceived_messages(&self) -> bool {
+        self.peer().connection.rx.holds_messages()
     }
 
     /// As [`Worker::fence`], for the operations to this peer.

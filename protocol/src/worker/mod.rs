@@ -9,14 +9,15 @@ mod scope;
 mod service;
 mod shared;
 mod spin;
+mod stream;
 mod wait;
 
 use std::time::Instant;
 
-pub use crate::service::Call;
 pub use endpoint::{Endpoint, EndpointState};
 pub use scope::{Pending, Scope};
 pub use shared::{Operation, SharedWorker};
+pub use stream::Stream;
 pub use wait::Waker;
 use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};
 
@@ -27,6 +28,7 @@ use crate::message::{Claim, HandlerId, Pattern, PeerId, Status};
 use crate::ports::{Local, Ports};
 use crate::registry::Listing;
 use crate::service::Listener;
+use crate::streams::Streams;
 
 /// Idle polls after which maintenance runs even though the clock has not ticked.
 const IDLE_POLLS: u32 = 2048;
@@ -72,6 +74,7 @@ pub struct Worker {
     _listing: Listing,
     waker: Waker,
     listener: Option<Listener>,
+    streams: Streams,
     /// What the host's own event loop sleeps on.
     wait_set: Option<wait::WaitSet>,
     /// Whether any wait set has taken this worker's descriptors, so that no new one may be added.
@@ -91,8 +94,7 @@ impl Worker {
     pub const TRY_SEND_LIMIT: usize = crate::engine::TRY_SEND_LIMIT;
 
     pub(crate) fn new(context: &Context, secret: Secret) -> Result<Self> {
-        let (mut ports, mut opened, mut refusals, mut hints) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        hints.push(Hint { transport: Address::CONTEXT_HINT, bytes: context.0.registry.context_id.into() });
+        let (mut ports, mut opened, mut refusals, mut hints) = (Vec::new(), Vec::new(), Vec::new(), context.hints());
         let mut kind = ErrorKind::Unavailable;
         weftline_core::limits::make_room_for_descriptors();
         for (at, transport) in context.0.transports.iter().enumerate() {
@@ -129,6 +131,7 @@ impl Worker {
             _listing: Listing::new(&context.0.registry.workers, secret.id()),
             waker: Waker::new()?,
             listener: None,
+            streams: Streams::default(),
             wait_set: None,
             has_wait_sets: false,
             process: std::process::id(),

@@ -17,7 +17,7 @@ use crate::requests::{Begun, Posted, Poster, Request, RequestId, Verb};
 ///
 /// **Completion.** When one has finished, its buffer is free *and* it has taken effect: a put's bytes can be
 /// seen by the target, and by anyone who hears from this worker afterwards. On mapped memory it finishes within
-/// the call. Otherwise it takes a round trip, and the peer's making progress.
+/// the call, and so does a put or a get on other memory of this host. Otherwise it takes a round trip.
 ///
 /// **Order.** Each is ordered after all that had finished when it was posted, and after nothing else; see
 /// [`Endpoint::fence`](crate::Endpoint::fence). One that is refused changes nothing.
@@ -104,6 +104,14 @@ impl Worker {
         self.access((peer, word), Verb::Atomic(atomic.0), Data::default(), Poster::NOBODY).map(drop)
     }
 
+    /// Starts a put whose buffer is free at once: if it cannot finish within the call, it goes from a copy. It has
+    /// finished after the next flush, which also reports its failure, if this call does not.
+    #[inline]
+    #[doc(alias = "fi_inject_write")]
+    pub fn inject_put<'a>(&mut self, peer: PeerId, to: Remote<'_>, data: impl Into<Source<'a>>) -> Result<()> {
+        self.access((peer, to), Verb::Put, data.into().0, Poster::NOBODY).map(drop)
+    }
+
     /// Starts a put. Exactly one completion follows, with the buffer and with any error.
     pub fn put_owned(&mut self, peer: PeerId, to: Remote<'_>, buffer: impl Into<Buffer>, context: u64) -> Request {
         Request(self.access_owned((peer, to), Verb::Put, Some(buffer.into()), Poster::queue(context)))
@@ -170,7 +178,7 @@ impl Worker {
     }
 
     /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first
-    /// error of an [`atomic`](Self::atomic) since the last flush; other operations report their own.
+    /// error of an [`atomic`](Self::atomic) or an [`inject_put`](Self::inject_put) since the last flush; other operations report their own.
     pub fn flush(&mut self) -> Result<()> {
         self.fence();
         self.engine.requests_mut().take_all_unreported().map_or(Ok(()), Err)
@@ -180,6 +188,20 @@ impl Worker {
     pub fn fence(&mut self) {
         self.wait_until(None, Duration::MAX, |worker, _| worker.engine.requests().unfinished_rma() == 0);
         fence(Ordering::SeqCst);
+    }
+
+    /// A [`flush`](Self::flush) that does not block. It also waits until every earlier send has left the send queue,
+    /// though not for its receive. Later operations to a peer wait for that peer's part of it.
+    #[doc(alias = "ucp_worker_flush_nbx")]
+    pub fn post_flush(&mut self, context: u64) -> Result<Posted<()>> {
+        self.engine.flush(None, Poster::queue(context)).map(Posted::without_value)
+    }
+
+    /// A fence that does not block: every one-sided operation so far finishes before any later operation to the same
+    /// peer starts. Those that have to wait for that start when the worker makes progress.
+    #[doc(alias("ucp_worker_fence", "shmem_fence"))]
+    pub fn post_fence(&mut self) {
+        self.engine.fence();
     }
 
     pub(super) fn fence_peer(&mut self, peer: PeerIx) {

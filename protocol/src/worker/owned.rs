@@ -2,7 +2,7 @@
 
 use super::Worker;
 use crate::buffer::Buffer;
-use crate::message::{PeerId, Selection, Selector, SendOptions, Status};
+use crate::message::{PeerId, Selector, SendOptions, Status};
 use crate::requests::{Begun, Poster, Request, RequestId};
 
 impl Worker {
@@ -59,12 +59,6 @@ impl Worker {
     /// ```
     #[inline(always)]
     pub fn recv_owned(&mut self, selector: impl Into<Selector>, buffer: impl Into<Buffer>, context: u64) -> Request {
-        Request(self.recv_owned_for(selector.into().0, buffer.into(), Poster::queue(context)))
-    }
-
-    #[inline(always)]
-    pub(super) fn recv_owned_for(&mut self, selection: Selection, mut buffer: Buffer, poster: Poster) -> RequestId {
-        let begun = buffer.as_target().and_then(|data| self.engine.receive(&selection, data, poster));
-        self.engine.requests_mut().own_receive(begun, poster, buffer)
+        Request(self.engine.receive_owned(&selector.into().0, buffer.into(), Poster::queue(context)))
     }
 }

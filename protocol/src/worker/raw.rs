@@ -72,13 +72,25 @@ impl Worker {
     }
 
     /// A short cut for a caller that polls: receives a short message if it is the very next from the pattern's source,
-    /// and no other message or receive waits. With `linger` it watches for one for about a microsecond.
+    /// and no other message or receive waits. Without a source, it tries the peer that spoke last. With `linger` it
+    /// watches for one for about a microsecond.
     ///
     /// It makes no progress, and `None` says nothing about what has arrived: post the receive then.
     #[inline(always)]
     #[doc(alias = "spin")]
     pub fn recv_if_next<'a>(&mut self, pattern: Pattern, data: impl Into<Target<'a>>, linger: bool) -> Option<Status> {
         self.engine.receive_if_next(&pattern, &data.into().0, linger)
+    }
+
+    /// A short cut for a caller that polls: fills raw receives with the short messages that are next from the peer that
+    /// spoke last, and gives each completion straight to `complete` in place of the queue. Returns how many there were.
+    /// With `linger` it watches for one for about a microsecond.
+    ///
+    /// It serves no other peer or operation, so call [`progress`](Self::progress) when it finds nothing, and now and
+    /// then when it does. A panic in `complete` aborts the process.
+    #[inline(always)]
+    pub fn take_arrivals(&mut self, linger: bool, complete: impl FnMut(Completion)) -> usize {
+        self.engine.take_arrivals(linger, complete)
     }
 
     /// The raw and the owned operations whose completions have not been taken, each with its context, in no order.

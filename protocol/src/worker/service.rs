@@ -21,9 +21,7 @@ impl Worker {
             let message = "a worker listens once, and before it is shared or its descriptor is taken";
             return Err(Error::new(ErrorKind::Argument, message));
         }
-        let (listener, bound) = Listener::open(address, key)?;
-        self.listener = Some(listener);
-        Ok(bound)
+        Ok(self.listener.insert(Listener::bind(address, key)?).socket_address())
     }
 
     /// Calls a worker that [listens](Self::listen) at `address`, learns its address, and connects to it over
@@ -46,7 +44,7 @@ impl Worker {
         Call::start(address, key)
     }
 
-    /// Takes a call as far as it goes now. Once that gives the server's id or an error, the call is over.
+    /// Takes a call as far as it goes now. Once that gives the other side's id or an error, the call is over.
     #[doc(alias = "poll_connect")]
     pub fn advance_call(&mut self, call: &mut Call) -> Result<Option<PeerId>> {
         Ok(call.advance(self.address())?.map(|server| self.add_peer(&server)))

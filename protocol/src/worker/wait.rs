@@ -165,7 +165,7 @@ impl Worker {
     }
 
     fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.engine.descriptors().chain(self.listener.iter().map(Listener::descriptor))
+        self.engine.descriptors().chain(self.listener.iter().map(Listener::as_fd))
     }
 
     /// Returns for how long the worker may sleep. The next progress is a thorough one.

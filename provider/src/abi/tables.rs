@@ -43,9 +43,27 @@ impl<const N: usize> Table<N> {
     }
 }
 
-/// Makes a [`Table`] of the functions that are named.
+/// Declares a [`Table`] for a structure of the headers. Each entry is named as there, and so is its function unless
+/// that is given.
 macro_rules! table {
-    ($($call:expr),* $(,)?) => { $crate::abi::Table::new([$($call as *const ()),*]) };
+    ($visibility:vis static $name:ident: $type:ty = $in_c:literal [$($entry:ident $(= $call:expr)?),* $(,)?]) => {
+        $visibility static $name: $type = $crate::abi::Table::new([$(table!(@call $entry $($call)?) as *const ()),*]);
+
+        #[cfg(test)]
+        #[allow(non_snake_case)]
+        mod $name {
+            #[test]
+            fn has_the_order_of_its_header() {
+                $crate::abi::tests::check(|checks| {
+                    for (at, entry) in ["size", $(stringify!($entry)),*].into_iter().enumerate() {
+                        checks.field(concat!("struct ", $in_c), entry, at * size_of::<usize>(), size_of::<usize>());
+                    }
+                });
+            }
+        }
+    };
+    (@call $entry:ident) => { $entry };
+    (@call $entry:ident $call:expr) => { $call };
 }
 pub(crate) use table;
 

@@ -37,8 +37,13 @@ pub struct Handle {
     name: Box<Name>,
 }
 
-static CALLS: Table<7> = table![cancel, getopt, setopt, absent, absent, absent, absent];
-static CONNECTION_CALLS: Table<9> = table![absent, getname, absent, absent, absent, absent, absent, absent, absent];
+table!(static CALLS: Table<7> = "fi_ops_ep" [
+    cancel, getopt, setopt, tx_ctx = absent, rx_ctx = absent, rx_size_left = absent, tx_size_left = absent,
+]);
+table!(static CONNECTION_CALLS: Table<9> = "fi_ops_cm" [
+    setname = absent, getname, getpeer = absent, connect = absent, listen = absent, accept = absent, reject = absent,
+    shutdown = absent, join = absent,
+]);
 static COLLECTIVE_CALLS: Table<10> = Table::new([absent as *const (); 10]);
 
 impl Handle {
@@ -201,6 +206,7 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
             peers,
             tx: side(info.tx.as_ref().map(|tx| tx.op_flags)),
             rx: side(info.rx.as_ref().map(|rx| rx.op_flags)),
+            send_flags: info::send_flags()?,
             counters: [None; 4],
             enabled: false,
             directed: info.caps & abi::DIRECTED_RECV != 0,
@@ -210,7 +216,7 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
             polls: 0,
             moved: false,
             has_sent: false,
-            deferred: Default::default(),
+            arrivals: Vec::new(),
         };
         let handle = Handle {
             calls: &CALLS,
@@ -236,7 +242,6 @@ unsafe extern "C" fn getname(ep: &Ep, out: *mut u8, room: &mut usize) -> c_int {
 /// An operation that is over, or too far along, is no error: its own completion says how it went.
 extern "C" fn cancel(ep: &Ep, context: Cookie) -> isize {
     ep.transfer(|(endpoint, bound)| {
-        endpoint.post_deferred(bound);
         if !endpoint.cancel_multi_recv(bound, context) {
             endpoint.ops.cancel(context, &mut endpoint.worker);
         }

@@ -9,8 +9,13 @@ use crate::domain::Bound;
 use crate::fault::{Result, check_flags};
 use crate::info::{RX_FLAGS, RX_LEVELS, TX_FLAGS};
 
-pub static PLAIN: Table<9> = table![recv, recvv, recvmsg, send, sendv, sendmsg, inject, senddata, injectdata];
-pub static TAGGED: Table<9> = table![trecv, trecvv, trecvmsg, tsend, tsendv, tsendmsg, tinject, tsenddata, tinjectdata];
+table!(pub static PLAIN: Table<9> = "fi_ops_msg" [
+    recv, recvv, recvmsg, send, sendv, sendmsg, inject, senddata, injectdata,
+]);
+table!(pub static TAGGED: Table<9> = "fi_ops_tagged" [
+    recv = trecv, recvv = trecvv, recvmsg = trecvmsg, send = tsend, sendv = tsendv, sendmsg = tsendmsg,
+    inject = tinject, senddata = tsenddata, injectdata = tinjectdata,
+]);
 
 type List = (*const Piece, usize);
 
@@ -50,7 +55,13 @@ unsafe fn transmit(
 ) -> Result {
     check_flags("a send", flags.unwrap_or(0), TX_FLAGS | abi::MORE | abi::REMOTE_CQ_DATA)?;
     // SAFETY: the caller's promise.
-    endpoint.send(bound, to, unsafe { Pieces::new(list, count) }?, context, flags.unwrap_or(endpoint.tx.flags))
+    endpoint.send(
+        bound,
+        to,
+        unsafe { Pieces::new(list, count) }?,
+        context,
+        flags.unwrap_or(endpoint.tx.flags & endpoint.send_flags),
+    )
 }
 
 /// # Safety

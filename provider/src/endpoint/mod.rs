@@ -3,12 +3,10 @@
 mod account;
 mod cancel;
 mod control;
-mod deferred;
 mod departures;
 mod lookup;
 mod messages;
 mod multi;
-mod offers;
 mod one_sided;
 mod ops;
 mod peers;
@@ -24,10 +22,9 @@ use std::time::Duration;
 
 pub use control::open;
 pub use one_sided::query_atomic;
-use weftline::{Claim, ErrorKind, PeerEvent, Worker};
+use weftline::{Claim, Completion, ErrorKind, PeerEvent, Worker};
 
 use self::account::Account;
-use self::deferred::Deferred;
 use self::multi::MultiRecvQueue;
 use self::one_sided::written::Written;
 use self::ops::Ops;
@@ -82,12 +79,15 @@ pub struct Endpoint {
     peers: Peers,
     tx: Side,
     rx: Side,
+    /// Those of the transmitting side's flags that sends take.
+    send_flags: u64,
     /// By [`Kind`].
     counters: [Option<usize>; 4],
     enabled: bool,
     /// Whether a receive's source counts.
     directed: bool,
-    deferred: Deferred,
+    /// Room for the completions of one short cut.
+    arrivals: Vec<Completion>,
     multi_recv: MultiRecvQueue,
     claims: HashMap<Cookie, Claim>,
     /// The data of peers' writes, where the endpoint takes any.
@@ -107,7 +107,6 @@ pub struct Endpoint {
 impl Endpoint {
     #[inline]
     pub fn progress(&mut self, bound: &mut Bound) {
-        self.post_deferred(bound);
         self.moved |= self.worker.progress();
         if !self.multi_recv.is_empty() {
             self.serve_multi_recv(bound);
@@ -123,6 +122,21 @@ impl Endpoint {
         self.polls = self.polls.wrapping_add(1);
         if self.polls.is_multiple_of(POLLS_A_LOOK) || self.peers.is_dialling() {
             self.look_around(bound);
+        }
+    }
+
+    /// Finishes the receives whose messages are next from the peer that spoke last, without a poll. After a send an
+    /// answer is likely, so an `idle` caller then watches for the first for a moment.
+    #[inline(always)]
+    pub fn take_arrived(&mut self, bound: &mut Bound, idle: bool) {
+        let linger = idle && std::mem::take(&mut self.has_sent);
+        if self.worker.take_arrivals(linger, |completion| self.arrivals.push(completion)) > 0 {
+            self.moved = true;
+            let mut arrivals = std::mem::take(&mut self.arrivals);
+            for completion in arrivals.drain(..) {
+                self.complete(completion, bound);
+            }
+            self.arrivals = arrivals;
         }
     }
 

@@ -63,10 +63,9 @@ pub struct Ops {
     all: Vec<Op>,
     /// The first of a chain of free places, which ends just past the last place.
     free: usize,
-    /// How many receives the worker has, and how many other operations.
-    pub receiving: usize,
+    /// How many operations other than receives the worker has.
     pub transmitting: usize,
-    /// How many of the latter are one-sided.
+    /// How many of those are one-sided.
     pub accessing: usize,
     cancels: CancelIndex,
 }
@@ -83,7 +82,7 @@ impl Ops {
         if self.free >= self.all.len() {
             self.grow();
         }
-        *if note.kind == Kind::Receive { &mut self.receiving } else { &mut self.transmitting } += 1;
+        self.transmitting += usize::from(note.kind != Kind::Receive);
         self.accessing += usize::from(matches!(note.kind, Kind::Read | Kind::Write));
         if !matches!(extra, Extra::Copy(_) | Extra::Part(_)) {
             self.cancels.on_post(note.context, request);
@@ -101,7 +100,6 @@ impl Ops {
     /// Records a receive whose note is packed.
     #[inline(always)]
     pub fn add_packed(&mut self, context: Cookie, request: Request) {
-        self.receiving += 1;
         self.cancels.on_post(context, request);
     }
 
@@ -121,7 +119,7 @@ impl Ops {
     fn release(&mut self, completion: &Completion) -> &mut Op {
         let index = completion.context() as usize;
         let op = &mut self.all[index];
-        *if op.note.kind == Kind::Receive { &mut self.receiving } else { &mut self.transmitting } -= 1;
+        self.transmitting -= usize::from(op.note.kind != Kind::Receive);
         self.accessing -= usize::from(matches!(op.note.kind, Kind::Read | Kind::Write));
         op.next_free = std::mem::replace(&mut self.free, index);
         op
@@ -191,7 +189,6 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion, bound: &mut Bound) {
         if completion.context() & PACKED != 0 {
-            self.ops.receiving -= 1;
             return self.report(&Note::unpack(completion.context()), &completion, bound);
         }
         if completion.context() & UNWATCHED != 0 {

@@ -6,11 +6,10 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use weftline::{EndpointState, Error, ErrorKind, Pattern, PeerId, Worker};
+use weftline::{EndpointState, Error, ErrorKind, Offers, Pattern, PeerId, Worker};
 
 use super::departures::Departures;
 use super::lookup::Lookups;
-use super::offers::Offers;
 use crate::abi;
 use crate::domain::Bound;
 use crate::fault::{AGAIN, Fault, Result};
@@ -224,7 +223,7 @@ impl Peers {
     /// `operations` counts those that the endpoint has finished.
     pub fn offer_if_idle(&mut self, worker: &mut Worker, bound: &Bound, operations: u64) {
         if let (true, Ok(names)) = (self.awaits_anyone, self.names(bound)) {
-            self.offers.make_if_idle(worker, names, operations);
+            self.offers.make_if_idle(worker, operations, names.places(), |addr| names.address_at(addr));
         }
     }
 }

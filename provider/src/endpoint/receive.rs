@@ -2,7 +2,6 @@
 
 use weftline::{Pattern, Posted, Selector, Tag};
 
-use super::deferred::Held;
 use super::ops::{Extra, Note};
 use super::pieces::Pieces;
 use super::restart::Directed;
@@ -39,16 +38,6 @@ impl Endpoint {
             reports: endpoint.rx.reports(flags),
         };
         let ordinary = flags & (abi::PEEK | abi::CLAIM | abi::DISCARD) == 0;
-        if let (Some((tag, ignore)), Some(only), Some(note)) = (from.tag, data.single(), note(self).pack())
-            && ordinary
-            && self.names_source(from)
-            && self.may_defer()
-        {
-            let source = self.peers.get(from.addr, &mut self.worker, bound)?;
-            self.deferred.push_back(Held { source, tag, ignore, start: only.start.expose_provenance(), note });
-            return Ok(());
-        }
-        self.post_deferred(bound);
         if !ordinary {
             return self.peek_or_claim(bound, from, data, note(self), flags);
         }

@@ -177,7 +177,7 @@ impl Port for Mock {
 
 /// A frame that mostly has the length and the number that its kind needs, so that it reaches its handler.
 fn frame(input: &mut Input<'_>, sequence: &mut u32, words: &[u64]) -> Vec<u8> {
-    const WORDS: [usize; 25] = [0, 1, 3, 3, 4, 1, 1, 1, 1, 1, 0, 2, 1, 5, 4, 6, 1, 3, 1, 3, 2, 2, 0, 1, 1];
+    const WORDS: [usize; 27] = [0, 1, 3, 3, 4, 1, 1, 1, 1, 1, 0, 2, 1, 5, 4, 6, 1, 3, 1, 3, 2, 2, 0, 1, 1, 1, 1];
     let (kind, flags) = (input.below(WORDS.len()), input.any::<u8>() >> input.one_of(&[7, 3, 2, 0]));
     let (count, odd) = (WORDS[kind] + usize::from(flags & 2 != 0), input.below(16));
     let number = if odd == 15 { input.any() } else { *sequence };
@@ -191,8 +191,11 @@ fn frame(input: &mut Input<'_>, sequence: &mut u32, words: &[u64]) -> Vec<u8> {
         };
         frame.extend(word.to_le_bytes());
     }
-    let payload =
-        if odd == 13 || matches!(kind, 1 | 2 | 11 | 13 | 16 | 21) { input.one_of(&[0, 8, 64, 1500, 5000]) } else { 0 };
+    let payload = if odd == 13 || matches!(kind, 1 | 2 | 11 | 13 | 16 | 21 | 25) {
+        input.one_of(&[0, 8, 64, 1500, 5000])
+    } else {
+        0
+    };
     frame.resize((frame.len() + payload).saturating_sub(usize::from(odd == 12)), 7);
     frame
 }

@@ -185,6 +185,7 @@ pub struct Record {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Damaged(pub u64);
 
+#[derive(Clone, Copy)]
 pub struct Consumer {
     shape: Shape,
     head: u64,
@@ -234,6 +235,19 @@ impl Consumer {
         let size = if record.kind == Kind::Pad { self.shape.room_before_end(self.head) } else { footprint(record.len) };
         self.head += size as u64;
         self.head - self.published >= self.shape.size as u64 / 8 || record.kind == Kind::Switch
+    }
+
+    /// Where the next record is in the endless stream.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.head
+    }
+
+    /// Moves to a `position` that a copy of this consumer has reached. Returns whether it is time to `publish`.
+    #[inline(always)]
+    pub fn move_to(&mut self, position: u64) -> bool {
+        self.head = position;
+        self.head - self.published >= self.shape.size as u64 / 8
     }
 
     /// Hands the consumed room back to the producer.

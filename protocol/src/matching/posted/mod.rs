@@ -21,6 +21,12 @@ impl PostedQueue {
         self.list.is_empty() && self.tables.is_empty()
     }
 
+    /// How many receives wait, or `most` if there may be more.
+    #[inline(always)]
+    pub fn len_up_to(&self, most: usize) -> usize {
+        if self.tables.is_empty() { self.list.as_slice().len().min(most) } else { most }
+    }
+
     /// Adds a receive, whose number is not in the queue.
     #[inline(always)]
     pub fn post(&mut self, receive: u32, filter: Filter) {

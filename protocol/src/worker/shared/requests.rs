@@ -21,7 +21,7 @@ impl Worker {
 
     /// `number` counts the receives, and orders the messages that are put back.
     pub(super) fn start_shared_recv(&mut self, selector: Selector, buffer: Vec<u8>, number: u64) -> RequestId {
-        let id = self.recv_owned_for(selector.0, buffer.into(), Poster::future(number));
+        let id = self.engine.receive_owned(&selector.0, buffer.into(), Poster::future(number));
         self.engine.requests_mut()[id.index()].note_space(match selector.0 {
             Selection::Matching(pattern) => pattern.space,
             Selection::Claimed(_, space) => space,

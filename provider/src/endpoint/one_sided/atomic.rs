@@ -12,21 +12,11 @@ use crate::endpoint::ops::{Extra, Note};
 use crate::endpoint::{Endpoint, Kind};
 use crate::fault::{Fault, Result, check_flags, refuse, status};
 
-pub static CALLS: Table<13> = table![
-    write,
-    writev,
-    writemsg,
-    inject,
-    fetch,
-    fetchv,
-    fetchmsg,
-    compare,
-    comparev,
-    comparemsg,
-    writevalid,
-    fetchvalid,
-    comparevalid,
-];
+table!(pub static CALLS: Table<13> = "fi_ops_atomic" [
+    write, writev, writemsg, inject, readwrite = fetch, readwritev = fetchv, readwritemsg = fetchmsg,
+    compwrite = compare, compwritev = comparev, compwritemsg = comparemsg, writevalid, readwritevalid = fetchvalid,
+    compwritevalid = comparevalid,
+]);
 
 /// A list of pieces whose lengths count elements.
 type List = (*const Piece, usize);

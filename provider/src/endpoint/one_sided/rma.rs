@@ -12,7 +12,9 @@ use crate::endpoint::send::check_inject;
 use crate::endpoint::{Endpoint, Kind, handlers};
 use crate::fault::{Result, refuse};
 
-pub static CALLS: Table<9> = table![read, readv, readmsg, write, writev, writemsg, inject, writedata, injectdata];
+table!(pub static CALLS: Table<9> = "fi_ops_rma" [
+    read, readv, readmsg, write, writev, writemsg, inject, writedata, injectdata,
+]);
 
 #[derive(Clone, Copy)]
 enum Verb {

@@ -1,0 +1,113 @@
+//! Byte streams: ordered bytes from one peer, without the boundaries of its writes.
+
+use std::io::{self, BufRead, Read, Write};
+use std::time::Duration;
+
+use weftline_core::{ErrorKind, Result};
+
+use super::Worker;
+use crate::message::{Pattern, PeerId, SendOptions, StreamId};
+use crate::streams::Key;
+
+/// One of the numbered byte streams between a worker and a peer, from [`Worker::stream`]. It needs no opening.
+///
+/// [`Read`], [`BufRead`] and [`Write`] block. Without blocking, write with [`SendOptions::stream`] in any form of send,
+/// and read with [`arrived`](Self::arrived). A stream's bytes match no receive. It ends when the connection is closed.
+///
+/// ```
+/// # use std::io::{Read, Write};
+/// # use weftline::StreamId;
+/// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+/// # let mut worker = context.worker()?;
+/// # let peer = worker.add_peer(&worker.address().clone());
+/// let mut stream = worker.stream(peer, StreamId(0));
+/// stream.write_all(b"he")?;
+/// stream.write_all(b"llo")?;
+/// let mut word = [0; 5];
+/// stream.read_exact(&mut word)?;
+/// assert_eq!(&word, b"hello");
+/// # Ok::<_, Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+#[doc(alias = "ucp_stream")]
+pub struct Stream<'a> {
+    worker: &'a mut Worker,
+    key: Key,
+}
+
+impl Worker {
+    /// The byte stream with this id between this worker and `peer`.
+    pub fn stream(&mut self, peer: PeerId, id: StreamId) -> Stream<'_> {
+        Stream { worker: self, key: (peer, id) }
+    }
+
+    /// A stream on which something has come since it was last named here. It makes no progress.
+    ///
+    /// This and the reads of any stream also receive long writes ahead of their readers, up to
+    /// `WEFTLINE_RECEIVE_BUDGET`, which lets those writes finish.
+    #[inline]
+    pub fn next_readable_stream(&mut self) -> Option<(PeerId, StreamId)> {
+        self.streams.collect(&mut self.engine);
+        self.streams.next_news()
+    }
+}
+
+impl Stream<'_> {
+    /// The next bytes, which stay there until they are [consumed](BufRead::consume); none if they have yet to come.
+    /// It makes no progress. It fails once all has been read and the peer has closed or failed.
+    pub fn arrived(&mut self) -> Result<&[u8]> {
+        let Worker { streams, engine, .. } = &mut *self.worker;
+        if !streams.fill(engine, self.key)? {
+            engine.probe(&Pattern::any_stream().source(self.key.0))?;
+        }
+        Ok(streams.ready(self.key))
+    }
+
+    /// Whether any bytes are here or on their way, without connecting.
+    pub fn has_bytes(&mut self) -> bool {
+        self.worker.streams.fill(&mut self.worker.engine, self.key).unwrap_or(false)
+    }
+
+    /// Drops all that has come and has not been read.
+    pub fn discard(&mut self) {
+        self.worker.streams.discard(&mut self.worker.engine, self.key);
+    }
+}
+
+impl BufRead for Stream<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        let key = self.key;
+        let is_over = |worker: &mut Worker, _| !matches!(Stream { worker, key }.arrived(), Ok([]));
+        self.worker.wait_until(None, Duration::MAX, is_over);
+        // A write that was cut off leaves its error with the stream, and that is no orderly end.
+        let is_whole = self.worker.streams.fill(&mut self.worker.engine, key).is_ok();
+        match self.arrived() {
+            Err(error) if is_whole && error.kind() == ErrorKind::Closed => Ok(&[]),
+            bytes => bytes.map_err(io::Error::other),
+        }
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.worker.streams.consume(self.key, len);
+    }
+}
+
+impl Read for Stream<'_> {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        let len = if room.is_empty() { 0 } else { self.fill_buf()?.read(room)? };
+        self.consume(len);
+        Ok(len)
+    }
+}
+
+impl Write for Stream<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (peer, id) = self.key;
+        self.worker.send(peer, SendOptions::stream(id), bytes).map_err(io::Error::other)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
