@@ -1,15 +1,18 @@
 //! The `weftline` command. It exits 0 on success, 1 on failure, and 2 on wrong usage or settings. `run`
-//! passes on the status of the rank that has failed.
+//! passes on the status of the rank that has failed, and `exec` becomes its command.
 
 mod check;
 mod completions;
+mod exec;
 mod info;
+mod manual;
 mod output;
 mod pattern;
 mod perf;
 mod run;
 
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use clap::Parser;
 use weftline::ErrorKind;
@@ -18,14 +21,23 @@ const EXAMPLES: &str = "Examples:
   weftline info                  # what can be used on this host
   weftline perf                  # how fast it is
   mpirun weftline check          # whether a cluster works
+  weftline exec -- mpirun ./app  # an MPI program, over weftline
   weftline run -n 4 -- ./solver
 
 Settings are WEFTLINE_* variables; `weftline info` lists them.";
 
-/// Measure, inspect and test weftline's transports.
+static VERSION: LazyLock<String> = LazyLock::new(|| {
+    format!("{}\ntransports: {}", env!("CARGO_PKG_VERSION"), weftline::builder().transport_names().join(", "))
+});
+
+/// Run MPI programs over weftline, and measure, inspect and test its transports.
 #[derive(Parser)]
-#[command(name = "weftline", version, after_help = EXAMPLES)]
+#[command(name = "weftline", version, long_version = VERSION.as_str(), after_help = EXAMPLES)]
 enum Command {
+    /// Run an MPI launcher, or a program that uses MPI, UCX or libfabric, over weftline
+    Exec(exec::ExecArguments),
+    /// Print the variables that `exec` sets, for a shell script
+    Env(exec::EnvArguments),
     /// Measure latency, message rate and bandwidth between two processes
     Perf(perf::Arguments),
     /// Show each transport and device, or why it cannot be used, and every setting
@@ -36,6 +48,9 @@ enum Command {
     Run(run::Arguments),
     /// Print the script with which a shell completes this command
     Completions(completions::Arguments),
+    /// Write the man pages
+    #[command(hide = true)]
+    Manual(manual::Arguments),
 }
 
 /// Wrong usage that only shows once the command runs.
@@ -75,6 +90,9 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())?;
     weftline::log_to_stderr()?;
     match command {
+        Command::Exec(arguments) => exec::exec(&arguments),
+        Command::Env(arguments) => exec::env(&arguments),
+        Command::Manual(arguments) => manual::main(&arguments),
         Command::Perf(arguments) => perf::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
         Command::Check(arguments) => check::main(&arguments),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rdma_sys::ibv_access_flags;
+use crate::sys::ibv_access_flags;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use weftline_core::{Error, Result};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rdma_sys::*;
+use crate::sys::*;
 use weftline_core::report::DeviceInfo;
 use weftline_core::settings::Settings;
 use weftline_core::{Error, ErrorKind, Result};

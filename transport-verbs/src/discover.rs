@@ -1,13 +1,13 @@
 //! Finding the RDMA ports of this host, and the addresses of each.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::sys::*;
 use if_addrs::{IfAddr, Interface};
-use rdma_sys::*;
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::ibv::{Adapter, Owned, blank, checked, fork};
@@ -17,18 +17,6 @@ use crate::port_address::{Kind, Location, Origin};
 const MAX_ORIGINS: usize = 4;
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GLOBAL_HEADER_REQUIRED: u8 = 1;
-
-unsafe extern "C" {
-    /// What the header's `ibv_query_gid_ex` calls; `rdma-sys` leaves out names that start with an underscore.
-    fn _ibv_query_gid_ex(
-        context: *mut ibv_context,
-        port: u32,
-        index: u32,
-        entry: *mut ibv_gid_entry,
-        flags: u32,
-        size: usize,
-    ) -> c_int;
-}
 
 /// The devices that libibverbs has a driver for.
 pub struct DeviceList(*mut *mut ibv_device, usize);

@@ -20,6 +20,7 @@ mod rail;
 mod settings;
 mod setup;
 mod state;
+mod sys;
 mod transfer;
 mod wr;
 
@@ -72,7 +73,7 @@ struct VerbsDomain {
 
 impl VerbsDomain {
     fn open(transport: &'static str, settings: &Settings, opener: &dyn Opener) -> Result<Self> {
-        let fork = fork::settle();
+        let fork = fork::settle()?;
         let (devices, unused) = device::open_all(settings, fork, opener)?;
         Ok(Self { transport, memory: Memory(Arc::new(Registrar::new(devices, settings)?)), unused, fork })
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
 
-use rdma_sys::*;
+use crate::sys::*;
 
 use crate::ibv::{QKEY, QueuePair, Queues, blank, checked};
 use crate::wr::{Completion, Local, Verb, Wr, WrId};

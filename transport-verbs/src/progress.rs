@@ -1,6 +1,6 @@
 //! A port's poll: handing completions to their lanes, and posting what has gathered since the last one.
 
-use rdma_sys::ibv_wc_status::*;
+use crate::sys::ibv_wc_status::*;
 use weftline_core::exit::Settle;
 use weftline_core::transport::Sink;
 use weftline_core::{Error, ErrorKind};

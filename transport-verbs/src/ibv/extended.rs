@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::io;
 use std::mem::offset_of;
 
-use rdma_sys::*;
+use crate::sys::*;
 
 use super::{Owned, blank, checked};
 
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn an_extended_queue_opens_on_a_device() {
-        let list = DeviceList::new(crate::ibv::fork::settle());
+        let list = DeviceList::new(crate::ibv::fork::settle().unwrap());
         let Some(listed) = list.iter().flat_map(DeviceList::iter).next() else {
             return weftline_testkit::skip("there is no RDMA device; ci/rdma runs this on soft-RoCE");
         };

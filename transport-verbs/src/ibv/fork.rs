@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use rdma_sys::{IBV_FORK_ENABLED, IBV_FORK_UNNEEDED, ibv_fork_init, ibv_fork_status, ibv_is_fork_initialized};
+use crate::sys::{IBV_FORK_ENABLED, IBV_FORK_UNNEEDED, ibv_fork_init, ibv_fork_status, ibv_is_fork_initialized};
 
 /// What a `fork` does to registered memory. Opening a device takes one, so nothing can come before it is settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,10 +15,11 @@ enum Safety {
     TooLate,
 }
 
-pub fn settle() -> Settled {
+pub fn settle() -> weftline_core::Result<Settled> {
+    crate::sys::load()?;
     static SETTLED: OnceLock<Settled> = OnceLock::new();
     // SAFETY: neither call takes anything, and the cell runs them once.
-    *SETTLED.get_or_init(|| decide(unsafe { ibv_is_fork_initialized() }, || unsafe { ibv_fork_init() } == 0))
+    Ok(*SETTLED.get_or_init(|| decide(unsafe { ibv_is_fork_initialized() }, || unsafe { ibv_fork_init() } == 0)))
 }
 
 fn decide(status: ibv_fork_status, enable: impl FnOnce() -> bool) -> Settled {
@@ -44,7 +45,7 @@ impl Settled {
 
 #[cfg(test)]
 mod tests {
-    use rdma_sys::IBV_FORK_DISABLED;
+    use crate::sys::IBV_FORK_DISABLED;
 
     use super::*;
 

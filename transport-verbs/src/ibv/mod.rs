@@ -10,8 +10,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::sys::*;
 pub use queue_pair::{AddressHandle, QKEY, QueuePair, RcAttributes, Role};
-use rdma_sys::*;
 use rustix::process::{Resource, getrlimit};
 use weftline_core::{Error, ErrorKind, Result};
 

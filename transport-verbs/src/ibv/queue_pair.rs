@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use rdma_sys::ibv_qp_attr_mask as Mask;
-use rdma_sys::*;
+use crate::sys::ibv_qp_attr_mask as Mask;
+use crate::sys::*;
 use weftline_core::Result;
 
 use super::{Adapter, Owned, Queues, blank, checked};

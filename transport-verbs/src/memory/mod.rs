@@ -10,9 +10,9 @@ mod watch;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::sys::{ibv_access_flags as Rights, ibv_atomic_cap};
 pub use key::Key;
 use parking_lot::Mutex;
-use rdma_sys::{ibv_access_flags as Rights, ibv_atomic_cap};
 use weftline_core::memory::{Access, AdapterMemory, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
 use weftline_core::{Error, ErrorKind, Result, random};

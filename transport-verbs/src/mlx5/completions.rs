@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rdma_sys::ibv_wc_status::*;
+use crate::sys::ibv_wc_status::*;
 
 use super::bus::{Bus, Hardware};
 use super::library::CompletionLayout;

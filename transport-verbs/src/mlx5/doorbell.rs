@@ -9,8 +9,8 @@
 
 use std::sync::Arc;
 
+use crate::sys::ibv_pd;
 use parking_lot::Mutex;
-use rdma_sys::ibv_pd;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::bus::{self, Bus};

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use rdma_sys::ibv_access_flags;
+use crate::sys::ibv_access_flags;
 use weftline_core::memory::Registration;
 use weftline_core::{Error, ErrorKind, Result, random};
 use zerocopy::little_endian::{U16, U32, U64};

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
-use rdma_sys::{ibv_context, ibv_device};
+use crate::sys::{ibv_context, ibv_device};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::discover::Listed;

@@ -14,8 +14,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::sys::ibv_pd;
 pub use keys::Exported;
-use rdma_sys::ibv_pd;
 pub use sends::SendQueue;
 use weftline_core::settings::Settings;
 use weftline_core::transport::{Domain, Transport};
