@@ -205,6 +205,12 @@ impl ReceiveCredit {
         true
     }
 
+    /// The most that `charge` takes.
+    #[inline(always)]
+    pub fn unspent(&self) -> usize {
+        self.unspent
+    }
+
     /// Counts something that is held for the peer and that no credit has paid for, such as an RTS.
     pub fn hold(&mut self, cost: usize, budget: &mut Budget) {
         self.commit(self.committed + cost, budget);

@@ -301,10 +301,16 @@ pub fn eager_head_len(label: &Label) -> usize {
     if label.user_data.is_some() { 24 } else { 16 }
 }
 
+/// The first word of an eager frame.
+#[inline(always)]
+pub fn eager_word(label: &Label, stamp: Stamp) -> u64 {
+    first_word(EAGER, label_flags(label), stamp)
+}
+
 /// Writes the head of an eager frame, as `encode` would but in place. `head` has the length `eager_head_len`.
 #[inline(always)]
 pub fn write_eager(head: &mut [u8], label: &Label, stamp: Stamp) {
-    head[..8].copy_from_slice(&first_word(EAGER, label_flags(label), stamp).to_le_bytes());
+    head[..8].copy_from_slice(&eager_word(label, stamp).to_le_bytes());
     head[8..16].copy_from_slice(&label.tag.to_le_bytes());
     if let Some(word) = label.user_data {
         head[16..].copy_from_slice(&word.to_le_bytes());
@@ -319,6 +325,14 @@ pub fn read_eager(mut bytes: &[u8], stamp: Stamp) -> Option<(Label, &[u8])> {
         return None;
     }
     Some((label(&mut bytes, (first >> 8) as u8)?, bytes))
+}
+
+/// As `read_eager`, for a tagged message without user data. Gives its tag and its payload.
+#[inline(always)]
+pub fn read_tagged(bytes: &[u8], stamp: Stamp) -> Option<(u64, &[u8])> {
+    let (head, payload) = bytes.split_first_chunk::<16>()?;
+    let head = u128::from_le_bytes(*head);
+    (head as u64 == first_word(EAGER, 0, stamp)).then_some(((head >> 64) as u64, payload))
 }
 
 #[inline]

@@ -22,7 +22,7 @@ use rustix::net::SendFlags;
 use weftline_core::Activity;
 use weftline_core::memory::{Region, copy, overwrite, prefetch_for_copy, prefetch_for_write};
 use weftline_core::transport::ring::Invitation;
-use weftline_core::transport::{LaneId, Outcome, Sink};
+use weftline_core::transport::{LaneId, Outcome, SHORT_BODY, Sink};
 
 use crate::copy::{BOARD_COUNT, Neighbour};
 use crate::doorbell::Doorbell;
@@ -47,6 +47,10 @@ const NARROW_FRAME: usize = 1 << 10;
 const LONG_RECORD: usize = 1 << 10;
 /// On the wide ring a reply of up to this is one record, as pieces would cost more than they overlap.
 const WHOLE_UP_TO: usize = (8 << 10) + LINE;
+/// How much of a ring a wait prepares for writing.
+const MOST_PREPARED: u64 = 32 << 10;
+/// A burst of short records prepares lines for writing after each this many bytes, a power of two.
+const BURST_STEP: u64 = 1 << 10;
 /// Records that one poll takes from one lane.
 const BATCH: usize = 64;
 /// Looks, with a pause each, that take about a microsecond.
@@ -122,8 +126,8 @@ pub struct Lane {
     backlog: Option<Backlog>,
     marks: u64,
     replied_at: usize,
-    /// The length of the last frame, until a wait has prepared for another like it.
-    last_len: usize,
+    /// The producer's position at the last wait.
+    waited_at: u64,
     /// The length of the record that last found no room, until one does.
     blocked: Option<usize>,
     pub inbox: Arc<Segment>,
@@ -157,7 +161,7 @@ impl Lane {
             backlog: None,
             marks: 0,
             replied_at: 0,
-            last_len: 0,
+            waited_at: 0,
             blocked: None,
             inbox: Arc::new(inbox),
             consumers: [NARROW, WIDE].map(Consumer::new),
@@ -239,8 +243,52 @@ impl Lane {
 
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
+        let start = self.producers[0].position();
         self.publish(Kind::Whole, len);
-        self.last_len = len;
+        if start ^ self.producers[0].position() >= BURST_STEP && len <= LONG_RECORD {
+            self.prepare_for_burst();
+        }
+    }
+
+    /// Reserves and commits a record of one line, if there is known to be room.
+    #[inline(always)]
+    pub fn send_short(&mut self, head: [u64; 2], body: &[u8]) -> bool {
+        const _: () = assert!(HEADER + 16 + SHORT_BODY <= LINE);
+        let is_clear = body.len() <= SHORT_BODY && self.backlog.is_none();
+        let Some(offset) = self.producers[0].reserve_known(LINE - HEADER).filter(|_| is_clear) else { return false };
+        let room = self.outbox.line(offset).wrapping_add(HEADER);
+        // SAFETY: the consumer leaves reserved room alone, and the line holds the head and the body.
+        unsafe {
+            room.cast::<[u64; 2]>().write(head.map(u64::to_le));
+            copy(body.as_ptr(), room.add(16), body.len());
+        }
+        self.producers[0].publish_line(&self.outbox, 16 + body.len());
+        self.sent.touch();
+        if self.producers[0].position().is_multiple_of(BURST_STEP) || !self.is_polled_by_peer() {
+            return self.follow_up();
+        }
+        true
+    }
+
+    /// The rare end of `send_short`, whose result it returns so that the call is a jump.
+    #[inline(never)]
+    fn follow_up(&mut self) -> bool {
+        self.notify();
+        if self.producers[0].position().is_multiple_of(BURST_STEP) {
+            self.prepare_for_burst();
+        }
+        std::hint::black_box(true)
+    }
+
+    /// Takes the next lines from the peer's cache, unless this is a conversation, whose reply would wait behind that.
+    #[inline(never)]
+    fn prepare_for_burst(&mut self) {
+        const AHEAD: usize = BURST_STEP as usize + 2 * LINE;
+        let producer = &mut self.producers[0];
+        if producer.next_offset().wrapping_sub(self.replied_at) > LONG_RECORD / 4 + LINE {
+            producer.has_free(&self.outbox, AHEAD);
+            producer.claim_ahead(&self.outbox, LINE..AHEAD);
+        }
     }
 
     #[inline(always)]
@@ -252,12 +300,17 @@ impl Lane {
 
     #[inline(always)]
     fn notify(&self) {
+        if !self.is_polled_by_peer() {
+            self.peer_doorbell.ring();
+        }
+    }
+
+    #[inline(always)]
+    fn is_polled_by_peer(&self) -> bool {
         // Without a full fence, this load may pass the record's store. A consumer that clears `POLLED` therefore looks
         // at the ring once more, when any such store has long since landed. See `ShmPort::cool`.
         compiler_fence(Ordering::SeqCst);
-        if self.outbox.load(POLLED, Ordering::Relaxed) == 0 {
-            self.peer_doorbell.ring();
-        }
+        self.outbox.load(POLLED, Ordering::Relaxed) != 0
     }
 
     /// Pieces let the consumer copy one while we copy the next.
@@ -375,7 +428,13 @@ impl Lane {
             // SAFETY: as in `payload`.
             room[count]
                 .write(unsafe { std::slice::from_raw_parts(inbox.at(record.offset, record.len).as_ptr(), record.len) });
-            ahead.consume(&record);
+            // As a branch, this lets the loads of a run of one-line records start before their lengths are known.
+            if record.len <= LINE - HEADER {
+                ahead.consume(&Record { len: 0, ..record });
+                std::hint::black_box(());
+            } else {
+                ahead.consume(&record);
+            }
             count += 1;
             let Some(next) = (count < most).then(|| ahead.peek_whole(inbox)).flatten() else { break };
             record = next;
@@ -405,8 +464,10 @@ impl Lane {
     /// Watches the ring for about a microsecond.
     #[inline(always)]
     fn await_record(&mut self) -> Option<Record> {
-        if self.last_len > LONG_RECORD {
-            self.prepare_for_another();
+        let position = self.producers[0].position();
+        let written = position.wrapping_sub(std::mem::replace(&mut self.waited_at, position));
+        if written > LONG_RECORD as u64 {
+            self.prepare_for_as_much(written.min(MOST_PREPARED) as usize);
         }
         // Without the pause, many loads are in flight when the line changes, and undoing them takes longer.
         (0..LINGER_LOOKS).find(|_| {
@@ -418,12 +479,12 @@ impl Lane {
         self.consumers[0].peek_whole(&*self.inbox)
     }
 
-    /// Uses a wait to take the lines for another frame like the last from the peer's cache, so that writing it will
-    /// not wait for them. A few at a time, since the peer is reading ours meanwhile.
+    /// Uses a wait to take lines from the peer's cache, so that writing as much again will not wait for them. A few at a
+    /// time, since the peer is reading ours meanwhile.
     #[inline(never)]
-    fn prepare_for_another(&mut self) {
+    fn prepare_for_as_much(&mut self, len: usize) {
         const STEP: usize = 8 * LINE;
-        let len = std::mem::take(&mut self.last_len);
+        self.producers[0].has_free(&self.outbox, len);
         // The peer watches the first line.
         for at in (LINE..len).step_by(STEP).take_while(|_| !self.has_input()) {
             self.producers[0].claim_ahead(&self.outbox, at..len.min(at + STEP));

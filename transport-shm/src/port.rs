@@ -344,6 +344,10 @@ impl Endpoint for ShmPort {
         Outcome::Sent
     }
 
+    fn send_short(&mut self, Slot(slot): Slot, first: u64, second: u64, body: &[u8]) -> bool {
+        self.lanes.get_mut(slot).is_some_and(|lane| lane.send_short([first, second], body))
+    }
+
     unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
         // SAFETY: the caller's promise is the same.
         let outcome = unsafe { self.lanes[slot].lend(head, body, &mut self.spare_wide) };

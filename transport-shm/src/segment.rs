@@ -114,6 +114,12 @@ impl<const LEN: usize> Segment<LEN> {
         unsafe { self.0.start.add(offset) }
     }
 
+    /// The start of the cache line that holds `offset`, which is masked rather than checked.
+    #[inline]
+    pub fn line(&self, offset: usize) -> *mut u8 {
+        self.0.start.as_ptr().wrapping_add(offset & (LEN - crate::ring::LINE))
+    }
+
     /// The word at `offset`, which is masked rather than checked.
     #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {

@@ -59,6 +59,7 @@ pub fn ucx_name(transport: &'static str) -> &'static str {
 }
 
 #[cold]
+#[inline(never)]
 fn lacks_feature(feature: u64) -> Status {
     let names = ["TAG", "RMA", "AMO32", "AMO64", "WAKEUP", "STREAM", "AM"];
     let name = names.get(feature.trailing_zeros() as usize).unwrap_or(&"");

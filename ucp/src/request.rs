@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicI8, Ordering};
 use crate::abi::*;
 use crate::datatype::Data;
 use crate::status::{Result, Status, status, void};
-use crate::worker::Worker;
+use crate::worker::{Locked, Worker};
 
 pub const HEADER: usize = size_of::<Header>();
 /// Requests that are made at once.
@@ -48,7 +48,7 @@ enum Custody {
 #[repr(C, align(8))]
 pub struct Header {
     status: AtomicI8,
-    outcome: Cell<Status>,
+    pub outcome: Cell<Status>,
     custody: Cell<Custody>,
     pub kind: Cell<Kind>,
     /// weftline's name for a receive, which may be cancelled.
@@ -56,12 +56,13 @@ pub struct Header {
     callback: Cell<Option<AnyCallback>>,
     user_data: Cell<Cookie>,
     pub info: Cell<TagInfo>,
-    /// In the pool's free list, or in the queue of finished requests.
+    /// The mask and the buffer of a held receive, whose `info` is its tag and its buffer's length.
+    pub held: Cell<(u64, *mut u8)>,
+    /// In the pool's free list, or in a [`Queue`].
     next: Cell<Option<Request>>,
     worker: NonNull<Worker>,
     /// A buffer that is not contiguous.
     data: Cell<Option<Box<Data>>>,
-    _padding: usize,
 }
 
 // Open MPI puts a header on its stack, and the caller's own bytes may hold any type.
@@ -95,7 +96,7 @@ impl RequestPointer {
 
     /// The request that an operation has returned, unless that was null or an error.
     pub fn of(returned: StatusPointer) -> Option<Self> {
-        (Status::of_pointer(returned) == Status::INPROGRESS).then_some(Self(returned))
+        (returned.addr() as isize > 0).then_some(Self(returned))
     }
 }
 
@@ -150,6 +151,21 @@ impl Request {
         }
     }
 
+    #[inline(always)]
+    fn prepare(self, param: Param, kind: Kind) -> Self {
+        let (callback, user_data) = (param.cb().get().flatten(), param.user_data().get().unwrap_or_default());
+        self.kind.set(kind);
+        self.callback.set(callback);
+        self.user_data.set(user_data);
+        self
+    }
+
+    /// The one behind it in its queue.
+    #[inline(always)]
+    pub fn next(self) -> Option<Self> {
+        self.next.get()
+    }
+
     pub fn silence(self) {
         self.callback.set(None);
     }
@@ -165,6 +181,46 @@ impl Request {
     fn let_go_of_data(self, outcome: Status) -> Status {
         // SAFETY: nothing else has a reference into the cell.
         if unsafe { &*self.data.as_ptr() }.is_none() { outcome } else { self.finish_data(outcome) }
+    }
+}
+
+/// Requests in order. Each is in one queue at most.
+#[derive(Default)]
+pub struct Queue {
+    first: Cell<Option<Request>>,
+    /// It is stale while there is no first.
+    last: Cell<Option<Request>>,
+}
+
+impl Queue {
+    #[inline(always)]
+    pub fn first(&self) -> Option<Request> {
+        self.first.get()
+    }
+
+    #[inline(always)]
+    pub fn push(&self, request: Request) {
+        self.append(request, request);
+    }
+
+    #[inline(always)]
+    fn append(&self, first: Request, last: Request) {
+        last.next.set(None);
+        match self.first.get().and(self.last.replace(Some(last))) {
+            Some(before) => before.next.set(Some(first)),
+            None => self.first.set(Some(first)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn pop(&self) -> Option<Request> {
+        self.first.get().inspect(|first| self.first.set(first.next.get()))
+    }
+
+    /// Moves the requests as far as `last`, which is one of them, to the end of `other`.
+    #[inline(always)]
+    pub fn move_up_to(&self, last: Request, other: &Self) {
+        self.first.replace(last.next.get()).inspect(|&first| other.append(first, last));
     }
 }
 
@@ -192,9 +248,7 @@ impl Layout {
 
 pub struct Requests {
     free: Cell<Option<Request>>,
-    /// The queue of finished requests.
-    first: Cell<Option<Request>>,
-    last: Cell<Option<Request>>,
+    finished: Queue,
     layout: Layout,
     blocks: RefCell<Vec<NonNull<u8>>>,
 }
@@ -209,10 +263,10 @@ fn new_header(worker: &Worker, custody: Custody) -> Header {
         callback: Cell::new(None),
         user_data: Cell::new(std::ptr::null_mut()),
         info: Cell::new(TagInfo { sender_tag: 0, length: 0 }),
+        held: Cell::new((0, std::ptr::null_mut())),
         next: Cell::new(None),
         worker: worker.into(),
         data: Cell::new(None),
-        _padding: 0,
     }
 }
 
@@ -220,8 +274,7 @@ impl Requests {
     pub fn new(layout: Layout) -> Self {
         Self {
             free: Cell::new(None),
-            first: Cell::new(None),
-            last: Cell::new(None),
+            finished: Queue::default(),
             layout,
             blocks: RefCell::default(),
         }
@@ -237,24 +290,27 @@ impl Requests {
                 request.0.write(new_header(worker, Custody::Foreign));
                 request
             },
-            None => self.take(worker)?,
+            None => self.take(match self.free.get() {
+                Some(request) => request,
+                None => self.grow(worker)?,
+            }),
         };
-        request.kind.set(kind);
-        request.callback.set(param.cb().get().flatten());
-        request.user_data.set(param.user_data().get().unwrap_or_default());
-        Ok(request)
+        Ok(request.prepare(param, kind))
+    }
+
+    /// As `begin`, if the request is to be the pool's and one is free.
+    #[inline(always)]
+    pub fn begin_quickly(&self, param: Param, kind: Kind) -> Option<Request> {
+        let request = self.free.get().filter(|_| !param.request().is_named())?;
+        Some(self.take(request).prepare(param, kind))
     }
 
     #[inline(always)]
-    fn take(&self, worker: &Worker) -> Result<Request> {
-        let request = match self.free.get() {
-            Some(request) => request,
-            None => self.grow(worker)?,
-        };
-        self.free.set(request.next.get());
-        request.custody.set(Custody::Lent);
-        request.status.store(Status::INPROGRESS.0, Ordering::Relaxed);
-        Ok(request)
+    fn take(&self, first_free: Request) -> Request {
+        self.free.set(first_free.next.get());
+        first_free.custody.set(Custody::Lent);
+        first_free.status.store(Status::INPROGRESS.0, Ordering::Relaxed);
+        first_free
     }
 
     /// The caller's part of each request is initialised here, and never on reuse.
@@ -289,26 +345,19 @@ impl Requests {
     #[inline(always)]
     pub fn finish(&self, request: Request, outcome: Status) {
         request.outcome.set(outcome);
-        request.next.set(None);
-        match self.last.replace(Some(request)) {
-            Some(last) => last.next.set(Some(request)),
-            None => self.first.set(Some(request)),
-        }
+        self.finished.push(request);
     }
 
-    pub fn has_finished(&self) -> bool {
-        self.first.get().is_some()
+    #[inline(always)]
+    pub fn finished(&self) -> &Queue {
+        &self.finished
     }
 
     /// Completes every finished request, and returns how many there were. The worker's state must not be in use.
     #[inline(always)]
     pub fn complete_finished(&self) -> usize {
         let mut count = 0;
-        while let Some(request) = self.first.get() {
-            self.first.set(request.next.get());
-            if request.next.get().is_none() {
-                self.last.set(None);
-            }
+        while let Some(request) = self.finished.pop() {
             self.complete(request, request.outcome.get());
             count += 1;
         }
@@ -321,7 +370,7 @@ impl Requests {
         let status = request.let_go_of_data(outcome);
         let (callback, custody) = (request.callback.get(), request.custody.get());
         let (own_bytes, kind, user_data) = (request.as_pointer(), request.kind.get(), request.user_data.get());
-        let info = request.info.get();
+        let (info, length) = (request.info.as_ptr(), request.info.get().length);
         // From here on, another thread may take back a request that lies in the caller's memory.
         request.status.store(status.0, Ordering::Release);
         if let Some(callback) = callback {
@@ -333,10 +382,10 @@ impl Requests {
             unsafe {
                 match kind {
                     Kind::TagReceive => {
-                        transmute::<AnyCallback, Matched>(callback)(own_bytes, status, &info, user_data)
+                        transmute::<AnyCallback, Matched>(callback)(own_bytes, status, info, user_data)
                     }
                     Kind::ByteReceive => {
-                        transmute::<AnyCallback, Filled>(callback)(own_bytes, status, info.length, user_data)
+                        transmute::<AnyCallback, Filled>(callback)(own_bytes, status, length, user_data)
                     }
                     Kind::Send | Kind::Fetch => transmute::<AnyCallback, Sent>(callback)(own_bytes, status, user_data),
                 }
@@ -414,13 +463,22 @@ extern "C" fn ucp_stream_recv_request_test(request: RequestPointer, length: Out<
 /// Unlike `ucp_request_release`, it silences the callback.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_request_free(request: RequestPointer) {
-    void(|| {
-        let request = request.get()?;
-        let worker = request.worker().lock();
+    #[inline(always)]
+    fn free(worker: &Locked<'_>, request: Request) {
         request.silence();
         worker.requests().release(request);
-        Ok(())
-    });
+    }
+
+    #[inline(never)]
+    fn lock_and_free(request: RequestPointer) {
+        void(|| request.get().map(|request| free(&request.worker().lock(), request)));
+    }
+
+    let valid = RequestPointer::of(request.0).and_then(|request| request.get().ok());
+    match valid.and_then(|request| Some((request.worker().unshared()?, request))) {
+        Some((worker, request)) => free(&worker, request),
+        None => lock_and_free(request),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -439,6 +497,10 @@ extern "C" fn ucp_request_alloc(_worker: Option<&Worker>) -> *mut c_void {
 extern "C" fn ucp_request_cancel(worker: Option<&Worker>, request: RequestPointer) {
     void(|| {
         let (worker, request) = (worker.require("worker")?.lock(), request.get()?);
+        worker.with(|state| {
+ state.post_held(&worker);
+ Ok(())
+ })?;
         let is_open = request.status() == Status::INPROGRESS && request.kind.get() == Kind::TagReceive;
         let Some(handle) = request.handle.get().filter(|_| is_open) else { return Ok(()) };
         if worker.with(|state| Ok(state.cancel_receive(handle)))? {

@@ -103,16 +103,20 @@ impl From<Error> for Status {
 }
 
 #[cold]
+#[inline(never)]
 pub fn null_argument(name: &str) -> Status {
     Status::INVALID_PARAM.because(format_args!("the {name} is null"))
 }
 
-/// Runs the body of a call from C, so that a panic becomes an error.
+/// Runs the body of a call from C. An error or a panic becomes the result that `refusal` makes of its status.
+///
+/// The result passes through memory. Any but a single word would be stored in parts and loaded whole, which waits for
+/// every earlier store, those to a peer's ring among them.
 #[inline(always)]
-pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(body)) {
+pub fn guard<T>(body: impl FnOnce() -> Result<T>, refusal: impl Fn(Status) -> T) -> T {
+    match catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(&refusal))) {
         Ok(result) => result,
-        Err(panic) => Err(panicked(panic)),
+        Err(panic) => refusal(panicked(panic)),
     }
 }
 
@@ -125,19 +129,19 @@ fn panicked(panic: Box<dyn std::any::Any + Send>) -> Status {
 /// As [`guard`], for a call that returns a status.
 #[inline(always)]
 pub fn status(body: impl FnOnce() -> Result) -> Status {
-    guard(body).err().unwrap_or(Status::OK)
+    guard(|| body().map(|()| Status::OK), |status| status)
 }
 
 /// As [`guard`], for a call that returns a `ucs_status_ptr_t`.
 #[inline(always)]
 pub fn pointer(body: impl FnOnce() -> Result<StatusPointer>) -> StatusPointer {
-    guard(body).unwrap_or_else(Status::as_pointer)
+    guard(body, Status::as_pointer)
 }
 
 /// As [`guard`], for a call that has only the log for its errors.
 #[inline(always)]
 pub fn void(body: impl FnOnce() -> Result) {
-    _ = guard(body);
+    guard(body, drop);
 }
 
 #[cfg(test)]

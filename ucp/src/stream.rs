@@ -224,7 +224,7 @@ unsafe extern "C" fn ucp_stream_worker_poll(
     room: usize,
     _flags: c_uint,
 ) -> isize {
-    let count = guard(|| {
+    let count = || {
         let (worker, out) = (worker.require("worker")?, out.require("room for the endpoints")?);
         worker.context.check_feature(UCP_FEATURE_STREAM)?;
         worker.lock().with(|state| {
@@ -247,6 +247,6 @@ unsafe extern "C" fn ucp_stream_worker_poll(
             }
             Ok(count as isize)
         })
-    });
-    count.unwrap_or_else(|status| status.0.into())
+    };
+    guard(count, |status| status.0.into())
 }

@@ -3,20 +3,49 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use weftline::{Claim, Pattern, Posted, Selector, SendOptions, Source, Tag, Target};
+use weftline::{Claim, Pattern, Selector, SendOptions, Source, Tag, Target};
 
 use crate::abi::*;
 use crate::datatype::{Data, Direction, plain_len};
 use crate::endpoint::{Endpoint, Lent};
 use crate::request::{Kind, Request};
 use crate::status::{Result, Status, guard, pointer};
-use crate::worker::{Locked, Worker};
+use crate::worker::{Held, Locked, Worker};
 
 /// What a probe gives for a message that it has not removed. Nothing can be done with it.
 const NOT_REMOVED: *mut Claim = NonNull::dangling().as_ptr();
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    param: Option<Param>,
+) -> StatusPointer {
+    const RARE: u32 = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    let at_once = || {
+        let (endpoint, param) = endpoint.zip(param)?;
+        let peer = endpoint.tag_peer.get().filter(|_| param.mask() & RARE == 0 && !buffer.is_null() && count <= weftline::Worker::TRY_SEND_LIMIT)?;
+        endpoint.worker().unshared()?.try_with(|state| {
+            state.pace.has_sent = true;
+            // SAFETY: the caller lends the bytes during the call.
+            state.inner.send_if_short(peer, Tag(tag), unsafe { std::slice::from_raw_parts(buffer, count) })
+        })
+    };
+    if guard(|| Ok(at_once() == Some(true)), |_| false) {
+        return Status::OK.as_pointer();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { lock_and_send(endpoint, buffer, count, tag, param) }
+}
+
+/// It has the arguments of `ucp_tag_send_nbx` in their registers, so that the call is a jump.
+///
+/// # Safety
+/// The arguments are those of a send from C.
+#[inline(never)]
+unsafe extern "C" fn lock_and_send(
     endpoint: Option<&Endpoint>,
     buffer: *mut u8,
     count: usize,
@@ -94,12 +123,53 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Option<Param>,
 ) -> StatusPointer {
+    // SAFETY: the caller lends the buffer until the request has completed.
+    unsafe {
+        if let (Some(worker), Some(param)) = (worker.and_then(Worker::unshared), param)
+            && let Some(request) = hold(&worker, (buffer, count), (tag, mask), param)
+        {
+            return request.as_pointer();
+        }
+        lock_and_receive(worker, buffer, count, tag, mask, param)
+    }
+}
+
+/// Makes a held receive, if receives are being held and this one can be.
+///
+/// # Safety
+/// The arguments are those of a receive from C.
+#[inline(always)]
+unsafe fn hold(worker: &Locked<'_>, (buffer, count): (*mut u8, usize), filter: (u64, u64), param: Param) -> Option<Request> {
+    let may_wait = worker.held().has_room() && param.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0;
+    let len = may_wait.then(|| plain_len(param, buffer, count))?.filter(|&len| len <= Held::LONGEST)?;
+    let request = worker.requests().begin_quickly(param, Kind::TagReceive)?;
+    // SAFETY: the caller's promise.
+    unsafe { worker.held().add(request, filter, (buffer, len)) };
+    Some(request)
+}
+
+/// It has the arguments of `ucp_tag_recv_nbx` in their registers, so that the call is a jump.
+///
+/// # Safety
+/// The arguments are those of a receive from C.
+#[inline(never)]
+unsafe extern "C" fn lock_and_receive(
+    worker: Option<&Worker>,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Option<Param>,
+) -> StatusPointer {
     pointer(|| {
         let (worker, param) = (worker.require("worker")?.lock(), param.require("structure of parameters")?);
         worker.worker.context.check_feature(UCP_FEATURE_TAG)?;
         let len = plain_len(param, buffer, count).filter(|_| param.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0);
         // SAFETY: the caller lends the buffer until the request has completed.
         unsafe {
+            if let Some(request) = hold(&worker, (buffer, count), (tag, mask), param) {
+                return Ok(request.as_pointer());
+            }
             let Some(len) = len else { return receive_rarely(&worker, (buffer, count), (tag, mask), param) };
             let pattern = Pattern::tagged(Tag(tag)).mask(mask);
             let request = worker.requests().begin(worker.worker, param, Kind::TagReceive)?;
@@ -124,7 +194,7 @@ unsafe fn receive_if_next(
     room: (*mut u8, usize),
 ) -> bool {
     let received = worker.with(|state| {
-        let Some(linger) = state.pace.short_cut() else { return Ok(false) };
+        let Some(linger) = state.pace.short_cut().filter(|_| worker.held().is_empty()) else { return Ok(false) };
         // SAFETY: the caller's promise.
         let room = unsafe { Target::from_raw_parts(room.0, room.1) };
         state.pace.has_sent = false;
@@ -150,7 +220,10 @@ unsafe fn receive_rarely(
 ) -> Result<StatusPointer> {
     let pattern = Pattern::tagged(Tag(tag)).mask(mask);
     if param.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0 {
-        worker.with(|state| state.inner.probe_arrived(pattern)?.ok_or(Status::NO_RESOURCE))?;
+        worker.with(|state| {
+ state.post_held(worker);
+ state.inner.probe_arrived(pattern)?.ok_or(Status::NO_RESOURCE)
+})?;
     }
     // SAFETY: the caller's promise.
     unsafe { receive(worker, room, param, || pattern.into()) }
@@ -201,17 +274,10 @@ unsafe fn start(
     selector: impl Into<Selector>,
     room: Target<'_>,
 ) -> Option<Status> {
-    // SAFETY: the caller's promise.
-    let outcome = worker.with(|state| match unsafe { state.inner.post_recv(selector, room, request.as_context()) }? {
-        Posted::Pending(handle) => {
-            request.handle.set(Some(handle));
-            state.pace.posted_receives += 1;
-            Ok(None)
-        }
-        Posted::Done(completion) => {
-            state.pace.finished_others += 1;
-            Ok(Some(state.note_received(request, &completion)))
-        }
+    let outcome = worker.with(|state| {
+        state.post_held(worker);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { state.post_receive(request, selector, room) })
     });
     outcome.unwrap_or_else(Some)
 }
@@ -239,18 +305,21 @@ extern "C" fn ucp_tag_probe_nb(
     info: Out<TagInfo>,
 ) -> *mut Claim {
     let pattern = Pattern::tagged(Tag(tag)).mask(mask);
-    let found = guard(|| {
-        worker.require("worker")?.lock().with(|state| {
+    let probe = || {
+        let worker = worker.require("worker")?.lock();
+        let found = worker.with(|state| {
+            state.post_held(&worker);
             Ok(if remove == 0 {
                 state.inner.probe_arrived(pattern)?.map(|status| (status, NOT_REMOVED))
             } else {
                 state.inner.claim_arrived(pattern)?.map(|claim| (claim.status(), Box::into_raw(Box::new(claim))))
             })
-        })
-    });
-    let Ok(Some((status, message))) = found else { return std::ptr::null_mut() };
-    info.write(TagInfo { sender_tag: status.tag.0, length: status.len });
-    message
+        })?;
+        let Some((status, message)) = found else { return Ok(std::ptr::null_mut()) };
+        info.write(TagInfo { sender_tag: status.tag.0, length: status.len });
+        Ok(message)
+    };
+    guard(probe, |_| std::ptr::null_mut())
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,9 @@ use super::rma::Native;
 use super::stream::StreamEndpoint;
 use crate::memory::Region;
 
+/// The longest body that [`Endpoint::send_short`] is given.
+pub const SHORT_BODY: usize = 40;
+
 /// How soon a frame must leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias = "FI_MORE")]
@@ -84,6 +87,12 @@ pub trait Endpoint {
     /// The further calls of a transport whose lanes are rings in shared memory.
     fn as_ring(&mut self) -> Option<&mut dyn RingEndpoint> {
         None
+    }
+
+    /// Sends a frame of two little-endian words and a body of at most [`SHORT_BODY`] bytes, or returns false. It is a short
+    /// cut for `reserve` and `commit`, which is called only on a transport of rings, and may always decline.
+    fn send_short(&mut self, _slot: Slot, _first: u64, _second: u64, _body: &[u8]) -> bool {
+        false
     }
 
     /// The further calls of a transport whose lanes are byte streams.

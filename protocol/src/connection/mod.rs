@@ -117,8 +117,9 @@ impl Connection {
             return false;
         }
         let route = lane.route();
-        self.tx.attach(route, lane.info());
-        self.rx.set_ring(ports[route.port].as_ring().map(|_| route));
+        let is_ring = ports[route.port].as_ring().is_some();
+        self.tx.attach(route, lane.info(), is_ring);
+        self.rx.set_ring(is_ring.then_some(route));
         true
     }
 

@@ -99,6 +99,24 @@ impl Rx {
         Some((label, payload))
     }
 
+    /// As `take_eager` for a run of frames from the ring, each a tagged message that `receive` receives at once. Returns
+    /// how many those were, and whether the credit that they have freed is due to go back.
+    #[inline(always)]
+    pub fn take_tagged_run(&mut self, frames: &[&[u8]], mut receive: impl FnMut(u64, &[u8]) -> bool) -> (usize, bool) {
+        let (mut expected, mut count, mut cost) = (self.expected, 0, 0);
+        let unspent = self.credit.unspent();
+        for frame in frames {
+            let Some((tag, payload)) = wire::read_tagged(frame, expected) else { break };
+            if cost + credit::cost(payload.len()) > unspent || !receive(tag, payload) {
+                break;
+            }
+            (expected, count, cost) = (expected.next(), count + 1, cost + credit::cost(payload.len()));
+        }
+        self.expected = expected;
+        frames[..count].iter().for_each(|frame| self.ring_traffic.count(frame.len()));
+        (count, self.credit.charge(cost) && self.credit.free(cost))
+    }
+
     /// The general path: takes the stamp of any ordered frame, whose payload has `len` bytes. After a retained
     /// frame, the caller has maintenance watch the peer.
     pub fn take_stamp(&mut self, stamp: Stamp, len: usize) -> Result<Order, Fault> {

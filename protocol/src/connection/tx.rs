@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use weftline_core::Result;
 use weftline_core::memory::copy;
-use weftline_core::transport::{LaneInfo, Outcome, Slot, Urgency};
+use weftline_core::transport::{SHORT_BODY, LaneInfo, Outcome, Slot, Urgency};
 
 use super::body::{AnyBody, Body};
 use super::lane::{Route, Traffic};
@@ -48,6 +48,8 @@ struct Limits {
 pub struct Tx {
     /// A message that is shorter than this may bypass the send queue, so 0 means none. See `update_bypass`.
     bypass_below: usize,
+    /// Whether the primary lane is a ring, and no frame is retained.
+    takes_short: bool,
     /// The primary lane, while `limits` is there.
     route: Route,
     /// The stamp of the next ordered frame.
@@ -72,6 +74,7 @@ impl Default for Tx {
     fn default() -> Self {
         Self {
             bypass_below: 0,
+            takes_short: false,
             route: Route { port: PortIx::new(0), slot: Slot(0) },
             stamp: Stamp::new(0, false),
             credit: SendCredit::default(),
@@ -108,7 +111,7 @@ impl Tx {
     }
 
     /// Starts to send on a lane whose hello has left.
-    pub(super) fn attach(&mut self, route: Route, lane: &LaneInfo) {
+    pub(super) fn attach(&mut self, route: Route, lane: &LaneInfo, is_ring: bool) {
         let frame_payload = lane.max_reserve - MAX_HEAD;
         let copy = frame_payload.min(if self.retains() { STRIPED_EAGER_LIMIT } else { lane.eager_limit });
         // A frame that is retained is copied anyway.
@@ -118,6 +121,7 @@ impl Tx {
             (usize::MAX, 0)
         };
         self.route = route;
+        self.takes_short = is_ring && !self.retains();
         self.limits = Some(Limits { frame_payload, copy, lend_from, lend });
         self.update_bypass();
     }
@@ -273,8 +277,24 @@ impl Tx {
         body: impl Body,
         urgency: Urgency,
     ) -> Result<Outcome> {
-        let head = (wire::eager_head_len(label), |room: &mut [u8], stamp| wire::write_eager(room, label, stamp));
-        self.pay_and_write(ports, head, header, body, urgency)
+        self.pay_and_write(ports, label, header, body, urgency)
+    }
+
+    /// As `send_eager`, in one call of the port, where the lane is a ring and the frame is a cache line at most. Returns
+    /// false if it is not so, or there is no credit or room.
+    #[inline(always)]
+    pub fn send_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8]) -> bool {
+        let cost = credit::cost(body.len());
+        let is_sent = body.len() <= SHORT_BODY
+ && body.len() < self.bypass_below
+ && self.takes_short
+            && label.user_data.is_none()
+            && self.credit.covers(cost)
+            && ports[self.route.port].send_short(self.route.slot, wire::eager_word(label, self.stamp), label.tag, body);
+        if is_sent {
+            self.note_written(wire::eager_head_len(label) + body.len(), Some(cost));
+        }
+        is_sent
     }
 
     /// Sends an RTS that holds its whole message, if credit covers it. It is called as `send_eager` is.
@@ -286,9 +306,7 @@ impl Tx {
         body: AnyBody<'_>,
         urgency: Urgency,
     ) -> Result<Outcome> {
-        let head = rts.encode(self.stamp);
-        let head = (head.bytes().len(), |room: &mut [u8], _| room.copy_from_slice(head.bytes()));
-        self.pay_and_write(ports, head, header, body, urgency)
+        self.pay_and_write(ports, &rts.encode(self.stamp), header, body, urgency)
     }
 
     /// Sends a frame that needs no credit, with an active message's header before its body.
@@ -303,9 +321,7 @@ impl Tx {
         if self.is_blocked() {
             return Ok(Outcome::Full);
         }
-        let head = frame.encode(self.stamp);
-        let head = (head.bytes().len(), |room: &mut [u8], _| room.copy_from_slice(head.bytes()));
-        self.write(ports, head, header, body, None, urgency)
+        self.write(ports, &frame.encode(self.stamp), header, body, None, urgency)
     }
 
     /// Whether no new frame may leave: there is no lane, or the peer has too much to acknowledge.
@@ -318,7 +334,7 @@ impl Tx {
     fn pay_and_write(
         &mut self,
         ports: &mut Ports,
-        head: (usize, impl FnOnce(&mut [u8], Stamp)),
+        head: &impl FrameHead,
         header: &[u8],
         body: impl Body,
         urgency: Urgency,
@@ -330,23 +346,23 @@ impl Tx {
         self.write(ports, head, header, body, Some(cost), urgency)
     }
 
-    /// `head` is the length of the frame's head, and a function that writes it. Only a message has a `cost`.
+    /// Only a message has a `cost`.
     #[inline(always)]
     fn write(
         &mut self,
         ports: &mut Ports,
-        (head_len, write_head): (usize, impl FnOnce(&mut [u8], Stamp)),
+        head: &impl FrameHead,
         header: &[u8],
         body: impl Body,
         cost: Option<usize>,
         urgency: Urgency,
     ) -> Result<Outcome> {
         let (port, slot) = (&mut ports[self.route.port], self.route.slot);
-        let (body_start, len) = (head_len + header.len(), head_len + header.len() + body.len());
+        let (body_start, len) = (head.len() + header.len(), head.len() + header.len() + body.len());
         if let Some(region) = body.to_lend() {
             debug_assert!(!self.retains());
             let mut start = [0; MAX_HEAD + SendOptions::MAX_HEADER];
-            write_start(&mut start[..body_start], (head_len, write_head), self.stamp, header);
+            write_start(&mut start[..body_start], head, self.stamp, header);
             // SAFETY: see `Body::to_lend`.
             let outcome = unsafe { port.lend(slot, &start[..body_start], region) };
             if outcome != Outcome::Full {
@@ -357,7 +373,7 @@ impl Tx {
         let Some(room) = port.reserve(slot, len) else { return Ok(Outcome::Full) };
         let room = &mut room[..len];
         let (start, payload) = room.split_at_mut(body_start);
-        write_start(start, (head_len, write_head), self.stamp, header);
+        write_start(start, head, self.stamp, header);
         body.write(payload)?;
         if self.replay.as_mut().is_some_and(|replay| !replay.record(room, cost.is_some())) {
             self.replay_has_grown();
@@ -381,16 +397,45 @@ impl Tx {
     }
 }
 
+/// The start of a frame.
+trait FrameHead {
+    fn len(&self) -> usize;
+    fn write(&self, room: &mut [u8], stamp: Stamp);
+}
+
+/// That of an eager frame, which is written in place.
+impl FrameHead for Label {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        wire::eager_head_len(self)
+    }
+
+    #[inline(always)]
+    fn write(&self, room: &mut [u8], stamp: Stamp) {
+        wire::write_eager(room, self, stamp);
+    }
+}
+
+impl FrameHead for wire::Head {
+    fn len(&self) -> usize {
+        self.bytes().len()
+    }
+
+    fn write(&self, room: &mut [u8], _: Stamp) {
+        room.copy_from_slice(self.bytes());
+    }
+}
+
 /// Fills `room` with a frame's head, and then with an active message's header.
 #[inline(always)]
 fn write_start(
     room: &mut [u8],
-    (head_len, write_head): (usize, impl FnOnce(&mut [u8], Stamp)),
+    head: &impl FrameHead,
     stamp: Stamp,
     header: &[u8],
 ) {
-    let (head, rest) = room.split_at_mut(head_len);
-    write_head(head, stamp);
+    let (start, rest) = room.split_at_mut(head.len());
+    head.write(start, stamp);
     // SAFETY: the room is the port's own or the stack's, and the slice has the header's length.
     unsafe { copy(header.as_ptr(), rest[..header.len()].as_mut_ptr(), header.len()) };
 }

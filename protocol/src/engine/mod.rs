@@ -61,7 +61,7 @@ use crate::data::Data;
 use crate::events::PeerEvent;
 use crate::index::{PeerIx, RequestIx};
 use crate::memory::Remote;
-use crate::message::{Claim, HandlerId, Pattern, PeerId, Selection, SendOptions, Space, Status};
+use crate::message::{Claim, HandlerId, Pattern, PeerId, Selection, SendOptions, Space, Status, Tag};
 use crate::peers::PeerTable;
 use crate::ports::{Local, Ports};
 use crate::requests::{Begun, Poster, Received, RequestId, Requests, State, Verb};
@@ -119,6 +119,11 @@ impl Engine {
         post_send::try_send(&mut self.protocols.parts, &mut self.ports, to, options, data)
     }
 
+    #[inline(always)]
+    pub fn send_if_short(&mut self, to: PeerId, tag: Tag, bytes: &[u8]) -> bool {
+        post_send::send_if_short(&mut self.protocols.parts, &mut self.ports, to, tag, bytes)
+    }
+
     #[inline]
     pub fn is_refused_credit(&self, to: PeerId) -> bool {
         post_send::is_refused_credit(&self.protocols.parts, to)
@@ -133,6 +138,15 @@ impl Engine {
     pub fn receive_if_next(&mut self, pattern: &Pattern, data: &Data, spins: bool) -> Option<Status> {
         let last_heard = self.protocols.last_heard();
         post_receive::receive_if_next(&mut self.protocols.parts, &mut self.ports, last_heard, pattern, data, spins)
+    }
+
+    #[inline(always)]
+    pub fn offer_arrivals(&mut self, spins: bool, most: usize, take: impl FnMut(Tag, &[u8]) -> bool) -> Option<usize> {
+        let source = (self.protocols.last_heard(), spins, most);
+        without_unwinding(
+            #[inline(always)]
+            || post_receive::offer_arrivals(&mut self.protocols.parts, &mut self.ports, source, take),
+        )
     }
 
     /// A receive whose request holds its buffer.

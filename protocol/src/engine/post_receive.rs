@@ -12,12 +12,12 @@ use crate::connection::Route;
 use crate::credit;
 use crate::data::Data;
 use crate::index::PeerIx;
-use crate::message::{Claim, Label, Pattern, PeerId, Selection, Space, Status, Ticket};
+use crate::message::{Claim, Label, Pattern, PeerId, Selection, Space, Status, Tag, Ticket};
 use crate::ports::Ports;
 use crate::requests::{Begun, Poster, Received, RequestId};
 use crate::unwind::without_unwinding;
 
-/// The most messages that one call of `take_arrivals` takes.
+/// The most messages that one call takes from a ring.
 const BATCH: usize = 32;
 
 /// Posts a receive. `data` stays valid until the receive is done or its request has finished.
@@ -105,6 +105,33 @@ pub fn take_arrivals(
         drive::catch_up(parts, ports);
     }
     taken
+}
+
+/// Offers `take` the tagged messages that are next in the ring of `peer`, up to `most`, until it declines one. Returns
+/// how many it took, or `None` if it took none and a queue or the ring holds something that needs matching.
+#[inline(always)]
+pub fn offer_arrivals(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    (peer, spins, most): (PeerIx, bool, usize),
+    mut take: impl FnMut(Tag, &[u8]) -> bool,
+) -> Option<usize> {
+    let Parts { peers, matcher, agenda, .. } = parts;
+    let rx = &mut peers.at(peer).filter(|_| !matcher.has_posted() && !matcher.has_unexpected())?.connection.rx;
+    let Route { port, slot } = rx.ring()?;
+    let port = ports[port].as_ring()?;
+    let mut room = [const { MaybeUninit::uninit() }; BATCH];
+    let frames = port.peek_many(slot, spins && !agenda.has_work(), &mut room[..most.min(BATCH)]);
+    if frames.is_empty() {
+        return Some(0);
+    }
+    let (taken, must_settle) = rx.take_tagged_run(frames, |tag, payload| take(Tag(tag), payload));
+    port.skip_many(slot, taken);
+    if must_settle {
+        flow::settle(parts, peer);
+        drive::catch_up(parts, ports);
+    }
+    (taken > 0).then_some(taken)
 }
 
 /// With both queues empty, the next frame of `source` is its only candidate. If that is a whole eager message that

@@ -6,11 +6,11 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use super::parts::Parts;
 use super::{admit, drive, flow, transmit};
-use crate::connection::{AnyBody, Body, Class, Protocol, Route, Rx};
+use crate::connection::{AnyBody, Body, Class, Connection, Protocol, Route, Rx};
 use crate::credit::Shortage;
 use crate::data::Data;
 use crate::index::PeerIx;
-use crate::message::{PeerId, SendMode, SendOptions, Status};
+use crate::message::{PeerId, SendMode, SendOptions, Status, Tag};
 use crate::ports::Ports;
 use crate::requests::{Begun, Poster, RequestId};
 use crate::unwind::without_unwinding;
@@ -52,7 +52,11 @@ pub fn send(
     poster: Poster,
     urgency: Urgency,
 ) -> Result<Begun<()>> {
-    match bypass_queue(parts, ports, to, options, &data, urgency) {
+    let outcome = match parts.peers.get_mut(to) {
+        Some(peer) => bypass_queue(&mut peer.connection, ports, options, &data, urgency),
+        None => Outcome::Full,
+    };
+    match outcome {
         Outcome::Sent => Ok(Begun::Done(())),
         Outcome::Staged(mark) => {
             let status = Status::new(to, &options.label, data.len());
@@ -65,15 +69,13 @@ pub fn send(
 /// The fast path: a short contiguous message that has credit, nothing ahead of it, and room in its lane.
 #[inline(always)]
 fn bypass_queue(
-    parts: &mut Parts,
+    connection: &mut Connection,
     ports: &mut Ports,
-    to: PeerId,
     options: &SendOptions<'_>,
     data: &Data,
     urgency: Urgency,
 ) -> Outcome {
-    let (Some(peer), Some(bytes)) = (parts.peers.get_mut(to), data.contiguous()) else { return Outcome::Full };
-    let (connection, header) = (&mut peer.connection, options.header);
+    let (Some(bytes), header) = (data.contiguous(), options.header) else { return Outcome::Full };
     if !options.is_plain_eager() || header.len() + bytes.len >= connection.tx.bypass_below() {
         return Outcome::Full;
     }
@@ -147,6 +149,13 @@ fn sends_at_once(ports: &mut Ports, Route { port, slot }: Route, len: usize) -> 
     ports[port].as_stream().is_none_or(|stream| stream.sends_at_once(slot, MAX_HEAD + len))
 }
 
+/// Sends a tagged message if it suits `Tx::send_short`.
+#[inline(always)]
+pub fn send_if_short(parts: &mut Parts, ports: &mut Ports, to: PeerId, tag: Tag, bytes: &[u8]) -> bool {
+    let label = SendOptions::tagged(tag).label;
+    parts.peers.get_mut(to).is_some_and(|peer| peer.connection.tx.send_short(ports, &label, bytes))
+}
+
 /// Sends a small message now, or returns false having sent nothing.
 #[inline(always)]
 pub fn try_send(
@@ -158,9 +167,9 @@ pub fn try_send(
 ) -> Result<bool> {
     let len = options.header.len() + data.len();
     if len <= TRY_SEND_LIMIT
-        && let Some(route) = parts.peers.get(to).and_then(|peer| peer.connection.tx.route())
-        && sends_at_once(ports, route, len)
-        && bypass_queue(parts, ports, to, options, &data, Urgency::Now) != Outcome::Full
+        && let Some(connection) = parts.peers.get_mut(to).map(|peer| &mut peer.connection)
+        && connection.tx.route().is_some_and(|route| sends_at_once(ports, route, len))
+        && bypass_queue(connection, ports, options, &data, Urgency::Now) != Outcome::Full
     {
         return Ok(true);
     }

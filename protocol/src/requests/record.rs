@@ -11,24 +11,33 @@ use crate::index::{PeerIx, RequestIx};
 use crate::message::{Label, SendMode, Space, Status};
 
 /// Names a request. It holds its place's generation, so a stale id from a queue, the caller or the wire finds nothing.
+///
+/// It is one word, since two that are stored apart and loaded together stall the load until every earlier store is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestId {
-    pub(super) index: RequestIx,
-    pub(super) generation: u32,
-}
+pub struct RequestId(u64);
 
 impl RequestId {
     #[inline(always)]
+    pub(super) fn new(index: RequestIx, generation: u32) -> Self {
+        Self(u64::from(generation) << 32 | index.get() as u64)
+    }
+
+    #[inline(always)]
     pub fn index(self) -> RequestIx {
-        self.index
+        RequestIx::new(self.0 as u32 as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn generation(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 
     pub fn to_wire(self) -> u64 {
-        u64::from(self.generation) << 32 | self.index.get() as u64
+        self.0
     }
 
     pub fn from_wire(word: u64) -> Self {
-        Self { index: RequestIx::new(word as u32 as usize), generation: (word >> 32) as u32 }
+        Self(word)
     }
 }
 

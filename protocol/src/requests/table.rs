@@ -69,7 +69,7 @@ impl Requests {
         record.state = state;
         record.owner = poster.owner;
         record.context = poster.context;
-        let id = RequestId { index, generation: record.generation };
+        let id = RequestId::new(index, record.generation);
         if poster.owner == Owner::Scope {
             self.scoped.push(id);
         }
@@ -84,7 +84,7 @@ impl Requests {
 
     #[cold]
     fn sweep_scoped(&mut self) {
-        self.scoped.retain(|id| self.records[id.index.get()].generation == id.generation);
+        self.scoped.retain(|id| self.records[id.index().get()].generation == id.generation());
         self.scoped.reserve(self.scoped.len().max(64));
     }
 
@@ -108,7 +108,7 @@ impl Requests {
         if !options.header.is_empty() {
             record.transfer = Some(Box::new(Transfer::Send(SendTransfer::with_header(options.header))));
         }
-        by_peer.bind(id.index, record, if poster.owner == Owner::Nobody { Role::Reply } else { Role::Send });
+        by_peer.bind(id.index(), record, if poster.owner == Owner::Nobody { Role::Reply } else { Role::Send });
         id
     }
 
@@ -117,7 +117,7 @@ impl Requests {
     pub fn add_staged_send(&mut self, poster: Poster, status: Status) -> RequestId {
         let (id, record, by_peer) = self.add(poster, State::Staged);
         record.status = status;
-        by_peer.bind(id.index, record, Role::Send);
+        by_peer.bind(id.index(), record, Role::Send);
         id
     }
 
@@ -127,7 +127,7 @@ impl Requests {
         record.status = status;
         record.data = data;
         record.transfer = Some(Box::new(Transfer::Rma(rma)));
-        by_peer.bind(id.index, record, Role::Rma);
+        by_peer.bind(id.index(), record, Role::Rma);
         id
     }
 
@@ -135,7 +135,7 @@ impl Requests {
     pub fn add_barrier(&mut self, poster: Poster, to: PeerId) -> RequestId {
         let (id, record, by_peer) = self.add(poster, State::Queued);
         record.status = Status { peer: to, ..Status::UNMATCHED };
-        by_peer.bind(id.index, record, if poster.owner == Owner::Nobody { Role::Fence } else { Role::Flush });
+        by_peer.bind(id.index(), record, if poster.owner == Owner::Nobody { Role::Fence } else { Role::Flush });
         id
     }
 
@@ -159,14 +159,14 @@ impl Requests {
         record.status = status;
         record.error = error;
         record.buffer = buffer;
-        self.hand_to_owner(id.index);
+        self.hand_to_owner(id.index());
         id
     }
 
     /// Has an unfinished request keep the buffer that its data points into.
     #[inline(always)]
     pub fn hold(&mut self, id: RequestId, buffer: Option<Buffer>) -> RequestId {
-        self[id.index].buffer = buffer;
+        self[id.index()].buffer = buffer;
         id
     }
 
@@ -190,21 +190,21 @@ impl Requests {
 impl Requests {
     #[inline]
     pub fn get(&mut self, id: RequestId) -> Option<&mut Record> {
-        let record = self.records.get_mut(id.index.get());
-        record.filter(|record| record.generation == id.generation && record.state != State::Free)
+        let record = self.records.get_mut(id.index().get());
+        record.filter(|record| record.generation == id.generation() && record.state != State::Free)
     }
 
     /// The request `id`, if it is bound to `peer` and is in `state`.
     #[inline]
     pub fn get_if(&mut self, id: RequestId, peer: PeerIx, state: State) -> Option<&mut Record> {
         debug_assert!(!matches!(state, State::Free | State::Posted));
-        let record = self.records.get_mut(id.index.get());
-        record.filter(|record| record.generation == id.generation && record.state == state && record.peer() == peer)
+        let record = self.records.get_mut(id.index().get());
+        record.filter(|record| record.generation == id.generation() && record.state == state && record.peer() == peer)
     }
 
     #[inline]
     pub fn id(&self, index: RequestIx) -> RequestId {
-        RequestId { index, generation: self[index].generation }
+        RequestId::new(index, self[index].generation)
     }
 
     #[inline(always)]
@@ -302,13 +302,13 @@ impl Requests {
 
     /// Notes that one part of a flush of all peers is over.
     pub fn finish_part(&mut self, whole: RequestId, error: Option<Error>) {
-        let record = &mut self[whole.index];
+        let record = &mut self[whole.index()];
         record.error = record.error.take().or(error);
         record.status.len -= 1;
         if record.status.len == 0 {
             let unreported = self.take_all_unreported();
-            self[whole.index].error = self[whole.index].error.take().or(unreported);
-            self.finish(whole.index);
+            self[whole.index()].error = self[whole.index()].error.take().or(unreported);
+            self.finish(whole.index());
         }
     }
 
@@ -334,7 +334,7 @@ impl Requests {
         let record = &mut self.records[index.get()];
         record.state = State::Finished;
         match record.owner {
-            Owner::Queue => self.completed.push_back(RequestId { index, generation: record.generation }),
+            Owner::Queue => self.completed.push_back(RequestId::new(index, record.generation)),
             Owner::Caller | Owner::Scope => {}
             Owner::Future | Owner::Whole | Owner::Nobody => self.hand_to_rare_owner(index),
         }
@@ -403,7 +403,7 @@ impl Requests {
 
     #[inline(always)]
     fn is_current(&self, id: RequestId) -> bool {
-        self[id.index].generation == id.generation
+        self[id.index()].generation == id.generation()
     }
 
     /// Takes the oldest request of the completion queue.
@@ -412,7 +412,7 @@ impl Requests {
         loop {
             let id = self.completed.pop_front()?;
             if self.is_current(id) {
-                return Some(self.take(id.index));
+                return Some(self.take(id.index()));
             }
         }
     }
@@ -421,7 +421,7 @@ impl Requests {
     pub fn take_early(&mut self, index: RequestIx) -> Completion {
         let completion = self.take(index);
         if self.completed.len() > 2 * self.records.len() {
-            self.completed.retain(|id| self.records[id.index.get()].generation == id.generation);
+            self.completed.retain(|id| self.records[id.index().get()].generation == id.generation());
         }
         completion
     }
@@ -457,7 +457,7 @@ impl Requests {
     #[inline(always)]
     pub fn scoped(&self, place: usize) -> Option<RequestIx> {
         let id = self.scoped[place];
-        (self.is_current(id) && self[id.index].owner == Owner::Scope).then_some(id.index)
+        (self.is_current(id) && self[id.index()].owner == Owner::Scope).then_some(id.index())
     }
 
     pub fn close_scope(&mut self) {

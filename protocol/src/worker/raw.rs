@@ -7,7 +7,7 @@ use weftline_core::{Error, ErrorKind, Result};
 use super::Worker;
 use crate::completion::Completion;
 use crate::data::{Source, Target};
-use crate::message::{Pattern, PeerId, Selector, SendOptions, Status};
+use crate::message::{Pattern, PeerId, Selector, SendOptions, Status, Tag};
 use crate::requests::{Begun, Owner, Posted, Poster, Received, Request};
 
 impl Worker {
@@ -71,6 +71,13 @@ impl Worker {
         self.engine.requests_mut().take_oldest()
     }
 
+    /// A short cut for a layer that counts its instructions: sends a tagged message now, if it fits one cache line of a
+    /// ring in shared memory and nothing is in its way. False means only that it was not sent: send it as usual then.
+    #[inline(always)]
+    pub fn send_if_short(&mut self, to: PeerId, tag: Tag, bytes: &[u8]) -> bool {
+        self.engine.send_if_short(to, tag, bytes)
+    }
+
     /// A short cut for a caller that polls: receives a short message if it is the very next from the pattern's source,
     /// and no other message or receive waits. Without a source, it tries the peer that spoke last. With `linger` it
     /// watches for one for about a microsecond.
@@ -91,6 +98,18 @@ impl Worker {
     #[inline(always)]
     pub fn take_arrivals(&mut self, linger: bool, complete: impl FnMut(Completion)) -> usize {
         self.engine.take_arrivals(linger, complete)
+    }
+
+    /// A short cut for a caller that polls and keeps receives of its own: offers `take` the short tagged messages that are
+    /// next from the peer that spoke last, up to `most`, until it returns false. Those that it takes have been received.
+    /// With `linger` it watches for one for about a microsecond.
+    ///
+    /// It returns how many were taken. `None` means that matching has to go first: a receive is posted, a message waits,
+    /// or the next one is of another kind or was declined. Post the receives then, and before any
+    /// [`progress`](Self::progress). The rest is as for [`take_arrivals`](Self::take_arrivals).
+    #[inline(always)]
+    pub fn offer_arrivals(&mut self, linger: bool, most: usize, take: impl FnMut(Tag, &[u8]) -> bool) -> Option<usize> {
+        self.engine.offer_arrivals(linger, most, take)
     }
 
     /// The raw and the owned operations whose completions have not been taken, each with its context, in no order.

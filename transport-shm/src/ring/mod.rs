@@ -130,9 +130,23 @@ impl Producer {
         size <= free
     }
 
+    /// Where the next record will be in the endless stream.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.tail
+    }
+
     /// Takes the lines this far past the tail from the consumer's cache, as far as they are known to be free.
+    ///
+    /// It stores to each, since some processors ignore a prefetch for writing. Stores leave a core in order, so a line
+    /// that is missed in the midst of a send stops the core, while the misses of this loop overlap.
     pub fn claim_ahead(&self, memory: &impl Memory, ahead: std::ops::Range<usize>) {
-        (ahead.start..ahead.end.min(self.room)).step_by(LINE).for_each(|ahead| memory.prefetch(self.at + ahead));
+        let (mut position, end) = (self.tail + ahead.start as u64, self.limit.min(self.tail + ahead.end as u64));
+        let shape = self.shape;
+        while position < end {
+            memory.store(shape.offset(position) + HEADER, 0, Ordering::Relaxed);
+            position += LINE as u64;
+        }
     }
 
     /// Whether the consumer has said that it is done with everything.
@@ -143,19 +157,8 @@ impl Producer {
     /// Publishes the record that was reserved, or a `Switch` after `has_free(LINE)`.
     #[inline(always)]
     pub fn publish(&mut self, memory: &impl Memory, kind: Kind, len: usize) {
-        self.advance(memory, kind, len, footprint(len));
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, memory: &impl Memory, kind: Kind, len: usize, size: usize) {
-        let (at, tail) = (self.at, self.tail);
-        (self.at, self.tail, self.room) = (at + size, tail + size as u64, self.room.saturating_sub(size));
-        // That word is free, or a header of the last lap and so left alone, or in the spare line past the end.
-        if is_header_of(memory.load(self.at, Ordering::Relaxed), self.tail) {
-            memory.store(self.at, 0, Ordering::Relaxed);
-        }
-        // Pairs with the consumer's loads, for the payload and for the word just spoiled.
-        memory.store(at, header(tail, kind, len), Ordering::Release);
+        let size = footprint(len);
+        self.advance(memory, kind, len, size);
         // Taking free lines from the consumer's cache early keeps later stores from waiting for them.
         // Long records are copied by means that do better without.
         if size == LINE {
@@ -169,6 +172,24 @@ impl Producer {
             memory.prefetch(self.at + ahead);
             ahead += LINE;
         }
+    }
+
+    /// As `publish`, for a whole frame whose record is one line. It leaves the lines ahead to `claim_ahead`.
+    #[inline(always)]
+    pub fn publish_line(&mut self, memory: &impl Memory, len: usize) {
+        self.advance(memory, Kind::Whole, len, LINE);
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, memory: &impl Memory, kind: Kind, len: usize, size: usize) {
+        let (at, tail) = (self.at, self.tail);
+        (self.at, self.tail, self.room) = (at + size, tail + size as u64, self.room.saturating_sub(size));
+        // That word is free, or a header of the last lap and so left alone, or in the spare line past the end.
+        if is_header_of(memory.load(self.at, Ordering::Relaxed), self.tail) {
+            memory.store(self.at, 0, Ordering::Relaxed);
+        }
+        // Pairs with the consumer's loads, for the payload and for the word just spoiled.
+        memory.store(at, header(tail, kind, len), Ordering::Release);
     }
 }
 

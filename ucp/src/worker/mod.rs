@@ -1,11 +1,13 @@
 //! `ucp_worker_t`: its state, the lock round it, and its making and end.
 
 mod failure;
+mod held;
 mod progress;
 mod wakeup;
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_uint;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
@@ -14,6 +16,7 @@ use slab::Slab;
 use weftline::{Address, Waker};
 
 use self::failure::Failures;
+pub use self::held::Held;
 use self::progress::Pace;
 use self::wakeup::Wakeup;
 use crate::abi::*;
@@ -41,6 +44,7 @@ pub struct Worker {
     /// Set while the state is in use, so it stays set after a panic, which may have left anything half done.
     is_entered: Cell<bool>,
     requests: Requests,
+    held: Held,
     /// Present under `UCS_THREAD_MODE_MULTI`. In the other modes the caller keeps its threads apart.
     lock: Option<ReentrantMutex<()>>,
     pub context: Arc<Context>,
@@ -65,6 +69,12 @@ impl Worker {
         Locked { worker: self, _guard: self.lock.as_ref().map(Self::wait_for_lock) }
     }
 
+    /// As `lock`, where there is no lock to take.
+    #[inline(always)]
+    pub fn unshared(&self) -> Option<ManuallyDrop<Locked<'_>>> {
+        self.lock.is_none().then(|| ManuallyDrop::new(Locked { worker: self, _guard: None }))
+    }
+
     #[inline(never)]
     fn wait_for_lock(lock: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
         lock.lock()
@@ -78,18 +88,30 @@ impl Locked<'_> {
     }
 
     #[inline(always)]
+    pub fn held(&self) -> &Held {
+        &self.worker.held
+    }
+
+    #[inline(always)]
     pub fn with<T>(&self, body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        self.try_with(body).unwrap_or_else(|| Err(entered_twice()))
+    }
+
+    /// As `with`, but gives `None` if the state is in use.
+    #[inline(always)]
+    pub fn try_with<T>(&self, body: impl FnOnce(&mut State) -> T) -> Option<T> {
         if self.worker.is_entered.replace(true) {
-            return Err(entered_twice());
+            return None;
         }
         // SAFETY: the lock or the caller keeps other threads out, and the flag keeps this one from entering again.
         let result = body(unsafe { &mut *self.worker.state.get() });
         self.worker.is_entered.set(false);
-        result
+        Some(result)
     }
 }
 
 #[cold]
+#[inline(never)]
 fn entered_twice() -> Status {
     let causes =
         "two threads share it without UCS_THREAD_MODE_MULTI, a datatype's callback calls it, or it has panicked";
@@ -139,6 +161,7 @@ extern "C" fn ucp_worker_create(
             state: UnsafeCell::new(state),
             is_entered: Cell::new(false),
             requests: Requests::new(context.request_layout),
+            held: Held::default(),
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
             context: context.share(),
             client_id: params.client_id().get().unwrap_or(0),

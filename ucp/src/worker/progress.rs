@@ -3,7 +3,7 @@
 use std::ffi::c_uint;
 use std::time::{Duration, Instant};
 
-use weftline::{Completion, Offers, PeerId};
+use weftline::{Completion, Offers, PeerId, Posted, Selector, Target};
 
 use super::{Locked, State, Worker};
 use crate::abi::*;
@@ -14,6 +14,10 @@ use crate::{endpoint, listener};
 
 /// Short cuts in a row, after which every peer and port gets a poll.
 const SHORT_CUTS: u32 = 64;
+/// A look that finds nothing for a held receive counts as this many short cuts.
+const MISS: u32 = 4;
+/// Messages in a row from one peer, after which receives are held for it.
+const STREAM: u64 = 32;
 /// Polls between looks at what needs a clock or a system call.
 const POLLS_A_LOOK: u32 = 256;
 /// The longest time between two looks while a listener or a call is open.
@@ -27,6 +31,8 @@ pub struct Pace {
     /// Whether the last two messages came from one peer. Otherwise watching that peer would delay another's message.
     is_steady: bool,
     last_sender: Option<PeerId>,
+    /// The count of finished receives when the sender last changed, or a held receive was last passed over.
+    stream_began: u64,
     /// Counts of the tagged receives that have been posted and are over, and of all else that has finished.
     pub posted_receives: u64,
     finished_receives: u64,
@@ -45,6 +51,7 @@ impl Pace {
             has_sent: false,
             is_steady: false,
             last_sender: None,
+            stream_began: 0,
             posted_receives: 0,
             finished_receives: 0,
             finished_others: 0,
@@ -95,6 +102,9 @@ impl State {
         match completion.result() {
             Ok(status) => {
                 self.pace.is_steady = self.pace.last_sender.replace(status.peer) == Some(status.peer);
+                if !self.pace.is_steady {
+                    self.pace.stream_began = self.pace.finished_receives;
+                }
                 request.info.set(info(status));
                 Status::OK
             }
@@ -105,11 +115,57 @@ impl State {
         }
     }
 
-    /// Finishes the receives whose messages are next from the peer that spoke last. Returns whether there were any.
+    /// Posts a tagged receive, and gives its outcome if it is over already. No receive may be held.
+    ///
+    /// # Safety
+    /// The room is lent until the request has completed.
     #[inline(always)]
-    fn take_arrivals(&mut self, requests: &Requests) -> bool {
+    pub unsafe fn post_receive(&mut self, request: Request, selector: impl Into<Selector>, room: Target<'_>) -> Option<Status> {
+        // SAFETY: the caller's promise.
+        match unsafe { self.inner.post_recv(selector, room, request.as_context()) } {
+            Ok(Posted::Pending(handle)) => {
+                request.handle.set(Some(handle));
+                self.pace.posted_receives += 1;
+                None
+            }
+            Ok(Posted::Done(completion)) => {
+                self.pace.finished_others += 1;
+                Some(self.note_received(request, &completion))
+            }
+            Err(error) => Some(error.into()),
+        }
+    }
+
+    /// Finishes the receives whose messages are next from the peer that spoke last. Returns whether that stands for a
+    /// poll.
+    #[inline(always)]
+    fn take_short_cut(&mut self, worker: &Locked<'_>) -> bool {
         let Some(is_steady) = self.pace.short_cut() else { return false };
         let linger = std::mem::take(&mut self.pace.has_sent) && is_steady;
+        if worker.held().is_empty() {
+            let is_taken = self.take_arrivals(worker.requests(), linger);
+            let Pace { posted_receives, finished_receives, stream_began, .. } = self.pace;
+            if is_taken && posted_receives == finished_receives && finished_receives - stream_began >= STREAM {
+                worker.held().open();
+            }
+            return is_taken;
+        }
+        match self.fill_held(worker, linger) {
+            Some(0) => self.pace.short_cuts += MISS,
+            Some(filled) => {
+                self.pace.posted_receives += filled as u64;
+                self.pace.note_short_cut(filled);
+            }
+            None => {
+                self.pace.stream_began = self.pace.finished_receives;
+                return false;
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn take_arrivals(&mut self, requests: &Requests, linger: bool) -> bool {
         let taken = self.inner.take_arrivals(linger, |completion| {
             // SAFETY: each raw receive has its request as its context.
             let request = unsafe { Request::from_context(completion.context()) };
@@ -127,6 +183,9 @@ impl State {
     /// Polls every port. Returns whether anything moved.
     #[inline(never)]
     fn poll(&mut self, worker: &Locked<'_>) -> bool {
+        if !worker.held().is_empty() {
+            self.post_held(worker);
+        }
         let moved = self.inner.progress();
         self.pace.short_cuts = 0;
         self.pace.moved |= moved;
@@ -225,7 +284,7 @@ impl Locked<'_> {
     #[inline(always)]
     pub fn progress(&self) -> Result<usize> {
         let (moved, has_notices) = self.with(|state| {
-            Ok(if state.take_arrivals(self.requests()) {
+            Ok(if state.take_short_cut(self) {
                 (false, false)
             } else {
                 (state.poll(self), state.has_notices())
@@ -248,5 +307,5 @@ impl Locked<'_> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    guard(|| worker.require("worker")?.lock().progress()).unwrap_or(0) as c_uint
+    guard(|| worker.require("worker")?.lock().progress(), |_| 0) as c_uint
 }

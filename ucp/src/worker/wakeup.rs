@@ -63,12 +63,13 @@ impl State {
 
     /// Prepares for a sleep on the set, which it returns. It fails as `BUSY` if there is work now.
     fn arm(&mut self, worker: &Locked<'_>) -> Result<c_int> {
+        self.post_held(worker);
         let calls = if self.endpoints.is_calling() { NAP } else { LONGEST_SLEEP };
         let listeners = self.listeners.iter().map(|(_, listener)| listener.inner.next_timeout());
         let limit = listeners.fold(calls, Duration::min).min(self.tend_peers()).max(NAP).min(self.inner.arm()?);
         self.collect(worker);
         self.pace.look_next();
-        if limit.is_zero() || self.has_notices() || worker.requests().has_finished() {
+        if limit.is_zero() || self.has_notices() || worker.requests().finished().first().is_some() {
             return Err(Status::BUSY);
         }
         let wakeup = self.wakeup()?;
