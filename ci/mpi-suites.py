@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Run outside suites and our own MPI programs with all their traffic on the provider, and `check` under launchers.
+"""Run outside suites and our own MPI programs with all their traffic on weftline, by both routes, and
+run `check` under launchers.
 
     mpi-suites.py --build target/release --mpich PREFIX --openmpi PREFIX --mpi4py SOURCE [PATTERN...]
 
@@ -13,22 +14,20 @@ import fnmatch
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 import tomllib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import mpi4py_suite
 import netcases
+import ucp_suites
+from mpi_jobs import CASES, CONTAINED, DEBIAN, Failure, Mpi, carried, compiled, forced, require, run, run_ranks
 
-ROOT = Path(__file__).resolve().parent.parent
-CASES = ROOT / "ci/mpi-cases"
-# Whatever a job starts ends with it.
-CONTAINED = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 CROWDED = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -38,15 +37,6 @@ CROWDED = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-# These put a host's own traffic on the provider too. They change what a program sees, so no recipe has them.
-ALL_TRAFFIC = ("MPIR_CVAR_NOLOCAL=1", "OMPI_MCA_osc=^sm,ucx", "OMPI_MCA_coll=^sm,han,ucc,hcoll")
-# MPICH then calls the provider's one-sided operations, and asks for FI_DELIVERY_COMPLETE on every send.
-DIRECT_RMA = "MPIR_CVAR_CH4_OFI_ENABLE_RMA=1"
-# The tests that are left out fail or hang on libfabric's own providers too.
-MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero"
-WINDOWS = "-i test_rma -i test_win"
-WHOLE = "-e spawn -e dynproc -e util_pool -e ulfm -x testDistgraphcomm"
-STOCK_OPENMPI = "--mca pml cm --mca mtl ofi --mca btl self,tcp --mca osc ^sm,ucx --mca coll ^sm,han,ucc,hcoll"
 SLURM = """ClusterName=test
 SlurmctldHost=localhost
 AuthType=auth/none
@@ -62,81 +52,6 @@ PartitionName=all Nodes=localhost Default=YES State=UP
 """
 
 
-class Failure(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Mpi:
-    launcher: str
-    compiler: tuple[str, ...]
-    python: str = ""
-    settings: tuple[str, ...] = ()
-
-    @staticmethod
-    def under(prefix: str) -> "Mpi":
-        link = (f"-I{prefix}/include", f"-L{prefix}/lib", "-lmpi", f"-Wl,-rpath,{prefix}/lib,-rpath-link,{prefix}/lib")
-        return Mpi(f"{prefix}/bin/mpiexec", ("cc", *link), f"{prefix}/bin/python")
-
-    def by_recipe(self, *settings: str) -> list[str]:
-        return ["env", f"MPIEXEC={self.launcher}", *self.settings, *settings, str(ROOT / "provider/mpirun")]
-
-    def on_provider(self, *settings: str) -> list[str]:
-        return self.by_recipe(*ALL_TRAFFIC, *settings)
-
-    def is_mpich(self) -> bool:
-        return "HYDRA" in subprocess.check_output([self.launcher, "--version"], text=True)
-
-
-DEBIAN = Mpi("mpirun.openmpi", ("mpicc.openmpi",))
-
-
-def require(holds: object, problem: str, output: str) -> None:
-    if not holds:
-        raise Failure(f"{problem}\n{output[-6000:]}")
-
-
-def run(command: list[str], seconds: float) -> str:
-    """Only a command that builds a machine or a cluster keeps root, and it drops that for its ranks."""
-    builds = command[0] in (str(ROOT / "ci/rxe-vm"), "unshare")
-    (code,), output = netcases.run_all([CONTAINED + ([] if builds else [netcases.AS_USER]) + command], seconds)
-    require(code == 0, f"still running after {seconds} s" if code is None else f"exit code {code}", output)
-    return output
-
-
-def run_ranks(launcher: list[str], ranks: int, program: list[str], seconds: float) -> list[str]:
-    """Return what each rank printed."""
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        apart = ["sh", "-c", f'exec "$@" >{folder}/${{PMIX_RANK:-$PMI_RANK}} 2>&1', "-"]
-        try:
-            run([*launcher, "-n", str(ranks), *apart, *program], seconds)
-        except Failure as failure:
-            raise Failure("\n".join([str(failure), *(log.read_text()[-3000:] for log in Path(folder).iterdir())])) from None
-        return [Path(folder, str(rank)).read_text() for rank in range(ranks)]
-
-
-def forced(mpi: Mpi, transport: str, ranks: int, program: list[str], seconds: float) -> tuple[list[str], int]:
-    """Run on one transport of the provider, which for verbs is soft-RoCE in a VM. Also return how many messages its counters saw."""
-    machine = [str(ROOT / "ci/rxe-vm"), "--", netcases.AS_USER] if transport == "verbs" else []
-    launcher = [*machine, *mpi.on_provider("FI_LOG_LEVEL=info", f"WEFTLINE_TRANSPORTS={transport}")]
-    logs = run_ranks(launcher, ranks, program, seconds)
-    total = 0
-    for log in logs:
-        counted = sum(map(int, re.findall(r"closed: (\d+) sends", log) + re.findall(r"(\d+) receives \(", log)))
-        used = set(re.findall(r", \d+ over (\w+)", log)) - {"self"}
-        require("weftline: rank" not in log or "credit" in log, "a healthy rank has warned", log)
-        require(counted > 0 and used == {transport}, f"the provider's counters show {counted} messages over {used}", log)
-        total += counted
-    return logs, total // 2
-
-
-@cache
-def compiled(mpi: Mpi, name: str) -> str:
-    program = f"{tempfile.mkdtemp(dir=os.getcwd())}/{name}"
-    subprocess.run([mpi.compiler[0], "-O2", "-o", program, CASES / f"{name}.c", *mpi.compiler[1:]], check=True)
-    return program
-
-
 def flow(mpi: Mpi, transport: str, arguments: str, ranks: int = 2, seconds: float = 60) -> str:
     logs, _ = forced(mpi, transport, ranks, [compiled(mpi, "flow"), *arguments.split()], seconds)
     return " ".join(line for line in "".join(logs).splitlines() if not line.startswith(("libfabric", "weftline")))
@@ -145,12 +60,12 @@ def flow(mpi: Mpi, transport: str, arguments: str, ranks: int = 2, seconds: floa
 def recipe_changes_nothing_seen(mpi: Mpi) -> str:
     """Under the recipe a program sees the host and the windows that it sees under the MPI's own defaults."""
     program = [compiled(mpi, "windows"), "multiple"]
-    logs = run_ranks(mpi.by_recipe("FI_LOG_LEVEL=info"), 2, program, 60)
+    logs = run_ranks(mpi.by_recipe("WEFTLINE_LOG=info"), 2, program, 60)
     for log, plain in zip(logs, run_ranks([mpi.launcher], 2, program, 60), strict=True):
         seen, expected = (re.findall(r"^sees: (.*)", text, re.M) for text in (log, plain))
         require(seen == expected, f"without the recipe a rank sees {expected}", log)
         require({"2 ranks on its host", "31 in the shared window"} <= set(seen), "the ranks do not share a window", log)
-        require(" closed: " in log, "the provider was not used", log)
+        require(" closed: " in log, "weftline was not used", log)
     return ""
 
 
@@ -169,30 +84,6 @@ def recipe_keeps_variables(mpi: Mpi) -> str:
     return f"{len(own)} variables"
 
 
-def skipped(logs: list[str]) -> set[str]:
-    return {name for log in logs for name in re.findall(r"\((\S+)\) \.\.\. skipped", log)}
-
-
-@cache
-def skipped_on_stock(mpi: Mpi, ranks: int, program: tuple[str, ...]) -> set[str]:
-    if mpi.is_mpich():
-        launcher = ["env", "FI_PROVIDER=tcp", "MPIR_CVAR_CH4_NETMOD=ofi", "MPIR_CVAR_NOLOCAL=1", mpi.launcher]
-    else:
-        launcher = [mpi.launcher, *STOCK_OPENMPI.split(), "--mca", "opal_common_ofi_provider_include", "tcp;ofi_rxm"]
-    return skipped(run_ranks(launcher, ranks, list(program), 3600))
-
-
-def mpi4py(args: argparse.Namespace, mpi: Mpi, tests: str, transport: str, ranks: int) -> str:
-    program = [mpi.python, f"{args.mpi4py}/test/main.py", "-v", "--no-numpy", *tests.split()]
-    logs, messages = forced(mpi, transport, ranks, program, 600)
-    for log in logs:
-        require(re.search(r"^Ran [1-9]\d* tests.*\n\nOK", log, re.M), "not every test passed", log)
-    if args.baseline:
-        more = skipped(logs) - skipped_on_stock(mpi, ranks, tuple(program))
-        require(not more, "the stock tcp provider does not skip these", "\n".join(sorted(more)))
-    return f"{re.findall(r'Ran (.* tests)', logs[0])[0]}, {len(skipped(logs))} skipped, {messages} messages"
-
-
 def judge_hpcc(run_it: Callable[[], str]) -> str:
     shutil.copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", "hpccinf.txt")
     Path("hpccoutf.txt").unlink(missing_ok=True)
@@ -201,8 +92,8 @@ def judge_hpcc(run_it: Callable[[], str]) -> str:
     return f"Success=1, {note}"
 
 
-def hpcc(transport: str) -> str:
-    return judge_hpcc(lambda: f"{forced(DEBIAN, transport, 4, ['hpcc'], 150)[1]} messages")
+def hpcc(debian: Mpi, transport: str) -> str:
+    return judge_hpcc(lambda: forced(debian, transport, 4, ["hpcc"], 150)[1])
 
 
 def on_network(case: dict, command: list[str]) -> str:
@@ -222,20 +113,20 @@ def debian_hosts(case: dict) -> list[str]:
     return [*agent, "--mca", "oob_tcp_if_include", "10.0.0.0/24", "--host", ",".join(case["ranks"])]
 
 
-def windows_across_hosts(case: dict) -> str:
-    mpirun = [*DEBIAN.by_recipe(*settings_of(case)), *debian_hosts(case), "-n", "4", netcases.AS_USER, compiled(DEBIAN, "windows")]
+def windows_across_hosts(debian: Mpi, case: dict) -> str:
+    mpirun = [*debian.by_recipe(*settings_of(case)), *debian_hosts(case), "-n", "4", netcases.AS_USER, compiled(DEBIAN, "windows")]
     output = on_network({key: case[key] for key in case.keys() - {"carries"}}, netcases.as_root_on_host("a", *mpirun))
     for seen, count in [("2 ranks on its host", 4), ("in the shared window", 4), ("through MPI_Win_", 8)]:
         require(output.count(seen) == count, f"not every rank says {seen!r}", output)
     return ""
 
 
-def hpcc_across_hosts(case: dict) -> str:
-    mpirun = [*DEBIAN.on_provider("FI_LOG_LEVEL=info", *settings_of(case)), *debian_hosts(case)]
+def hpcc_across_hosts(debian: Mpi, case: dict) -> str:
+    mpirun = [*debian.all_on_weftline("WEFTLINE_LOG=info", *settings_of(case)), *debian_hosts(case)]
 
     def run_it() -> str:
         output = on_network(case, netcases.as_root_on_host("a", *mpirun, "-n", "4", netcases.AS_USER, "hpcc"))
-        require(output.count("1 over shm, 2 over tcp") == 4, "the provider's counters do not show each peer", output)
+        require(sum(set(carried(line)) == {"shm", "tcp"} for line in output.splitlines()) == 4, "a rank lacks a transport", output)
         return "on both rails"
 
     return judge_hpcc(run_it)
@@ -245,21 +136,21 @@ def network(mpich: Mpi, case: dict) -> str:
     """MPICH's ranks keep the socket to their launcher in any namespace, so the launcher needs no network."""
     program = [compiled(mpich, "flow"), *case.get("program", "pairs 8 4000000").split()]
     ranks = [word for host in case["ranks"] for word in [":", "-n", "1", *netcases.on_host(host, *program)]]
-    on_network(case, [*mpich.on_provider(*settings_of(case)), *ranks[1:]])
+    on_network(case, [*mpich.all_on_weftline(*settings_of(case)), *ranks[1:]])
     return ""
 
 
 def all_to_all(mpi: Mpi, ranks: int, *arguments: str) -> str:
     """Every pair must be on shared memory, although TCP is there to fall to."""
-    output = run([*mpi.on_provider("WEFTLINE_LOG=info"), "-n", str(ranks), compiled(mpi, "all_to_all"), *arguments], 600)
+    output = run([*mpi.all_on_weftline("WEFTLINE_LOG=info"), "-n", str(ranks), compiled(mpi, "all_to_all"), *arguments], 600)
     require("warning" not in output and "tcp" not in output, "not every pair is on shared memory", output)
-    require(output.count(f", {ranks - 1} over shm") == ranks, "not every rank has met every other", output)
+    require(len(re.findall(rf"shm carried .* on {ranks - 1} lanes", output)) == ranks, "not every rank has met every other", output)
     return ""
 
 
 def waiting_across_hosts(mpich: Mpi, case: dict) -> str:
     ranks = [word for host in "ab" for word in [":", "-n", "16", *netcases.on_host(host, compiled(mpich, "all_to_all"), "6")]]
-    on_network({"links": case["links"], "ranks": ["a", "b"], "seconds": 120}, [*mpich.on_provider(), *ranks[1:]])
+    on_network({"links": case["links"], "ranks": ["a", "b"], "seconds": 120}, [*mpich.all_on_weftline(), *ranks[1:]])
     return ""
 
 
@@ -300,38 +191,64 @@ def fabtest(program: str, arguments: str, paired: bool) -> str:
     return ""
 
 
-def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
-    weftline, networks = f"{args.build}/weftline", tomllib.loads((CASES / "networks.toml").read_text())
-    mpis = {name: Mpi.under(prefix) for name, prefix in [("mpich", args.mpich), ("openmpi", args.openmpi)] if prefix}
-    direct = {"mpich-direct": replace(mpis["mpich"], settings=(DIRECT_RMA,))} if "mpich" in mpis else {}
-    suites = [("mpich", "whole", WHOLE), ("mpich-direct", "whole", WHOLE), ("mpich-direct", "windows", WINDOWS)]
-    suites += [("openmpi", "messages", MESSAGES), ("openmpi", "windows", WINDOWS)]
+Case = tuple[str, Callable[[], str]]
+
+
+def cases_of_one_mpi(args: argparse.Namespace, name: str, mpi: Mpi) -> Iterator[Case]:
+    networks = tomllib.loads((CASES / "networks.toml").read_text())
+    cluster, family = networks.pop("hpcc"), name.split("-")[0]
+    suites = {"whole": mpi4py_suite.WHOLE, "messages": mpi4py_suite.MESSAGES, "windows": mpi4py_suite.WINDOWS}
+    if name == "openmpi":
+        del suites["whole"]
     for transport in ["shm", "tcp"]:
-        for name, suite, tests in suites:
-            for ranks in [2, 4] if name in mpis | direct and args.mpi4py else []:
-                yield f"mpi4py-{name}-{suite}-{transport}-{ranks}", partial(mpi4py, args, (mpis | direct)[name], tests, transport, ranks)
-        yield f"hpcc-{transport}", partial(hpcc, transport)
-        for name, mpi in (mpis | {"debian": DEBIAN}).items():
-            for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
-                yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
-    for name, mpi in (mpis | {"debian": DEBIAN}).items():
-        yield f"all-to-all-{name}", partial(all_to_all, mpi, 96)
-        yield f"waiting-{name}", partial(all_to_all, mpi, 24, "4")
-        yield f"pending-{name}", partial(flow, mpi, "shm", "pending 400000 4")
-        yield f"recipe-{name}-changes-nothing-seen", partial(recipe_changes_nothing_seen, mpi)
+        for suite, tests in suites.items() if args.mpi4py and family != "debian" else []:
+            # The parts are for a quick look, and the whole is for two ranks and for four.
+            for ranks in [2, 4] if suite == "whole" or "whole" not in suites else [2]:
+                run_suite = partial(mpi4py_suite.mpi4py, args.mpi4py, args.baseline, mpi, tests, transport, ranks)
+                yield f"mpi4py-{name}-{suite}-{transport}-{ranks}", run_suite
+        for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
+            yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
+        if family == "debian":
+            yield f"hpcc-{name}-{transport}", partial(hpcc, mpi, transport)
+    yield f"all-to-all-{name}", partial(all_to_all, mpi, 96)
+    yield f"waiting-{name}", partial(all_to_all, mpi, 24, "4")
+    yield f"pending-{name}", partial(flow, mpi, "shm", "pending 400000 4")
+    yield f"recipe-{name}-changes-nothing-seen", partial(recipe_changes_nothing_seen, mpi)
+    if mpi.route == "libfabric":
         yield f"recipe-{name}-keeps-variables", partial(recipe_keeps_variables, mpi)
-    for name, mpi in (mpis | {"debian": DEBIAN}).items() if args.verbs else []:
-        for program in ["pairs 4 300000", "anyone 200 8"]:
-            yield f"verbs-{name}-{program.replace(' ', '-')}", partial(flow, mpi, "verbs", program, 3, 400)
+        yield f"check-{name}", partial(check, f"{args.build}/weftline", [mpi.launcher])
+    else:
+        yield f"recipe-{name}-never-runs-on-ucx", partial(ucp_suites.never_runs_on_ucx, mpi)
+        yield f"recipe-{name}-serves-a-script", partial(ucp_suites.env_serves_a_script, mpi)
+    for program in ["pairs 4 300000", "anyone 200 8"] if args.verbs else []:
+        yield f"verbs-{name}-{program.replace(' ', '-')}", partial(flow, mpi, "verbs", program, 3, 400)
+    if family == "debian":
+        yield f"recipe-{name}-windows-across-hosts", partial(windows_across_hosts, mpi, cluster)
+        yield f"hpcc-{name}-across-hosts", partial(hpcc_across_hosts, mpi, cluster)
+    if family == "mpich":
+        yield f"network-{name}-waiting-across-hosts", partial(waiting_across_hosts, mpi, cluster)
+        for title, case in networks.items():
+            yield f"network-{name}-{title}", partial(network, mpi, case)
+
+
+def cases(args: argparse.Namespace) -> Iterator[Case]:
+    weftline = f"{args.build}/weftline"
+    mpis = {name: Mpi.under(prefix) for name, prefix in [("mpich", args.mpich), ("openmpi", args.openmpi)] if prefix}
+    mpis["debian"] = DEBIAN
+    over_ucp = {f"{name}-ucp": replace(mpi, route="ucx") for name, mpi in mpis.items()}
+    for name, mpi in (mpis | over_ucp).items():
+        yield from cases_of_one_mpi(args, name, mpi)
+    for transport in ["shm", "tcp"]:
+        yield f"openshmem-debian-{transport}", partial(ucp_suites.openshmem, over_ucp["debian-ucp"], transport)
+        if openmpi := over_ucp.get("openmpi-ucp"):
+            yield f"openshmem-openmpi-{transport}", partial(ucp_suites.openshmem, openmpi, transport)
+            yield f"perftest-{transport}", partial(ucp_suites.perftest, args.openmpi, transport)
+            yield f"ucc-is-used-{transport}", partial(ucp_suites.ucc_is_used, openmpi, transport)
+        if openmpi and args.mpi4py:
+            with_ucc = replace(openmpi, settings=ucp_suites.WITH_UCC)
+            yield f"ucc-mpi4py-{transport}", partial(mpi4py_suite.mpi4py, args.mpi4py, args.baseline, with_ucc, "-i cco_", transport, 3)
+    yield "installation", partial(ucp_suites.installation, list(mpis.values()))
     yield "recipe-refuses-another-mpich", other_mpich_is_refused
-    if "mpich" in mpis:
-        yield "network-waiting-across-hosts", partial(waiting_across_hosts, mpis["mpich"], networks["hpcc"])
-    yield "recipe-debian-windows-across-hosts", partial(windows_across_hosts, networks["hpcc"])
-    yield "hpcc-across-hosts", partial(hpcc_across_hosts, networks.pop("hpcc"))
-    for name, case in networks.items() if "mpich" in mpis else []:
-        yield f"network-{name}", partial(network, mpis["mpich"], case)
-    for name, mpi in (mpis | {"debian": DEBIAN}).items():
-        yield f"check-{name}", partial(check, weftline, [mpi.launcher])
     for plugin in ["pmi2", "pmix"]:
         yield f"slurm-{plugin}", partial(check_under_slurm, weftline, plugin)
     fabtests = {
@@ -349,13 +266,13 @@ def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], str]]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--build", required=True, type=os.path.abspath, help="the folder with the provider and the command")
+    parser.add_argument("--build", required=True, type=os.path.abspath, help="the folder with both libraries and the command")
     parser.add_argument("--mpich", type=os.path.abspath)
     parser.add_argument("--openmpi", type=os.path.abspath)
     parser.add_argument("--mpi4py", type=os.path.abspath, help="its unpacked source")
     parser.add_argument("--fabtests", type=os.path.abspath, help="the folder in which they were built")
-    parser.add_argument("--verbs", action="store_true", help="the provider has that feature, and ci/rxe-vm has run before")
-    parser.add_argument("--baseline", action="store_true", help="also require that mpi4py skips no more than on stock tcp")
+    parser.add_argument("--verbs", action="store_true", help="the libraries have that feature, and ci/rxe-vm has run before")
+    parser.add_argument("--baseline", action="store_true", help="also require that mpi4py skips no more than on the stock stack")
     parser.add_argument("--list", action="store_true")
     parser.add_argument("patterns", nargs="*", default=["*"])
     args = parser.parse_args()
@@ -369,7 +286,7 @@ def main() -> int:
     netcases.isolate()
     # Launchers and libfabric's tcp provider want a device besides lo.
     netcases.sh("ip link add eth0 up type veth peer name far && ip link set far up && ip address add 10.0.0.1/24 dev eth0")
-    os.environ.update(CROWDED, FI_PROVIDER_PATH=args.build)
+    os.environ.update(CROWDED, FI_PROVIDER_PATH=args.build, PATH=f"{args.build}:{os.environ['PATH']}")
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -7,7 +7,8 @@ use crate::data::{CallbackError, Pack, Unpack};
 /// The bytes that a packer is asked for at once. They stay in the second-level cache until they are sent.
 const WINDOW: usize = 64 << 10;
 
-/// Produces a message's bytes in runs whose ends it chooses, such as whole elements. [`InOrder`] makes a [`Pack`] of it.
+/// Produces a message's bytes in runs whose ends it chooses, such as whole elements. [`InOrder`] makes a [`Pack`] of
+/// it.
 pub trait PackRuns: Send {
     /// The message's length.
     fn packed_len(&self) -> usize;

@@ -1,8 +1,8 @@
 //! The bytes that have come on each stream and have not been read.
 //!
 //! Each write is a message. It is claimed as soon as it is seen, which keeps a stream's writes in order, and it counts
-//! against its sender's credit until it is received. That happens ahead of the reader while the bytes so held are within
-//! the receive budget, and otherwise when the reader has nothing else.
+//! against its sender's credit until it is received. That happens ahead of the reader while the bytes so held are
+//! within the receive budget, and otherwise when the reader has nothing else.
 
 use std::collections::{BTreeMap, VecDeque};
 

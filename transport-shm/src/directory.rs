@@ -70,7 +70,8 @@ struct Slot {
 }
 
 fn table(memory: &Mapped) -> &Table {
-    // SAFETY: the mapping starts on a page, has the table's size and outlives the reference. Any bytes are valid atomics.
+    // SAFETY: the mapping starts on a page, has the table's size and outlives the reference. Any bytes are valid
+    // atomics.
     unsafe { memory.start().cast().as_ref() }
 }
 

@@ -479,8 +479,8 @@ impl Lane {
         self.consumers[0].peek_whole(&*self.inbox)
     }
 
-    /// Uses a wait to take lines from the peer's cache, so that writing as much again will not wait for them. A few at a
-    /// time, since the peer is reading ours meanwhile.
+    /// Uses a wait to take lines from the peer's cache, so that writing as much again will not wait for them. A few at
+    /// a time, since the peer is reading ours meanwhile.
     #[inline(never)]
     fn prepare_for_as_much(&mut self, len: usize) {
         const STEP: usize = 8 * LINE;

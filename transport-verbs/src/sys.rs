@@ -1,7 +1,8 @@
 //! libibverbs: the types and inline calls of `rdma-sys`, and its functions from a library that is loaded on first use.
 //!
 //! Linking with it would load the system's copy before the program's own, wherever weftline is preloaded. An MPI that
-//! brings its own rdma-core, as conda's do, then cannot start. This way the copy that is loaded already is the one used.
+//! brings its own rdma-core, as conda's do, then cannot start. This way the copy that is loaded already is the one
+//! used.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;

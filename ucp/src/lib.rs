@@ -8,8 +8,8 @@
 //! | address, packed key | weftline's, behind its length |
 //!
 //! Every exported function relies on its caller to keep the contract of `ucp.h`: a handle is live or null, any other
-//! pointer is null or valid for what it describes, and a buffer stays so until its operation has completed. The types of
-//! `abi::pointers` stand for that contract, and only C makes values of them.
+//! pointer is null or valid for what it describes, and a buffer stays so until its operation has completed. The types
+//! of `abi::pointers` stand for that contract, and only C makes values of them.
 //!
 //! The caller's callbacks may call their worker, so they never run within a call to weftline. See `worker::Locked`.
 

@@ -272,12 +272,7 @@ fn new_header(worker: &Worker, custody: Custody) -> Header {
 
 impl Requests {
     pub fn new(layout: Layout) -> Self {
-        Self {
-            free: Cell::new(None),
-            finished: Queue::default(),
-            layout,
-            blocks: RefCell::default(),
-        }
+        Self { free: Cell::new(None), finished: Queue::default(), layout, blocks: RefCell::default() }
     }
 
     /// A request for an operation with these parameters.
@@ -381,9 +376,7 @@ impl Requests {
             // which C's calling conventions let them ignore.
             unsafe {
                 match kind {
-                    Kind::TagReceive => {
-                        transmute::<AnyCallback, Matched>(callback)(own_bytes, status, info, user_data)
-                    }
+                    Kind::TagReceive => transmute::<AnyCallback, Matched>(callback)(own_bytes, status, info, user_data),
                     Kind::ByteReceive => {
                         transmute::<AnyCallback, Filled>(callback)(own_bytes, status, length, user_data)
                     }
@@ -498,9 +491,9 @@ extern "C" fn ucp_request_cancel(worker: Option<&Worker>, request: RequestPointe
     void(|| {
         let (worker, request) = (worker.require("worker")?.lock(), request.get()?);
         worker.with(|state| {
- state.post_held(&worker);
- Ok(())
- })?;
+            state.post_held(&worker);
+            Ok(())
+        })?;
         let is_open = request.status() == Status::INPROGRESS && request.kind.get() == Kind::TagReceive;
         let Some(handle) = request.handle.get().filter(|_| is_open) else { return Ok(()) };
         if worker.with(|state| Ok(state.cancel_receive(handle)))? {

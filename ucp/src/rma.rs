@@ -1,7 +1,7 @@
 //! Puts, gets and atomics, and their flushes and fences.
 //!
-//! A UCP put completes when its buffer is free, and weftline's when it has taken effect. Callers count on the first, so a
-//! short one is injected, and the next flush reports its failure.
+//! A UCP put completes when its buffer is free, and weftline's when it has taken effect. Callers count on the first, so
+//! a short one is injected, and the next flush reports its failure.
 
 use std::ffi::c_uint;
 use std::time::Duration;

@@ -26,7 +26,10 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     const RARE: u32 = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     let at_once = || {
         let (endpoint, param) = endpoint.zip(param)?;
-        let peer = endpoint.tag_peer.get().filter(|_| param.mask() & RARE == 0 && !buffer.is_null() && count <= weftline::Worker::TRY_SEND_LIMIT)?;
+        let peer = endpoint
+            .tag_peer
+            .get()
+            .filter(|_| param.mask() & RARE == 0 && !buffer.is_null() && count <= weftline::Worker::TRY_SEND_LIMIT)?;
         endpoint.worker().unshared()?.try_with(|state| {
             state.pace.has_sent = true;
             // SAFETY: the caller lends the bytes during the call.
@@ -139,7 +142,12 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 /// # Safety
 /// The arguments are those of a receive from C.
 #[inline(always)]
-unsafe fn hold(worker: &Locked<'_>, (buffer, count): (*mut u8, usize), filter: (u64, u64), param: Param) -> Option<Request> {
+unsafe fn hold(
+    worker: &Locked<'_>,
+    (buffer, count): (*mut u8, usize),
+    filter: (u64, u64),
+    param: Param,
+) -> Option<Request> {
     let may_wait = worker.held().has_room() && param.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0;
     let len = may_wait.then(|| plain_len(param, buffer, count))?.filter(|&len| len <= Held::LONGEST)?;
     let request = worker.requests().begin_quickly(param, Kind::TagReceive)?;
@@ -221,9 +229,9 @@ unsafe fn receive_rarely(
     let pattern = Pattern::tagged(Tag(tag)).mask(mask);
     if param.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0 {
         worker.with(|state| {
- state.post_held(worker);
- state.inner.probe_arrived(pattern)?.ok_or(Status::NO_RESOURCE)
-})?;
+            state.post_held(worker);
+            state.inner.probe_arrived(pattern)?.ok_or(Status::NO_RESOURCE)
+        })?;
     }
     // SAFETY: the caller's promise.
     unsafe { receive(worker, room, param, || pattern.into()) }

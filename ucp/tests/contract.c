@@ -91,6 +91,37 @@ static void many_messages_keep_their_order(void) {
     for (size_t at = 0; at < MESSAGES; at++) OK(finish(sends[at]));
 }
 
+// After a run of short messages from one peer, weftline keeps short receives apart from its queue.
+static void receives_amid_a_stream_match_in_the_order_of_their_posting(void) {
+    static uint64_t sent[1000], room[4][1000];
+    ucp_tag_recv_info_t info;
+    open_pair(ALL, UCS_THREAD_MODE_SINGLE);
+    for (uint64_t turn = 0; turn < 16; turn++) {
+        for (uint64_t number = 0; number < 300; number++) {
+            void *receive = ucp_tag_recv_nbx(b.worker, room[0], 8, 9, -1, &plain);
+            OK(finish(ucp_tag_send_nbx(a.endpoint, &number, 8, 9, &plain)));
+            CHECK(finish(receive) == UCS_OK && room[0][0] == number);
+        }
+        int cancels = turn & 1, truncates = turn & 2;
+        void *first = ucp_tag_recv_nbx(b.worker, room[0], 8, 1, -1, &plain);
+        void *second = ucp_tag_recv_nbx(b.worker, room[1], 8, 2, -1, &plain);
+        void *third = ucp_tag_recv_nbx(b.worker, room[2], turn & 4 ? sizeof *room : 8, 0, 0, &plain);
+        if (cancels) ucp_request_cancel(b.worker, first);
+        const ucp_tag_t tags[] = {turn & 8 ? 2 : 1, turn & 8 ? 1 : 2, 3};
+        for (size_t at = 0; at < 3; at++) {
+            sent[0] = 100 + tags[at];
+            OK(finish(ucp_tag_send_nbx(a.endpoint, sent, truncates && tags[at] == 2 ? 9 : 8, tags[at], &plain)));
+        }
+        CHECK(cancels ? finish(first) == UCS_ERR_CANCELED : finish(first) == UCS_OK && room[0][0] == 101);
+        CHECK(truncates ? finish(second) == UCS_ERR_MESSAGE_TRUNCATED : finish(second) == UCS_OK && room[1][0] == 102);
+        CHECK(finish(third) == UCS_OK && room[2][0] == (cancels ? 101 : 103));
+        if (cancels) {
+            UNTIL(ucp_tag_probe_nb(b.worker, 0, 0, 0, &info));
+            CHECK(info.sender_tag == 3 && finish(ucp_tag_recv_nbx(b.worker, room[3], 8, 0, 0, &plain)) == UCS_OK);
+        }
+    }
+}
+
 // A datatype whose elements are three bytes of every four. Like MPICH's, it packs only whole elements.
 struct pass {
     unsigned char *buffer;
@@ -407,6 +438,7 @@ int main(int argc, char **argv) {
         CASE(a_receive_is_truncated_cancelled_or_silenced),
         CASE(a_synchronous_send_waits_for_the_receive_of_a_removed_message),
         CASE(many_messages_keep_their_order),
+        CASE(receives_amid_a_stream_match_in_the_order_of_their_posting),
         CASE(generic_and_list_datatypes_carry_the_same_bytes),
         CASE(active_messages_come_eagerly_or_by_rendezvous_and_take_replies),
         CASE(one_sided_operations_reach_every_kind_of_memory),

@@ -89,8 +89,8 @@ pub trait Endpoint {
         None
     }
 
-    /// Sends a frame of two little-endian words and a body of at most [`SHORT_BODY`] bytes, or returns false. It is a short
-    /// cut for `reserve` and `commit`, which is called only on a transport of rings, and may always decline.
+    /// Sends a frame of two little-endian words and a body of at most [`SHORT_BODY`] bytes, or returns false. It is a
+    /// short cut for `reserve` and `commit`, which is called only on a transport of rings, and may always decline.
     fn send_short(&mut self, _slot: Slot, _first: u64, _second: u64, _body: &[u8]) -> bool {
         false
     }

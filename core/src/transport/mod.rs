@@ -20,7 +20,7 @@ mod rma;
 mod sink;
 pub mod stream;
 
-pub use endpoint::{SHORT_BODY, Endpoint, Outcome, Urgency};
+pub use endpoint::{Endpoint, Outcome, SHORT_BODY, Urgency};
 pub use lane::{LaneId, LaneInfo, MAX_FRAME, Slot, WHOLE_FRAME};
 pub use port::Port;
 pub use rma::{Accessed, AtomicCode, Native};

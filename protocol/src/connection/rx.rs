@@ -99,8 +99,8 @@ impl Rx {
         Some((label, payload))
     }
 
-    /// As `take_eager` for a run of frames from the ring, each a tagged message that `receive` receives at once. Returns
-    /// how many those were, and whether the credit that they have freed is due to go back.
+    /// As `take_eager` for a run of frames from the ring, each a tagged message that `receive` receives at once.
+    /// Returns how many those were, and whether the credit that they have freed is due to go back.
     #[inline(always)]
     pub fn take_tagged_run(&mut self, frames: &[&[u8]], mut receive: impl FnMut(u64, &[u8]) -> bool) -> (usize, bool) {
         let (mut expected, mut count, mut cost) = (self.expected, 0, 0);

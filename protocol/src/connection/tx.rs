@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use weftline_core::Result;
 use weftline_core::memory::copy;
-use weftline_core::transport::{SHORT_BODY, LaneInfo, Outcome, Slot, Urgency};
+use weftline_core::transport::{LaneInfo, Outcome, SHORT_BODY, Slot, Urgency};
 
 use super::body::{AnyBody, Body};
 use super::lane::{Route, Traffic};
@@ -280,14 +280,14 @@ impl Tx {
         self.pay_and_write(ports, label, header, body, urgency)
     }
 
-    /// As `send_eager`, in one call of the port, where the lane is a ring and the frame is a cache line at most. Returns
-    /// false if it is not so, or there is no credit or room.
+    /// As `send_eager`, in one call of the port, where the lane is a ring and the frame is a cache line at most.
+    /// Returns false if it is not so, or there is no credit or room.
     #[inline(always)]
     pub fn send_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8]) -> bool {
         let cost = credit::cost(body.len());
         let is_sent = body.len() <= SHORT_BODY
- && body.len() < self.bypass_below
- && self.takes_short
+            && body.len() < self.bypass_below
+            && self.takes_short
             && label.user_data.is_none()
             && self.credit.covers(cost)
             && ports[self.route.port].send_short(self.route.slot, wire::eager_word(label, self.stamp), label.tag, body);
@@ -428,12 +428,7 @@ impl FrameHead for wire::Head {
 
 /// Fills `room` with a frame's head, and then with an active message's header.
 #[inline(always)]
-fn write_start(
-    room: &mut [u8],
-    head: &impl FrameHead,
-    stamp: Stamp,
-    header: &[u8],
-) {
+fn write_start(room: &mut [u8], head: &impl FrameHead, stamp: Stamp, header: &[u8]) {
     let (start, rest) = room.split_at_mut(head.len());
     head.write(start, stamp);
     // SAFETY: the room is the port's own or the stack's, and the slice has the header's length.

@@ -193,7 +193,8 @@ impl Memory {
     }
 
     /// Registers [numbered](Context::register_numbered) memory with the RDMA devices too, as far as they take it, which
-    /// pins its pages. A peer's first access to it fetches their key, and its later puts and gets need no progress here.
+    /// pins its pages. A peer's first access to it fetches their key, and its later puts and gets need no progress
+    /// here.
     pub fn pin(&self) {
         let Window { region, access } = self.window;
         let moves = Access::from_bits(access.bits() & (Access::READ | Access::WRITE).bits());

@@ -12,7 +12,8 @@ use crate::message::{Label, SendMode, Space, Status};
 
 /// Names a request. It holds its place's generation, so a stale id from a queue, the caller or the wire finds nothing.
 ///
-/// It is one word, since two that are stored apart and loaded together stall the load until every earlier store is done.
+/// It is one word, since two that are stored apart and loaded together stall the load until every earlier store is
+/// done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(u64);
 

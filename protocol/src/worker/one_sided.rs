@@ -178,7 +178,8 @@ impl Worker {
     }
 
     /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first
-    /// error of an [`atomic`](Self::atomic) or an [`inject_put`](Self::inject_put) since the last flush; other operations report their own.
+    /// error of an [`atomic`](Self::atomic) or an [`inject_put`](Self::inject_put) since the last flush; other
+    /// operations report their own.
     pub fn flush(&mut self) -> Result<()> {
         self.fence();
         self.engine.requests_mut().take_all_unreported().map_or(Ok(()), Err)

@@ -100,12 +100,12 @@ impl Worker {
         self.engine.take_arrivals(linger, complete)
     }
 
-    /// A short cut for a caller that polls and keeps receives of its own: offers `take` the short tagged messages that are
-    /// next from the peer that spoke last, up to `most`, until it returns false. Those that it takes have been received.
-    /// With `linger` it watches for one for about a microsecond.
+    /// A short cut for a caller that polls and keeps receives of its own: offers `take` the short tagged messages that
+    /// are next from the peer that spoke last, up to `most`, until it returns false. Those that it takes have been
+    /// received. With `linger` it watches for one for about a microsecond.
     ///
-    /// It returns how many were taken. `None` means that matching has to go first: a receive is posted, a message waits,
-    /// or the next one is of another kind or was declined. Post the receives then, and before any
+    /// It returns how many were taken. `None` means that matching has to go first: a receive is posted, a message
+    /// waits, or the next one is of another kind or was declined. Post the receives then, and before any
     /// [`progress`](Self::progress). The rest is as for [`take_arrivals`](Self::take_arrivals).
     #[inline(always)]
     pub fn offer_arrivals(&mut self, linger: bool, most: usize, take: impl FnMut(Tag, &[u8]) -> bool) -> Option<usize> {

@@ -4,6 +4,7 @@ mod active;
 mod faults;
 mod flow;
 mod forms;
+mod layers;
 mod lifecycle;
 mod matching;
 mod one_sided;
@@ -75,6 +76,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         sandbox::ALL,
         one_sided::ALL,
         revocation::ALL,
+        layers::ALL,
         active::ALL,
         threads::ALL,
     ]

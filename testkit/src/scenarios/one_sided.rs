@@ -24,7 +24,7 @@ scenarios! {
 }
 
 /// Every rank exposes `contents`, and gets the key of the rank `owner`.
-fn share(
+pub fn share(
     rank: &mut Rank,
     owner: usize,
     contents: &[u8],

@@ -1,4 +1,4 @@
-//! Our declarations against the headers of UCX 1.22, whose installation `UCX_PREFIX` names.
+//! Our declarations against the headers of UCX 1.22, whose installation `REFERENCE_UCX` names.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,9 +10,9 @@ use crate::status::Status;
 const HEADERS: [&str; 2] = ["ucp/api/ucp.h", "ucp/api/device/ucp_host.h"];
 
 fn headers() -> Option<PathBuf> {
-    let folder = std::env::var_os("UCX_PREFIX").map(|prefix| Path::new(&prefix).join("include"));
+    let folder = std::env::var_os("REFERENCE_UCX").map(|prefix| Path::new(&prefix).join("include"));
     if folder.is_none() {
-        weftline_testkit::skip("the check of the binary interface needs UCX 1.22 in UCX_PREFIX");
+        weftline_testkit::skip("the check of the binary interface needs UCX 1.22 in REFERENCE_UCX");
     }
     folder
 }

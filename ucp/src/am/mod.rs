@@ -1,7 +1,7 @@
 //! Active messages: what travels, and sending.
 //!
-//! Each is one of weftline's. Its handler id is a [`Class`], and its user data an [`Envelope`]. A header that is too long
-//! for weftline goes just ahead, as the payload of a message of its own.
+//! Each is one of weftline's. Its handler id is a [`Class`], and its user data an [`Envelope`]. A header that is too
+//! long for weftline goes just ahead, as the payload of a message of its own.
 
 mod inbox;
 mod receive;

@@ -141,7 +141,8 @@ impl State {
         claim.into_iter().for_each(|claim| self.inner.discard(claim));
     }
 
-    /// Starts to move a descriptor's payload to `room`. Gives the outcome if that is over, and whether it was a rendezvous.
+    /// Starts to move a descriptor's payload to `room`. Gives the outcome if that is over, and whether it was a
+    /// rendezvous.
     fn receive_data(&mut self, data: *mut u8, room: &mut Data, request: Request) -> Result<(Option<Status>, bool)> {
         let descriptor = self.descriptor(data)?;
         let started = match descriptor.claim.take() {

@@ -125,7 +125,8 @@ impl Locked<'_> {
         request.as_pointer()
     }
 
-    /// Runs `attempt` if the endpoint is open and the caller lets the operation complete at once. Returns whether it did.
+    /// Runs `attempt` if the endpoint is open and the caller lets the operation complete at once. Returns whether it
+    /// did.
     #[inline(always)]
     pub fn try_at_once(
         &self,

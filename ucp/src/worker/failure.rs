@@ -1,8 +1,8 @@
 //! What a peer's failure means for a program that has not asked to hear of it.
 //!
-//! MPI layers make their endpoints with `UCP_ERR_HANDLING_MODE_NONE`, and count on UCX to end the process: MPICH takes a
-//! request that has failed for one that has succeeded. And no UCP receive fails with its source, which it does not name.
-//! So the rank of a job ends here, which its launcher passes on to the rest.
+//! MPI layers make their endpoints with `UCP_ERR_HANDLING_MODE_NONE`, and count on UCX to end the process: MPICH takes
+//! a request that has failed for one that has succeeded. And no UCP receive fails with its source, which it does not
+//! name. So the rank of a job ends here, which its launcher passes on to the rest.
 
 use std::time::{Duration, Instant};
 

@@ -55,7 +55,8 @@ impl Held {
 }
 
 impl State {
-    /// Finishes the held receives whose messages are next. Returns how many there were, or `None` if they must be posted.
+    /// Finishes the held receives whose messages are next. Returns how many there were, or `None` if they must be
+    /// posted.
     #[inline(always)]
     pub fn fill_held(&mut self, worker: &Locked<'_>, linger: bool) -> Option<usize> {
         let held = worker.held();
@@ -95,9 +96,8 @@ impl State {
             let (TagInfo { sender_tag, length }, (mask, buffer)) = (request.info.get(), request.held.get());
             let pattern = Pattern::tagged(Tag(sender_tag)).mask(mask);
             // SAFETY: see `Held::add`.
-            if let Some(outcome) = unsafe { self.post_receive(request, pattern, Target::from_raw_parts(buffer, length)) } {
-                worker.requests().finish(request, outcome);
-            }
+            let outcome = unsafe { self.post_receive(request, pattern, Target::from_raw_parts(buffer, length)) };
+            outcome.into_iter().for_each(|outcome| worker.requests().finish(request, outcome));
         }
     }
 }

@@ -120,7 +120,12 @@ impl State {
     /// # Safety
     /// The room is lent until the request has completed.
     #[inline(always)]
-    pub unsafe fn post_receive(&mut self, request: Request, selector: impl Into<Selector>, room: Target<'_>) -> Option<Status> {
+    pub unsafe fn post_receive(
+        &mut self,
+        request: Request,
+        selector: impl Into<Selector>,
+        room: Target<'_>,
+    ) -> Option<Status> {
         // SAFETY: the caller's promise.
         match unsafe { self.inner.post_recv(selector, room, request.as_context()) } {
             Ok(Posted::Pending(handle)) => {
@@ -284,11 +289,7 @@ impl Locked<'_> {
     #[inline(always)]
     pub fn progress(&self) -> Result<usize> {
         let (moved, has_notices) = self.with(|state| {
-            Ok(if state.take_short_cut(self) {
-                (false, false)
-            } else {
-                (state.poll(self), state.has_notices())
-            })
+            Ok(if state.take_short_cut(self) { (false, false) } else { (state.poll(self), state.has_notices()) })
         })?;
         let completed = usize::from(moved) + self.requests().complete_finished();
         Ok(if has_notices { completed + self.give_notices()? } else { completed })
