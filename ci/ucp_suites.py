@@ -15,7 +15,9 @@ from mpi_jobs import CONTAINED, ROOT, Mpi, carried, compiled, forced, require, r
 WITH_UCC = ("OMPI_MCA_coll=^sm,han,hcoll", "OMPI_MCA_coll_ucc_enable=1", "OMPI_MCA_coll_ucc_priority=100", "UCC_TLS=ucp")
 # Each runs with every test that takes it.
 PERFTEST_OPTIONS = {
-    "": ["-s 8", "-s 8 -E sleep", "-s 8 -e", "-s 8 -T 2 -M multi"],
+    "": ["-s 8", "-s 8 -e -z", "-s 8 -T 2 -M multi"],
+    # A store to shared memory wakes nobody, on UCX either.
+    "^(?!ucp_put_lat)": ["-s 8 -E sleep"],
     "tag|stream|am|put|get": ["-s 100000"],
     "tag|stream|am": ["-D iov,iov -s 100,9000,70000"],
     "tag": ["-C", "-U"],

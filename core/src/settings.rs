@@ -100,7 +100,7 @@ impl Settings {
     ///
     /// # Safety
     /// If one does, each domain that is opened with these settings is told through
-    /// [`MemoryDomain::invalidate`](crate::memory::MemoryDomain::invalidate) before any memory that it has
+    /// [`AdapterMemory::invalidate`](crate::memory::AdapterMemory::invalidate) before any memory that it has
     /// transferred is unmapped or given other pages.
     pub unsafe fn allow_invalidate_cache(&mut self) {
         self.invalidate_cache_allowed = true;

@@ -19,7 +19,7 @@ pub struct Request(pub(crate) RequestId);
 pub enum Posted<T> {
     /// It is already over, and no completion follows.
     Done(T),
-    /// One [`Completion`] follows.
+    /// One [`Completion`](crate::Completion) follows.
     Pending(Request),
 }
 

@@ -113,7 +113,7 @@ fn a_target_that_computes_is_reached_wherever_its_worker_is_not_needed(rank: &mu
 /// The sender mixes every way of sending, and the receiver every way of receiving from any source.
 fn short_cuts_keep_the_order_of_messages(rank: &mut Rank) {
     let (count, any) = (rank.rounds(20_000) as u64, Pattern::any_tag());
-    let len_of = |number: u64| if number % 97 == 0 { 5000 } else { number as usize % 50 };
+    let len_of = |number: u64| if number.is_multiple_of(97) { 5000 } else { number as usize % 50 };
     for number in (0..count).filter(|_| rank.me == 0) {
         let message = bytes(number, len_of(number));
         if !rank.worker.send_if_short(rank.peer, Tag(number), &message) {

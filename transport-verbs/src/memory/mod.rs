@@ -299,6 +299,7 @@ impl Drop for RendezvousSource {
 }
 
 /// The user's memory.
+#[cfg_attr(not(feature = "mlx5"), expect(dead_code, reason = "the key and the registrations are only kept alive"))]
 struct Exposed {
     range: Range<usize>,
     readable: bool,
