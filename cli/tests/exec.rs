@@ -100,7 +100,7 @@ fn a_job_that_would_run_on_something_else_is_refused_with_the_reason() {
 fn env_gives_a_script_the_same_variables_from_any_prefix_and_only_once() {
     let site = Site::new("it's $HOME", OPEN_MPI, BOTH);
     let folder = format!("LD_LIBRARY_PATH={}/lib/weftline\n", site.prefix.display());
-    let list = "OMPI_MCA_mca_base_env_list=LD_LIBRARY_PATH;LD_PRELOAD;UCX_ADDRESS_DEBUG_INFO\n";
+    let list = "OMPI_MCA_mca_base_env_list=LD_LIBRARY_PATH;LD_PRELOAD;MPIR_CVAR_CH4_NETMOD;UCX_ADDRESS_DEBUG_INFO\n";
     let expected = [&folder, "LD_PRELOAD=libweftline_ucp.so\n", "OMPI_MCA_pml=ucx\n", list];
     site.expect("eval \"$(weftline env)\"; eval \"$(weftline env)\"; mpiexec a", 7, &expected);
     site.expect("weftline exec -- sh -c 'mpiexec a'", 7, &expected);

@@ -243,6 +243,15 @@ impl Lane {
 
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
+        if len <= LINE - HEADER {
+            self.commit_line(len);
+        } else {
+            self.commit_lines(len);
+        }
+    }
+
+    #[inline(never)]
+    fn commit_lines(&mut self, len: usize) {
         let start = self.producers[0].position();
         self.publish(Kind::Whole, len);
         if start ^ self.producers[0].position() >= BURST_STEP && len <= LONG_RECORD {
@@ -262,7 +271,13 @@ impl Lane {
             room.cast::<[u64; 2]>().write(head.map(u64::to_le));
             copy(body.as_ptr(), room.add(16), body.len());
         }
-        self.producers[0].publish_line(&self.outbox, 16 + body.len());
+        self.commit_line(16 + body.len())
+    }
+
+    /// Returns true.
+    #[inline(always)]
+    fn commit_line(&mut self, len: usize) -> bool {
+        self.producers[0].publish_line(&self.outbox, len);
         self.sent.touch();
         if self.producers[0].position().is_multiple_of(BURST_STEP) || !self.is_polled_by_peer() {
             return self.follow_up();
@@ -270,7 +285,7 @@ impl Lane {
         true
     }
 
-    /// The rare end of `send_short`, whose result it returns so that the call is a jump.
+    /// The rare end of `commit_line`, whose result it returns so that the call is a jump.
     #[inline(never)]
     fn follow_up(&mut self) -> bool {
         self.notify();

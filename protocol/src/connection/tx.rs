@@ -285,9 +285,9 @@ impl Tx {
     #[inline(always)]
     pub fn send_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8]) -> bool {
         let cost = credit::cost(body.len());
-        let is_sent = body.len() <= SHORT_BODY
+        let is_sent = self.takes_short
+            && body.len() <= SHORT_BODY
             && body.len() < self.bypass_below
-            && self.takes_short
             && label.user_data.is_none()
             && self.credit.covers(cost)
             && ports[self.route.port].send_short(self.route.slot, wire::eager_word(label, self.stamp), label.tag, body);

@@ -33,13 +33,12 @@ pub fn receive(
         && !parts.matcher.has_unexpected()
         && pattern.source.is_none_or(|source| parts.peers.is_open(source))
     {
-        let next = pattern
-            .source
-            .and_then(|source| take_from_ring(parts, ports, source, pattern, &data, poster.is_blocking()));
-        return Ok(match next {
-            Some(status) => Begun::Done(Received { status, error: None, stored: status.len }),
-            None => Begun::Pending(post(parts, pattern, data, poster)),
-        });
+        if let Some(source) = pattern.source
+            && let Some(status) = take_from_ring(parts, ports, source, pattern, &data, poster.is_blocking())
+        {
+            return Ok(Begun::Done(Received { status, error: None, stored: status.len }));
+        }
+        return Ok(Begun::Pending(post(parts, pattern, data, poster)));
     }
     without_unwinding(|| receive_slowly(parts, ports, *selection, data, poster))
 }

@@ -79,6 +79,10 @@ fn bypass_queue(
     if !options.is_plain_eager() || header.len() + bytes.len >= connection.tx.bypass_below() {
         return Outcome::Full;
     }
+    // SAFETY: the caller lends the bytes.
+    if header.is_empty() && connection.tx.send_short(ports, &options.label, unsafe { bytes.bytes() }) {
+        return Outcome::Sent;
+    }
     let body = Contiguous { bytes, rx: &mut connection.rx };
     match connection.tx.send_eager(ports, &options.label, header, body, urgency) {
         Ok(outcome) => outcome,

@@ -161,12 +161,6 @@ impl Producer {
         self.advance(memory, kind, len, size);
         // Taking free lines from the consumer's cache early keeps later stores from waiting for them.
         // Long records are copied by means that do better without.
-        if size == LINE {
-            if AHEAD < self.room {
-                memory.prefetch(self.at + AHEAD);
-            }
-            return;
-        }
         let (mut ahead, end) = (AHEAD, if size <= AHEAD { AHEAD + size } else { 0 });
         while ahead < end.min(self.room) {
             memory.prefetch(self.at + ahead);
