@@ -138,12 +138,13 @@ static int call(ucs_sock_addr_t address, unsigned char *bytes) {
 
     while (!counter.key && peer_status == UCS_OK) advance();
     require(peer_status, "get the key");
-    ucp_request_param_t word = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
     for (uint64_t addend = 1; addend <= 100; addend++) {
-        void *add = ucp_atomic_op_nbx(counter.server, UCP_ATOMIC_OP_ADD, &addend, 1, counter.place, counter.key, &word);
-        require(finish(add), "count");
+        uint64_t sum;
+        require(finish(ucp_get_nbx(counter.server, &sum, sizeof sum, counter.place, counter.key, &plain)), "get");
+        sum += addend;
+        require(finish(ucp_put_nbx(counter.server, &sum, sizeof sum, counter.place, counter.key, &plain)), "put");
+        require(finish(ucp_ep_flush_nbx(counter.server, &plain)), "flush");
     }
-    require(finish(ucp_ep_flush_nbx(counter.server, &plain)), "flush");
     ucp_rkey_destroy(counter.key);
     finish(ucp_ep_close_nbx(counter.server, &plain));
     return wrong != 0;
@@ -158,7 +159,7 @@ int main(int argc, char **argv) {
     socket.sin_port = htons(atoi(argv[3]));
     ucp_params_t wanted = {
         .field_mask = UCP_PARAM_FIELD_FEATURES,
-        .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_AM | UCP_FEATURE_AMO64 | UCP_FEATURE_WAKEUP,
+        .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
     };
     require(ucp_init(&wanted, NULL, &context), "start UCP");
     require(ucp_worker_create(context, &(ucp_worker_params_t){0}, &worker), "make a worker");
