@@ -89,23 +89,17 @@ impl Matcher {
     /// Removes the oldest posted receive that takes a message with this key.
     #[inline(always)]
     pub fn take_posted(&mut self, key: Key) -> Option<RequestIx> {
-        let first = self.posted.first_if_it_takes(key);
-        if first.is_some() {
-            self.posted.drop_first();
-        }
-        first.or_else(|| self.posted.take(key)).map(|receive| RequestIx::new(receive as usize))
+        self.posted.take(key).map(|receive| RequestIx::new(receive as usize))
     }
 
-    /// A short cut: the oldest posted receive that takes a message with this key, if finding it takes no walk.
+    /// A short cut: as `take_posted`, if finding the receive takes no walk and `accept` gives something for it.
     #[inline(always)]
-    pub fn find_posted(&mut self, key: Key) -> Option<RequestIx> {
-        self.posted.first_if_it_takes(key).map(|receive| RequestIx::new(receive as usize))
-    }
-
-    /// Removes the receive that `find_posted` has just given.
-    #[inline(always)]
-    pub fn remove_found(&mut self) {
-        self.posted.drop_first();
+    pub fn take_posted_if<T>(&mut self, key: Key, accept: impl Fn(RequestIx) -> Option<T>) -> Option<T> {
+        self.posted.take_if(
+            key,
+            #[inline(always)]
+            |receive| accept(RequestIx::new(receive as usize)),
+        )
     }
 
     /// How many receives are posted, or `most` if there may be more.

@@ -99,15 +99,20 @@ impl Rx {
         Some((label, payload))
     }
 
-    /// As `take_eager` for a run of frames from the ring, each a tagged message that `receive` receives at once.
-    /// Returns how many those were, and whether the credit that they have freed is due to go back.
+    /// As `take_eager` for a run of frames from the ring, each a message that `read` understands and that `receive`
+    /// receives at once. Returns how many those were, and whether the credit that they have freed is due to go back.
     #[inline(always)]
-    pub fn take_tagged_run(&mut self, frames: &[&[u8]], mut receive: impl FnMut(u64, &[u8]) -> bool) -> (usize, bool) {
+    pub fn take_run<'a, L>(
+        &mut self,
+        frames: &[&'a [u8]],
+        read: impl Fn(&'a [u8], Stamp) -> Option<(L, &'a [u8])>,
+        mut receive: impl FnMut(L, &[u8]) -> bool,
+    ) -> (usize, bool) {
         let (mut expected, mut count, mut cost) = (self.expected, 0, 0);
         let unspent = self.credit.unspent();
         for frame in frames {
-            let Some((tag, payload)) = wire::read_tagged(frame, expected) else { break };
-            if cost + credit::cost(payload.len()) > unspent || !receive(tag, payload) {
+            let Some((label, payload)) = read(frame, expected) else { break };
+            if cost + credit::cost(payload.len()) > unspent || !receive(label, payload) {
                 break;
             }
             (expected, count, cost) = (expected.next(), count + 1, cost + credit::cost(payload.len()));

@@ -16,6 +16,7 @@ use crate::message::{Claim, Label, Pattern, PeerId, Selection, Space, Status, Ta
 use crate::ports::Ports;
 use crate::requests::{Begun, Poster, Received, RequestId};
 use crate::unwind::without_unwinding;
+use crate::wire;
 
 /// The most messages that one call takes from a ring.
 const BATCH: usize = 32;
@@ -78,24 +79,22 @@ pub fn take_arrivals(
         return 0;
     };
     let mut room = [const { MaybeUninit::uninit() }; BATCH];
-    let (mut taken, mut must_settle) = (0, false);
-    for &frame in port.peek_many(slot, spins && !agenda.has_work(), &mut room[..matcher.posted_up_to(BATCH)]) {
-        let mut matched = None;
-        let fits = |label: &Label, len| {
-            let receive = if label.space == Space::Active { None } else { matcher.find_posted(label.key(peer)) };
-            matched = receive.and_then(|receive| Some((receive, requests.raw_target(receive)?)));
-            matched.is_some_and(|(_, target)| len <= target.len)
-        };
-        let (Some((label, payload)), Some((receive, target))) = (rx.take_eager(frame, fits), matched) else { break };
-        matcher.remove_found();
+    let frames = port.peek_many(slot, spins && !agenda.has_work(), &mut room[..matcher.posted_up_to(BATCH)]);
+    if frames.is_empty() {
+        return 0;
+    }
+    let (taken, must_settle) = rx.take_run(frames, wire::read_eager, |label, payload| {
+        let room_of = |receive| Some((receive, requests.raw_target(receive).filter(|room| payload.len() <= room.len)?));
+        if label.space == Space::Active {
+            return false;
+        }
+        let Some((receive, target)) = matcher.take_posted_if(label.key(peer), room_of) else { return false };
         // SAFETY: a posted receive's target is lent to us, and this one holds the payload.
         unsafe { copy(payload.as_ptr(), target.start, payload.len()) };
-        rx.count_from_ring(frame.len());
-        must_settle = rx.credit().free(credit::cost(payload.len()));
-        taken += 1;
         let status = Status::of_matched(source, &label, payload.len());
         complete(Completion { context: requests.take_filled(receive), status, error: None, buffer: None });
-    }
+        true
+    });
     if taken > 0 {
         port.skip_many(slot, taken);
     }
@@ -124,7 +123,7 @@ pub fn offer_arrivals(
     if frames.is_empty() {
         return Some(0);
     }
-    let (taken, must_settle) = rx.take_tagged_run(frames, |tag, payload| take(Tag(tag), payload));
+    let (taken, must_settle) = rx.take_run(frames, wire::read_tagged, |tag, payload| take(Tag(tag), payload));
     port.skip_many(slot, taken);
     if must_settle {
         flow::settle(parts, peer);

@@ -71,7 +71,7 @@ proptest! {
                 }
                 Step::Arrive(key) => {
                     let expected = receives.iter().position(|r| takes(r.1, r.2, key)).map(|at| receives.remove(at).0);
-                    let first = posted.first_if_it_takes(key).filter(|_| number % 2 == 0).inspect(|_| posted.drop_first());
+                    let first = posted.take_if(key, |receive| (number % 2 == 0).then_some(receive));
                     prop_assert_eq!(first.or_else(|| posted.take(key)), expected);
                     if expected.is_none() {
                         unexpected.push(key, number);

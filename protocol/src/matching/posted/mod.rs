@@ -40,39 +40,51 @@ impl PostedQueue {
     #[inline(never)]
     fn post_slowly(&mut self, receive: u32, key: (u64, u32), mask: (u64, u32)) {
         let filter = Filter { key: Key { tag: key.0, origin: key.1 }, mask: Key { tag: mask.0, origin: mask.1 } };
-        if self.tables.is_empty() { self.list.push((filter, receive)) } else { self.tables.add(receive, filter, 0) }
+        if self.tables.is_empty() { self.list.push((filter, receive)) } else { self.tables.add(receive, filter) }
     }
 
-    /// A short cut: the receive that takes `key`, if it is the first of the list or is in a table.
+    /// A short cut: offers `accept` the oldest receive that takes `key`, if that is the first of the list or is in a
+    /// table. The receive is removed if `accept` gives something.
     #[inline(always)]
-    pub fn first_if_it_takes(&mut self, key: Key) -> Option<u32> {
-        match self.list.front() {
-            Some((filter, receive)) => filter.fits(key).then_some(*receive),
-            None if self.tables.is_empty() => None,
-            None => self.tables.find(key.tag, key.origin),
+    pub fn take_if<T>(&mut self, key: Key, accept: impl FnOnce(u32) -> Option<T>) -> Option<T> {
+        if let Some(&(filter, receive)) = self.list.front() {
+            let accepted = accept(Some(receive).filter(|_| filter.fits(key))?)?;
+            self.list.drop_front();
+            return Some(accepted);
         }
-    }
-
-    /// Removes the receive that `first_if_it_takes` gave.
-    #[inline(always)]
-    pub fn drop_first(&mut self) {
-        if self.list.is_empty() { self.tables.remove_found() } else { self.list.drop_front() }
+        let found = self.tables.find(key)?;
+        let accepted = accept(found.receive)?;
+        self.tables.remove_found(found);
+        Some(accepted)
     }
 
     /// Removes the oldest receive that takes `key`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, key: Key) -> Option<u32> {
-        if self.is_empty() { None } else { self.take_slowly(key) }
+        match self.list.front() {
+            Some(&(filter, receive)) if filter.fits(key) => {
+                self.list.drop_front();
+                Some(receive)
+            }
+            Some(_) => self.take_slowly(key.tag, key.origin),
+            None if self.tables.is_empty() => None,
+            None => self.take_from_tables(key.tag, key.origin),
+        }
     }
 
     #[inline(never)]
-    fn take_slowly(&mut self, key: Key) -> Option<u32> {
-        match self.take_from_list(|&(filter, _)| filter.fits(key)) {
-            None if !self.tables.is_empty() => {
-                self.tables.find(key.tag, key.origin).inspect(|_| self.tables.remove_found())
-            }
+    fn take_slowly(&mut self, tag: u64, origin: u32) -> Option<u32> {
+        match self.take_from_list(|&(filter, _)| filter.fits(Key { tag, origin })) {
+            None if !self.tables.is_empty() => self.take_from_tables(tag, origin),
             found => found,
         }
+    }
+
+    #[inline(never)]
+    fn take_from_tables(&mut self, tag: u64, origin: u32) -> Option<u32> {
+        let found = self.tables.find(Key { tag, origin })?;
+        self.tables.remove_found(found);
+        Some(found.receive)
     }
 
     /// Removes a receive that is in the queue.
@@ -120,13 +132,7 @@ impl PostedQueue {
 
     #[inline(never)]
     fn move_to_tables(&mut self) {
-        let mut list = std::mem::take(&mut self.list);
-        // Most of a list has one mask, and growing a table visits each node again.
-        let mut room = list.as_slice().len();
-        for &(filter, receive) in list.as_slice() {
-            self.tables.add(receive, filter, std::mem::take(&mut room));
-        }
-        list.clear();
-        self.list = list;
+        self.tables.add_all(self.list.as_slice());
+        self.list.clear();
     }
 }

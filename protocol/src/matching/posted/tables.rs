@@ -43,15 +43,14 @@ pub struct Tables {
     /// By the receive's number.
     nodes: Vec<Node>,
     posted: u64,
-    found: Found,
 }
 
-/// The result of the last search.
-#[derive(Clone, Copy, Default)]
-struct Found {
-    receive: u32,
-    /// The position in `first` and the bucket, unless the receive is in a later table.
-    place: Option<(usize, usize)>,
+/// Where a search has found a receive. It holds until the tables change.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub receive: u32,
+    /// The receive's slot, if there is only one table.
+    slot: Option<u32>,
 }
 
 impl Tables {
@@ -60,23 +59,42 @@ impl Tables {
         self.first.is_empty()
     }
 
-    /// Adds a receive as the newest. A table that has to be made gets room for this many keys.
-    #[inline(never)]
-    pub fn add(&mut self, receive: u32, filter: Filter, room: usize) {
+    /// Adds the receives of a list, oldest first, while there is no table.
+    pub fn add_all(&mut self, list: &[(Filter, u32)]) {
+        let Some(&(Filter { mask, .. }, _)) = list.first() else { return };
+        // Most of a list has one mask.
+        let (mut table, mut added) = (Index::new(mask, list.len()), 0);
+        for &(filter, receive) in list.iter().take_while(|(filter, _)| filter.mask == mask) {
+            self.store(receive, filter);
+            table.push(&mut self.nodes, receive);
+            added += 1;
+        }
+        self.first.push(table);
+        list[added..].iter().for_each(|&(filter, receive)| self.add(receive, filter));
+    }
+
+    #[inline(always)]
+    fn store(&mut self, receive: u32, filter: Filter) {
         if receive as usize >= self.nodes.len() {
             self.nodes.resize(receive as usize + 1, Node::default());
         }
         self.posted += 1;
         self.nodes[receive as usize] = Node { filter, order: self.posted, link: Link::default() };
+    }
+
+    /// Adds a receive as the newest.
+    #[inline(never)]
+    pub fn add(&mut self, receive: u32, filter: Filter) {
+        self.store(receive, filter);
         let table = match self.first.iter().position(|table| table.mask == filter.mask) {
             Some(at) => &mut self.first[at],
             None if self.first.len() < FIRST_TABLES => {
-                self.first.push(Index::new(filter.mask, room));
+                self.first.push(Index::new(filter.mask, 0));
                 self.first.last_mut().expect("a table was just pushed")
             }
             None => {
                 let made = *self.later_by_mask.entry(filter.mask).or_insert(self.posted);
-                self.later.entry(made).or_insert_with(|| Index::new(filter.mask, room))
+                self.later.entry(made).or_insert_with(|| Index::new(filter.mask, 0))
             }
         };
         table.push(&mut self.nodes, receive);
@@ -86,56 +104,43 @@ impl Tables {
     }
 
     /// The oldest receive that takes a message with this key.
-    #[inline(never)]
-    pub fn find(&mut self, tag: u64, origin: u32) -> Option<u32> {
-        let key = Key { tag, origin };
-        let mut oldest = u64::MAX;
-        for (at, table) in self.first.iter().enumerate() {
-            if let Some((receive, bucket)) = table.locate(&self.nodes, key)
-                && self.nodes[receive as usize].order < oldest
-            {
-                oldest = self.nodes[receive as usize].order;
-                self.found = Found { receive, place: Some((at, bucket)) };
-            }
+    #[inline(always)]
+    pub fn find(&self, key: Key) -> Option<Found> {
+        match &self.first[..] {
+            [only] => only.locate(&self.nodes, key).map(|(receive, at)| Found { receive, slot: Some(at as u32) }),
+            _ => self.find_in_several(key.tag, key.origin).map(|receive| Found { receive, slot: None }),
         }
-        if !self.later.is_empty() {
-            oldest = self.find_in_later(key, oldest);
-        }
-        if oldest == u64::MAX { None } else { Some(self.found.receive) }
     }
 
-    /// Looks for a receive whose order is below `oldest`. Returns the lowest order that is now known.
-    #[cold]
-    fn find_in_later(&mut self, key: Key, mut oldest: u64) -> u64 {
+    #[inline(never)]
+    fn find_in_several(&self, tag: u64, origin: u32) -> Option<u32> {
+        let oldest_in = |table: &Index| {
+            let (receive, _) = table.locate(&self.nodes, Key { tag, origin })?;
+            Some((self.nodes[receive as usize].order, receive))
+        };
+        let mut oldest = self.first.iter().filter_map(oldest_in).min();
         for (&made, table) in &self.later {
-            if made > oldest {
+            if oldest.is_some_and(|(order, _)| made > order) {
                 break;
             }
-            if let Some((receive, _)) = table.locate(&self.nodes, key)
-                && self.nodes[receive as usize].order < oldest
-            {
-                oldest = self.nodes[receive as usize].order;
-                self.found = Found { receive, place: None };
-            }
+            oldest = oldest.into_iter().chain(oldest_in(table)).min();
         }
-        oldest
+        oldest.map(|(_, receive)| receive)
     }
 
-    /// Removes the receive that `find` has just given.
-    #[inline(never)]
-    pub fn remove_found(&mut self) {
-        let Found { receive, place } = self.found;
-        let Some((at, bucket)) = place else { return self.remove(receive) };
-        if let Some(by_source) = &mut self.by_source {
-            by_source.remove(&self.nodes, receive);
-        }
-        self.first[at].remove_oldest(&mut self.nodes, bucket);
-        if self.first[at].is_empty() {
-            self.drop_table(at);
+    #[inline(always)]
+    pub fn remove_found(&mut self, Found { receive, slot }: Found) {
+        let (Some(slot), [only], None) = (slot, &mut self.first[..], &self.by_source) else {
+            return self.remove(receive);
+        };
+        only.remove_oldest(&mut self.nodes, slot as usize);
+        if only.is_empty() {
+            self.drop_table(0);
         }
     }
 
     /// Removes a receive that is in a table.
+    #[inline(never)]
     pub fn remove(&mut self, receive: u32) {
         if let Some(by_source) = &mut self.by_source {
             by_source.remove(&self.nodes, receive);

@@ -44,7 +44,7 @@ impl<T> Links for Through<'_, T> {
 pub struct Place {
     node: u32,
     /// In the table that was searched.
-    bucket: usize,
+    slot: usize,
 }
 
 /// Messages of type `T`, in order of arrival.
@@ -178,10 +178,10 @@ impl<T> UnexpectedQueue<T> {
 
     /// Removes the message that was just found.
     #[inline(always)]
-    pub fn remove(&mut self, Place { node, bucket }: Place) -> T {
+    pub fn remove(&mut self, Place { node, slot }: Place) -> T {
         match &mut self.tables[..] {
             [] => Through(&mut self.nodes, LIST).unlink(&mut self.list, node),
-            [only] => only.remove_oldest(&mut Through(&mut self.nodes, 0), bucket),
+            [only] => only.remove_oldest(&mut Through(&mut self.nodes, 0), slot),
             _ => self.remove_from_tables(node),
         }
         let message = self.nodes.remove(node as usize).message;
@@ -224,7 +224,7 @@ impl<T> UnexpectedQueue<T> {
             Some(at) => at,
             None if !self.tables.is_empty() => {
                 if self.tables.len() == MAX_TABLES {
-                    return self.find_in_extra(filter.key, filter.mask).map(|node| Place { node, bucket: 0 });
+                    return self.find_in_extra(filter.key, filter.mask).map(|node| Place { node, slot: 0 });
                 }
                 self.build_table(filter.mask)
             }
@@ -232,7 +232,7 @@ impl<T> UnexpectedQueue<T> {
                 let mut node = self.list;
                 for _ in 0..LONG_WALK {
                     if filter.fits(self.nodes.get(node as usize)?.key) {
-                        return Some(Place { node, bucket: 0 });
+                        return Some(Place { node, slot: 0 });
                     }
                     node = self.after(node);
                 }
@@ -243,8 +243,8 @@ impl<T> UnexpectedQueue<T> {
         if self.tables.len() > 1 || self.nodes.len() > KEPT_ROOM {
             self.prefetch(at, filter.key);
         }
-        let (node, bucket) = self.tables[at].locate(&Through(&mut self.nodes, at), filter.key)?;
-        Some(Place { node, bucket })
+        let (node, slot) = self.tables[at].locate(&Through(&mut self.nodes, at), filter.key)?;
+        Some(Place { node, slot })
     }
 
     /// It takes the filter in two parts, which travel in registers.
