@@ -5,8 +5,9 @@ from functools import cache
 
 from mpi_jobs import ALL_TRAFFIC, Mpi, forced, require, run_ranks
 
-# The tests that are left out fail or hang on libfabric's own providers too.
-MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero"
+# The tests that are left out fail or hang on libfabric's own providers too. testDistgraphcomm does so only at times: in
+# MPICH, a rank that is still in one MPI_Dist_graph_create can receive a faster rank's message for the next.
+MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero -x testDistgraphcomm"
 WINDOWS = "-i test_rma -i test_win"
 WHOLE = "-e spawn -e dynproc -e util_pool -e ulfm -x testDistgraphcomm"
 STOCK_OPENMPI = "--mca pml cm --mca mtl ofi --mca btl self,tcp --mca osc ^sm,ucx --mca coll ^sm,han,ucc,hcoll"

@@ -168,7 +168,8 @@ mod tests {
     fn keys_that_count_up_in_any_bits_lie_near_their_own_slots() {
         const KEYS: u32 = 4096;
         let in_tags = (0..=52).map(|shift| (Key { tag: 1 << shift, origin: 0 }, Key::NO_BITS));
-        let in_origins = [Key::NO_BITS, Key { tag: 7 << 40, origin: 0 }].map(|first| (Key { tag: 0, origin: 1 }, first));
+        let in_origins =
+            [Key::NO_BITS, Key { tag: 7 << 40, origin: 0 }].map(|first| (Key { tag: 0, origin: 1 }, first));
         for (step, first) in in_tags.chain(in_origins) {
             let key = |node: u32| Key { tag: first.tag + step.tag * u64::from(node), origin: step.origin * node };
             let mut nodes = Apart { key, links: &mut Vec::new() };
