@@ -5,8 +5,8 @@ from functools import cache
 
 from mpi_jobs import ALL_TRAFFIC, Mpi, forced, require, run_ranks
 
-# The tests that are left out fail or hang on libfabric's own providers too. testDistgraphcomm does so only at times: in
-# MPICH, a rank that is still in one MPI_Dist_graph_create can receive a faster rank's message for the next.
+# The tests that are left out fail or hang on libfabric's own providers too. testDistgraphcomm does so only at times:
+# MPICH probes for any source and then receives from any source, which need not give the same message.
 MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero -x testDistgraphcomm"
 WINDOWS = "-i test_rma -i test_win"
 WHOLE = "-e spawn -e dynproc -e util_pool -e ulfm -x testDistgraphcomm"
