@@ -134,6 +134,9 @@ def hpcc_across_hosts(debian: Mpi, case: dict) -> str:
 
 def network(mpich: Mpi, case: dict) -> str:
     """MPICH's ranks keep the socket to their launcher in any namespace, so the launcher needs no network."""
+    if mpich.route == "ucx" and "refuses" in case:
+        # UCP's addresses are whole, and hold the hints for which libfabric's 64 bytes have no room.
+        case = {key: case[key] for key in case.keys() - {"refuses", "timeout"}} | {"carries": ["lan"]}
     program = [compiled(mpich, "flow"), *case.get("program", "pairs 8 4000000").split()]
     ranks = [word for host in case["ranks"] for word in [":", "-n", "1", *netcases.on_host(host, *program)]]
     on_network(case, [*mpich.all_on_weftline(*settings_of(case)), *ranks[1:]])
@@ -208,6 +211,7 @@ def cases_of_one_mpi(args: argparse.Namespace, name: str, mpi: Mpi) -> Iterator[
                 yield f"mpi4py-{name}-{suite}-{transport}-{ranks}", run_suite
         for program in ["flood 300000 400", "flood 1000000 8", "reverse 50000 8", "reverse 50000 100"]:
             yield f"flow-{name}-{transport}-{program.replace(' ', '-')}", partial(flow, mpi, transport, program)
+        yield f"any-source-{name}-{transport}", partial(flow, mpi, transport, "anyone 200 8", 3)
         if family == "debian":
             yield f"hpcc-{name}-{transport}", partial(hpcc, mpi, transport)
     yield f"all-to-all-{name}", partial(all_to_all, mpi, 96)
@@ -246,7 +250,8 @@ def cases(args: argparse.Namespace) -> Iterator[Case]:
             yield f"ucc-is-used-{transport}", partial(ucp_suites.ucc_is_used, openmpi, transport)
         if openmpi and args.mpi4py:
             with_ucc = replace(openmpi, settings=ucp_suites.WITH_UCC)
-            yield f"ucc-mpi4py-{transport}", partial(mpi4py_suite.mpi4py, args.mpi4py, args.baseline, with_ucc, "-i cco_", transport, 3)
+            suite = partial(mpi4py_suite.mpi4py, args.mpi4py, args.baseline, with_ucc, mpi4py_suite.COLLECTIVES)
+            yield f"ucc-mpi4py-{transport}", partial(suite, transport, 3)
     yield "installation", partial(ucp_suites.installation, list(mpis.values()))
     yield "recipe-refuses-another-mpich", other_mpich_is_refused
     for plugin in ["pmi2", "pmix"]:

@@ -10,6 +10,8 @@ from mpi_jobs import ALL_TRAFFIC, Mpi, forced, require, run_ranks
 MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero -x testDistgraphcomm"
 WINDOWS = "-i test_rma -i test_win"
 WHOLE = "-e spawn -e dynproc -e util_pool -e ulfm -x testDistgraphcomm"
+# Open MPI's nonblocking reduce-scatter of blocks over UCC crashes on UCX too.
+COLLECTIVES = "-i cco_ -x testReduceScatterBlock"
 STOCK_OPENMPI = "--mca pml cm --mca mtl ofi --mca btl self,tcp --mca osc ^sm,ucx --mca coll ^sm,han,ucc,hcoll"
 STOCK_UCX = "OMPI_MCA_pml=ucx OMPI_MCA_btl=self OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any MPIR_CVAR_CH4_NETMOD=ucx"
 # A rank's exit status says only that a test has failed, and would end the other ranks before their reports.
@@ -38,6 +40,8 @@ def on_stock(mpi: Mpi, transport: str, ranks: int, program: tuple[str, ...]) -> 
 
 def mpi4py(source: str, compares_skips: bool, mpi: Mpi, tests: str, transport: str, ranks: int) -> str:
     """No test may fail unless it fails on the stock stack too."""
+    # Over Open MPI's osc/ucx, the locks of mpi4py.util.sync that span two windows hang on UCX too.
+    tests += "" if mpi.is_mpich() else " -e util_sync"
     program = (*WHATEVER_THE_STATUS, mpi.python, f"{source}/test/main.py", "-v", "--no-numpy", *tests.split())
     logs, traffic = forced(mpi, transport, ranks, list(program), 900)
     for log in logs:

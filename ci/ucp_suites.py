@@ -16,10 +16,9 @@ WITH_UCC = ("OMPI_MCA_coll=^sm,han,hcoll", "OMPI_MCA_coll_ucc_enable=1", "OMPI_M
 # Each runs with every test that takes it.
 PERFTEST_OPTIONS = {
     "": ["-s 8", "-s 8 -e -z", "-s 8 -T 2 -M multi"],
-    # A store to shared memory wakes nobody, on UCX either.
-    "^(?!ucp_put_lat)": ["-s 8 -E sleep"],
     "tag|stream|am|put|get": ["-s 100000"],
-    "tag|stream|am": ["-D iov,iov -s 100,9000,70000"],
+    # A one-sided operation on shared memory wakes nobody, on UCX either, so only these can sleep.
+    "tag|stream|am": ["-s 8 -E sleep", "-D iov,iov -s 100,9000,70000"],
     "tag": ["-C", "-U"],
     "stream": ["-r recv_data"],
     "am": ["-H 1000", "-y -s 100000"],
@@ -58,7 +57,9 @@ def perftest(prefix: str, transport: str) -> str:
         command = f"weftline exec -- {program} -n 50 -w 5 {options}"
         both = f"{command} & until ss -Hltn sport 13337 | grep -q .; do sleep 0.02; done; {command} 127.0.0.1 && wait $!"
         output = run(["env", "UCX_LOG_LEVEL=info", f"UCX_TLS={transport}", "sh", "-c", both], 120)
-        is_ours = output.count("serves as libucp") == 2 and set(carried(output)) == {transport}
+        # Memory that is mapped into both processes needs no connection.
+        used = set(carried(output)) or ({"shm"} if output.count("it had no connection") == 2 else set())
+        is_ours = output.count("serves as libucp") == 2 and used == {transport}
         require(is_ours and re.search(r"Final: +(50|100) ", output), f"{options} has not run on weftline to its end", output)
     return f"{len(tests)} tests, {len(runs)} runs"
 
