@@ -141,6 +141,27 @@ impl Data {
         unsafe { Self::of_type(param.datatype().get().unwrap_or(BYTES), buffer, count, direction) }
     }
 
+    /// As `new`, for the room of a message of `len` bytes. A list is read only as far as it holds that many, as UCX
+    /// reads it: `ucx_perftest` passes the number of bytes in place of that of the pieces.
+    ///
+    /// # Safety
+    /// As for `new`.
+    pub unsafe fn for_message(param: Param, buffer: *mut u8, mut count: usize, len: usize) -> Result<Self> {
+        if param.datatype().get().is_some_and(|it| it & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_IOV)
+            && !buffer.is_null()
+        {
+            let (mut needed, mut left) = (0, len);
+            while left > 0 && needed < count {
+                // SAFETY: the caller's list has that piece.
+                left = left.saturating_sub(unsafe { buffer.cast::<Piece>().add(needed).read() }.length);
+                needed += 1;
+            }
+            count = needed;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(param, buffer, count, Direction::In) }
+    }
+
     #[inline]
     unsafe fn of_type(datatype: u64, buffer: *mut u8, count: usize, direction: Direction) -> Result<Self> {
         match datatype & UCP_DATATYPE_CLASS_MASK {

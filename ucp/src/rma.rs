@@ -256,13 +256,33 @@ pub fn start_flush(state: &mut State, route: Route, context: u64) -> Started {
     state.inner.endpoint(route.peer)?.post_flush(context)
 }
 
+/// What the call for a flush returns.
+///
+/// An operation may have finished in weftline within another call, and its old value is stored only when its completion
+/// is taken. So a flush that is over takes those first, and completes behind them.
+pub fn answer_flush(worker: &Locked<'_>, request: Request, param: Param, outcome: Option<Status>) -> StatusPointer {
+    let must_wait = |state: &mut State| {
+        state.take_completions(worker.requests());
+        state.pace.delays_flush() || worker.requests().finished().first().is_some()
+    };
+    if outcome.is_some()
+        && worker.try_with(must_wait) == Some(true)
+        && outcome == Some(Status::OK)
+        && param.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0
+    {
+        worker.requests().finish(request, Status::OK);
+        return request.as_pointer();
+    }
+    worker.answer(request, param, outcome)
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, param: Option<Param>) -> StatusPointer {
     pointer(|| {
         let (endpoint, param) = (endpoint.require("endpoint")?, param.require("structure of parameters")?);
         let worker = endpoint.worker().lock();
         let request = worker.requests().begin(worker.worker, param, Kind::Send)?;
-        Ok(worker.submit(endpoint, (request, param), start_flush))
+        Ok(answer_flush(&worker, request, param, worker.start_on(endpoint, request, start_flush)))
     })
 }
 
@@ -272,7 +292,7 @@ pub extern "C" fn ucp_worker_flush_nbx(worker: Option<&Worker>, param: Option<Pa
         let (worker, param) = (worker.require("worker")?.lock(), param.require("structure of parameters")?);
         let request = worker.requests().begin(worker.worker, param, Kind::Send)?;
         let outcome = worker.with(|state| Ok(state.flush_all(request)));
-        Ok(worker.answer(request, param, outcome.unwrap_or_else(Some)))
+        Ok(answer_flush(&worker, request, param, outcome.unwrap_or_else(Some)))
     })
 }
 

@@ -290,11 +290,14 @@ unsafe fn start(
     outcome.unwrap_or_else(Some)
 }
 
-/// What the call returns for a receive that is over within it. Unlike a send's, its callback may run now.
+/// What the call returns for a receive that is over within it.
+///
+/// UCX would run the callback now. Here it waits for the next progress, since MPICH 5 never completes a receive from
+/// any source whose callback has run within the call.
 #[inline(never)]
 fn answer_at_once(worker: &Locked<'_>, request: Request, param: Param, outcome: Status) -> StatusPointer {
     if param.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0 {
-        worker.requests().complete(request, outcome);
+        worker.requests().finish(request, outcome);
         return request.as_pointer();
     }
     if let Some(info) = param.recv_info().get().and_then(|info| NonNull::new(info.cast::<TagInfo>())) {

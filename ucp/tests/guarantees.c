@@ -61,6 +61,42 @@ static void a_key_to_unmapped_memory_changes_nothing(void) {
     CHECK((put ? put : finish(ucp_ep_flush_nbx(a.endpoint, &plain))) == UCS_ERR_INVALID_ADDR && memory[0] == '1');
 }
 
+// The target does what a rank does that spins on its window: it calls for progress only while a flush is open.
+static void a_worker_that_only_flushes_serves_atomics(void) {
+    static uint64_t word, one = 1;
+    open_pair(ALL, UCS_THREAD_MODE_SINGLE);
+    struct window window = open_window(&word, sizeof word, 0);
+    ucp_request_param_t wide = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
+    void *add = ucp_atomic_op_nbx(a.endpoint, UCP_ATOMIC_OP_ADD, &one, 1, window.place, window.key, &wide);
+    while (!*(volatile uint64_t *)&word) {
+        ucp_worker_progress(a.worker);
+        OK(finish(ucp_worker_flush_nbx(b.worker, &plain)));
+    }
+    OK(finish(add));
+}
+
+// A put to registered memory polls within its call, and so can finish an earlier atomic.
+static void a_flush_that_is_over_has_stored_every_old_value(void) {
+    static uint64_t words[2] = {7, 0}, one = 1;
+    open_pair(ALL, UCS_THREAD_MODE_SINGLE);
+    struct window window = open_window(words, sizeof words, 0);
+    ucp_request_param_t wide = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
+    for (uint64_t round = 0; round < 20; round++) {
+        uint64_t old = 0;
+        ucp_request_param_t fetching = wide;
+        fetching.op_attr_mask |= UCP_OP_ATTR_FIELD_REPLY_BUFFER, fetching.reply_buffer = &old;
+        void *fetch = ucp_atomic_op_nbx(a.endpoint, UCP_ATOMIC_OP_ADD, &one, 1, window.place, window.key, &fetching);
+        // The first opens the connection.
+        if (round == 0) UNTIL(old);
+        while (*(volatile uint64_t *)words == 7 + round) ucp_worker_progress(b.worker);
+        ucp_worker_progress(b.worker);
+        OK(finish(ucp_put_nbx(a.endpoint, &one, 8, window.place + 8, window.key, &plain)));
+        OK(finish(ucp_ep_flush_nbx(a.endpoint, &plain)));
+        CHECK(old == 7 + round);
+        OK(finish(fetch));
+    }
+}
+
 // Starts a process whose worker only makes progress. Returns it, with the worker's address.
 static pid_t start_peer(char address[4096]) {
     int ends[2];
@@ -155,6 +191,8 @@ int main(int argc, char **argv) {
     const struct test_case cases[] = {
         CASE(a_wrong_argument_gets_an_error_and_breaks_nothing),
         CASE(a_key_to_unmapped_memory_changes_nothing),
+        CASE(a_worker_that_only_flushes_serves_atomics),
+        CASE(a_flush_that_is_over_has_stored_every_old_value),
         CASE(a_killed_peer_fails_its_operations_and_calls_the_handler),
         CASE(a_rank_that_waits_for_a_killed_peer_exits),
         CASE(a_sender_that_waits_for_its_sends_cannot_fill_the_receiver),

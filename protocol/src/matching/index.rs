@@ -1,8 +1,8 @@
 //! A table for one mask: from a masked key to the list of the nodes that have it, oldest first.
 //!
-//! It is a hash table with linear probing, at most half full. A slot holds a key's hash and its oldest node, so a lookup
-//! reads one cache line and then that node, and moving a key reads no node. `hashbrown` reads two lines, and takes three
-//! times the instructions, which were half of those of a receive in a deep queue.
+//! It is a hash table with linear probing, at most half full. A slot holds a key's hash and its oldest node, so a
+//! lookup reads one cache line and then that node, and moving a key reads no node. `hashbrown` reads two lines, and
+//! takes three times the instructions, which were half of those of a receive in a deep queue.
 
 use std::hash::BuildHasher;
 

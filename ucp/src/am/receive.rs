@@ -9,7 +9,7 @@ use weftline::{Claim, Error, ErrorKind, Posted};
 use super::Class;
 use super::inbox::{Message, Payload};
 use crate::abi::*;
-use crate::datatype::{Data, Direction};
+use crate::datatype::Data;
 use crate::endpoint::{Endpoint, Lent};
 use crate::request::{Kind, Request};
 use crate::status::{Result, Status, pointer, status, void};
@@ -48,6 +48,11 @@ impl Descriptor {
             memory = padded;
         }
         Self { memory, start, claim, is_in_handler: true, is_spent: false }
+    }
+
+    /// The payload's length.
+    fn len(&self) -> usize {
+        self.claim.as_ref().map_or(self.memory.len() - self.start, |claim| claim.status().len)
     }
 }
 
@@ -231,8 +236,9 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
 ) -> StatusPointer {
     pointer(|| {
         let (worker, param) = (worker.require("worker")?.lock(), param.require("structure of parameters")?);
+        let len = worker.with(|state| Ok(state.descriptor(data)?.len()))?;
         // SAFETY: the caller lends the buffer until the request has completed.
-        let room = unsafe { Data::new(param, buffer, count, Direction::In) }?;
+        let room = unsafe { Data::for_message(param, buffer, count, len) }?;
         let request = worker.requests().begin(worker.worker, param, Kind::ByteReceive)?;
         let mut room = Lent::new(request, room);
         match worker.with(|state| state.receive_data(data, room.get(), request)) {

@@ -16,6 +16,7 @@ use crate::abi::*;
 use crate::context::ucx_name;
 use crate::listener::ConnectionRequest;
 use crate::request::Kind;
+use crate::rma;
 use crate::status::{Result, Status, pointer, status, void};
 use crate::worker::{Locked, State, Worker, read_address};
 
@@ -149,7 +150,7 @@ pub extern "C" fn ucp_ep_close_nbx(endpoint: Option<&Endpoint>, param: Option<Pa
             worker.with(|state| Ok(!is_forced && !matches!(state.endpoints.get(endpoint)?.link, Link::Failed(..))))?;
         let request = worker.requests().begin(worker.worker, param, Kind::Send)?;
         let answer = if flushes {
-            worker.submit(endpoint, (request, param), crate::rma::start_flush)
+            rma::answer_flush(&worker, request, param, worker.start_on(endpoint, request, rma::start_flush))
         } else {
             worker.answer(request, param, Some(Status::OK))
         };

@@ -91,6 +91,17 @@ impl Locked<'_> {
         (request, param): (Request, Param),
         start: impl FnOnce(&mut State, Route, u64) -> Started + 'static,
     ) -> StatusPointer {
+        self.answer(request, param, self.start_on(endpoint, request, start))
+    }
+
+    /// As `submit`, but gives the outcome, if the operation is over already.
+    #[inline(always)]
+    pub fn start_on(
+        &self,
+        endpoint: &Endpoint,
+        request: Request,
+        start: impl FnOnce(&mut State, Route, u64) -> Started + 'static,
+    ) -> Option<Status> {
         let outcome = self.with(|state| {
             state.pace.has_sent = true;
             let record = state.endpoints.get(endpoint)?;
@@ -109,7 +120,7 @@ impl Locked<'_> {
                 }
             }
         });
-        self.answer(request, param, outcome.unwrap_or_else(Some))
+        outcome.unwrap_or_else(Some)
     }
 
     /// What the call for a send returns. Its caller fills the request in afterwards, so no callback runs before then.

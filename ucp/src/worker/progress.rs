@@ -20,6 +20,8 @@ const MISS: u32 = 4;
 const STREAM: u64 = 32;
 /// Polls between looks at what needs a clock or a system call.
 const POLLS_A_LOOK: u32 = 256;
+/// Flushes between polls.
+const FLUSHES_A_POLL: u32 = 16;
 /// The longest time between two looks while a listener or a call is open.
 const SOCKET_INTERVAL: Duration = Duration::from_micros(200);
 
@@ -38,6 +40,7 @@ pub struct Pace {
     finished_receives: u64,
     pub finished_others: u64,
     polls: u32,
+    flushes: u32,
     /// Whether anything has moved since the last look.
     moved: bool,
     looked: Instant,
@@ -56,6 +59,7 @@ impl Pace {
             finished_receives: 0,
             finished_others: 0,
             polls: 0,
+            flushes: 0,
             moved: false,
             looked: Instant::now(),
             offers: Offers::default(),
@@ -78,6 +82,18 @@ impl Pace {
 
     fn operations(&self) -> u64 {
         self.finished_receives + self.finished_others
+    }
+
+    /// Whether a flush that is over at once must wait for a call of progress all the same, as one in a few does.
+    ///
+    /// A program that spins on a window and on `MPI_Win_flush` would otherwise make no progress: it would neither serve
+    /// its peers' atomics nor run the callbacks in which Open MPI goes on with an accumulate.
+    pub fn delays_flush(&mut self) -> bool {
+        self.flushes = (self.flushes + 1) % FLUSHES_A_POLL;
+        if self.flushes == 0 {
+            self.short_cuts = SHORT_CUTS;
+        }
+        self.flushes == 0
     }
 
     /// Makes the next poll a thorough one.
@@ -206,14 +222,19 @@ impl State {
     /// Takes what weftline's polls have brought.
     #[inline(always)]
     pub fn collect(&mut self, worker: &Locked<'_>) {
-        while let Some(completion) = self.inner.next_completion() {
-            self.finish(completion, worker.requests());
-        }
+        self.take_completions(worker.requests());
         if worker.worker.context.features & UCP_FEATURE_STREAM != 0 {
             self.serve_streams(worker.requests());
         }
         while let Some(event) = self.inner.next_event() {
             self.on_event(event, worker.requests());
+        }
+    }
+
+    #[inline(always)]
+    pub fn take_completions(&mut self, requests: &Requests) {
+        while let Some(completion) = self.inner.next_completion() {
+            self.finish(completion, requests);
         }
     }
 
