@@ -10,8 +10,8 @@ from mpi_jobs import ALL_TRAFFIC, Mpi, forced, require, run_ranks
 MESSAGES = "-i p2p_ -i cco_ -i test_comm -i test_request -i msgzero -x testDistgraphcomm"
 WINDOWS = "-i test_rma -i test_win"
 WHOLE = "-e spawn -e dynproc -e util_pool -e ulfm -x testDistgraphcomm"
-# Open MPI's nonblocking reduce-scatter of blocks over UCC crashes on UCX too.
-COLLECTIVES = "-i cco_ -x testReduceScatterBlock"
+# Over UCC, Open MPI's nonblocking collectives that take arrays of counts crash on UCX too.
+COLLECTIVES = "-i cco_ -e cco_nb_vec -x testReduceScatter"
 STOCK_OPENMPI = "--mca pml cm --mca mtl ofi --mca btl self,tcp --mca osc ^sm,ucx --mca coll ^sm,han,ucc,hcoll"
 STOCK_UCX = "OMPI_MCA_pml=ucx OMPI_MCA_btl=self OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any MPIR_CVAR_CH4_NETMOD=ucx"
 # A rank's exit status says only that a test has failed, and would end the other ranks before their reports.
