@@ -40,8 +40,9 @@ def on_stock(mpi: Mpi, transport: str, ranks: int, program: tuple[str, ...]) -> 
 
 def mpi4py(source: str, compares_skips: bool, mpi: Mpi, tests: str, transport: str, ranks: int) -> str:
     """No test may fail unless it fails on the stock stack too."""
-    # Over Open MPI's osc/ucx, the locks of mpi4py.util.sync that span two windows hang on UCX too.
-    tests += "" if mpi.is_mpich() else " -e util_sync"
+    # Over Open MPI's osc/ucx, the locks of mpi4py.util.sync that span two windows hang on UCX too. Its PML has no
+    # sessions, whose tests now and then crash PMIx.
+    tests += "" if mpi.is_mpich() else " -e util_sync -e test_session"
     program = (*WHATEVER_THE_STATUS, mpi.python, f"{source}/test/main.py", "-v", "--no-numpy", *tests.split())
     logs, traffic = forced(mpi, transport, ranks, list(program), 900)
     for log in logs:
