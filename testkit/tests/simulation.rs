@@ -45,8 +45,9 @@ fn rare_schedules_pass() {
     let a_rail_falls_silent_before_the_next_opens = [27_776, 72_561];
     let a_live_peer_resets_every_lane = [137_823, 174_949];
     let a_lane_outlives_an_unconfirmed_connection = [31_956, 81_561, 84_380];
+    let a_hello_never_finds_room = [222_924];
     let seeds = a_rail_falls_silent_before_the_next_opens.into_iter().chain(a_live_peer_resets_every_lane);
-    for seed in seeds.chain(a_lane_outlives_an_unconfirmed_connection) {
+    for seed in seeds.chain(a_lane_outlives_an_unconfirmed_connection).chain(a_hello_never_finds_room) {
         let tally = run(seed, false);
         assert!(tally.succeeded + tally.failed > 0, "seed {seed} no longer does anything");
     }

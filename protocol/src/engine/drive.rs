@@ -34,8 +34,7 @@ fn pump(parts: &mut Parts, ports: &mut Ports) -> bool {
         let mut moved = false;
         loop {
             while let Some(action) = parts.agenda.next_action() {
-                act(parts, ports, action);
-                moved = true;
+                moved |= act(parts, ports, action);
             }
             let Some(peer) = parts.agenda.next_ready() else { return moved };
             moved |= transmit::to_peer(parts, ports, peer, Urgency::Now);
@@ -43,7 +42,8 @@ fn pump(parts: &mut Parts, ports: &mut Ports) -> bool {
     })
 }
 
-fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
+/// Returns whether anything moved.
+fn act(parts: &mut Parts, ports: &mut Ports, action: Action) -> bool {
     match action {
         Action::Dial { peer, failed } => connect::dial(parts, ports, peer, failed),
         Action::Redial { peer, port } => {
@@ -65,8 +65,9 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
             }
         }
         Action::SendHello(index) => {
-            let Some(lane) = parts.lanes.get_mut(index) else { return };
-            match (lane.send_first_frame(ports), lane.stage()) {
+            let Some(lane) = parts.lanes.get_mut(index) else { return true };
+            let is_sent = lane.send_first_frame(ports);
+            match (is_sent, lane.stage()) {
                 (true, Stage::Active(peer)) => parts.agenda.mark_ready(peer),
                 (false, Stage::Active(peer)) => {
                     parts.peers[peer].connection.wait_for_hello(index, &mut parts.lanes);
@@ -75,6 +76,7 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
                 (false, Stage::Pending(_)) => parts.agenda.retry_at_next_poll(action),
                 _ => {}
             }
+            return is_sent;
         }
         Action::Announce(peer) => report::announce(parts, ports, peer),
         Action::SendRefusals => parts.lanes.send_refusals(ports, parts.timers.now()),
@@ -97,6 +99,7 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) {
             }
         }
     }
+    true
 }
 
 /// Looks at the watched peers, and fires the timers that are due.
