@@ -49,7 +49,7 @@ const LONG_RECORD: usize = 1 << 10;
 const WHOLE_UP_TO: usize = (8 << 10) + LINE;
 /// How much of a ring a wait prepares for writing.
 const MOST_PREPARED: u64 = 32 << 10;
-/// A burst of short records prepares lines for writing after each this many bytes, a power of two.
+/// A burst of one-line records prepares lines for writing after each this many bytes, a power of two.
 const BURST_STEP: u64 = 1 << 10;
 /// Records that one poll takes from one lane.
 const BATCH: usize = 64;
@@ -252,11 +252,7 @@ impl Lane {
 
     #[inline(never)]
     fn commit_lines(&mut self, len: usize) {
-        let start = self.producers[0].position();
         self.publish(Kind::Whole, len);
-        if start ^ self.producers[0].position() >= BURST_STEP && len <= LONG_RECORD {
-            self.prepare_for_burst();
-        }
     }
 
     /// Reserves and commits a record of one line, if there is known to be room.
