@@ -48,11 +48,11 @@ fn perf_verifies_every_test_in_every_thread_mode() {
 
 #[test]
 fn perf_checks_the_bytes_of_many_senders_and_of_windows_that_do_not_divide_the_count() {
-    let tests = "tag-fan-in,tag-exchange,tag-posted,tag-unexpected";
+    let tests = "tag-fan-in,tag-exchange,tag-posted,tag-unexpected,tag-library-stream";
     for (flag, field) in [("--verify", "verified"), ("--touch", "touched")] {
         let rows =
             objects(&format!("perf --test {tests} --size 0,70k --senders 3 --window 7 --iterations 20 {flag} --json"));
-        assert_eq!(rows.len(), 2 * 4 * 2);
+        assert_eq!(rows.len(), 2 * 5 * 2);
         assert!(rows.iter().all(|row| row[field] == true && row["window"] == 7) && rows[0]["senders"] == 3);
     }
 }

@@ -45,10 +45,10 @@ pub fn kernel_copies_slowly(from: u64, to: u64) -> bool {
     affected && (1..32).contains(&(to.wrapping_sub(from) % 4096))
 }
 
-/// As [`copy`], to lines that another core has lately read.
+/// As [`copy_shared`](crate::memory::copy_shared), to lines that another core has lately read.
 ///
 /// # Safety
-/// As for `ptr::copy_nonoverlapping`.
+/// As for `copy_shared`.
 #[inline]
 pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
@@ -57,7 +57,17 @@ pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
         return unsafe { x86::by_string(from, to, len) };
     }
     // SAFETY: the caller's promise.
-    unsafe { copy(from, to, len) }
+    unsafe { crate::shared::copy_shared(from, to, len) }
+}
+
+/// Whether [`overwrite`] is faster on lines that were asked for with [`prefetch_for_write`]. AMD's string copies are
+/// slower then, and other architectures have not been measured.
+#[inline]
+pub fn overwrite_gains_from_prefetch() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return !*x86::PREFERS_VECTORS;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// `memcpy`, without the call for up to 32 bytes.

@@ -4,7 +4,9 @@ use std::any::Any;
 use std::sync::atomic::AtomicU64;
 
 use crate::Result;
-pub use crate::copy::{LONG, copy, kernel_copies_slowly, overwrite, prefetch_for_copy, prefetch_for_write};
+pub use crate::copy::{
+    LONG, copy, kernel_copies_slowly, overwrite, overwrite_gains_from_prefetch, prefetch_for_copy, prefetch_for_write,
+};
 pub use crate::shared::copy_shared;
 use crate::transport::Native;
 
@@ -22,6 +24,8 @@ pub enum MemoryKind {
 pub struct Access(u8);
 
 impl Access {
+    /// Peers may do nothing with it. Such memory is for the buffers of messages.
+    pub const NONE: Self = Self(0);
     /// Peers may read it.
     pub const READ: Self = Self(1);
     /// Peers may write it.
@@ -98,6 +102,20 @@ impl Region {
     pub unsafe fn bytes_mut<'a>(self) -> &'a mut [u8] {
         // SAFETY: the caller's promise. An empty region may have any pointer, so it is not followed.
         if self.len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(self.start, self.len) } }
+    }
+
+    /// A copy of the bytes, which others may write meanwhile.
+    ///
+    /// # Safety
+    /// It is initialised host memory, valid for reads.
+    pub unsafe fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len);
+        // SAFETY: the caller's promise, and the copy fills the capacity that was asked for.
+        unsafe {
+            copy_shared(self.start, bytes.as_mut_ptr(), self.len);
+            bytes.set_len(self.len);
+        }
+        bytes
     }
 
     /// Reads the region as a slice.

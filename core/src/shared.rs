@@ -7,11 +7,11 @@
 use std::ffi::c_void;
 
 /// As [`copy`](crate::memory::copy), where others may write either side meanwhile. Each byte arrives with an old
-/// value or a new one.
+/// value or a new one. If the two sides overlap, the bytes that arrive are unspecified.
 ///
 /// # Safety
-/// `from` is valid for `len` reads and `to` for `len` writes, and they do not overlap. No slice covers bytes that
-/// change, and whoever else in this process accesses them meanwhile does so from outside Rust, as this function does.
+/// `from` is valid for `len` reads and `to` for `len` writes. No slice covers bytes that change, and whoever else in
+/// this process accesses them meanwhile does so from outside Rust, as this function does.
 #[inline(always)]
 pub unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
@@ -22,21 +22,21 @@ pub unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
     #[cfg(not(target_arch = "x86_64"))]
     unsafe {
-        foreign_memcpy(from, to, len)
+        foreign_memmove(from, to, len)
     };
 }
 
-/// Calls the C library's `memcpy` through a pointer that the compiler cannot see through. It would treat a direct
+/// Calls the C library's `memmove` through a pointer that the compiler cannot see through. It would treat a direct
 /// call as a copy of its own, which nothing races with.
 ///
 /// # Safety
 /// As for [`copy_shared`].
 #[inline(always)]
-unsafe fn foreign_memcpy(from: *const u8, to: *mut u8, len: usize) {
-    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memcpy;
+unsafe fn foreign_memmove(from: *const u8, to: *mut u8, len: usize) {
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
     if len > 0 {
         // SAFETY: the static is initialised and never written. The rest is the caller's promise.
-        unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
+        unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
     }
 }
 
@@ -89,7 +89,7 @@ mod x86 {
                 2 => one_move!("x"),
                 1 => one_move!("l"),
                 LONG.. => copy_long(from, to, len),
-                _ => super::foreign_memcpy(from, to, len),
+                _ => super::foreign_memmove(from, to, len),
             }
         }
     }
@@ -101,7 +101,7 @@ mod x86 {
         // SAFETY: the caller's promise.
         unsafe {
             if !copy_long_on_amd(from, to, len) {
-                super::foreign_memcpy(from, to, len);
+                super::foreign_memmove(from, to, len);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Buffers that a worker holds for the length of an operation.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use weftline_core::memory::Region;
@@ -8,6 +9,7 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use crate::data::{Data, Pack, Source, Target, Unpack};
 use crate::erased;
+use crate::memory::Memory;
 
 /// The buffer of an owned operation. Its [`Completion`](crate::Completion) hands it back.
 #[non_exhaustive]
@@ -18,6 +20,8 @@ pub enum Buffer {
     Shared(Arc<[u8]>),
     /// Pieces to gather, or to scatter into; each counts with its length, which stays as it is.
     List(Vec<Vec<u8>>),
+    /// A [slice](Memory::slice) of a memory, to send from or to receive into.
+    Memory(Arc<Memory>, Range<usize>),
     /// A callback that produces a send's bytes.
     Pack(Box<dyn Pack>),
     /// A callback that consumes a receive's bytes.
@@ -50,6 +54,7 @@ impl Buffer {
         match self {
             Self::Shared(bytes) => Ok(Source::from(&**bytes).0),
             Self::List(pieces) => Ok(list(pieces)),
+            Self::Memory(memory, range) => Ok(Source::from(memory.slice(range.clone())?).0),
             Self::Pack(packer) => Ok(Source::packed(&mut **packer).0),
             _ => Err(Error::new(ErrorKind::Argument, format!("cannot send from a {self:?}"))),
         }
@@ -74,6 +79,7 @@ impl Buffer {
     fn as_rare_target(&mut self) -> Result<Data> {
         match self {
             Self::List(pieces) => Ok(list(pieces)),
+            Self::Memory(memory, range) => Ok(Target::from(memory.slice(range.clone())?).0),
             Self::Unpack(unpacker) => Ok(Target::unpacked(&mut **unpacker).0),
             _ => Err(Error::new(ErrorKind::Argument, format!("cannot receive into a {self:?}"))),
         }
@@ -115,6 +121,7 @@ impl fmt::Debug for Buffer {
             Self::Vec(bytes) => write!(f, "Buffer::Vec of {} bytes", bytes.len()),
             Self::Shared(bytes) => write!(f, "Buffer::Shared of {} bytes", bytes.len()),
             Self::List(pieces) => write!(f, "Buffer::List of {} pieces", pieces.len()),
+            Self::Memory(_, range) => write!(f, "Buffer::Memory of {} bytes", range.len()),
             Self::Pack(_) => f.write_str("Buffer::Pack"),
             Self::Unpack(_) => f.write_str("Buffer::Unpack"),
         }

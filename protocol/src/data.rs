@@ -4,10 +4,11 @@ use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use weftline_core::memory::{Region, copy};
+use weftline_core::memory::{Region, copy, copy_shared};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::erased::Erased;
+use crate::memory::MemorySlice;
 use crate::unwind::contain;
 
 /// What a callback returns to fail its operation.
@@ -56,11 +57,11 @@ pub trait Unpack: Send + Erased {
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), CallbackError>;
 }
 
-/// The bytes of a send. `&[u8]`, `&[u8; N]` and `&Vec<u8>` convert into one.
+/// The bytes of a send. `&[u8]`, `&[u8; N]`, `&Vec<u8>` and a [`MemorySlice`] convert into one.
 #[doc(alias("send buffer", "datatype"))]
 pub struct Source<'a>(pub(crate) Data, PhantomData<&'a [u8]>);
 
-/// The room for a receive. `&mut [u8]`, `&mut [u8; N]` and `&mut Vec<u8>` convert into one.
+/// The room for a receive. `&mut [u8]`, `&mut [u8; N]`, `&mut Vec<u8>` and a [`MemorySlice`] convert into one.
 #[doc(alias = "receive buffer")]
 pub struct Target<'a>(pub(crate) Data, PhantomData<&'a mut [u8]>);
 
@@ -145,9 +146,23 @@ impl<'a, B: AsMut<[u8]> + ?Sized> From<&'a mut B> for Target<'a> {
     }
 }
 
+impl<'a> From<MemorySlice<'a>> for Source<'a> {
+    fn from(slice: MemorySlice<'a>) -> Self {
+        Self(Data::shared(slice.region()), PhantomData)
+    }
+}
+
+impl<'a> From<MemorySlice<'a>> for Target<'a> {
+    fn from(slice: MemorySlice<'a>) -> Self {
+        Self(Data::shared(slice.region()), PhantomData)
+    }
+}
+
 enum Layout {
     /// Pieces that are not empty, each with its offset in the message.
     List(Vec<(usize, Region)>),
+    /// Contiguous bytes of a `Memory`, which others may write meanwhile, so that no slice of them is ever made.
+    Shared,
     Pack(NonNull<dyn Pack>),
     Unpack(NonNull<dyn Unpack>),
 }
@@ -157,7 +172,7 @@ enum Layout {
 /// Whoever takes one out of either promises that the borrow lasts until the operation has finished; the
 /// engine touches it only until then, and calls `read` only on a source and `write` only on a target.
 pub(crate) struct Data {
-    /// With a layout, only the length counts.
+    /// With a list or a callback, only the length counts.
     whole: Region,
     layout: Option<Box<Layout>>,
 }
@@ -176,6 +191,10 @@ impl Data {
     #[inline]
     pub fn flat(whole: Region) -> Self {
         Self { whole, layout: None }
+    }
+
+    pub fn shared(whole: Region) -> Self {
+        Self { whole, layout: Some(Box::new(Layout::Shared)) }
     }
 
     fn indirect(len: usize, layout: Layout) -> Self {
@@ -201,15 +220,22 @@ impl Data {
         self.whole.len
     }
 
+    /// The bytes, if they are contiguous and nobody else touches them.
     #[inline]
     pub fn contiguous(&self) -> Option<Region> {
         self.layout.is_none().then_some(self.whole)
     }
 
+    /// The bytes, if they are contiguous. They may be shared, as may a `run`.
+    #[inline]
+    pub fn region(&self) -> Option<Region> {
+        matches!(self.layout.as_deref(), None | Some(Layout::Shared)).then_some(self.whole)
+    }
+
     /// The contiguous memory from `offset` on, at most `limit` bytes of it; `None` for callbacks.
     pub fn run(&self, offset: usize, limit: usize) -> Option<Region> {
         match self.layout.as_deref() {
-            None => Some(self.whole.part(offset, limit)),
+            None | Some(Layout::Shared) => Some(self.whole.part(offset, limit)),
             Some(Layout::List(pieces)) => {
                 let (start, piece) = pieces[pieces.partition_point(|piece| piece.0 <= offset) - 1];
                 Some(piece.part(offset - start, limit))
@@ -218,7 +244,7 @@ impl Data {
         }
     }
 
-    /// Calls `visit` with each run of a list within `len` bytes from `offset`, and the bytes before it.
+    /// Calls `visit` with each run within `len` bytes from `offset`, and the bytes before it.
     fn each_run(&self, offset: usize, len: usize, mut visit: impl FnMut(usize, Region)) {
         let mut done = 0;
         while let Some(run) = self.run(offset + done, len - done).filter(|run| run.len > 0) {
@@ -246,7 +272,7 @@ impl Data {
             return guard("pack", out.len(), || unsafe { packer.as_mut() }.pack(offset, out));
         }
         // SAFETY: as in `read`; `each_run` visits no more than `out.len()` bytes.
-        self.each_run(offset, out.len(), |at, run| unsafe { copy(run.start, out[at..].as_mut_ptr(), run.len) });
+        self.each_run(offset, out.len(), |at, run| unsafe { copy_shared(run.start, out[at..].as_mut_ptr(), run.len) });
         Ok(())
     }
 
@@ -269,7 +295,7 @@ impl Data {
             return guard("unpack", bytes.len(), || unsafe { unpacker.as_mut() }.unpack(offset, bytes));
         }
         // SAFETY: as in `write`; `each_run` visits no more than `bytes.len()` bytes.
-        self.each_run(offset, bytes.len(), |at, run| unsafe { copy(bytes[at..].as_ptr(), run.start, run.len) });
+        self.each_run(offset, bytes.len(), |at, run| unsafe { copy_shared(bytes[at..].as_ptr(), run.start, run.len) });
         Ok(())
     }
 }

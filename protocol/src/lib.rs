@@ -46,7 +46,7 @@ pub use data::{CallbackError, Pack, Source, Target, Unpack};
 pub use engine::{ActiveMessage, EndpointReport, LaneReport};
 pub use events::PeerEvent;
 pub use in_order::{InOrder, PackRuns};
-pub use memory::{Atomic, AtomicWord, ImportedMemory, Memory, Remote, RemoteKey, Word};
+pub use memory::{Atomic, AtomicWord, ImportedMemory, Memory, MemorySlice, Remote, RemoteKey, Word};
 pub use message::{Claim, HandlerId, Pattern, PeerId, Selector, SendOptions, Status, StreamId, Tag};
 pub use peers::Counters;
 pub use requests::{MAX_UNFINISHED_SENDS, Posted, Request};

@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use weftline_core::memory::Region;
+use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{Endpoint, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{Address, WorkerId};
 
 const MAX_RESERVE: usize = 8192;
 const ROOM: usize = 256 << 10;
+/// A lent body may be shared memory, so it is delivered through a buffer that stays in the first-level cache.
+const PIECE: usize = 16 << 10;
 
 /// Frames wait here until the next poll.
 #[derive(Default)]
@@ -21,6 +23,7 @@ pub struct Loopback {
     /// How many of `bytes` each frame has, and its lent body.
     frames: VecDeque<(usize, Option<Body>)>,
     lent: u64,
+    piece: Vec<u8>,
 }
 
 enum Body {
@@ -49,8 +52,8 @@ impl Endpoint for Loopback {
         let len = head.len() + start.len;
         let Some(room) = self.reserve(slot, len) else { return Outcome::Full };
         room[..head.len()].copy_from_slice(head);
-        // SAFETY: the caller lends the body.
-        room[head.len()..].copy_from_slice(unsafe { start.bytes() });
+        // SAFETY: the caller lends the body, and the room holds its start.
+        unsafe { copy_shared(start.start, room[head.len()..].as_mut_ptr(), start.len) };
         self.used += len;
         self.frames.push_back((len, Some(Body::Lent(body.part(start.len, usize::MAX)))));
         self.lent += 1;
@@ -61,7 +64,7 @@ impl Endpoint for Loopback {
         for (_, body) in &mut self.frames {
             if let Some(Body::Lent(region)) = body {
                 // SAFETY: it is lent until this call returns.
-                *body = Some(Body::Copied(unsafe { region.bytes() }.to_vec()));
+                *body = Some(Body::Copied(unsafe { region.to_vec() }));
             }
         }
     }
@@ -100,16 +103,18 @@ impl Port for Loopback {
         }
         let Some(lane) = self.lane.filter(|_| !self.frames.is_empty()) else { return false };
         let mut at = 0;
-        for (len, body) in self.frames.drain(..) {
-            let rest = match &body {
-                None => &[][..],
-                // SAFETY: it is lent until `flushed` below.
-                Some(Body::Lent(region)) => unsafe { region.bytes() },
-                Some(Body::Copied(bytes)) => bytes,
+        for (len, mut body) in self.frames.drain(..) {
+            let rest = match &mut body {
+                None => Region::host(std::ptr::null_mut(), 0),
+                Some(Body::Lent(region)) => *region,
+                Some(Body::Copied(bytes)) => Region::host(bytes.as_mut_ptr(), bytes.len()),
             };
-            sink.frame(lane, &self.bytes[at..at + len], rest.len());
-            if !rest.is_empty() {
-                sink.more(lane, rest);
+            sink.frame(lane, &self.bytes[at..at + len], rest.len);
+            for piece in (0..rest.len).step_by(PIECE).map(|offset| rest.part(offset, PIECE)) {
+                self.piece.resize(PIECE, 0);
+                // SAFETY: the body is our own, or is lent until `flushed` below, and the buffer holds a piece.
+                unsafe { copy_shared(piece.start, self.piece.as_mut_ptr(), piece.len) };
+                sink.more(lane, &self.piece[..piece.len]);
             }
             at += len;
         }

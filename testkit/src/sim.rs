@@ -189,7 +189,7 @@ impl Lane {
     fn reclaim(&mut self) {
         for (frame, body) in &mut self.staged {
             // SAFETY: a staged body is lent until it is flushed or reclaimed.
-            frame.extend_from_slice(body.take().map_or(&[], |body| unsafe { body.bytes() }));
+            frame.extend(body.take().map_or(Vec::new(), |body| unsafe { body.to_vec() }));
         }
     }
 

@@ -7,33 +7,41 @@
 //! |---|---|---|
 //! | 0, 128 | consumer | the heads of the narrow and the wide ring |
 //! | 256 | consumer | `POLLED`: not 0 while it polls this lane, so that the producer need not ring its doorbell |
+//! | 264 | consumer | `ADVICE`: the way by which it would have each size of message. See `pace` |
+//! | 272 | consumer | `CROWDED`: not 0 while it reads so many wide rings that a longer one would gain nothing |
 //! | 384 | both | `WANTS_ROOM`: not 0 while the producer sleeps for room |
 //! | 512 | producer | the narrow ring |
-//! | `BOARDS` | both | the words through which the two sides share out direct copies |
+//! | `BOARDS` | both | the words through which the two sides share out large messages |
 //! | 64 KiB | producer | the wide ring |
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 use std::time::Instant;
 
 use rustix::net::SendFlags;
 use weftline_core::Activity;
-use weftline_core::memory::{Region, copy, overwrite, prefetch_for_copy, prefetch_for_write};
-use weftline_core::transport::ring::Invitation;
-use weftline_core::transport::{LaneId, Outcome, SHORT_BODY, Sink};
+use weftline_core::memory::{
+    Region, copy, copy_shared, overwrite, overwrite_gains_from_prefetch, prefetch_for_copy, prefetch_for_write,
+};
+use weftline_core::transport::{Accessed, LaneId, Outcome, SHORT_BODY, Sink};
 
-use crate::copy::{BOARD_COUNT, Neighbour};
+use crate::advisor::{self, Advisor};
+use crate::board::BOARD_COUNT;
+use crate::copy::Neighbour;
 use crate::doorbell::Doorbell;
-use crate::pace::Pace;
+use crate::fetch::{Ended, Fetches, Step};
+use crate::pace::{Pace, Way};
 use crate::ring::{Consumer, Damaged, HEADER, Kind, LINE, Memory, Producer, Record, Shape};
+use crate::wide::{self, Allowance};
 
 const POLLED: usize = 256;
+pub const ADVICE: usize = 264;
+const CROWDED: usize = 272;
 const WANTS_ROOM: usize = 384;
 const NARROW: Shape = Shape { start: 512, size: 8 << 10, head: 0 };
 pub const BOARDS: usize = NARROW.start + NARROW.size + LINE;
-const WIDE: Shape = Shape { start: 64 << 10, size: 256 << 10, head: 128 };
+const WIDE: Shape = Shape { start: 64 << 10, size: wide::LARGEST, head: 128 };
 pub const SEGMENT_LEN: usize = (WIDE.start + WIDE.size + LINE).next_power_of_two();
 pub type Segment = crate::segment::Segment<SEGMENT_LEN>;
 const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);
@@ -41,10 +49,19 @@ const _: () = assert!(BOARDS + BOARD_COUNT * LINE <= WIDE.start);
 pub const MAX_RESERVE: usize = (4 << 10) + LINE;
 pub const LEND_FROM: usize = MAX_RESERVE - 63;
 pub const EAGER_LIMIT: usize = 32 << 10;
+/// Up to here a message is sent eagerly too, while the receiver finds the ring fastest and all of it fits there.
+pub const ADVISED_EAGER_LIMIT: usize = 256 << 10;
+/// The room that a long message leaves in the ring: for what a wrap wastes, and for other frames.
+const SLACK: usize = 48 << 10;
+/// A longer frame lets the wide ring grow, by a step in this many laps.
+const GROWING_FRAME: usize = 2 << 10;
+const LAPS_FOR_A_STEP: u64 = 16;
 /// A longer frame asks for the wide ring even while the narrow one has room.
 const NARROW_FRAME: usize = 1 << 10;
 /// The ring fetches the lines of shorter records by itself.
 const LONG_RECORD: usize = 1 << 10;
+/// After a record of up to this, some processors gain from fetching the lines for the one after the next.
+const LONGEST_PREFETCHED: usize = 10_000;
 /// On the wide ring a reply of up to this is one record, as pieces would cost more than they overlap.
 const WHOLE_UP_TO: usize = (8 << 10) + LINE;
 /// How much of a ring a wait prepares for writing.
@@ -123,6 +140,8 @@ pub struct Lane {
     /// The ring in use comes first, here and in `consumers`.
     producers: [Producer; 2],
     pub width: Width,
+    /// The wide ring's position when it last got more memory.
+    grown_at: u64,
     backlog: Option<Backlog>,
     marks: u64,
     replied_at: usize,
@@ -130,11 +149,15 @@ pub struct Lane {
     waited_at: u64,
     /// The length of the record that last found no room, until one does.
     blocked: Option<usize>,
-    pub inbox: Arc<Segment>,
+    /// Since when pieces of large messages have found no room.
+    pub full_since: Option<Instant>,
+    pub inbox: Segment,
     consumers: [Consumer; 2],
     /// How many frames `peek_many` gave last, and the position after them.
     peeked: (usize, u64),
     pub peer_doorbell: PeerDoorbell,
+    /// The peer's process, or 0 if that is in another PID namespace.
+    pub process: libc::pid_t,
     pub neighbour: Result<Neighbour, String>,
     pub polled: bool,
     /// Reads through the doorbell since the lane was last polled or the worker slept.
@@ -142,7 +165,8 @@ pub struct Lane {
     pub sent: Activity,
     pub received: Activity,
     pub lost: bool,
-    pub pace: Pace,
+    pub fetches: Fetches,
+    advisor: Advisor,
 }
 
 impl Lane {
@@ -150,43 +174,53 @@ impl Lane {
         inbox: Segment,
         outbox: Segment,
         peer_doorbell: PeerDoorbell,
+        process: libc::pid_t,
         neighbour: Result<Neighbour, String>,
+        advisor: Advisor,
     ) -> Self {
         let now = Instant::now();
         Self {
             id: LaneId(0),
             outbox,
-            producers: [NARROW, WIDE].map(Producer::new),
+            producers: [Producer::new(NARROW, NARROW.size), Producer::new(WIDE, wide::STEP)],
             width: Width::Narrow,
+            grown_at: 0,
             backlog: None,
             marks: 0,
             replied_at: 0,
             waited_at: 0,
             blocked: None,
-            inbox: Arc::new(inbox),
+            full_since: None,
+            inbox,
             consumers: [NARROW, WIDE].map(Consumer::new),
             peeked: (0, 0),
             peer_doorbell,
+            process,
             neighbour,
             polled: false,
             visits: 0,
             sent: Activity::new(now),
             received: Activity::new(now),
             lost: false,
-            pace: Pace::default(),
+            fetches: Fetches::new(now),
+            advisor,
         }
     }
 
-    /// Room for a frame. `spare_wide` counts the wide rings that the worker may still start to use.
+    pub fn outbox(&self) -> &Segment {
+        &self.outbox
+    }
+
+    /// Room for a frame.
     #[inline(always)]
-    pub fn reserve(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
+    pub fn reserve(&mut self, len: usize, allowance: &mut Allowance) -> Option<&mut [u8]> {
         if self.backlog.is_none()
             && let Some(offset) = self.producers[0].reserve_known(len)
             && (len <= NARROW_FRAME || self.width == Width::Wide)
         {
             return Some(self.reserved(offset, len));
         }
-        self.find_room(len, spare_wide)
+        self.find_room(len, allowance)
     }
 
     #[inline(always)]
@@ -197,17 +231,18 @@ impl Lane {
 
     #[cold]
     #[inline(never)]
-    fn find_room(&mut self, len: usize, spare_wide: &mut usize) -> Option<&mut [u8]> {
+    fn find_room(&mut self, len: usize, allowance: &mut Allowance) -> Option<&mut [u8]> {
         if self.backlog.is_some() {
             return None;
         }
-        let suited = len <= NARROW_FRAME || self.width == Width::Wide;
-        let offset = suited.then(|| self.producers[0].reserve(&self.outbox, len)).flatten().or_else(|| {
-            let affordable = self.width == Width::Narrowing || (self.width == Width::Narrow && *spare_wide > 0);
-            if affordable && self.switch() {
-                *spare_wide -= usize::from(self.width == Width::Narrow);
-                self.width = Width::Wide;
-            }
+        let is_wide = self.width == Width::Wide;
+        if is_wide && len > GROWING_FRAME && self.producers[0].must_wrap(len) {
+            self.grow(allowance);
+        }
+        let producer = &mut self.producers[0];
+        let suited = len <= NARROW_FRAME || is_wide;
+        let offset = suited.then(|| producer.reserve(&self.outbox, len)).flatten().or_else(|| {
+            self.widen(allowance);
             self.producers[0].reserve(&self.outbox, len)
         });
         self.blocked = offset.is_none().then_some(len);
@@ -216,6 +251,76 @@ impl Lane {
             self.notify();
         }
         Some(self.reserved(offset?, len))
+    }
+
+    /// Adds a step to the wide ring, if its traffic has paid for the page faults and both workers agree.
+    fn grow(&mut self, allowance: &mut Allowance) {
+        let producer = &mut self.producers[0];
+        let (span, laps) = (producer.span(), (producer.position() - self.grown_at) / WIDE.size as u64);
+        let could_gain = span < WIDE.size && self.outbox.load(CROWDED, Ordering::Relaxed) == 0;
+        if could_gain && laps >= LAPS_FOR_A_STEP && allowance.take_further() {
+            producer.set_span(span + wide::STEP);
+            self.grown_at = producer.position();
+        }
+    }
+
+    /// Moves to the wide ring if the worker can afford it. Returns whether the lane is on that ring.
+    fn widen(&mut self, allowance: &mut Allowance) -> bool {
+        let affordable = self.width == Width::Narrowing || (self.width == Width::Narrow && !allowance.is_spent());
+        if affordable && self.switch() {
+            if std::mem::replace(&mut self.width, Width::Wide) == Width::Narrow {
+                allowance.take_first();
+                self.grown_at = self.producers[0].position();
+            }
+            self.notify();
+        }
+        self.width == Width::Wide
+    }
+
+    /// Whether `len` bytes fit into the wide ring now, with room to spare.
+    fn has_wide_room(&mut self, len: usize, allowance: &mut Allowance) -> bool {
+        self.backlog.is_none() && self.widen(allowance) && self.producers[0].has_spare(&self.outbox, len + SLACK)
+    }
+
+    /// Room for a piece of a message that the peer is fetching.
+    pub fn reserve_part(&mut self, len: usize, way: Way, allowance: &mut Allowance) -> Option<&mut [u8]> {
+        let producer = &mut self.producers[0];
+        let ends_short_lap = self.width == Width::Wide && producer.lap_after(len) > wide::STEP;
+        if way == Way::ShortRing && ends_short_lap && self.backlog.is_none() {
+            producer.wrap(&self.outbox).then_some(())?;
+            self.notify();
+        }
+        self.has_wide_room(len, allowance).then(|| self.reserve(len, allowance)).flatten()
+    }
+
+    /// Whether the peer would have a message of this length through the ring, and all of it fits there now.
+    pub fn takes_eagerly(&mut self, len: usize, allowance: &mut Allowance) -> bool {
+        len <= ADVISED_EAGER_LIMIT && advisor::peer_wants_ring(&self.outbox, len) && self.has_wide_room(len, allowance)
+    }
+
+    pub fn trade_advice(&mut self, pace: &mut Pace) {
+        // A lane with no direct copies has no choice, and its first advice, for the ring, stands.
+        if self.neighbour.is_ok() {
+            self.advisor.trade(pace, &self.inbox, &self.outbox);
+        }
+    }
+
+    /// As `Fetches::step`.
+    pub fn step_fetches(&mut self, pace: &mut Pace) -> Step {
+        let step = self.fetches.step(&self.inbox, pace);
+        if matches!(step, Step::Copied(_)) {
+            self.trade_advice(pace);
+        }
+        step
+    }
+
+    /// The bytes of the worker's allowance that the lane holds.
+    pub fn wide_span(&self) -> usize {
+        match self.width {
+            Width::Narrow => 0,
+            Width::Wide => self.producers[0].span(),
+            Width::Narrowing => self.producers[1].span(),
+        }
     }
 
     fn switch(&mut self) -> bool {
@@ -228,14 +333,16 @@ impl Lane {
     }
 
     /// Takes a step towards giving up the wide ring. Returns true once it is given up.
-    pub fn narrow(&mut self) -> bool {
+    pub fn narrow(&mut self, allowance: &mut Allowance) -> bool {
         if self.width == Width::Wide && self.backlog.is_none() && self.switch() {
             self.width = Width::Narrowing;
             self.notify();
         }
         let done = self.width == Width::Narrowing && self.producers[1].is_drained(&self.outbox);
         if done {
-            self.outbox.release(WIDE.start, WIDE.size);
+            self.outbox.release(WIDE.start, SEGMENT_LEN - WIDE.start);
+            allowance.give_back(self.wide_span());
+            self.producers[1].set_span(wide::STEP);
             self.width = Width::Narrow;
         }
         done
@@ -246,13 +353,8 @@ impl Lane {
         if len <= LINE - HEADER {
             self.commit_line(len);
         } else {
-            self.commit_lines(len);
+            self.publish(Kind::Whole, len);
         }
-    }
-
-    #[inline(never)]
-    fn commit_lines(&mut self, len: usize) {
-        self.publish(Kind::Whole, len);
     }
 
     /// Reserves and commits a record of one line, if there is known to be room.
@@ -302,11 +404,14 @@ impl Lane {
         }
     }
 
-    #[inline(always)]
-    fn publish(&mut self, kind: Kind, len: usize) {
+    #[inline(never)]
+    pub fn publish(&mut self, kind: Kind, len: usize) {
         self.producers[0].publish(&self.outbox, kind, len);
         self.sent.touch();
         self.notify();
+        if (LONG_RECORD..=LONGEST_PREFETCHED).contains(&len) && overwrite_gains_from_prefetch() {
+            self.producers[0].prefetch_ahead(&self.outbox, len..2 * len);
+        }
     }
 
     #[inline(always)]
@@ -332,41 +437,41 @@ impl Lane {
 
     /// # Safety
     /// As for `Endpoint::lend`.
-    pub unsafe fn lend(&mut self, head: &[u8], body: Region, spare_wide: &mut usize) -> Outcome {
+    pub unsafe fn lend(&mut self, head: &[u8], body: Region, allowance: &mut Allowance) -> Outcome {
         let prepared = self.replied_at == self.producers[0].next_offset();
         // In a stream, whole frames overlap with each other.
         let whole_up_to = if prepared { WHOLE_UP_TO } else { EAGER_LIMIT + LINE };
         if self.width == Width::Wide && head.len() + body.len <= whole_up_to {
-            let Some(room) = self.reserve(head.len() + body.len, spare_wide) else { return Outcome::Full };
+            let Some(room) = self.reserve(head.len() + body.len, allowance) else { return Outcome::Full };
             let (start, rest) = room.split_at_mut(head.len());
             start.copy_from_slice(head);
             // SAFETY: the caller lends the body.
-            unsafe { (if prepared { copy } else { overwrite })(body.start, rest.as_mut_ptr(), body.len) };
+            unsafe { (if prepared { copy_shared } else { overwrite })(body.start, rest.as_mut_ptr(), body.len) };
             self.commit(head.len() + body.len);
             return Outcome::Sent;
         }
         let first = body.part(0, self.piece(body.len) - 8 - head.len());
         let (rest, len) = (body.part(first.len, usize::MAX), 8 + head.len() + first.len);
-        let Some(room) = self.reserve(len, spare_wide) else { return Outcome::Full };
+        let Some(room) = self.reserve(len, allowance) else { return Outcome::Full };
         room[..8].copy_from_slice(&(rest.len as u64).to_le_bytes());
         room[8..8 + head.len()].copy_from_slice(head);
         // SAFETY: the caller lends the body.
         unsafe { overwrite(first.start, room[8 + head.len()..].as_mut_ptr(), first.len) };
         self.publish(Kind::First, len);
         self.backlog = Some(Backlog { left: rest, copy: None });
-        self.push(spare_wide);
+        self.push(allowance);
         self.marks += 1;
         if self.backlog.is_none() { Outcome::Sent } else { Outcome::Staged(self.marks) }
     }
 
     /// Writes what fits of the backlog. Returns whether anything did.
-    pub fn push(&mut self, spare_wide: &mut usize) -> bool {
+    pub fn push(&mut self, allowance: &mut Allowance) -> bool {
         let Some(Backlog { left: whole, copy: kept }) = self.backlog.take() else { return false };
         let (mut left, piece) = (whole, self.piece(whole.len));
         while left.len > 0 {
             // A short remainder rides with the piece before it.
             let next = left.part(0, if left.len < piece + piece / 4 { left.len } else { piece });
-            let Some(room) = self.reserve(next.len, spare_wide) else { break };
+            let Some(room) = self.reserve(next.len, allowance) else { break };
             // SAFETY: a backlog is lent until it is flushed, or else lies in `kept`.
             unsafe { overwrite(next.start, room.as_mut_ptr(), next.len) };
             self.publish(Kind::More, next.len);
@@ -384,7 +489,7 @@ impl Lane {
     pub fn reclaim(&mut self) {
         if let Some(backlog) = self.backlog.as_mut().filter(|backlog| backlog.copy.is_none()) {
             // SAFETY: it is lent until this call returns.
-            let copy = backlog.copy.insert(unsafe { backlog.left.bytes() }.to_vec());
+            let copy = backlog.copy.insert(unsafe { backlog.left.to_vec() });
             backlog.left = Region::host(copy.as_mut_ptr(), copy.len());
         }
     }
@@ -407,13 +512,25 @@ impl Lane {
         self.inbox.store(POLLED, polled.into(), Ordering::SeqCst);
     }
 
+    pub fn reads_wide_ring(&self) -> bool {
+        self.consumers[0].ring_size() == WIDE.size
+    }
+
+    /// Tells the peer whether its wide ring should stop growing.
+    pub fn set_crowded(&self, is_crowded: bool) {
+        // The peer reads this line for each send.
+        if self.inbox.load(CROWDED, Ordering::Relaxed) != is_crowded.into() {
+            self.inbox.store(CROWDED, is_crowded.into(), Ordering::Relaxed);
+        }
+    }
+
     /// The next record, if it is a whole frame. A quiet lane is left to the doorbell, which counts its visits.
     #[inline(always)]
     pub fn peek(&mut self, linger: bool) -> Option<&[u8]> {
         if !self.polled {
             return None;
         }
-        let record = match self.consumers[0].peek_whole(&*self.inbox) {
+        let record = match self.consumers[0].peek_whole(&self.inbox) {
             None if linger => self.await_record()?,
             record => record?,
         };
@@ -426,7 +543,7 @@ impl Lane {
     /// As `peek`, for a run of whole frames.
     #[inline(always)]
     pub fn peek_many<'a, 'r>(&'a mut self, linger: bool, room: &'r mut [MaybeUninit<&'a [u8]>]) -> &'r [&'a [u8]] {
-        let first = match self.consumers[0].peek_whole(&*self.inbox) {
+        let first = match self.consumers[0].peek_whole(&self.inbox) {
             _ if !self.polled => None,
             None if linger => self.await_record(),
             record => record,
@@ -436,9 +553,7 @@ impl Lane {
         let most = if self.expect_reply(&record) { room.len().min(1) } else { room.len() };
         let (inbox, mut ahead, mut count): (&Segment, _, _) = (&self.inbox, self.consumers[0], 0);
         while count < most {
-            // SAFETY: as in `payload`.
-            room[count]
-                .write(unsafe { std::slice::from_raw_parts(inbox.at(record.offset, record.len).as_ptr(), record.len) });
+            room[count].write(Self::payload_in(inbox, &record));
             // As a branch, this lets the loads of a run of one-line records start before their lengths are known.
             if record.len <= LINE - HEADER {
                 ahead.consume(&Record { len: 0, ..record });
@@ -462,7 +577,7 @@ impl Lane {
             ahead.move_to(self.peeked.1);
         } else {
             for _ in 0..count {
-                let Some(record) = ahead.peek_whole(&*self.inbox) else { break };
+                let Some(record) = ahead.peek_whole(&self.inbox) else { break };
                 ahead.consume(&record);
             }
         }
@@ -487,7 +602,7 @@ impl Lane {
                 false
             }
         })?;
-        self.consumers[0].peek_whole(&*self.inbox)
+        self.consumers[0].peek_whole(&self.inbox)
     }
 
     /// Uses a wait to take lines from the peer's cache, so that writing as much again will not wait for them. A few at
@@ -526,9 +641,9 @@ impl Lane {
 
     /// Delivers a batch of records.
     #[inline(always)]
-    pub fn read(&mut self, sink: &mut dyn Sink) -> Result<Read, Damaged> {
+    pub fn read(&mut self, pace: &mut Pace, sink: &mut dyn Sink) -> Result<Read, Damaged> {
         for delivered in 0..BATCH {
-            let go_on = match self.consumers[0].peek_whole(&*self.inbox) {
+            let go_on = match self.consumers[0].peek_whole(&self.inbox) {
                 Some(record) => {
                     // A look at the next line would be a cache miss in the way of the reply.
                     let conversation = self.expect_reply(&record);
@@ -536,7 +651,7 @@ impl Lane {
                     self.consume(&record);
                     go_on && !conversation
                 }
-                None if self.has_input() => self.read_other(sink)?,
+                None if self.has_input() => self.read_other(pace, sink)?,
                 None => return Ok(if delivered == 0 { Read::Nothing } else { Read::All }),
             };
             if !go_on {
@@ -547,34 +662,48 @@ impl Lane {
     }
 
     #[inline(never)]
-    fn read_other(&mut self, sink: &mut dyn Sink) -> Result<bool, Damaged> {
-        let Some(record) = self.consumers[0].peek(&*self.inbox).transpose()? else { return Ok(false) };
-        let wide = self.consumers[0].size() == WIDE.size;
-        if record.kind == Kind::More {
-            self.pace.begin_piece(wide, Instant::now);
-        }
-        let bytes = self.payload(&record);
+    fn read_other(&mut self, pace: &mut Pace, sink: &mut dyn Sink) -> Result<bool, Damaged> {
+        let Some(record) = self.consumers[0].peek(&self.inbox).transpose()? else { return Ok(false) };
+        let (bytes, damaged) = (Self::payload_in(&self.inbox, &record), Damaged(record.len as u64));
         let go_on = match record.kind {
             Kind::Whole => sink.frame(self.id, bytes, 0),
             Kind::First => {
-                let (rest, bytes) = bytes.split_first_chunk().ok_or(Damaged(record.len as u64))?;
-                sink.frame(self.id, bytes, usize::try_from(u64::from_le_bytes(*rest)).unwrap_or(usize::MAX))
+                let (rest, bytes) = bytes.split_first_chunk().ok_or(damaged)?;
+                let rest = usize::try_from(u64::from_le_bytes(*rest)).unwrap_or(usize::MAX);
+                let go_on = sink.frame(self.id, bytes, rest);
+                if self.neighbour.is_ok() && self.advisor.begin_frame(pace, bytes.len().saturating_add(rest), rest) {
+                    self.trade_advice(pace);
+                }
+                go_on
             }
-            Kind::More => sink.more(self.id, bytes),
+            Kind::More => {
+                let go_on = sink.more(self.id, bytes);
+                self.advisor.continue_frame(pace, record.len);
+                go_on
+            }
+            Kind::Part => {
+                let ended = self.fetches.take_piece(&self.inbox, pace, bytes).ok_or(damaged)?;
+                self.trade_advice(pace);
+                // As after a frame, the caller may have a receive to post for the next message.
+                let go_on = ended.is_none() || !self.fetches.is_empty();
+                ended.into_iter().for_each(|ended| report(ended, Some(self.id), sink));
+                go_on
+            }
             Kind::Switch | Kind::Pad => true,
         };
-        if matches!(record.kind, Kind::First | Kind::More) {
-            let counts = wide && record.kind == Kind::More && record.len > WHOLE_UP_TO;
-            self.pace.end_piece(wide, counts.then_some(record.len), Instant::now);
-        }
         self.consume(&record);
         Ok(go_on)
     }
 
     #[inline(always)]
     fn payload(&self, record: &Record) -> &[u8] {
-        // SAFETY: the producer leaves it alone until it is handed back, which needs `self` mutably.
-        unsafe { std::slice::from_raw_parts(self.inbox.at(record.offset, record.len).as_ptr(), record.len) }
+        Self::payload_in(&self.inbox, record)
+    }
+
+    #[inline(always)]
+    fn payload_in<'a>(inbox: &'a Segment, record: &Record) -> &'a [u8] {
+        // SAFETY: the producer leaves it alone until it is handed back, which needs the whole lane mutably.
+        unsafe { std::slice::from_raw_parts(inbox.at(record.offset, record.len).as_ptr(), record.len) }
     }
 
     #[inline(always)]
@@ -588,7 +717,7 @@ impl Lane {
     #[cold]
     #[inline(never)]
     fn hand_back(&mut self, kind: Kind) {
-        self.consumers[0].publish(&*self.inbox);
+        self.consumers[0].publish(&self.inbox);
         if kind == Kind::Switch {
             self.consumers.swap(0, 1);
         }
@@ -602,11 +731,15 @@ impl Lane {
 
     #[inline(always)]
     pub fn has_input(&self) -> bool {
-        self.consumers[0].is_ready(&*self.inbox)
+        self.consumers[0].is_ready(&self.inbox)
     }
+}
 
-    pub fn assist(&mut self, invitation: Invitation, source: &[u8]) -> bool {
-        let socket = self.peer_doorbell.socket.as_fd();
-        self.neighbour.as_mut().is_ok_and(|neighbour| neighbour.assist(&self.outbox, socket, invitation, source))
+/// Tells the protocol that a fetch has ended, on a lane that may have been closed.
+pub fn report(Ended { token, whole }: Ended, lane: Option<LaneId>, sink: &mut dyn Sink) {
+    if let Some((lane, len)) = lane.zip(whole) {
+        sink.carried(lane, 0, len);
     }
+    // SAFETY: a fetch ends once, when neither side copies any more, and is whole only if each unit was copied.
+    unsafe { sink.accessed(token, if whole.is_some() { Accessed::Done(0) } else { Accessed::Undone }) };
 }

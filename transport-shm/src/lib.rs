@@ -3,10 +3,15 @@
 //! Two workers share memory when a handshake over an abstract Unix socket proves that they can. Each passes
 //! the other a sealed memfd, so nothing has a name to leave behind, and the socket's closing reports a death.
 
+mod advisor;
+mod assist;
+mod board;
 mod copy;
 mod directory;
 mod doorbell;
+mod fetch;
 mod lane;
+mod library;
 mod link;
 mod map_limit;
 mod pace;
@@ -14,6 +19,7 @@ mod port;
 mod ring;
 mod segment;
 mod terms;
+mod wide;
 mod window;
 
 use std::sync::Arc;
@@ -118,6 +124,9 @@ impl Domain for ShmDomain {
 
 impl MemoryDomain for ShmDomain {
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
+        if let Some(registration) = (access == Access::READ).then(|| library::expose(region)).flatten() {
+            return Ok(registration);
+        }
         let exposer = self.0.exposer.as_ref().filter(|_| access == Access::READ);
         let refusal =
             || Error::new(ErrorKind::Unavailable, "shm reaches the caller's memory only to read it, by direct copy");

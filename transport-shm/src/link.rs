@@ -18,6 +18,7 @@ use weftline_core::poller::Poller;
 use weftline_core::report::{PathReport, PathState};
 use weftline_core::{Acceptor, Address, Attempt, Error, ErrorKind, Result, WorkerId};
 
+use crate::advisor::Advisor;
 use crate::copy::{Neighbour, Witness};
 use crate::doorbell::{BITS, Doorbell};
 use crate::lane::{Lane, PeerDoorbell, Segment};
@@ -310,12 +311,14 @@ impl Linker {
         let Attempt { socket, handshake, state, .. } = self.acceptor.attempts.remove(key);
         let OwnMemory { inbox, bit: own_bit, .. } = state.sent?;
         let PeerMemory { outbox, doorbell, bit, witness } = state.received?;
+        let process = terms::peer_process(socket.as_fd());
         let neighbour = match (&self.host.exposer, witness.address) {
             (None, _) => Err(format!("{} is off", crate::DIRECT_COPY.name)),
             (_, 0) => Err(format!("the peer has {} off", crate::DIRECT_COPY.name)),
-            _ => Neighbour::probe(terms::peer_process(socket.as_fd()), witness),
+            _ => Neighbour::probe(process, witness),
         };
-        let lane = Lane::new(inbox, outbox, PeerDoorbell { doorbell, bit, socket }, neighbour);
+        let advisor = Advisor::new(self.own.as_ref().is_some_and(|own| peer.id() < own.id()));
+        let lane = Lane::new(inbox, outbox, PeerDoorbell { doorbell, bit, socket }, process, neighbour, advisor);
         *self.lanes.entry(peer.id()).or_default() += 1;
         self.dialer.stop(peer.id());
         self.dialer.forget(peer.id());

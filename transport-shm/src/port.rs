@@ -3,7 +3,7 @@
 //! A poll reads the doorbell and a bounded number of *hot* lanes, so its cost does not grow with the peers.
 //! A lane that keeps ringing becomes hot, and one that falls quiet, or whose worker sleeps, rings again.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -16,18 +16,22 @@ use weftline_core::fork::Private;
 use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
-use weftline_core::transport::ring::{Invitation, RingEndpoint};
-use weftline_core::transport::{Accessed, Endpoint, LaneInfo, Native, Outcome, Port, Sink, Slot, Urgency};
+use weftline_core::transport::ring::{Assisted, Invitation, RingEndpoint};
+use weftline_core::transport::{Endpoint, LaneInfo, Native, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
-use crate::copy::{self, Job, Step};
+use crate::assist::{self, Help};
+use crate::copy;
 use crate::doorbell::{BITS, Doorbell};
-use crate::lane::{self, Lane, Read, Width};
+use crate::fetch::{Fetches, Source, Step};
+use crate::lane::{self, Lane, Read, Segment, Width};
+use crate::library::Attachments;
 use crate::link::{Linked, Linker};
+use crate::pace::Pace;
+use crate::wide::{self, Allowance};
 
 const MAX_HOT: usize = 16;
-const MAX_WIDE: usize = 16;
 /// Reads through the doorbell that make a lane hot.
 const VISITS: u32 = 8;
 /// How long a lane keeps its place among the hot or the wide without using it; less when there is none left.
@@ -38,14 +42,11 @@ const STORE_DELAY: Duration = Duration::from_millis(2);
 /// Polls between looks at the sockets while a set-up is under way.
 const SETUP_POLLS: u32 = 32;
 
-struct Fetching {
-    token: u64,
-    /// `None` once the lane is closed.
-    slot: Option<usize>,
-    /// The socket of a closed lane. The sender may write a chunk until it has hung up.
-    closed_socket: Option<Arc<Private<OwnedFd>>>,
-    job: Job,
-    invitation: Option<Invitation>,
+/// What is left of a closed lane that had fetches. Its sender may write a claim until it has hung up.
+struct Remains {
+    inbox: Segment,
+    socket: Private<OwnedFd>,
+    fetches: Fetches,
 }
 
 /// Whom a lane is with, and where `by_bit` has it.
@@ -66,10 +67,18 @@ pub struct ShmPort {
     due: u64,
     /// Lanes that have a backlog.
     pushing: Vec<usize>,
-    fetches: VecDeque<Fetching>,
+    /// Whether the next poll has to look at `fetching`, `remains` or `assisted`.
+    is_copying: bool,
+    /// Lanes that have fetches, or had until lately.
+    fetching: Vec<usize>,
+    remains: Vec<Remains>,
+    /// The bytes with which the port has helped its peers since the last poll.
+    assisted: usize,
+    attachments: Attachments,
+    pace: Pace,
     /// Counts down to the next look at the sockets; 0 while no set-up is under way.
     setup_countdown: u32,
-    spare_wide: usize,
+    allowance: Allowance,
     wide: Vec<usize>,
     /// The lanes that share each bit of the doorbell.
     by_bit: Vec<Vec<usize>>,
@@ -90,9 +99,14 @@ impl ShmPort {
             doorbell,
             due: 0,
             pushing: Vec::new(),
-            fetches: VecDeque::new(),
+            is_copying: false,
+            fetching: Vec::new(),
+            remains: Vec::new(),
+            assisted: 0,
+            attachments: Attachments::default(),
+            pace: Pace::new(Instant::now()),
             setup_countdown: 0,
-            spare_wide: MAX_WIDE,
+            allowance: Allowance::default(),
             wide: Vec::new(),
             by_bit: vec![Vec::new(); BITS],
             registered: HashMap::new(),
@@ -103,7 +117,7 @@ impl ShmPort {
 
     #[inline(always)]
     fn read(&mut self, slot: usize, sink: &mut dyn Sink) -> Read {
-        self.lanes[slot].read(sink).unwrap_or_else(|damaged| {
+        self.lanes[slot].read(&mut self.pace, sink).unwrap_or_else(|damaged| {
             let message = format!("its ring holds a damaged record ({:#x})", damaged.0);
             self.lose(slot, Error::new(ErrorKind::Protocol, message), sink);
             Read::Nothing
@@ -129,7 +143,7 @@ impl ShmPort {
         if !self.pushing.is_empty() {
             moved |= self.push_backlogs(sink);
         }
-        if !self.fetches.is_empty() {
+        if self.is_copying {
             moved |= self.advance_fetches(sink);
         }
         if self.setup_countdown != 0 {
@@ -209,16 +223,21 @@ impl ShmPort {
         if !cold.is_empty() {
             self.cool(|lane| cold.contains(&lane.id));
         }
-        if self.wide.len() + self.spare_wide != MAX_WIDE {
+        if self.allowance.take_news() {
             self.wide =
                 self.lanes.iter().filter(|(_, lane)| lane.width != Width::Narrow).map(|(slot, _)| slot).collect();
         }
-        let crowded = self.spare_wide == 0;
+        let crowded = self.allowance.is_spent();
         self.wide.retain(|&slot| {
             let lane = &mut self.lanes[slot];
-            !(quiet(&mut lane.sent, crowded) && lane.narrow())
+            !(quiet(&mut lane.sent, crowded) && lane.narrow(&mut self.allowance))
         });
-        self.spare_wide = MAX_WIDE - self.wide.len();
+    }
+
+    fn report_crowding(&self) {
+        let wide_inboxes = self.hot.iter().map(|&slot| &self.lanes[slot]).filter(|lane| lane.reads_wide_ring());
+        let is_crowded = wide_inboxes.clone().count() > wide::MOST_GROWING;
+        wide_inboxes.for_each(|lane| lane.set_crowded(is_crowded));
     }
 
     #[inline(never)]
@@ -226,40 +245,46 @@ impl ShmPort {
         let mut moved = false;
         self.pushing.retain(|&slot| {
             let lane = &mut self.lanes[slot];
-            moved |= lane.push(&mut self.spare_wide);
+            moved |= lane.push(&mut self.allowance);
             lane.flushed().inspect(|&mark| sink.flushed(lane.id, mark)).is_none()
         });
         moved
     }
 
-    /// Copies one chunk at most, so that invitations and replies keep flowing between chunks.
+    /// Makes one copy at most. Returns whether anything moved.
     #[inline(never)]
     fn advance_fetches(&mut self, sink: &mut dyn Sink) -> bool {
-        let (mut at, mut moved) = (0, false);
-        while let Some(fetch) = self.fetches.get_mut(at) {
-            match fetch.job.step() {
-                Step::Copied { len, time } => {
-                    fetch.slot.inspect(|&slot| self.lanes[slot].pace.note_direct(len, time));
-                    return true;
-                }
-                Step::Waiting => at += 1,
-                Step::Ended { whole } => {
-                    if let Some(Ok(neighbour)) = fetch.slot.map(|slot| &mut self.lanes[slot].neighbour) {
-                        neighbour.end(&fetch.job);
-                    }
-                    if let (Some(slot), true) = (fetch.slot, whole) {
-                        sink.carried(self.lanes[slot].id, 0, fetch.job.len());
-                    }
-                    // SAFETY: a job ends once, when neither side copies any more, and is whole only if each chunk was
-                    // copied.
-                    unsafe { sink.accessed(fetch.token, if whole { Accessed::Done(0) } else { Accessed::Undone }) };
-                    self.fetches.remove(at);
-                    moved = true;
-                    break;
-                }
+        let (mut moved, mut has_copied) = (false, false);
+        for at in 0..self.fetching.len() {
+            let lane = &mut self.lanes[self.fetching[at]];
+            let step = lane.step_fetches(&mut self.pace);
+            has_copied = matches!(step, Step::Copied(_));
+            if let Step::Copied(Some(ended)) | Step::Ended(ended) = step {
+                lane::report(ended, Some(lane.id), sink);
+                moved = true;
+                // The other lanes have the next turn.
+                self.fetching.rotate_left(at + 1);
+            }
+            if moved || has_copied {
+                break;
             }
         }
-        moved
+        self.fetching.retain(|&slot| !self.lanes[slot].fetches.is_empty());
+        self.remains.retain_mut(|Remains { inbox, fetches, .. }| {
+            while let Step::Ended(ended) = fetches.step(inbox, &mut self.pace) {
+                lane::report(ended, None, sink);
+                moved = true;
+            }
+            !fetches.is_empty()
+        });
+        // While both sides have messages of their own to copy, help only moves cache lines to the wrong core.
+        self.assisted = if has_copied { assist::BUDGET } else { 0 };
+        self.is_copying = has_copied || self.has_fetches();
+        moved || has_copied
+    }
+
+    fn has_fetches(&self) -> bool {
+        !self.fetching.is_empty() || !self.remains.is_empty()
     }
 
     /// Looks at the sockets. Returns whether anything happened.
@@ -309,7 +334,7 @@ impl ShmPort {
                     break;
                 }
             }
-            self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)).for_each(|fetch| fetch.job.abandon());
+            self.lanes[slot].fetches.abandon();
             self.lose(slot, Error::new(ErrorKind::PeerFailed, "its process exited or dropped the connection"), sink);
         }
     }
@@ -336,7 +361,7 @@ impl ShmPort {
 
 impl Endpoint for ShmPort {
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
-        self.lanes[slot].reserve(len, &mut self.spare_wide)
+        self.lanes[slot].reserve(len, &mut self.allowance)
     }
 
     fn commit(&mut self, Slot(slot): Slot, len: usize, _urgency: Urgency) -> Outcome {
@@ -350,7 +375,7 @@ impl Endpoint for ShmPort {
 
     unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
         // SAFETY: the caller's promise is the same.
-        let outcome = unsafe { self.lanes[slot].lend(head, body, &mut self.spare_wide) };
+        let outcome = unsafe { self.lanes[slot].lend(head, body, &mut self.allowance) };
         if matches!(outcome, Outcome::Staged(_)) {
             self.pushing.push(slot);
         }
@@ -365,21 +390,20 @@ impl Endpoint for ShmPort {
         // Only whole messages are registered here. Other memory is mapped or in the directory, or its owner serves it.
         let (Native::Get(target), 0) = (operation, offset) else { return false };
         let lane = &mut self.lanes[slot];
-        if lane.neighbour.is_ok() && lane.pace.prefers_ring(target.len, Instant::now()) {
-            return false;
+        let source = Source::of(key, target.len, lane.process, lane.neighbour.is_ok(), &mut self.attachments);
+        let Some(source) = source else { return false };
+        // SAFETY: the caller's promise is the same.
+        unsafe { lane.fetches.begin(&lane.inbox, &mut self.pace, token, source, target) };
+        lane.trade_advice(&mut self.pace);
+        if !self.fetching.contains(&slot) {
+            self.fetching.push(slot);
         }
-        let begun = lane
-            .neighbour
-            .as_mut()
-            .ok()
-            .and_then(|neighbour| neighbour.begin(&lane.inbox, key, target, !self.fetches.is_empty()));
-        let Some((job, invitation)) = begun else { return false };
-        self.fetches.push_back(Fetching { token, slot: Some(slot), closed_socket: None, job, invitation });
+        self.is_copying = true;
         true
     }
 
     fn stop_access(&mut self, token: u64) {
-        self.fetches.iter_mut().filter(|fetch| fetch.token == token).for_each(|fetch| fetch.job.stop());
+        self.fetching.iter().for_each(|&slot| self.lanes[slot].fetches.stop(token));
     }
 
     fn is_settled(&mut self, Slot(slot): Slot) -> bool {
@@ -388,23 +412,22 @@ impl Endpoint for ShmPort {
 
     fn close(&mut self, Slot(slot): Slot) {
         let lane = self.lanes.remove(slot);
-        let socket = Arc::new(lane.peer_doorbell.socket);
-        self.poller.remove(&*socket);
+        self.allowance.give_back(lane.wide_span());
+        self.attachments.forget(lane.process);
+        let socket = lane.peer_doorbell.socket;
+        self.poller.remove(&socket);
         // A forked child's copy of the socket must not hide the closing from the peer.
-        let _ = rustix::net::shutdown(&*socket, rustix::net::Shutdown::Write);
-        self.spare_wide += usize::from(lane.width != Width::Narrow);
+        let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Write);
         let peer = self.unregister(slot);
         if !lane.lost {
             self.linker.lane_ended(peer);
         }
-        for list in [&mut self.hot, &mut self.cooling, &mut self.pushing, &mut self.wide] {
+        for list in [&mut self.hot, &mut self.cooling, &mut self.pushing, &mut self.fetching, &mut self.wide] {
             list.retain(|&other| other != slot);
         }
-        for fetch in self.fetches.iter_mut().filter(|fetch| fetch.slot == Some(slot)) {
-            fetch.slot = None;
-            fetch.closed_socket = Some(socket.clone());
-            fetch.job.stop();
-        }
+        let mut remains = Remains { inbox: lane.inbox, socket, fetches: lane.fetches };
+        remains.fetches.stop_all();
+        self.remains.extend((!remains.fetches.is_empty()).then_some(remains));
     }
 
     fn as_ring(&mut self) -> Option<&mut dyn RingEndpoint> {
@@ -414,7 +437,7 @@ impl Endpoint for ShmPort {
 
 impl RingEndpoint for ShmPort {
     fn peek(&mut self, Slot(slot): Slot, spin: bool) -> Option<&[u8]> {
-        self.lanes[slot].peek(spin && self.fetches.is_empty() && self.pushing.is_empty())
+        self.lanes[slot].peek(spin && !self.is_copying && self.pushing.is_empty())
     }
 
     fn skip(&mut self, Slot(slot): Slot, len: usize) {
@@ -427,19 +450,28 @@ impl RingEndpoint for ShmPort {
         spin: bool,
         room: &'r mut [MaybeUninit<&'a [u8]>],
     ) -> &'r [&'a [u8]] {
-        self.lanes[slot].peek_many(spin && self.fetches.is_empty() && self.pushing.is_empty(), room)
+        self.lanes[slot].peek_many(spin && !self.is_copying && self.pushing.is_empty(), room)
     }
 
     fn skip_many(&mut self, Slot(slot): Slot, count: usize) {
         self.lanes[slot].skip_many(count);
     }
 
-    fn invitation(&mut self, token: u64) -> Option<Invitation> {
-        self.fetches.back().filter(|fetch| fetch.token == token)?.invitation
+    fn takes_eagerly(&mut self, Slot(slot): Slot, len: usize) -> bool {
+        self.lanes[slot].takes_eagerly(len, &mut self.allowance)
     }
 
-    fn assist(&mut self, Slot(slot): Slot, invitation: Invitation, source: &[u8]) -> bool {
-        self.lanes[slot].assist(invitation, source)
+    fn invitation(&mut self, Slot(slot): Slot, token: u64) -> Option<Invitation> {
+        self.lanes[slot].fetches.invitation(token)
+    }
+
+    unsafe fn assist(&mut self, Slot(slot): Slot, invitation: Invitation, source: Region) -> Assisted {
+        self.is_copying = true;
+        // SAFETY: the caller's promise is the same.
+        let help = unsafe { Help::new(&mut self.lanes[slot], invitation, source) };
+        help.map_or(Assisted::Enough, |mut help| {
+            help.give(&mut self.assisted, &mut self.allowance, &mut self.attachments)
+        })
     }
 }
 
@@ -475,18 +507,18 @@ impl Port for ShmPort {
             && self.due == 0
             && self.setup_countdown == 0
             && self.pushing.is_empty()
-            && self.fetches.is_empty()
+            && !self.is_copying
             && self.doorbell.is_quiet();
         !is_idle && self.poll_busy(sink)
     }
 
     fn maintain(&mut self, now: Instant, sink: &mut dyn Sink) -> bool {
         self.reclaim_places(now);
+        self.report_crowding();
         self.watch_cooling(now);
-        for fetch in &mut self.fetches {
-            if fetch.closed_socket.as_ref().is_some_and(|socket| copy::has_hung_up(socket.as_fd())) {
-                fetch.job.abandon();
-            }
+        self.attachments.sweep(now);
+        for remains in self.remains.iter_mut().filter(|remains| copy::has_hung_up(remains.socket.as_fd())) {
+            remains.fetches.abandon();
         }
         self.check_sockets(now, sink)
     }
@@ -504,11 +536,11 @@ impl Port for ShmPort {
             lane.visits = 0;
             still_full &= lane.sleep_for_room();
         }
-        match (quiet && still_full, self.fetches.is_empty()) {
+        match (quiet && still_full, !self.has_fetches()) {
             (false, _) => Duration::ZERO,
-            // Nothing announces the end of a peer's chunk.
+            // Nothing announces the end of a peer's claim.
             (true, false) => Duration::from_micros(100),
-            (true, true) => self.linker.next_timeout(now).min(cooling),
+            (true, true) => self.linker.next_timeout(now).min(cooling).min(self.attachments.longest_sleep()),
         }
     }
 }

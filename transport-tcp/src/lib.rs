@@ -4,6 +4,7 @@
 //! into the worker's address. `plan` ranks the pairs of addresses, `link` races them, and `stream` carries frames.
 
 mod advert;
+mod burst;
 mod discover;
 mod filter;
 #[doc(hidden)]

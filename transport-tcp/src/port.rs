@@ -42,7 +42,6 @@ pub struct TcpPort {
     crowd: Option<Activity>,
     /// Lanes with staged frames.
     flushing: Vec<usize>,
-    polls: u64,
     /// Counts down to the next look at all the sockets; 0 while there is nothing to look for.
     countdown: u32,
     setting_up: bool,
@@ -61,7 +60,6 @@ impl TcpPort {
             hot: Vec::with_capacity(MAX_HOT),
             crowd: None,
             flushing: Vec::new(),
-            polls: 1,
             countdown: 0,
             setting_up: false,
             next_health: Instant::now(),
@@ -105,7 +103,6 @@ impl TcpPort {
     #[inline(never)]
     fn poll_lanes(&mut self, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
-        self.polls += 1;
         self.flushing.retain(|&slot| {
             let stream = &mut self.lanes[slot].stream;
             moved |= stream.flush(sink);
@@ -205,13 +202,13 @@ impl Endpoint for TcpPort {
     }
 
     fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
-        let outcome = self.lanes[slot].stream.commit(len, urgency, self.polls);
+        let outcome = self.lanes[slot].stream.commit(len, urgency);
         self.after_send(slot, outcome)
     }
 
     unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
         // SAFETY: the caller's promise is the same.
-        let outcome = unsafe { self.lanes[slot].stream.lend(head, body, self.polls) };
+        let outcome = unsafe { self.lanes[slot].stream.lend(head, body) };
         self.after_send(slot, outcome)
     }
 

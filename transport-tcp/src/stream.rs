@@ -5,8 +5,8 @@
 //! then on its delivery needs nothing of either process, however long the receiver computes. The window's
 //! edge is asked for only when a frame passes the last known one.
 //!
-//! A packet costs several times what a write does. So in a long run of short writes the kernel gathers them, by
-//! Nagle's rule, while the receiver acknowledges each read at once: they wait for a round trip, and never for a timer.
+//! Each urgent frame is written within its own call. A packet costs several times what a write does, so in a
+//! [burst](crate::burst) the kernel gathers the writes.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -16,10 +16,11 @@ use rustix::io::Errno;
 use socket2::Socket;
 use weftline_core::exit::Lingering;
 use weftline_core::fork::Private;
-use weftline_core::memory::Region;
+use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{LaneId, MAX_FRAME, Outcome, Sink, Urgency, WHOLE_FRAME};
 use weftline_core::{Activity, Error, ErrorKind};
 
+use crate::burst::Burst;
 use crate::health::{self, Undelivered, Watch};
 
 const PREFIX: usize = 4;
@@ -37,17 +38,18 @@ pub const SCRATCH: usize = 128 << 10;
 const DIRECT_FROM: usize = 8 << 10;
 /// More than the kernel charges a socket's buffer for one packet's bookkeeping.
 const WRITE_OVERHEAD: usize = 2 << 10;
+const SEND_FLAGS: libc::c_int = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
 const READS_A_POLL: usize = 16;
-/// After this many short writes with no answer and no idle poll, the kernel gathers the next.
-const BURST: u32 = 8;
 /// Marks a frame whose followers may be waiting for its acknowledgement.
 const IN_BURST: u8 = 0x80;
-/// After this many lent bodies in one poll, the end of each waits to share a packet with the start of the next.
-const BODIES: u32 = 2;
 /// What an established socket reports when keepalive or retransmission gives up: `ETIMEDOUT`, or in its place the last
 /// ICMP or routing error that the kernel saw meanwhile.
 const TIMEOUT_ERRORS: [Errno; 6] =
     [Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH, Errno::HOSTDOWN, Errno::CONNREFUSED, Errno::ACCESS];
+
+fn vector(start: *mut u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast(), iov_len: len }
+}
 
 /// What a read of a socket found.
 pub enum Read {
@@ -73,16 +75,9 @@ pub struct Stream {
     /// The newest mark that was handed out as staged, and the newest that was reported.
     staged: u64,
     reported: u64,
-    /// The poll during which it last wrote.
-    wrote_in: u64,
-    /// Short writes in a row, up to `BURST`, and whether there was one since the socket was last found empty.
-    burst: u32,
-    bursting: bool,
+    burst: Burst,
     /// Whether the last frame to arrive was `IN_BURST`.
     peer_gathers: bool,
-    /// The bodies that were lent in the poll `wrote_in`, and whether the kernel holds back the end of the last.
-    bodies: u32,
-    corked: bool,
     /// The last write found the socket full.
     pub blocked: bool,
     /// How much the socket's buffer is known to take, less what each write since may have used of it.
@@ -122,12 +117,8 @@ impl Stream {
             acknowledged: start,
             staged: 0,
             reported: 0,
-            wrote_in: 0,
-            burst: 0,
-            bursting: false,
+            burst: Burst::default(),
             peer_gathers: false,
-            bodies: 0,
-            corked: false,
             blocked: false,
             room: 0,
             refused: false,
@@ -156,18 +147,11 @@ impl Stream {
         Some(&mut self.stage[self.filled + PREFIX..end])
     }
 
-    /// The first frame since the last poll goes at once, for latency. Those that follow wait for company.
     #[inline]
-    pub fn commit(&mut self, len: usize, urgency: Urgency, poll: u64) -> Outcome {
+    pub fn commit(&mut self, len: usize, urgency: Urgency) -> Outcome {
         self.accept(0, len, 0);
-        if !self.blocked
-            && (urgency == Urgency::Now
-                || (urgency == Urgency::Batch && self.wrote_in != poll)
-                || self.filled >= STAGE_LIMIT)
-        {
-            (self.wrote_in, self.bodies) = (poll, 0);
+        if !self.blocked && (urgency == Urgency::Now || self.filled >= STAGE_LIMIT) {
             self.write();
-            self.cork(false);
         }
         self.outcome()
     }
@@ -175,7 +159,7 @@ impl Stream {
     /// Takes reserved bytes as padding and the first `len` of a frame that has `body` more.
     #[inline]
     fn accept(&mut self, padding: usize, len: usize, body: usize) {
-        let last = padding | usize::from(if self.burst >= BURST - 1 { IN_BURST } else { 0 });
+        let last = padding | usize::from(if self.burst.may_gather_after_next_write() { IN_BURST } else { 0 });
         self.stage[self.filled..][..PREFIX].copy_from_slice(&(((len + body) | last << 24) as u32).to_le_bytes());
         self.filled += PREFIX + padding + len;
         self.accepted += (PREFIX + padding + len + body) as u64;
@@ -183,32 +167,21 @@ impl Stream {
 
     /// # Safety
     /// As for `Endpoint::lend`.
-    pub unsafe fn lend(&mut self, head: &[u8], body: Region, poll: u64) -> Outcome {
+    pub unsafe fn lend(&mut self, head: &[u8], body: Region) -> Outcome {
         let padding = BODY_OFFSET.saturating_sub(PREFIX + head.len());
         let Some(room) = (if self.blocked { None } else { self.reserve(padding + head.len()) }) else {
             return Outcome::Full;
         };
         room[..padding].fill(0);
         room[padding..].copy_from_slice(head);
-        self.end_burst();
         self.accept(padding, head.len(), body.len);
-        self.bodies =
-            if std::mem::replace(&mut self.wrote_in, poll) == poll { self.bodies.saturating_add(1) } else { 1 };
-        self.cork(self.bodies > BODIES);
         self.lent = Some(body);
         self.write();
         self.outcome()
     }
 
-    /// A corked socket sends only full packets, so what it took counts as staged until the next flush.
-    fn cork(&mut self, corked: bool) {
-        if std::mem::replace(&mut self.corked, corked) != corked {
-            self.set(libc::TCP_CORK, corked.into());
-        }
-    }
-
     fn end_burst(&mut self) {
-        if std::mem::take(&mut self.burst) == BURST {
+        if self.burst.end() {
             self.set(libc::TCP_NODELAY, 1);
         }
     }
@@ -222,16 +195,16 @@ impl Stream {
 
     pub fn reclaim(&mut self) {
         if let Some(body) = self.lent.take() {
-            self.stage.truncate(self.filled);
-            // SAFETY: it is lent until this call returns.
-            self.stage.extend_from_slice(unsafe { body.bytes() });
+            self.stage.resize(self.filled + body.len, 0);
+            // SAFETY: the body is lent until this call returns, and the stage has just been given room for it.
+            unsafe { copy_shared(body.start, self.stage[self.filled..].as_mut_ptr(), body.len) };
             self.filled += body.len;
         }
     }
 
     #[inline]
     fn outcome(&mut self) -> Outcome {
-        if self.written == self.accepted && !self.corked && self.safe() == self.accepted {
+        if self.written == self.accepted && self.safe() == self.accepted {
             return Outcome::Sent;
         }
         self.staged = self.accepted;
@@ -285,22 +258,16 @@ impl Stream {
             return;
         }
         let staged = &self.stage[self.unwritten..self.filled];
-        let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
         let result = match self.lent {
-            None => self.socket.send_with_flags(staged, flags),
-            Some(body) => {
-                // SAFETY: the body is lent until it has been written.
-                let parts = [staged, unsafe { body.bytes() }].map(io::IoSlice::new);
-                self.socket.send_vectored_with_flags(&parts, flags)
-            }
+            None => self.socket.send_with_flags(staged, SEND_FLAGS),
+            Some(body) => self.send_with_body(staged, body),
         };
         let len = match result {
             Ok(len) => len,
             Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => 0,
             Err(cause) => return self.broken = Some(cause),
         };
-        let (from_stage, short) =
-            (len.min(staged.len()), len == staged.len() && len < LEND_FROM && self.lent.is_none());
+        let from_stage = len.min(staged.len());
         self.lent = self.lent.map(|body| body.part(len - from_stage, usize::MAX)).filter(|body| body.len > 0);
         self.unwritten += from_stage;
         if self.unwritten == self.filled {
@@ -312,15 +279,21 @@ impl Stream {
         if len > 0 {
             self.activity.touch();
         }
-        self.bursting = short;
-        if !short {
-            self.end_burst();
-        } else if self.burst < BURST {
-            self.burst += 1;
-            if self.burst == BURST {
-                self.set(libc::TCP_NODELAY, 0);
-            }
+        if self.burst.count_write() {
+            self.set(libc::TCP_NODELAY, 0);
         }
+    }
+
+    fn send_with_body(&self, staged: &[u8], body: Region) -> io::Result<usize> {
+        let mut parts = [vector(staged.as_ptr().cast_mut(), staged.len()), vector(body.start, body.len)];
+        // SAFETY: zeros are a valid message header. The kernel only reads the two parts, and the body is lent until it
+        // has been written.
+        let sent = unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+            libc::sendmsg(self.socket.as_raw_fd(), &message, SEND_FLAGS)
+        };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
     /// Writes what waits, and reports what has become safe. Returns whether anything moved.
@@ -329,7 +302,6 @@ impl Stream {
         if self.written < self.accepted {
             self.write();
         }
-        self.cork(false);
         let safe = self.safe();
         let news = safe > self.reported && self.reported < self.staged;
         if news {
@@ -376,7 +348,7 @@ impl Stream {
                 Ok(0) => return Read::Ended(self.ending(None)),
                 Ok(len) => len,
                 Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                    if !std::mem::take(&mut self.bursting) {
+                    if self.burst.has_paused() {
                         self.end_burst();
                     }
                     return if self.broken.is_some() { Read::Ended(self.ending(None)) } else { found };
@@ -411,7 +383,6 @@ impl Stream {
         let Some(direct) = direct else {
             return Ok(rustix::net::recv(&self.socket, scratch, rustix::net::RecvFlags::DONTWAIT)?.0);
         };
-        let vector = |start: *mut u8, len| libc::iovec { iov_base: start.cast(), iov_len: len };
         let parts = [vector(direct.start, direct.len), vector(scratch.as_mut_ptr(), scratch.len())];
         // SAFETY: the sink vouches for its landing, and the scratch is borrowed.
         usize::try_from(unsafe { libc::readv(self.socket.as_raw_fd(), parts.as_ptr(), 2) })

@@ -7,7 +7,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use weftline_core::memory::{Region, copy};
+use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{Accessed, Sink};
 
 use crate::dat::{Buffer, Dto, Lmr, Status, abi};
@@ -213,7 +213,7 @@ impl RmaChannel {
         let len = if job.bounces { long.len.min(SLOT) } else { long.len };
         if job.bounces && writes {
             // SAFETY: the job's bytes are valid, and the part that had this slot has finished.
-            unsafe { copy(long.start, bounce.region(slot, len).start, len) };
+            unsafe { copy_shared(long.start, bounce.region(slot, len).start, len) };
         }
         let local = lmr.as_ref().map_or_else(|| bounce.lmr.part(slot, len), |lmr| lmr.part(0, len));
         let dto = (if writes { Dto::Write } else { Dto::Read })(local, job.remote.part(offset, len));
@@ -259,7 +259,7 @@ impl RmaChannel {
                     moved = Some((job.verb, len));
                     if lmr.is_none() && job.verb != Verb::Put {
                         // SAFETY: the device has finished with the slot, and the job has not been reported.
-                        unsafe { copy(bounce.region(slot, len).start, job.local.part(offset, len).start, len) };
+                        unsafe { copy_shared(bounce.region(slot, len).start, job.local.part(offset, len).start, len) };
                     }
                 }
                 drop(lmr);

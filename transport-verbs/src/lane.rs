@@ -52,8 +52,6 @@ pub struct Lane {
     pub was_open: bool,
     /// Whether anything has arrived since the last round.
     pub heard: bool,
-    /// The poll after which a frame last left, and the newest mark.
-    pub sent_at: u64,
     pub mark: u64,
     /// Whether it is in the port's list of lanes with something to post or to report.
     pub listed: bool,
@@ -87,7 +85,6 @@ impl Lane {
             stage,
             was_open: false,
             heard: true,
-            sent_at: 0,
             mark: 0,
             listed: false,
             control_queue: VecDeque::new(),

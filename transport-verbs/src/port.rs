@@ -42,8 +42,7 @@ impl Endpoint for VerbsPort {
         let state = &mut *self.state.turn();
         let lane = state.lanes[slot].as_mut().expect("it has just given room");
         let full = lane.outbox.commit(kind::FRAME, len);
-        if full || urgency == Urgency::Now || (urgency == Urgency::Batch && lane.sent_at != state.polls) {
-            lane.sent_at = state.polls;
+        if full || urgency == Urgency::Now {
             lane.outbox.post(&mut state.rails[lane.rail]);
             // A post that was refused has sent nothing, and no flush will say otherwise before the lane is lost.
             return if lane.outbox.refusal.is_none() { Outcome::Sent } else { Outcome::Staged(lane.mark + 1) };

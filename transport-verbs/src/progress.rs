@@ -20,7 +20,6 @@ const BATCH: usize = 64;
 impl State {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        self.polls += 1;
         let mut moved = !self.listed.is_empty() && self.post_listed(sink);
         for rail in 0..self.rails.len() {
             if !self.rails[rail].pending.is_empty() || self.rails[rail].pull() {

@@ -38,7 +38,6 @@ pub struct State {
     pub lanes: Slab<Option<Lane>>,
     /// Lanes with something to post or to report at the next poll.
     pub listed: Vec<usize>,
-    pub polls: u64,
     pub jobs: Jobs,
     pub by_peer: HashMap<Name, Vec<usize>, foldhash::fast::FixedState>,
     halted: Vec<usize>,
@@ -61,7 +60,6 @@ impl State {
         let mut state = Self {
             lanes: Slab::new(),
             listed: Vec::new(),
-            polls: 1,
             jobs: Jobs::default(),
             by_peer: HashMap::default(),
             halted: Vec::new(),

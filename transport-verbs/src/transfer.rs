@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use slab::Slab;
 use weftline_core::Result;
-use weftline_core::memory::{Region, copy};
+use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{Accessed, AtomicCode, Native};
 
 use crate::buffers::{BUFFER, BULK, Buffer};
@@ -229,7 +229,7 @@ impl Jobs {
                 part = part.part(0, size);
                 if is_put {
                     // SAFETY: a job's bytes are lent until it ends, and they fit the free buffer.
-                    unsafe { copy(part.start, buffer.start, part.len) };
+                    unsafe { copy_shared(part.start, buffer.start, part.len) };
                 }
                 (buffer.first(part.len), Memory::Bounce(buffer, size))
             }
@@ -291,7 +291,7 @@ impl Jobs {
         match (job.operation, &piece.memory) {
             // SAFETY: the device has filled the buffer, and the job's bytes are still lent.
             (Native::Get(bytes), Memory::Bounce(buffer, _)) => unsafe {
-                copy(buffer.start, bytes.start.add(piece.range.start), piece.range.len());
+                copy_shared(buffer.start, bytes.start.add(piece.range.start), piece.range.len());
             },
             (Native::Atomic(code, ..), Memory::Bounce(buffer, _)) => {
                 // SAFETY: the device has put the old value there, and a buffer starts on a cache line.

@@ -11,7 +11,7 @@ pub enum Post<'a> {
     Recv(Pattern, &'a mut Vec<u8>),
 }
 
-/// Operations on a batch of buffers are all posted before any is waited for.
+/// Operations on several buffers are all posted before any is waited for: in one batch, on a worker of their own.
 pub trait Link: Send {
     fn with<T>(&mut self, body: impl FnOnce(&mut Worker) -> T) -> T;
     fn send(&mut self, to: PeerId, options: SendOptions<'_>, buffer: &mut Vec<u8>) -> Result<()>;
@@ -82,10 +82,15 @@ impl Link for Worker {
         Ok(self.scope::<_, weftline::Error>(
             #[inline(always)]
             |scope| {
-                for buffer in &*buffers {
-                    scope.send(to, options, buffer)?;
-                }
-                Ok(())
+                scope.batch(
+                    #[inline(always)]
+                    |scope| {
+                        for buffer in &*buffers {
+                            scope.send(to, options, buffer)?;
+                        }
+                        Ok(())
+                    },
+                )
             },
         )?)
     }
@@ -98,13 +103,15 @@ impl Link for Worker {
     #[inline(always)]
     fn post_all<'a>(&mut self, mut posts: impl Iterator<Item = Post<'a>>) -> Result<()> {
         Ok(self.scope(|scope| {
-            posts.try_for_each(
-                #[inline(always)]
-                |post| match post {
-                    Post::Send(to, tag, buffer) => scope.send(to, tag, &*buffer).map(drop),
-                    Post::Recv(pattern, buffer) => scope.recv(pattern, buffer).map(drop),
-                },
-            )
+            scope.batch(|scope| {
+                posts.try_for_each(
+                    #[inline(always)]
+                    |post| match post {
+                        Post::Send(to, tag, buffer) => scope.send(to, tag, &*buffer).map(drop),
+                        Post::Recv(pattern, buffer) => scope.recv(pattern, buffer).map(drop),
+                    },
+                )
+            })
         })?)
     }
 
@@ -112,7 +119,9 @@ impl Link for Worker {
     fn put_all(&mut self, to: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
         let mut numbered = buffers.iter().enumerate();
         Ok(self.scope(|scope| {
-            numbered.try_for_each(|(at, buffer)| scope.put(to, key.at(at * buffer.len()), buffer).map(drop))
+            scope.batch(|scope| {
+                numbered.try_for_each(|(at, buffer)| scope.put(to, key.at(at * buffer.len()), buffer).map(drop))
+            })
         })?)
     }
 
@@ -120,7 +129,9 @@ impl Link for Worker {
     fn get_all(&mut self, from: PeerId, key: &RemoteKey, buffers: &mut [Vec<u8>]) -> Result<()> {
         let mut numbered = buffers.iter_mut().enumerate();
         Ok(self.scope(|scope| {
-            numbered.try_for_each(|(at, buffer)| scope.get(from, key.at(at * buffer.len()), buffer).map(drop))
+            scope.batch(|scope| {
+                numbered.try_for_each(|(at, buffer)| scope.get(from, key.at(at * buffer.len()), buffer).map(drop))
+            })
         })?)
     }
 

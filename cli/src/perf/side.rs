@@ -9,7 +9,7 @@ use hdrhistogram::Histogram;
 use weftline::{Access, ActiveMessage, Claim, HandlerId, Memory, Pattern, PeerId, RemoteKey, SendOptions, Tag};
 
 use super::link::{Link, Post};
-use super::trial::{Bytes, NotConnected, Test, Trial};
+use super::trial::{Bytes, NotConnected, Test, ThreadMode, Trial};
 use crate::pattern;
 
 /// One iteration in this many, at most, is timed by itself. It is prime, so as to meet every phase of a ring.
@@ -88,9 +88,9 @@ impl<L: Link> Side<L> {
         });
         let window = trial.window();
         let mut buffers = trial.buffers(if trial.test == Test::TagExchange { 2 * window } else { window.max(2) })?;
-        let memory =
-            context.allocate(if trial.test.is_one_sided() { window * trial.size.max(8) } else { 0 }, Access::ALL)?;
-        if matches!(trial.test, Test::GetLatency | Test::GetStream) {
+        let uses_memory = trial.test.is_one_sided() || trial.test == Test::TagLibraryStream;
+        let memory = context.allocate(if uses_memory { window * trial.size.max(8) } else { 0 }, Access::ALL)?;
+        if matches!(trial.test, Test::GetLatency | Test::GetStream | Test::TagLibraryStream) {
             for at in 0..window {
                 trial.fill(at as u64, &mut buffers[..1]);
                 memory.write(at * trial.size, &buffers[0])?;
@@ -145,6 +145,7 @@ impl<L: Link> Side<L> {
             (Test::TagStream, true) => self.send_stream(count, |thread| tag(thread, Topic::Data).into())?,
             (Test::AmStream, true) => self.send_stream(count, |thread| SendOptions::active(HandlerId(thread), &[]))?,
             (Test::TagStream, false) => self.receive_stream(count)?,
+            (Test::TagLibraryStream, _) => self.library_stream(count)?,
             (Test::TagExchange, _) => self.exchange(count)?,
             (Test::TagPosted, _) => self.posted(count)?,
             (Test::TagUnexpected, _) => self.unexpected(count)?,
@@ -301,6 +302,35 @@ impl<L: Link> Side<L> {
             self.verify(first, 0..len)?;
         }
         self.tell(0)
+    }
+
+    /// A stream between slices of the two memories. Bytes that are touched pass through the ordinary buffers.
+    #[inline(never)]
+    fn library_stream(&mut self, count: u64) -> Result<()> {
+        let (size, touches) = (self.trial.size, self.trial.bytes != Bytes::Untouched);
+        let (peer, data, from_peer) = (self.peer, tag(self.thread, Topic::Data), self.pattern(Topic::Data));
+        ensure!(
+            self.trial.thread_mode != ThreadMode::SharedWorker,
+            "tag-library-stream needs a worker for each thread"
+        );
+        for (first, len) in self.batches(count) {
+            if touches && self.leads {
+                self.fill(first, len);
+                (0..len).try_for_each(|at| self.memory.write(at * size, &self.buffers[at]))?;
+            }
+            let mut slices = (0..len).map(|at| self.memory.slice(at * size..(at + 1) * size));
+            self.link.with(|worker| {
+                worker.scope(|scope| match self.leads {
+                    true => slices.try_for_each(|slice| scope.send(peer, data, slice?).map(drop)),
+                    false => slices.try_for_each(|slice| scope.recv(from_peer, slice?).map(drop)),
+                })
+            })?;
+            if touches && !self.leads {
+                (0..len).try_for_each(|at| self.memory.read(at * size, &mut self.buffers[at]))?;
+                self.verify(first, 0..len)?;
+            }
+        }
+        if self.leads { self.hear().map(drop) } else { self.tell(0) }
     }
 
     /// The first window of buffers is sent, and the second received into.

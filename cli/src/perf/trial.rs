@@ -22,6 +22,8 @@ pub enum Test {
     TagLatency,
     /// Tagged messages one way, until the receiver has the last
     TagStream,
+    /// The same, between buffers that the library has allocated
+    TagLibraryStream,
     /// Tagged messages both ways at once
     TagExchange,
     /// Tagged messages from several processes to one, which names no source

@@ -13,11 +13,9 @@ pub const SHORT_BODY: usize = 40;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias = "FI_MORE")]
 pub enum Urgency {
-    /// More frames are likely to follow, so the port should hold this one until the next poll and send them together.
+    /// A poll is sure to follow soon, so the port may hold this frame until then, and send it together with others.
     Later,
-    /// The port may hold this frame until the next poll if it has sent one on this lane since the last.
-    Batch,
-    /// The port must start to send this frame now.
+    /// The port must start to send this frame now, and any that it holds for this lane.
     Now,
 }
 
@@ -50,8 +48,9 @@ pub trait Endpoint {
     /// first. Only lanes that set [`LaneInfo::lend_from`](super::LaneInfo::lend_from) get this call.
     ///
     /// # Safety
-    /// After `Staged`, the caller keeps the body valid and unchanged until the port has reported its mark as flushed,
-    /// or until `reclaim` or `close` returns. The port must not read the body after that.
+    /// After `Staged`, the caller keeps the body valid until the port has reported its mark as flushed, or until
+    /// `reclaim` or `close` returns. The port must not read the body after that. The body may lie in memory that peers
+    /// write, so the port reads it only through the kernel, a device or [`copy_shared`](crate::memory::copy_shared).
     #[doc(alias("am_zcopy", "zero_copy"))]
     unsafe fn lend(&mut self, _slot: Slot, _head: &[u8], _body: Region) -> Outcome {
         Outcome::Full
@@ -68,7 +67,8 @@ pub trait Endpoint {
     /// first. An operation that the peer's device refuses harms no other operation, and no lane.
     ///
     /// # Safety
-    /// The caller keeps the operation's bytes valid, and does not touch them, until that event.
+    /// The caller keeps the operation's bytes valid, and does not touch them, until that event. Peers may, so the
+    /// port reaches them only as it does the body of [`lend`](Self::lend).
     #[doc(alias("put", "get", "RMA", "RDMA", "fetch"))]
     unsafe fn access(&mut self, _slot: Slot, _key: &[u8], _offset: u64, _operation: Native, _token: u64) -> bool {
         false

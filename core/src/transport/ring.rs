@@ -3,9 +3,21 @@
 use std::mem::MaybeUninit;
 
 use super::lane::Slot;
+use crate::memory::Region;
 
 /// What the sender of a message needs in order to copy a share of it, while the receiver copies the rest.
 pub type Invitation = [u64; 3];
+
+/// What came of a sender's help.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Assisted {
+    /// There may be more to do after the next poll.
+    Again,
+    /// The receiver needs no more help. It may still be reading the message.
+    Enough,
+    /// The sender has copied every byte, and the message will arrive even if this process exits.
+    AllSent,
+}
 
 /// Reading a ring without a poll, and sharing a copy between both sides.
 pub trait RingEndpoint {
@@ -23,10 +35,16 @@ pub trait RingEndpoint {
     /// Moves past the first `count` of the frames that `peek_many` has just given.
     fn skip_many(&mut self, slot: Slot, count: usize);
 
-    /// The invitation for the get that has just been started with `token`, if the peer should help with it.
-    fn invitation(&mut self, token: u64) -> Option<Invitation>;
+    /// Whether a message of `len` bytes, which is past the lane's eager limit, should be lent eagerly all the same.
+    fn takes_eagerly(&mut self, slot: Slot, len: usize) -> bool;
 
-    /// Copies a bounded share of `source`, which the peer is getting. Returns whether to call again.
+    /// The invitation for the get that has just been started with `token`, if the peer should help with it.
+    fn invitation(&mut self, slot: Slot, token: u64) -> Option<Invitation>;
+
+    /// Copies a bounded share of `source`, which the peer is getting.
+    ///
+    /// # Safety
+    /// The source is valid during the call. It is read as the body of [`lend`](super::Endpoint::lend) is.
     #[doc(alias = "cooperative_copy")]
-    fn assist(&mut self, slot: Slot, invitation: Invitation, source: &[u8]) -> bool;
+    unsafe fn assist(&mut self, slot: Slot, invitation: Invitation, source: Region) -> Assisted;
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use weftline_core::Result;
-use weftline_core::memory::{Region, copy, copy_shared};
+use weftline_core::memory::{Region, copy_shared};
 
 use crate::data::Data;
 
@@ -61,10 +61,10 @@ impl Body for AnyBody<'_> {
                 room[1..].copy_from_slice(key);
             }
             Self::Data(data, range) => data.read(range.start, room)?,
-            // SAFETY: the variant says that the region is valid, and the room has its length.
-            Self::Shared(region) => unsafe { copy_shared(region.start, room.as_mut_ptr(), region.len) },
-            // SAFETY: as above, and nothing writes a lent region.
-            Self::Lent(region) => unsafe { copy(region.start, room.as_mut_ptr(), region.len) },
+            // SAFETY: both variants say that the region is valid, and the room has its length.
+            Self::Shared(region) | Self::Lent(region) => unsafe {
+                copy_shared(region.start, room.as_mut_ptr(), region.len);
+            },
         }
         Ok(())
     }

@@ -163,6 +163,18 @@ impl Tx {
             _ => Protocol::Rendezvous,
         }
     }
+
+    /// Whether to lend a contiguous message of `len` bytes eagerly. At times a ring takes one past its eager limit.
+    #[inline]
+    pub fn lends_now(&self, ports: &mut Ports, len: usize) -> bool {
+        match self.protocol(len, true) {
+            Protocol::Lend => true,
+            Protocol::Rendezvous if self.takes_short && self.has_credit_for(len) => {
+                ports[self.route.port].as_ring().is_some_and(|ring| ring.takes_eagerly(self.route.slot, len))
+            }
+            _ => false,
+        }
+    }
 }
 
 /// The send queue, and bypassing it.

@@ -108,9 +108,15 @@ impl Engine {
 
     // Operations.
 
+    /// Sets the urgency of operations whose calls do not block, and returns what it was.
+    #[inline(always)]
+    pub fn replace_posting_urgency(&mut self, urgency: Urgency) -> Urgency {
+        std::mem::replace(&mut self.protocols.parts.posting_urgency, urgency)
+    }
+
     #[inline(always)]
     pub fn send(&mut self, to: PeerId, options: &SendOptions, data: Data, poster: Poster) -> Result<Begun<()>> {
-        let urgency = if poster.is_blocking() { Urgency::Now } else { Urgency::Batch };
+        let urgency = self.protocols.parts.urgency_for(poster);
         post_send::send(&mut self.protocols.parts, &mut self.ports, to, options, data, poster, urgency)
     }
 
@@ -273,6 +279,14 @@ impl Engine {
     pub fn poll(&mut self) -> bool {
         let moved = without_unwinding(|| self.protocols.poll_each(&mut self.ports, |port, sink| port.poll(sink)));
         moved | (self.protocols.parts.agenda.has_work() && drive::retry(&mut self.protocols.parts, &mut self.ports))
+    }
+
+    /// Has the ports send what they have held back for a batch.
+    #[inline(always)]
+    pub fn release_held_frames(&mut self) {
+        if std::mem::take(&mut self.protocols.parts.has_held_frames) {
+            self.poll();
+        }
     }
 
     /// Does what is too slow for each poll. Returns whether anything moved.

@@ -1,6 +1,8 @@
 //! The owners of a worker's protocol state. Each keeps its own invariant behind private fields, and the protocols
 //! combine them.
 
+use weftline_core::transport::Urgency;
+
 use crate::agenda::{Action, Agenda};
 use crate::connection::{Effect, Event, LaneTable};
 use crate::credit::Budget;
@@ -12,7 +14,7 @@ use crate::peers::PeerTable;
 use crate::pool::Pool;
 use crate::ports::Local;
 use crate::registry::{LearnedKeys, Views};
-use crate::requests::Requests;
+use crate::requests::{Poster, Requests};
 use crate::timers::Timers;
 use crate::wire::Frame;
 
@@ -30,6 +32,10 @@ pub struct Parts {
     pub agenda: Agenda,
     pub events: Events,
     pub warnings: Warnings,
+    /// The urgency of an operation whose call does not block. It is `Later` only inside the caller's batch.
+    pub posting_urgency: Urgency,
+    /// Whether an operation has been left unfinished since the last batch ended, so that a port may hold its frame.
+    pub has_held_frames: bool,
 }
 
 impl Parts {
@@ -48,8 +54,16 @@ impl Parts {
             agenda: Agenda::default(),
             events: Events::default(),
             warnings: Warnings::default(),
+            posting_urgency: Urgency::Now,
+            has_held_frames: false,
             local,
         }
+    }
+
+    /// How soon the frames of a new operation must leave.
+    #[inline(always)]
+    pub fn urgency_for(&self, poster: Poster) -> Urgency {
+        if poster.is_blocking() { Urgency::Now } else { self.posting_urgency }
     }
 
     /// Queues a control frame, unless the connection is not open, so that our goodbye may be ahead of it.

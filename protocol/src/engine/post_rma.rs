@@ -92,8 +92,7 @@ fn start_through_peer(
     let devices = if key.is_numbered() { learned_keys(parts, to, &rma) } else { key.devices.clone() };
     let request = parts.requests.add_rma(poster, status, data, RmaTransfer::new(rma, devices));
     parts.requests.hold(request, copy);
-    // It needs our progress for its answer anyway, and each write costs the target one in return.
-    let urgency = if poster.is_blocking() { Urgency::Now } else { Urgency::Later };
+    let urgency = parts.urgency_for(poster);
     without_unwinding(|| post_send::enqueue(parts, ports, peer, request, urgency));
     drive::catch_up(parts, ports);
     Ok(Begun::Pending(request))

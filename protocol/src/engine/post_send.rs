@@ -6,7 +6,7 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use super::parts::Parts;
 use super::{admit, drive, flow, transmit};
-use crate::connection::{AnyBody, Body, Class, Connection, Protocol, Route, Rx};
+use crate::connection::{AnyBody, Body, Class, Connection, Route, Rx};
 use crate::credit::Shortage;
 use crate::data::Data;
 use crate::index::PeerIx;
@@ -97,6 +97,7 @@ fn bypass_queue(
 /// Makes a request of a send whose frame the primary lane has staged.
 #[inline(never)]
 fn await_flush(parts: &mut Parts, status: Status, poster: Poster, mark: u64) -> RequestId {
+    parts.has_held_frames = true;
     let send = parts.requests.add_staged_send(poster, status);
     parts.peers[status.peer.index].connection.tx.await_flush(mark, send);
     send
@@ -113,11 +114,11 @@ fn send_slowly(
     urgency: Urgency,
 ) -> Result<Begun<()>> {
     // A message that is lent rather than copied may bypass the queue too.
-    if let (Some(peer), Some(bytes)) = (parts.peers.get_mut(to), data.contiguous())
+    if let (Some(peer), Some(bytes)) = (parts.peers.get_mut(to), data.region())
         && let tx = &mut peer.connection.tx
         && options.is_plain_eager()
         && tx.bypass_below() > 0
-        && tx.protocol(options.header.len() + bytes.len, true) == Protocol::Lend
+        && tx.lends_now(ports, options.header.len() + bytes.len)
     {
         match tx.send_eager(ports, &options.label, options.header, AnyBody::Lent(bytes), urgency)? {
             Outcome::Sent => return Ok(Begun::Done(())),
@@ -141,6 +142,7 @@ pub fn enqueue(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: Requ
     connection.outbox.try_send_is_over();
     // Behind others it waits for the room, the credit or the lane that they wait for, which only a poll can bring.
     if connection.tx.queue_len() == 1 {
+        parts.has_held_frames |= urgency == Urgency::Later;
         parts.use_peer(peer);
         transmit::to_peer(parts, ports, peer, urgency);
         drive::catch_up(parts, ports);

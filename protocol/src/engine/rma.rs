@@ -63,7 +63,7 @@ pub fn step(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: Request
 fn start_on_device(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: RequestId) -> bool {
     let (tx, record) = (&parts.peers[peer].connection.tx, &mut parts.requests[request.index()]);
     let Some(keys) = record.rma_mut().take_device_keys() else { return false };
-    let (Some(Route { port, slot }), Some(bytes)) = (tx.route(), record.data().contiguous()) else { return false };
+    let (Some(Route { port, slot }), Some(bytes)) = (tx.route(), record.data().region()) else { return false };
     let rma = record.rma_mut().operation();
     let operation = match rma.verb {
         // A notification needs the target's worker anyway, and one frame is the shorter way.

@@ -33,7 +33,7 @@ pub fn start(parts: &mut Parts, receive: RequestIx, status: Status, envelope: &E
         // SAFETY: no byte fits.
         return unsafe { finish::receive(parts, receive) };
     }
-    let can_be_read = !key.bytes().is_empty() && data.contiguous().is_some();
+    let can_be_read = !key.bytes().is_empty() && data.region().is_some();
     let wants_fin = envelope.kind == Kind::Rendezvous { wants_fin: true };
     let rts = MatchedRts { send: envelope.send, len, epoch: envelope.epoch, wants_fin };
     parts.requests.await_bytes(receive, Some(ReceiveTransfer::new(rts, key)));
@@ -69,7 +69,9 @@ pub fn start_get(parts: &mut Parts, ports: &mut Ports, receive: RequestId) {
         && unsafe { ports[route.port].access(route.slot, key, 0, Native::Get(target), receive.to_wire()) }
     {
         record.advance_to(State::WithTransport);
-        if let Some(invitation) = ports[route.port].as_ring().and_then(|ring| ring.invitation(receive.to_wire())) {
+        if let Some(invitation) =
+            ports[route.port].as_ring().and_then(|ring| ring.invitation(route.slot, receive.to_wire()))
+        {
             parts.send_control(peer, Frame::Assist { send: rts.send, invitation });
         }
     } else {

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use weftline_core::Result;
 use weftline_core::memory::Access;
-use weftline_core::transport::ring::Invitation;
+use weftline_core::transport::ring::{Assisted, Invitation};
 use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
 
 use super::finish;
@@ -29,7 +29,7 @@ pub fn register(parts: &mut Parts, send: RequestId) {
     let record = &mut parts.requests[send.index()];
     let Some(lane) = parts.peers[record.peer()].connection.lanes.primary() else { return };
     let (info, port) = (parts.lanes[lane].info(), parts.lanes[lane].route().port);
-    if let Some(region) = record.data().contiguous().filter(|region| info.fetchable && region.len >= info.fetch_from)
+    if let Some(region) = record.data().region().filter(|region| info.fetchable && region.len >= info.fetch_from)
         && let Some((memory, wire_id)) = parts.local.memory_domain(port).zip(parts.local.wire_id(port))
         && record.send_mut().key().is_none()
         // SAFETY: the source is valid until the send finishes or is withdrawn, and both drop its registration.
@@ -90,12 +90,18 @@ pub fn on_assist(parts: &mut Parts, peer: PeerIx, send: RequestId, invitation: I
 pub fn assist(parts: &mut Parts, ports: &mut Ports, send: RequestId, invitation: Invitation) -> bool {
     if let Some(record) = parts.requests.get(send).filter(|record| record.state() == State::AwaitingCts)
         && record.send().is_some_and(|transfer| transfer.key().is_some())
-        && let Some(source) = record.data().contiguous()
-        && let Some(Route { port, slot }) = parts.peers[record.peer()].connection.tx.route()
+        && let Some(source) = record.data().region()
+        && let (peer, tx) = (record.peer(), &parts.peers[record.peer()].connection.tx)
+        && let Some(Route { port, slot }) = tx.route()
         && let Some(ring) = ports[port].as_ring()
     {
         // SAFETY: the source of a send that awaits its CTS is still borrowed.
-        return ring.assist(slot, invitation, unsafe { source.bytes() });
+        let assisted = unsafe { ring.assist(slot, invitation, source) };
+        // As after the last chunk on a lone lane, the send need not wait for its FIN.
+        if assisted == Assisted::AllSent && record.mode() != SendMode::Delivered && !tx.retains() {
+            on_fin(parts, peer, send);
+        }
+        return assisted == Assisted::Again;
     }
     false
 }

@@ -46,7 +46,7 @@ fn send_message(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: Reques
     let (tx, record) = (&parts.peers[peer].connection.tx, &parts.requests[send.index()]);
     let (label, mode, payload_len) = (record.label(), record.mode(), record.data().len());
     let len = label.header_len() + payload_len;
-    let mut protocol = tx.protocol(len, mode == SendMode::Standard && record.data().contiguous().is_some());
+    let mut protocol = tx.protocol(len, mode == SendMode::Standard && record.data().region().is_some());
     if protocol == Protocol::Rendezvous {
         rndv_send::register(parts, send);
     } else if !tx.has_credit_for(len) {
@@ -63,7 +63,7 @@ fn send_message(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: Reques
     let (tx, record) = (&mut parts.peers[peer].connection.tx, &mut parts.requests[send.index()]);
     let (data, transfer) = record.source();
     let header = transfer.map_or(&[][..], |transfer| transfer.header());
-    let body = match (protocol, data.contiguous(), transfer.and_then(|transfer| transfer.key())) {
+    let body = match (protocol, data.region(), transfer.and_then(|transfer| transfer.key())) {
         (Protocol::Rendezvous, _, Some((wire_id, key))) => AnyBody::Key(wire_id, key),
         (Protocol::Rendezvous, _, None) => AnyBody::Empty,
         (Protocol::Lend, Some(region), _) => AnyBody::Lent(region),

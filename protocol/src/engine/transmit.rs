@@ -1,7 +1,7 @@
 //! Giving a peer's output to its lanes: acknowledgements, then frames that must go again, and then the classes of the
 //! outbox in turn.
 
-use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
+use weftline_core::transport::{Outcome, Urgency};
 
 use super::parts::Parts;
 use super::step::Step;
@@ -79,12 +79,7 @@ fn stripe_over_other_lanes(parts: &mut Parts, ports: &mut Ports, peer: PeerIx) -
 fn send_control(parts: &mut Parts, ports: &mut Ports, peer: PeerIx) -> Step {
     let connection = &mut parts.peers[peer].connection;
     let Some(frame) = connection.outbox.next_control() else { return Step::Idle };
-    let urgency = match frame {
-        _ if connection.outbox.control_count() > 1 => Urgency::Later,
-        // Its receive needs our progress anyway, and a short message gains nothing from an early start.
-        Frame::Cts { len, .. } if *len <= WHOLE_FRAME as u64 => Urgency::Batch,
-        _ => Urgency::Now,
-    };
+    let urgency = if connection.outbox.control_count() > 1 { Urgency::Later } else { Urgency::Now };
     let key = match *frame {
         Frame::Key { region } => connection.tx.route().and_then(|route| parts.local.device_key(route.port, region)),
         _ => None,

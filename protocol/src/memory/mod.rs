@@ -6,6 +6,7 @@ mod fixed;
 mod instructions;
 mod key;
 pub(crate) mod mapped;
+mod slice;
 mod word;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub use export::ImportedMemory;
 pub(crate) use key::device_key;
 pub use key::{Remote, RemoteKey};
 use parking_lot::Mutex;
+pub use slice::MemorySlice;
 use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration, SharedMemory, copy_shared};
 use weftline_core::{Error, ErrorKind, Result, random};
 pub use word::{AtomicWord, Word};
@@ -38,8 +40,8 @@ enum Backing {
 /// Memory that peers with its [key](Self::pack_key) can reach through any worker of its context.
 /// Dropping it revokes the key.
 ///
-/// As peers may write it at any time, it never lends a slice. Read it after something says that their writes
-/// are over: a notification, or a message that they sent after a flush.
+/// Memory that peers may reach never lends a `&[u8]`. Read it after something says that their writes are over: a
+/// notification, or a message that they sent after a flush. A [`slice`](Self::slice) of it can be a message's buffer.
 #[doc(alias("MR", "memory region", "window"))]
 pub struct Memory {
     context: Context,
@@ -246,7 +248,7 @@ impl Memory {
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let part = self.part(Access::READ, offset, out.len())?;
-        // SAFETY: the part lies in live memory, of which no slice is ever lent.
+        // SAFETY: the part lies in live memory, of which no slice is lent while `self` is shared.
         unsafe { copy_shared(part.start, out.as_mut_ptr(), part.len) };
         fence(Ordering::Acquire);
         Ok(())
@@ -257,7 +259,7 @@ impl Memory {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let part = self.part(Access::WRITE, offset, bytes.len())?;
         fence(Ordering::Release);
-        // SAFETY: the part lies in live memory, of which no slice is ever lent.
+        // SAFETY: the part lies in live memory, of which no slice is lent while `self` is shared.
         unsafe { copy_shared(bytes.as_ptr(), part.start, part.len) };
         Ok(())
     }

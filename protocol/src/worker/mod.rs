@@ -1,5 +1,6 @@
 //! The worker: its making, its progress, and its end. Each form of operation has a file beside this one.
 
+mod batch;
 mod endpoint;
 mod immediate;
 mod one_sided;

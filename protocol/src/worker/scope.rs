@@ -15,7 +15,7 @@ use crate::unwind::without_unwinding;
 
 /// Posts operations on buffers that outlive `'env`. See [`Worker::scope`].
 pub struct Scope<'scope, 'env> {
-    worker: &'scope mut Worker,
+    pub(super) worker: &'scope mut Worker,
     /// Both are invariant: no shorter borrow passes for `'env`, and no scope or handle for another's.
     _lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }

@@ -4,10 +4,12 @@ mod active;
 mod faults;
 mod flow;
 mod forms;
+mod large;
 mod layers;
 mod lifecycle;
 mod matching;
 mod one_sided;
+mod overlap;
 mod revocation;
 mod sandbox;
 mod threads;
@@ -71,6 +73,8 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         matching::ALL,
         forms::ALL,
         flow::ALL,
+        large::ALL,
+        overlap::ALL,
         lifecycle::ALL,
         faults::ALL,
         sandbox::ALL,

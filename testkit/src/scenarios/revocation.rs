@@ -20,13 +20,22 @@ const RESENT: Tag = Tag(2);
 const SEEN: Tag = Tag(3);
 const KEY: Tag = Tag(4);
 
+/// Where a send's buffer lies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Home {
+    Heap,
+    /// The send's registration is cached.
+    Registered,
+    /// A receiver on this host maps it.
+    Allocated,
+}
+
 /// The receiver holds the first message's key, and uses it only once the buffer is registered for the second.
 fn an_aborted_send_never_delivers_what_its_buffer_sends_next(rank: &mut Rank) {
     rank.settle(rank.peer);
-    // Within registered memory, a send's registration is cached.
-    for in_registered_memory in [false, true] {
+    for home in [Home::Heap, Home::Registered, Home::Allocated] {
         if rank.me == 0 {
-            abort_and_send_again(rank, in_registered_memory);
+            abort_and_send_again(rank, home);
         } else {
             receive_the_aborted_message_late(rank);
         }
@@ -34,15 +43,17 @@ fn an_aborted_send_never_delivers_what_its_buffer_sends_next(rank: &mut Rank) {
     }
 }
 
-fn abort_and_send_again(rank: &mut Rank, in_registered_memory: bool) {
+fn abort_and_send_again(rank: &mut Rank, home: Home) {
     let (peer, worker) = (rank.peer, &mut rank.worker);
-    let mut buffer = bytes(1, LONG);
-    let _memory = in_registered_memory.then(|| {
+    let (mut heap, mut allocated) = (vec![0; LONG], worker.context().allocate(LONG, Access::NONE).unwrap());
+    let buffer = if home == Home::Allocated { allocated.bytes_mut().unwrap() } else { &mut heap };
+    buffer.copy_from_slice(&bytes(1, LONG));
+    let _memory = (home == Home::Registered).then(|| {
         // SAFETY: the buffer outlives the registration, and nothing accesses it through that: no peer gets the key.
         unsafe { worker.context().register_raw(buffer.as_mut_ptr(), LONG, Access::READ) }.unwrap()
     });
     let aborted: Result<(), CallbackError> = worker.scope(|scope| {
-        scope.send(peer, ABORTED, &buffer)?;
+        scope.send(peer, ABORTED, &*buffer)?;
         while scope.probe(SEEN)?.is_none() {
             yield_now();
         }
@@ -51,7 +62,7 @@ fn abort_and_send_again(rank: &mut Rank, in_registered_memory: bool) {
     assert_eq!(aborted.unwrap_err().to_string(), "on purpose");
     worker.recv(SEEN, &mut []).unwrap();
     buffer.copy_from_slice(&bytes(2, LONG));
-    worker.send(peer, RESENT, &buffer).unwrap();
+    worker.send(peer, RESENT, &*buffer).unwrap();
 }
 
 fn receive_the_aborted_message_late(rank: &mut Rank) {

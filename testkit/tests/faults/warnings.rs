@@ -65,7 +65,7 @@ fn a_limit_on_file_size_kills_nobody_and_is_named() {
     let partner = Partner::new();
     let limit = |bytes| setrlimit(Resource::Fsize, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
     let log = logged(|_| {
-        limit(1 << 20);
+        limit(2 << 20);
         let (mut worker, peer) = partner.meet();
         worker.context().allocate(LARGE, Access::ALL).unwrap();
         echo(&mut worker, peer, LARGE).unwrap();

@@ -5,8 +5,9 @@
 //! - A header holds its own position in the endless stream, so one from an earlier lap is never taken for new.
 //! - Old *payload* could hold any value. Before the producer publishes a record it looks at the word where the
 //!   next header will go, and spoils it if it happens to look like that header.
-//! - The consumer alone writes the `head` word, an eighth of the ring at a time. The producer keeps a copy,
-//!   and reads it again only when the copy says that the ring is full.
+//! - The consumer alone writes the `head` word, a few records at a time. The producer keeps a copy, and reads it
+//!   again only when the copy says that the ring is full.
+//! - The producer may use only the first part of the ring, its *span*, and pad the rest of each lap.
 //! - One line is always kept free, so that a [`Kind::Switch`] can be written into a full ring.
 //!
 //! Each end keeps its position privately and checks what it reads, so a peer that scribbles can garble its
@@ -45,6 +46,12 @@ impl Shape {
         self.start + (position as usize & (self.size - 1))
     }
 
+    /// How much the consumer reads before it hands the room back.
+    #[inline(always)]
+    fn stride(&self) -> u64 {
+        (self.size as u64 / 8).min(32 << 10)
+    }
+
     #[inline]
     fn room_before_end(&self, position: u64) -> usize {
         self.size - (position as usize & (self.size - 1))
@@ -63,6 +70,8 @@ pub enum Kind {
     Switch,
     /// The next record is at the start of this ring.
     Pad,
+    /// A piece of a message that the consumer is fetching.
+    Part,
 }
 
 #[inline]
@@ -89,22 +98,63 @@ pub struct Producer {
     /// The tail's offset, and how much may be written there. Both follow from the above, and keep sends short.
     at: usize,
     room: usize,
+    /// No record but a pad reaches past this many bytes of the ring.
+    span: usize,
 }
 
 impl Producer {
-    pub fn new(shape: Shape) -> Self {
-        Self { shape, tail: 0, limit: shape.size as u64, at: shape.start, room: 0 }
+    pub fn new(shape: Shape, span: usize) -> Self {
+        Self { shape, tail: 0, limit: shape.size as u64, at: shape.start, room: 0, span }
+    }
+
+    pub fn span(&self) -> usize {
+        self.span
+    }
+
+    /// The span is a multiple of a line, and at most the ring's size. It may shrink only while the ring is drained.
+    pub fn set_span(&mut self, span: usize) {
+        (self.span, self.room) = (span, 0);
+    }
+
+    fn room_in_span(&self) -> usize {
+        (self.shape.start + self.span).saturating_sub(self.shape.offset(self.tail))
+    }
+
+    /// How long this lap would be with a further payload of `len` bytes.
+    pub fn lap_after(&self, len: usize) -> usize {
+        self.shape.offset(self.tail) - self.shape.start + footprint(len)
+    }
+
+    /// Whether a payload of `len` bytes has to start a new lap.
+    pub fn must_wrap(&self, len: usize) -> bool {
+        self.lap_after(len) > self.span
+    }
+
+    /// Whether `size` bytes of the span are free, in this lap and the next, after a fresh look at the head if need be.
+    pub fn has_spare(&mut self, memory: &impl Memory, size: usize) -> bool {
+        let in_next_lap = size.saturating_sub(self.room_in_span());
+        let needed = if in_next_lap == 0 { size } else { self.shape.room_before_end(self.tail) + in_next_lap };
+        size <= self.span && self.has_free(memory, needed)
     }
 
     /// The offset at which to write a payload of `len` bytes, or `None` while there is no room.
-    /// The record, with one more line, fits in seven eighths of the ring.
+    /// The record, with one more line, fits in seven eighths of the span.
     pub fn reserve(&mut self, memory: &impl Memory, len: usize) -> Option<usize> {
-        let (size, to_end) = (footprint(len), self.shape.room_before_end(self.tail));
-        if size > to_end && self.has_free(memory, to_end + LINE) {
+        if self.must_wrap(len) {
+            self.wrap(memory);
+        }
+        self.has_free(memory, footprint(len) + LINE);
+        self.reserve_known(len)
+    }
+
+    /// Pads the rest of this lap, which has begun. Returns false if that is not free yet.
+    pub fn wrap(&mut self, memory: &impl Memory) -> bool {
+        let to_end = self.shape.room_before_end(self.tail);
+        let is_free = self.has_free(memory, to_end + LINE);
+        if is_free {
             self.advance(memory, Kind::Pad, 0, to_end);
         }
-        self.has_free(memory, size + LINE);
-        self.reserve_known(len)
+        is_free
     }
 
     /// As `reserve`, where that needs neither a wrap nor a look at the head.
@@ -125,8 +175,7 @@ impl Producer {
             self.limit = memory.load(self.shape.head, Ordering::Acquire).min(self.tail) + self.shape.size as u64;
         }
         let free = self.limit.saturating_sub(self.tail) as usize;
-        (self.at, self.room) =
-            (self.shape.offset(self.tail), free.saturating_sub(LINE).min(self.shape.room_before_end(self.tail)));
+        (self.at, self.room) = (self.shape.offset(self.tail), free.saturating_sub(LINE).min(self.room_in_span()));
         size <= free
     }
 
@@ -141,11 +190,10 @@ impl Producer {
     /// It stores to each, since some processors ignore a prefetch for writing. Stores leave a core in order, so a line
     /// that is missed in the midst of a send stops the core, while the misses of this loop overlap.
     pub fn claim_ahead(&self, memory: &impl Memory, ahead: std::ops::Range<usize>) {
-        let (mut position, end) = (self.tail + ahead.start as u64, self.limit.min(self.tail + ahead.end as u64));
-        let shape = self.shape;
-        while position < end {
-            memory.store(shape.offset(position) + HEADER, 0, Ordering::Relaxed);
-            position += LINE as u64;
+        let (mut offset, end) = (self.at + ahead.start, self.at + ahead.end.min(self.room));
+        while offset < end {
+            memory.store(offset + HEADER, 0, Ordering::Relaxed);
+            offset += LINE;
         }
     }
 
@@ -159,12 +207,17 @@ impl Producer {
     pub fn publish(&mut self, memory: &impl Memory, kind: Kind, len: usize) {
         let size = footprint(len);
         self.advance(memory, kind, len, size);
-        // Taking free lines from the consumer's cache early keeps later stores from waiting for them.
-        // Long records are copied by means that do better without.
-        let (mut ahead, end) = (AHEAD, if size <= AHEAD { AHEAD + size } else { 0 });
-        while ahead < end.min(self.room) {
-            memory.prefetch(self.at + ahead);
-            ahead += LINE;
+        if size <= AHEAD {
+            self.prefetch_ahead(memory, AHEAD..AHEAD + size);
+        }
+    }
+
+    /// Asks for the free lines this far past the tail, so that later stores need not wait for the consumer's cache.
+    #[inline(always)]
+    pub fn prefetch_ahead(&self, memory: &impl Memory, mut ahead: std::ops::Range<usize>) {
+        while ahead.start < ahead.end.min(self.room) {
+            memory.prefetch(self.at + ahead.start);
+            ahead.start += LINE;
         }
     }
 
@@ -212,10 +265,6 @@ impl Consumer {
         Self { shape, head: 0, published: 0 }
     }
 
-    pub fn size(&self) -> usize {
-        self.shape.size
-    }
-
     /// The next record, if it is a whole frame: the common case, in a few instructions.
     #[inline(always)]
     pub fn peek_whole(&self, memory: &impl Memory) -> Option<Record> {
@@ -235,7 +284,8 @@ impl Consumer {
         let at = self.shape.offset(self.head);
         let word = Some(memory.load(at, Ordering::Acquire)).filter(|&word| is_header_of(word, self.head))?;
         let len = usize::from(word as u16);
-        let kind = [Kind::Whole, Kind::First, Kind::More, Kind::Switch, Kind::Pad].get((word >> LEN_BITS & 7) as usize);
+        let kind = [Kind::Whole, Kind::First, Kind::More, Kind::Switch, Kind::Pad, Kind::Part]
+            .get((word >> LEN_BITS & 7) as usize);
         Some(match kind {
             Some(&kind) if HEADER + len <= self.shape.room_before_end(self.head) => {
                 Ok(Record { kind, offset: at + HEADER, len })
@@ -249,7 +299,11 @@ impl Consumer {
     pub fn consume(&mut self, record: &Record) -> bool {
         let size = if record.kind == Kind::Pad { self.shape.room_before_end(self.head) } else { footprint(record.len) };
         self.head += size as u64;
-        self.head - self.published >= self.shape.size as u64 / 8 || record.kind == Kind::Switch
+        self.head - self.published >= self.shape.stride() || record.kind == Kind::Switch
+    }
+
+    pub fn ring_size(&self) -> usize {
+        self.shape.size
     }
 
     /// Where the next record is in the endless stream.
@@ -262,7 +316,7 @@ impl Consumer {
     #[inline(always)]
     pub fn move_to(&mut self, position: u64) -> bool {
         self.head = position;
-        self.head - self.published >= self.shape.size as u64 / 8
+        self.head - self.published >= self.shape.stride()
     }
 
     /// Hands the consumed room back to the producer.

@@ -63,10 +63,17 @@ fn receive(consumer: &mut Consumer, memory: &impl Memory, step: usize) -> Option
 
 proptest! {
     #[test]
-    fn the_ring_is_a_queue_whatever_the_payload(steps in prop::collection::vec(prop::option::of(0..100usize), 0..400)) {
-        let memory = vec![Cell::new(0); 16 * 8 + 2];
-        let (mut producer, mut consumer, mut model) = (Producer::new(shape(16)), Consumer::new(shape(16)), VecDeque::new());
+    fn the_ring_is_a_queue_whatever_the_payload_and_the_span(
+        steps in prop::collection::vec(prop::option::of(0..100usize), 0..400),
+        first_span in 18..=32usize,
+    ) {
+        let memory = vec![Cell::new(0); 32 * 8 + 2];
+        let (mut producer, mut consumer) = (Producer::new(shape(32), first_span * LINE), Consumer::new(shape(32)));
+        let mut model = VecDeque::new();
         for (number, step) in steps.into_iter().enumerate() {
+            if number % 50 == 49 {
+                producer.set_span((producer.span() + 2 * LINE).min(32 * LINE));
+            }
             let Some(words) = step else {
                 prop_assert_eq!(receive(&mut consumer, &memory, 1), model.pop_front());
                 continue;
@@ -82,6 +89,7 @@ proptest! {
             });
             model.push_back(sent.unwrap());
             prop_assert!(producer.has_free(&memory, LINE));
+            prop_assert!(memory[..32 * 8].iter().skip(producer.span() / 8 + 1).all(|word| word.get() == 0));
         }
     }
 
@@ -106,7 +114,7 @@ fn explore(sizes: &'static [usize]) {
         let memory = Arc::new((0..4 * 8 + 2).map(|_| AtomicU64::new(0)).collect::<Vec<_>>());
         let shared = memory.clone();
         let sender = loom::thread::spawn(move || {
-            let mut producer = Producer::new(shape(4));
+            let mut producer = Producer::new(shape(4), 4 * LINE);
             let send = |(number, &words)| until(|| send(&mut producer, &*shared, words, 7, number as u64 + 1));
             sizes.iter().enumerate().map(send).collect::<Vec<_>>()
         });

@@ -128,7 +128,6 @@ impl Links {
         self.links.insert(Link {
             channel: None,
             lane: None,
-            sent_in: 0,
             listed: false,
             failure: None,
             endpoint,

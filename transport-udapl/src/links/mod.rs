@@ -38,8 +38,6 @@ struct Link {
     /// Absent before an outgoing dial is answered, and after the link has failed.
     channel: Option<Channel>,
     lane: Option<LaneId>,
-    /// The poll after which a message last left.
-    sent_in: u64,
     /// Whether it is in the list of those with a mark to report.
     listed: bool,
     failure: Option<Error>,
@@ -70,7 +68,6 @@ pub struct Links {
     reports: VecDeque<Report>,
     /// A connect attempt is named by the place of its link.
     dialer: Dialer<Address, (), usize>,
-    polls: u64,
     next_check: Instant,
     peer_timeout: Duration,
     pub own: Option<Address>,
@@ -89,7 +86,6 @@ impl Links {
             failing: Vec::new(),
             reports: VecDeque::new(),
             dialer: Dialer::new(connect::POLICY),
-            polls: 1,
             next_check: Instant::now(),
             peer_timeout,
             own: None,
@@ -131,11 +127,8 @@ impl Links {
     pub fn commit(&mut self, at: usize, len: usize, urgency: Urgency) -> Outcome {
         let link = &mut self.links[at];
         let mark = link.channel.as_mut().map_or(u64::MAX, |channel| channel.stage(len));
-        if urgency == Urgency::Now || (urgency == Urgency::Batch && link.sent_in != self.polls) {
-            link.sent_in = self.polls;
-            if self.with_channel(at, Channel::flush).is_some() {
-                return Outcome::Sent;
-            }
+        if urgency == Urgency::Now && self.with_channel(at, Channel::flush).is_some() {
+            return Outcome::Sent;
         }
         if !std::mem::replace(&mut self.links[at].listed, true) {
             self.staging.push(at);
@@ -154,7 +147,6 @@ impl Links {
 
     #[inline]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        self.polls += 1;
         let mut moved = !self.staging.is_empty();
         while let Some(at) = self.staging.pop() {
             let posted =

@@ -1,7 +1,7 @@
 //! Writing work requests. A request is a run of 16-byte segments that starts on a 64-byte block and may wrap round
 //! the queue's end. Every number in it is big-endian.
 
-use weftline_core::memory::copy;
+use weftline_core::memory::copy_shared;
 
 use super::doorbell::Ring;
 use super::library::{Library, QpLayout};
@@ -103,9 +103,9 @@ impl SendQueue {
         // SAFETY: the caller's promise, and what does not fit before the end goes to the start.
         unsafe {
             self.start.add(offset).cast::<u32>().write((INLINE | len as u32).to_be());
-            copy(bytes, self.start.add(offset + 4), before_end);
+            copy_shared(bytes, self.start.add(offset + 4), before_end);
             if before_end < len {
-                std::ptr::copy_nonoverlapping(bytes.add(before_end), self.start, len - before_end);
+                copy_shared(bytes.add(before_end), self.start, len - before_end);
             }
         }
     }

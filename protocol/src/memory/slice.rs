@@ -1,0 +1,72 @@
+//! A `Memory` as the buffer of an operation.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use weftline_core::memory::{Access, Region};
+use weftline_core::{Error, ErrorKind, Result};
+
+use super::{Backing, Memory};
+
+/// Some bytes of a [`Memory`], to send from or to receive into. See [`Memory::slice`].
+#[derive(Clone, Copy, Debug)]
+pub struct MemorySlice<'a>(Region, PhantomData<&'a Memory>);
+
+// SAFETY: it stands for a shared reference to a `Memory`, which is `Sync`.
+unsafe impl Sync for MemorySlice<'_> {}
+
+impl MemorySlice<'_> {
+    pub(crate) fn region(self) -> Region {
+        self.0
+    }
+}
+
+impl Memory {
+    /// The bytes in `range`, as the buffer of a send, a receive, a put or a get. Bytes that a peer or a thread writes
+    /// during the operation may be old or new.
+    ///
+    /// Between workers of one host, a large message in [allocated](crate::Context::allocate) memory is copied once, by
+    /// both sides, with no system call. Over verbs, memory with the right `READ` is sent with no further registration.
+    ///
+    /// ```
+    /// # use weftline::{Access, Tag};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let memory = context.allocate(10, Access::READ)?;
+    /// memory.write(0, b"hello")?;
+    /// worker.send(peer, Tag(7), memory.slice(..5)?)?;
+    /// worker.recv(Tag(7), memory.slice(5..)?)?;
+    /// assert_eq!(memory.into_vec(), b"hellohello");
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<MemorySlice<'_>> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.size(),
+        };
+        if start > end || end > self.size() {
+            let message = format!("the range {start}..{end} does not lie within a memory of {} bytes", self.size());
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        }
+        Ok(MemorySlice(self.window.region.part(start, end - start), PhantomData))
+    }
+
+    /// The bytes of memory that was allocated or registered with [`Access::NONE`], which no peer can reach. A program
+    /// can compute in them, and use any part of them as a buffer, with the gains of [`slice`](Self::slice).
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if self.window.access != Access::NONE || matches!(self.backing, Backing::Borrowed) {
+            let why = "only memory that the library owns, and whose rights are Access::NONE, lends its bytes";
+            return Err(Error::new(ErrorKind::NotPermitted, why));
+        }
+        // SAFETY: the bytes are initialised and live as long as `self`, which is borrowed exclusively. No key has any
+        // right to them.
+        Ok(unsafe { self.window.region.bytes_mut() })
+    }
+}
