@@ -1,4 +1,4 @@
-"""How each stack is set and driven. An entrant times a row, in microseconds for each message."""
+"""How each stack is driven. An entrant times a row, in microseconds for each message."""
 
 import itertools
 import json
@@ -11,56 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from .rows import KIB, LIMITS, PERFTEST_TARGETS, SENDERS, Row
+from .rows import LIBRARY_STREAM, MIB, SENDERS, Row
+from .tunings import Settings
 
 OURS, PERFTEST, LIMIT = "weftline", "ucx_perftest", "limit"
 PEERS = {"UCX": "ucx", "Open MPI": "mpi", "libfabric": "fabric"}
 PATIENCE = 10
-Settings = dict[str, str]
-
-
-def prefixed(prefix: str, **values: object) -> Settings:
-    return {prefix + name: str(value) for name, value in values.items()}
-
-
-UCX_SHM, UCX_TCP = prefixed("UCX_", TLS="sm"), prefixed("UCX_", TLS="tcp", NET_DEVICES="lo")
-UCX_SEGMENTS = prefixed("UCX_TCP_", TX_SEG_SIZE="256K", RX_SEG_SIZE="256K")
-UCX_FIFO = prefixed("UCX_MM_", FIFO_SIZE=256, SEG_SIZE="33K")
-MPI_SHM = prefixed("OMPI_MCA_", pml="ob1", btl="sm,self")
-MPI_TCP = prefixed("OMPI_MCA_", pml="ob1", btl="tcp,self", btl_tcp_if_include="lo")
-FABRIC_SHM = prefixed("FI_", PROVIDER="shm", SHM_TX_SIZE=8192, SHM_RX_SIZE=8192)
-FABRIC_TCP = prefixed("FI_", PROVIDER="tcp", TCP_IFACE="lo", TCP_MAX_SAVED=8192)
-# Every tuning of a peer runs, and a row counts its best.
-TUNINGS: dict[tuple[str, str], dict[str, Settings]] = {
-    ("UCX", "shm"): {
-        "default": UCX_SHM,
-        "large FIFO": UCX_SHM | UCX_FIFO,
-        "all eager": UCX_SHM | UCX_FIFO | {"UCX_RNDV_THRESH": "inf"},
-    },
-    ("UCX", "tcp"): {
-        "default": UCX_TCP,
-        "large segments": UCX_TCP | UCX_SEGMENTS,
-        "all eager": UCX_TCP | UCX_SEGMENTS | {"UCX_RNDV_THRESH": "inf"},
-    },
-    ("Open MPI", "shm"): {
-        "default": MPI_SHM,
-        "large eager": MPI_SHM | prefixed("OMPI_MCA_btl_sm_", eager_limit=33 * KIB, max_send_size=64 * KIB, fbox_size=64 * KIB),
-        "two copies": MPI_SHM | {"OMPI_MCA_smsc": "^cma"},
-    },
-    ("Open MPI", "tcp"): {
-        "default": MPI_TCP,
-        "large eager": MPI_TCP | prefixed("OMPI_MCA_btl_tcp_", eager_limit=1200 * KIB, max_send_size=1200 * KIB),
-    },
-    ("libfabric", "shm"): {
-        "default": {"FI_PROVIDER": "shm"},
-        "deep queues": FABRIC_SHM,
-        "two copies": FABRIC_SHM | {"FI_SHM_DISABLE_CMA": "1"},
-    },
-    ("libfabric", "tcp"): {
-        "default": FABRIC_TCP,
-        "large buffers": FABRIC_TCP | prefixed("FI_TCP_", STAGING_SBUF_SIZE=64 * KIB, PREFETCH_RBUF_SIZE=64 * KIB),
-    },
-}
 PERFTEST_TESTS = {
     "tag-latency": ["tag_lat"],
     "tag-stream": ["tag_bw"],
@@ -82,14 +38,47 @@ class Entrant(Protocol):
     def us(self, row: Row, count: int) -> float: ...
 
 
+class Ends(NamedTuple):
+    """Where a server and its client run: the words before each one's command, and the server's address."""
+
+    server: list[str]
+    client: list[str]
+    address: str = "127.0.0.1"
+
+    def with_settings(self, server: Settings, client: Settings | None = None) -> "Ends":
+        def words(settings: Settings) -> list[str]:
+            return ["env", *(f"{name}={value}" for name, value in settings.items())]
+
+        return Ends(self.server + words(server), self.client + words(client or server), self.address)
+
+    def run(self, port: int, server: list[str], client: list[str]) -> str:
+        """Starts the client once the server listens, and returns what the client printed."""
+        with subprocess.Popen(["taskset", "-c", "0", *self.server, *server], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            try:
+                while process.poll() is None and f":{port:04X} " not in Path(f"/proc/{process.pid}/net/tcp").read_text():
+                    time.sleep(0.002)
+                return subprocess.check_output(["taskset", "-c", "1", *self.client, *client], text=True, timeout=120)
+            except (OSError, subprocess.SubprocessError) as error:
+                raise Failed(str(error)) from error
+            finally:
+                process.kill()
+
+
 class Weftline(NamedTuple):
     program: str
+    # Without them, the command starts its own partners.
+    ends: Ends | None = None
 
     def us(self, row: Row, count: int) -> float:
-        work = f"--transport {row.transport} --test {row.test} --size {row.size} --window {row.window} --iterations {count}"
-        command = [self.program, "perf", *work.split(), f"--senders={SENDERS}", "--cpus=0,1", "--json", *["--touch"] * row.touch]
-        start = time.monotonic()
-        us: float = json.loads(subprocess.check_output(command, timeout=60))["mean_us"]
+        transport = "tcp" if row.transport == "rails" else row.transport
+        work = f"--transport {transport} --test {row.test} --size {row.size} --window {row.window} --iterations {count} --json"
+        perf, arguments, start = [self.program, "perf"], work.split() + ["--touch"] * row.touch, time.monotonic()
+        if self.ends:
+            at = f"{self.ends.address}:{(port := next(numbers))}"
+            output = self.ends.run(port, [*perf, "--listen", at], [*perf, "--connect", at, *arguments])
+        else:
+            output = subprocess.check_output([*perf, *arguments, f"--senders={SENDERS}", "--cpus=0,1"], text=True, timeout=60)
+        us: float = json.loads(output)["mean_us"]
         if us * 1e-6 * count * row.messages_each > time.monotonic() - start:
             raise SystemExit(f"{row.name}: weftline reports more time than its run took")
         return us
@@ -97,31 +86,37 @@ class Weftline(NamedTuple):
 
 class Floor(NamedTuple):
     program: Path
+    name: str
 
     def us(self, row: Row, count: int) -> float:
-        name = LIMITS[row][0]
-        value = float(subprocess.check_output([str(self.program), name], timeout=60).split()[1])
-        return value if name.endswith("_us") else row.size / value / 1e3 if name.endswith("gb_per_s") else 1 / value
+        value = float(subprocess.check_output([str(self.program), self.name], timeout=60).split()[1])
+        return value if self.name.endswith("_us") else row.size / value / 1e3 if self.name.endswith("gb_per_s") else 1 / value
 
 
-class Perftest(NamedTuple):
+class UcxPerftest(NamedTuple):
     program: Path
-    settings: Settings
+    ends: Ends
 
     def us(self, row: Row, count: int) -> float:
-        program, port, env = str(self.program), next(numbers), os.environ | self.settings
-        server = subprocess.Popen([program, "-p", str(port), "-c", "0"], env=env, stdout=subprocess.DEVNULL)
-        try:
-            while f":{port:04X} " not in Path("/proc/net/tcp").read_text() and server.poll() is None:
-                time.sleep(0.002)
-            work = f"127.0.0.1 -p {port} -c 1 -f -v -s {row.size} -n {count} -w {count // 10 + 1} -t"
-            output = subprocess.check_output([program, *work.split(), *PERFTEST_TESTS[row.test]], env=env, text=True, timeout=60)
-        except subprocess.SubprocessError as error:
-            raise Failed(str(error)) from error
-        finally:
-            server.kill()
-            server.wait()
+        start = [str(self.program), "-p", str(port := next(numbers))]
+        work = f"{self.ends.address} -c 1 -f -v -s {row.size} -n {count} -w {count // 10 + 1} -t"
+        output = self.ends.run(port, [*start, "-c", "0"], [*start, *work.split(), *PERFTEST_TESTS[row.test]])
         return 1e6 / float(output.splitlines()[-1].split(",")[-1])
+
+
+class BareVerbs(NamedTuple):
+    """ib_send_lat or ib_write_bw."""
+
+    devices: list[str]
+    gid: str
+
+    def us(self, row: Row, count: int) -> float:
+        port, is_latency, ends = next(numbers), row.test == "tag-latency", Ends([], [])
+        program = "ib_send_lat" if is_latency else f"ib_write_bw -t {max(1, min(64, MIB // row.size))}"
+        work = f"{program} -F -x {self.gid} -p {port} -s {row.size} -n {max(count, 5)} -d".split()
+        output = ends.run(port, [*work, self.devices[0]], [*work, self.devices[1], ends.address])
+        figures = next(line.split() for line in output.splitlines() if line.split()[:1] == [str(row.size)])
+        return float(figures[5]) if is_latency else 1 / float(figures[4])
 
 
 class Crew:
@@ -167,7 +162,8 @@ class Crew:
         try:
             if not self.ranks:
                 self.start()
-            self.tell(f"{row.test} {row.size} {count} {row.window} {int(row.touch)}".encode())
+            test = "tag-stream" if row.test == LIBRARY_STREAM else row.test
+            self.tell(f"{test} {row.size} {count} {row.window} {int(row.touch)}".encode())
             seconds = float(min(self.gather()).split()[1])
             self.tell(b"\n")
         except OSError as error:
@@ -186,41 +182,3 @@ class Crew:
                 process.wait(3)
             process.kill()
         self.processes, self.ranks = [], []
-
-
-class Field:
-    """All entrants. `built` holds the drivers and floor.c's program."""
-
-    def __init__(self, weftline: str, prefix: Path, built: Path) -> None:
-        self.weftline, self.prefix, self.built = Weftline(weftline), prefix, built
-        self.probe = subprocess.Popen(built / "placement", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        self.crews = {
-            (peer, transport, tuning, ranks): Crew(prefix, built / PEERS[peer], settings, ranks)
-            for (peer, transport), tunings in TUNINGS.items()
-            for tuning, settings in tunings.items()
-            for ranks in (2, 1 + SENDERS)
-        }
-
-    def of(self, row: Row) -> dict[tuple[str, str], Entrant]:
-        """A row's entrants, by stack and tuning."""
-        entrants: dict[tuple[str, str], Entrant] = {(OURS, "default"): self.weftline}
-        if row in LIMITS:
-            entrants[LIMIT, LIMITS[row][0]] = Floor(self.built / "floor")
-        if row in PERFTEST_TARGETS:
-            for tuning in ["default", "large segments"][: 2 if row.transport == "tcp" and row.size > 8 * KIB else 1]:
-                entrants[PERFTEST, tuning] = Perftest(self.prefix / "bin/ucx_perftest", TUNINGS["UCX", row.transport][tuning])
-        for (peer, transport, tuning, ranks), crew in self.crews.items():
-            if row.test.startswith("tag") and transport == row.transport and (ranks > 2) == (row.test == "tag-fan-in"):
-                entrants[peer, tuning] = crew
-        return entrants
-
-    def distance(self) -> int:
-        """The nanoseconds that a cache line now takes between the two CPUs."""
-        assert self.probe.stdin and self.probe.stdout
-        self.probe.stdin.write(b"\n")
-        return int(self.probe.stdout.readline())
-
-    def stop(self) -> None:
-        self.probe.communicate()
-        for crew in self.crews.values():
-            crew.stop()

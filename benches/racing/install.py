@@ -22,10 +22,13 @@ def peers(prefix: Path) -> dict[str, str]:
     return {peer: versions.get(name, "") for peer, name in PACKAGES.items()}
 
 
-def drivers(prefix: Path, into: Path) -> None:
-    if not any((place / "include/rdma/fabric.h").exists() for place in (prefix, Path("/usr"), Path("/usr/local"))):
+def build(name: str, prefix: Path, into: Path) -> Path:
+    """Builds a peer's driver, `floor` or `placement`, and returns the program."""
+    if name == "fabric" and not any((place / "include/rdma/fabric.h").exists() for place in (prefix, Path("/usr"), Path("/usr/local"))):
         raise SystemExit("conda-forge's libfabric has no headers: install libfabric-dev")
-    link = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib,-rpath-link,{prefix}/lib"]
-    sources = {name: [f"drivers/{name}.c", "drivers/patterns.c", *link, *libraries] for name, libraries in LIBRARIES.items()}
-    for name, arguments in (sources | {"floor": ["floor.c"], "placement": ["drivers/placement.c"]}).items():
-        subprocess.run(["cc", "-O2", "-flto", "-Wall", "-o", into / name, *arguments], cwd=BENCHES, check=True)
+    arguments = ["floor.c" if name == "floor" else f"drivers/{name}.c"]
+    if name in LIBRARIES:
+        link = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib,-rpath-link,{prefix}/lib"]
+        arguments += ["drivers/patterns.c", *link, *LIBRARIES[name]]
+    subprocess.run(["cc", "-O2", "-flto", "-Wall", "-o", into / name, *arguments], cwd=BENCHES, check=True)
+    return into / name

@@ -6,8 +6,8 @@ from statistics import median, median_low
 from typing import Any
 
 from .entrants import LIMIT, OURS, PEERS, PERFTEST
-from .rows import KIB, LIMITS, MIB, PERFTEST_TARGETS, Row
-from .verdict import Result, Timing, alike, faults, quotients
+from .rows import CURVES, KIB, LEVEL, MIB, Row
+from .verdict import Result, Timing, alike, faults, quotients, shm_mean
 
 FORMAT = 1
 
@@ -63,56 +63,61 @@ def start(result: Result, stacks: list[str], places: list[float]) -> list[str]:
 
 
 def against_peers(result: Result, places: list[float]) -> list[str]:
-    if not (best := result.best):
-        return start(result, list(PEERS), places)
+    best = result.best
+    assert best
     apart = [quotients([t for t in result.times[best] if alike(t.distance, place)], result.times[OURS]) for place in places]
-    verdict = [marked(f"{result.ratio(best):.2f}x", result.ratio(best) < 1), *(f"{median(q):.2f}" if q else "" for q in apart)]
+    verdict = [marked(f"{result.ratio(best):.2f}x", result.ratio(best) < LEVEL), *(f"{median(q):.2f}" if q else "" for q in apart)]
     return start(result, list(PEERS), places) + verdict
 
 
 def against_limit(result: Result, places: list[float]) -> list[str]:
-    (name, target), share = LIMITS[result.row], result.ratio(LIMIT)
-    verdict = [marked(f"{share:.0%}", share < (target or 0)), f"{target:.0%}" if target else ""]
-    return [*start(result, [LIMIT], places), f"`{name}`", *verdict]
+    return [*start(result, [LIMIT], places), f"`{result.tunings[LIMIT]}`", f"{result.ratio(LIMIT):.0%}"]
 
 
 def against_perftest(result: Result, places: list[float]) -> list[str]:
-    target, ratio = PERFTEST_TARGETS[result.row], result.ratio(PERFTEST)
-    return [*start(result, [PERFTEST], places), marked(f"{ratio:.2f}x", ratio < target), f"{target}x"]
+    return [*start(result, [PERFTEST], places), marked(f"{result.ratio(PERFTEST):.2f}x", result.ratio(PERFTEST) < LEVEL)]
 
 
-def markdown(about: dict[str, Any], results: list[Result]) -> str:
+def sections(tables: dict[str, str]) -> str:
+    return "".join(f"\n## {title}\n\n{body}" for title, body in tables.items() if body)
+
+
+def figures(about: dict[str, Any], results: list[Result]) -> str:
     first, places = ["test", "size", OURS], placements(results)
-    sections = {
-        "Shortfalls": table(
-            ["", "test", "size", "by"],
-            [[kind, rows[0].curve, " to ".join(map(size, rows)), figures] for kind, rows, figures in faults(results)],
-        ),
-        "Against the limits": table(
-            [*first, "limit", "from floor.c", "share of its speed", "target"],
-            [against_limit(result, places) for result in results if LIMIT in result.times],
-        ),
-        "Against ucx_perftest": table(
-            [*first, PERFTEST, "ratio", "target"],
-            [against_perftest(result, places) for result in results if PERFTEST in result.times],
-        ),
-        "Against the peers": table(
-            [*first, *PEERS, "ratio to the best", *(f"at {place} ns" for place in places)],
-            [against_peers(result, places) for result in results if result.row.test.startswith("tag")],
-        ),
-    }
+    heading = [*first, *PEERS, "ratio to the best", *(f"at {place} ns" for place in places)]
+    driven = [result for result in results if result.best in PEERS]
     peers = ", ".join(f"{peer} {version}" for peer, version in about["peers"].items())
-    won = sum(result.best is not None and result.ratio(result.best) >= 1 for result in results)
+    level = sum(result.best is not None and result.ratio(result.best) >= LEVEL for result in results)
     text = f"{about['rounds']} rounds on {about['machine']}, against {peers}.\n"
-    text += f"weftline is the fastest in {won} of {len(results)} rows.\n"
+    text += f"A ratio is the other's time over weftline's, so above 1 is better. It is {LEVEL} or more in {level} of {len(results)} rows.\n"
+    if mean := shm_mean(results):
+        text += f"The geometric mean of the tagged rows in shared memory is {mean:.2f}x.\n"
     text += f"Times are microseconds for each message, with the CPUs {places[0]} ns apart, as they mostly were.\n"
-    text += "".join(f"\n## {title}\n\n{body}" for title, body in sections.items() if body)
-    return text + "\n## Runs that did not finish\n\n" * bool(about["failures"]) + "".join(f"- {line}\n" for line in about["failures"])
+    return text + sections(
+        {
+            "Against the peers": table(heading, [against_peers(result, places) for result in driven if not result.row.route]),
+            "Under Open MPI": table(heading, [against_peers(result, places) for result in driven if result.row.route]),
+            "Against ucx_perftest": table(
+                [*first, PERFTEST, "ratio"], [against_perftest(result, places) for result in results if PERFTEST in result.times]
+            ),
+            "Against the limits": table(
+                [*first, "limit", "which", "share of its speed"],
+                [against_limit(result, places) for result in results if LIMIT in result.times],
+            ),
+        }
+    )
+
+
+def shortfalls(about: dict[str, Any], results: list[Result]) -> str:
+    lines = [[kind, rows[0].curve, " to ".join(map(size, rows)), by] for kind, rows, by in faults(results)]
+    failures = "".join(f"- {line}\n" for line in about["failures"])
+    return sections({"Shortfalls": table(["", "test", "size", "by"], lines), "Runs that did not finish": failures})
 
 
 def curves(results: list[Result]) -> str:
     """The two plain curves of each stack, as the lines that `weftline perf --load` reads."""
     plain = [result for result in results if result.row.test in ("tag-latency", "tag-stream") and not result.row.touch]
+    plain = [result for result in plain if result.row.transport in CURVES]
     usual = placements(results)[0]
     points = [
         {"format": 1, "label": stack, "mean_us": result.us(stack, usual)} | result.row._asdict()

@@ -5,13 +5,25 @@ from typing import NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
 SENDERS = 4
+# weftline's buffers are in library memory, and the peers run their plain stream.
+LIBRARY_STREAM = "tag-library-stream"
 
 
 class Row(NamedTuple):
+    # shm, tcp, rails or verbs. Under Open MPI the route comes first, as in ucp-shm and ofi-tcp.
     transport: str
     test: str
     size: int
     touch: bool = False
+
+    @property
+    def route(self) -> str:
+        """Empty where each stack is driven through its own interface."""
+        return self.transport.rpartition("-")[0]
+
+    @property
+    def medium(self) -> str:
+        return self.transport.rpartition("-")[2]
 
     @property
     def curve(self) -> str:
@@ -38,6 +50,21 @@ class Row(NamedTuple):
         return fnmatch(self.name, wanted) or fnmatch(self.name, wanted.rstrip("/") + "/*")
 
 
+# The least ratio of the best peer's time to ours, in a row that has no target of its own.
+LEVEL = 0.97
+# The least geometric mean of those ratios, over the tagged rows in shared memory that use ordinary buffers.
+SHM_MEAN = 1.25
+MPI_TESTS = [("tag-latency", 8), ("tag-latency", 4 * KIB), ("tag-stream", 8), ("tag-stream", 64 * KIB), ("tag-stream", MIB), ("tag-posted", 8)]
+MPI_TARGETS = {
+    "ucp-shm": [1.2, 1.1, 1.3, 1.3, 1.5, 1.2],
+    "ucp-tcp": [1.1, 1.05, 5.0, 1.15, 1.0, 1.2],
+    "ofi-shm": [1.0, 1.1, 1.3, 1.2, 1.1, 1.2],
+    "ofi-tcp": [1.0, 1.1, 1.3, 1.2, 1.1, 1.2],
+}
+MPI_ROWS = {Row(route, *test): target for route, targets in MPI_TARGETS.items() for test, target in zip(MPI_TESTS, targets, strict=True)}
+LIBRARY_ROW, RAILS_ROW = Row("shm", LIBRARY_STREAM, MIB), Row("rails", "tag-stream", MIB)
+PEER_TARGETS = {Row("shm", "tag-stream", 8): 3.0, Row("tcp", "tag-stream", 8): 10.0, LIBRARY_ROW: 1.5} | MPI_ROWS
+VERBS_ROWS = [Row("verbs", "tag-latency", 8), *(Row("verbs", "tag-stream", size) for size in (8, 64 * KIB, MIB))]
 # The least ratio of ucx_perftest's time to ours.
 PERFTEST_TARGETS = {
     Row("shm", "tag-latency", 8): 1.2,
@@ -58,13 +85,22 @@ PERFTEST_TARGETS = {
     Row("tcp", "get-latency", 8): 1.1,
     Row("tcp", "fetch-add-latency", 8): 1.1,
 }
-# The figure of floor.c that bounds a row, and the least share of that speed.
-LIMITS: dict[Row, tuple[str, float | None]] = {
-    Row("shm", "tag-latency", 8): ("shm_ring_latency_us", 1 / 1.3),
-    Row("shm", "tag-stream", 8): ("shm_ring_mmsg_per_s", None),
-    Row("shm", "tag-stream", MIB): ("both_sides_copy_gb_per_s", 0.9),
-    Row("tcp", "tag-latency", 8): ("tcp_latency_us", 1 / 1.1),
-    Row("tcp", "tag-stream", MIB): ("tcp_gb_per_s", 0.9),
+# The figures of floor.c, of which the best bounds a row.
+FLOORS = {
+    Row("shm", "tag-latency", 8): ["shm_ring_latency_us"],
+    Row("shm", "tag-stream", 8): ["shm_ring_mmsg_per_s"],
+    Row("shm", "tag-stream", MIB): ["both_sides_copy_gb_per_s", "two_copies_gb_per_s"],
+    LIBRARY_ROW: ["mapped_copy_gb_per_s"],
+    Row("tcp", "tag-latency", 8): ["tcp_latency_us"],
+    Row("tcp", "tag-stream", MIB): ["tcp_gb_per_s"],
+}
+# The least share of its limit's speed that a row is to reach. Two rails are held against one.
+LIMIT_TARGETS = {
+    Row("shm", "tag-latency", 8): 1 / 1.25,
+    Row("shm", "tag-stream", MIB): 0.9,
+    Row("tcp", "tag-latency", 8): 1 / 1.1,
+    Row("tcp", "tag-stream", MIB): 0.9,
+    RAILS_ROW: 1.8,
 }
 
 # Each transport's curve has a size on either side of each of its protocol switches.
@@ -81,9 +117,11 @@ PATTERNS = [
     ("tag-posted", False, [8, KIB]),
     ("tag-unexpected", False, [8, KIB]),
 ]
-ROWS = [
+TAGGED_ROWS = [
     Row(transport, test, size, touch)
     for transport, curve in CURVES.items()
     for test, touch, sizes in [("tag-latency", False, curve), ("tag-stream", False, curve), *PATTERNS]
     for size in sizes
-] + [row for row in PERFTEST_TARGETS if not row.test.startswith("tag")]
+]
+OTHER_ROWS = [row for row in PERFTEST_TARGETS if row not in TAGGED_ROWS]
+ROWS = [*TAGGED_ROWS, LIBRARY_ROW, *OTHER_ROWS, *MPI_ROWS, RAILS_ROW, *VERBS_ROWS]

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from statistics import median
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from .entrants import LIMIT, OURS, PEERS, PERFTEST
-from .rows import LIMITS, MIB, PERFTEST_TARGETS, Row
+from .rows import LEVEL, LIMIT_TARGETS, MIB, PEER_TARGETS, PERFTEST_TARGETS, SHM_MEAN, TAGGED_ROWS, Row
 
 # A step of a curve is a dip if it costs more than this. Beyond the size, the caches decide rather than the protocol.
 DIP, DIPS_UP_TO = 0.85, 2 * MIB
@@ -57,16 +57,28 @@ class Result(NamedTuple):
         return min(rivals, key=self.ratio, default=None)
 
 
+def shm_mean(results: list[Result]) -> float | None:
+    """The geometric mean of the ratios to the best peer, if every tagged row in shared memory has one."""
+    ratios = {result.row: result.ratio(result.best) for result in results if result.best}
+    rows = [row for row in TAGGED_ROWS if row.transport == "shm"]
+    return geometric_mean(ratios[row] for row in rows) if all(row in ratios for row in rows) else None
+
+
+def has_failed(results: list[Result]) -> bool:
+    return any(faults(results)) or (shm_mean(results) or SHM_MEAN) < SHM_MEAN
+
+
 def faults(results: list[Result]) -> Iterator[tuple[str, list[Row], str]]:
     """Each shortfall's kind, its rows, and its figures."""
     for result in results:
         row, best = result.row, result.best
-        if best and result.ratio(best) < 1:
-            yield "loses", [row], f"{result.ratio(best):.2f}x of {best} ({result.tunings[best]})"
-        if PERFTEST in result.times and result.ratio(PERFTEST) < PERFTEST_TARGETS[row]:
+        if best and (ratio := result.ratio(best)) < PEER_TARGETS.get(row, LEVEL):
+            target = f", target {PEER_TARGETS[row]}x" if row in PEER_TARGETS else ""
+            yield "loses" if ratio < LEVEL else "misses", [row], f"{ratio:.2f}x of {best} ({result.tunings[best]}){target}"
+        if PERFTEST in result.times and result.ratio(PERFTEST) < PERFTEST_TARGETS.get(row, 0):
             yield "misses", [row], f"{result.ratio(PERFTEST):.2f}x of {PERFTEST}, target {PERFTEST_TARGETS[row]}x"
-        if LIMIT in result.times and (share := LIMITS[row][1]) and result.ratio(LIMIT) < share:
-            yield "misses", [row], f"{result.ratio(LIMIT):.0%} of the limit, target {share:.0%}"
+        if LIMIT in result.times and result.ratio(LIMIT) < LIMIT_TARGETS.get(row, 0):
+            yield "misses", [row], f"{result.ratio(LIMIT):.0%} of the limit, target {LIMIT_TARGETS[row]:.0%}"
     for small, large in pairwise(results):
         if small.row.curve == large.row.curve and large.row.size <= min(DIPS_UP_TO, 4 * small.row.size):
             time = paired(large.times[OURS], small.times[OURS])
