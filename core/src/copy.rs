@@ -2,6 +2,9 @@
 
 /// From this length on, it matters how bytes are copied.
 pub const LONG: usize = 2048;
+const LINE: usize = 64;
+/// Up to here a vector loop beats a string instruction, as it starts sooner.
+const SHORT_FOR_STRINGS: usize = (8 << 10) + LINE;
 
 /// Starts to fetch the cache line of `address`, which need not be valid.
 #[inline(always)]
@@ -60,14 +63,19 @@ pub unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
     unsafe { crate::shared::copy_shared(from, to, len) }
 }
 
-/// Whether [`overwrite`] is faster on lines that were asked for with [`prefetch_for_write`]. AMD's string copies are
-/// slower then, and other architectures have not been measured.
+/// Whether [`overwrite`] takes whole lines without reading them. A prefetch of those lines then only slows it.
 #[inline]
-pub fn overwrite_gains_from_prefetch() -> bool {
+pub fn overwrites_by_string() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return !*x86::PREFERS_VECTORS;
+    return *x86::PREFERS_VECTORS;
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+/// Whether a [`copy`] of about `len` bytes is faster once its lines have been fetched from another core.
+#[inline]
+pub fn gains_from_prefetch(len: usize) -> bool {
+    len <= 2 * LINE + SHORT_FOR_STRINGS || !overwrites_by_string()
 }
 
 /// `memcpy`, without the call for up to 32 bytes.
@@ -106,9 +114,6 @@ pub mod x86 {
     /// Only AMD has SSE4a.
     pub static PREFERS_VECTORS: LazyLock<bool> =
         LazyLock::new(|| is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx"));
-
-    /// Up to here, the sooner start counts for more.
-    const SHORT_FOR_STRINGS: usize = (8 << 10) + 64;
 
     #[inline]
     pub fn has_quick_strings(from: *const u8, to: *mut u8) -> bool {
@@ -152,7 +157,7 @@ pub mod x86 {
         }
         // SAFETY: the caller's promise, and AVX was detected.
         unsafe {
-            if len > SHORT_FOR_STRINGS && has_quick_strings(from, to) {
+            if len > super::SHORT_FOR_STRINGS && has_quick_strings(from, to) {
                 by_string(from, to, len);
             } else {
                 by_vectors(from, to, len);

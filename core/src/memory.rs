@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 use crate::Result;
 pub use crate::copy::{
-    LONG, copy, kernel_copies_slowly, overwrite, overwrite_gains_from_prefetch, prefetch_for_copy, prefetch_for_write,
+    LONG, copy, gains_from_prefetch, kernel_copies_slowly, overwrite, overwrites_by_string, prefetch_for_copy,
+    prefetch_for_write,
 };
 pub use crate::shared::copy_shared;
 use crate::transport::Native;

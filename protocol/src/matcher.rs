@@ -35,6 +35,8 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    const BLANK: Self = Self { kind: Kind::Eager, len: 0, user_data: None, send: 0, epoch: 0 };
+
     #[inline(always)]
     pub fn eager(len: usize, user_data: Option<u64>) -> Self {
         Self { kind: Kind::Eager, len, user_data: user_data.map(u64::to_ne_bytes), send: 0, epoch: 0 }
@@ -128,7 +130,10 @@ impl Matcher {
     /// Adds a message that fits no posted receive.
     #[inline(always)]
     pub fn keep(&mut self, key: Key, envelope: Envelope, payload: Incoming<'_>, pool: &mut Pool) {
-        let message = self.unexpected.push(key, Message { envelope, payload: Payload::EMPTY });
+        // It is filled where it lies. Moving a message that was just built would wait for the stores.
+        let message =
+            self.unexpected.push(key, const { Message { envelope: Envelope::BLANK, payload: Payload::EMPTY } });
+        message.envelope = envelope;
         pool.keep_in(&mut message.payload, payload);
     }
 
@@ -148,6 +153,22 @@ impl Matcher {
         let place = self.unexpected.find(&pattern.filter())?;
         let (key, _) = self.unexpected.at(&place);
         Some((key, self.unexpected.remove(place)))
+    }
+
+    /// A short cut: as `take_unexpected`, if `accept` gives something for the message where it lies. The message's
+    /// buffer goes back to the pool.
+    #[inline(always)]
+    pub fn take_unexpected_if<T>(
+        &mut self,
+        pattern: &Pattern,
+        pool: &mut Pool,
+        accept: impl FnOnce(Key, &Message) -> Option<T>,
+    ) -> Option<T> {
+        let place = self.unexpected.find(&pattern.filter())?;
+        let (key, message) = self.unexpected.at(&place);
+        let taken = accept(key, message)?;
+        pool.release(self.unexpected.remove(place).payload);
+        Some(taken)
     }
 
     /// Sets a message aside for the receive that brings the ticket.

@@ -22,7 +22,8 @@ use std::time::Instant;
 use rustix::net::SendFlags;
 use weftline_core::Activity;
 use weftline_core::memory::{
-    Region, copy, copy_shared, overwrite, overwrite_gains_from_prefetch, prefetch_for_copy, prefetch_for_write,
+    LONG, Region, copy, copy_shared, gains_from_prefetch, overwrite, overwrites_by_string, prefetch_for_copy,
+    prefetch_for_write,
 };
 use weftline_core::transport::{Accessed, LaneId, Outcome, SHORT_BODY, Sink};
 
@@ -53,17 +54,20 @@ pub const EAGER_LIMIT: usize = 32 << 10;
 pub const ADVISED_EAGER_LIMIT: usize = 256 << 10;
 /// The room that a long message leaves in the ring: for what a wrap wastes, and for other frames.
 const SLACK: usize = 48 << 10;
-/// A longer frame lets the wide ring grow, by a step in this many laps.
+/// A longer frame lets the wide ring grow.
 const GROWING_FRAME: usize = 2 << 10;
-const LAPS_FOR_A_STEP: u64 = 16;
+/// The laps after which a step of growth has paid for its page faults. Messages that do not fit into the ring gain much
+/// more than those that do.
+const LAPS_FOR_PARTS: u64 = 16;
+const LAPS_FOR_FRAMES: u64 = 512;
 /// A longer frame asks for the wide ring even while the narrow one has room.
 const NARROW_FRAME: usize = 1 << 10;
 /// The ring fetches the lines of shorter records by itself.
 const LONG_RECORD: usize = 1 << 10;
 /// After a record of up to this, some processors gain from fetching the lines for the one after the next.
 const LONGEST_PREFETCHED: usize = 10_000;
-/// On the wide ring a reply of up to this is one record, as pieces would cost more than they overlap.
-const WHOLE_UP_TO: usize = (8 << 10) + LINE;
+/// The longest piece of a frame on the wide ring.
+const LONGEST_PIECE: usize = 16 << 10;
 /// How much of a ring a wait prepares for writing.
 const MOST_PREPARED: u64 = 32 << 10;
 /// A burst of one-line records prepares lines for writing after each this many bytes, a power of two.
@@ -72,6 +76,11 @@ const BURST_STEP: u64 = 1 << 10;
 const BATCH: usize = 64;
 /// Looks, with a pause each, that take about a microsecond.
 const LINGER_LOOKS: u32 = 40;
+
+/// Shorter pieces would cost more than they overlap. String instructions are slow to start.
+fn shortest_piece() -> usize {
+    if overwrites_by_string() { 12 << 10 } else { 4 << 10 }
+}
 
 impl Memory for Segment {
     #[inline]
@@ -237,7 +246,7 @@ impl Lane {
         }
         let is_wide = self.width == Width::Wide;
         if is_wide && len > GROWING_FRAME && self.producers[0].must_wrap(len) {
-            self.grow(allowance);
+            self.grow(LAPS_FOR_FRAMES, allowance);
         }
         let producer = &mut self.producers[0];
         let suited = len <= NARROW_FRAME || is_wide;
@@ -253,12 +262,12 @@ impl Lane {
         Some(self.reserved(offset?, len))
     }
 
-    /// Adds a step to the wide ring, if its traffic has paid for the page faults and both workers agree.
-    fn grow(&mut self, allowance: &mut Allowance) {
+    /// Adds a step to the wide ring, if it has made that many laps since the last and both workers agree.
+    fn grow(&mut self, least_laps: u64, allowance: &mut Allowance) {
         let producer = &mut self.producers[0];
         let (span, laps) = (producer.span(), (producer.position() - self.grown_at) / WIDE.size as u64);
         let could_gain = span < WIDE.size && self.outbox.load(CROWDED, Ordering::Relaxed) == 0;
-        if could_gain && laps >= LAPS_FOR_A_STEP && allowance.take_further() {
+        if could_gain && laps >= least_laps && allowance.take_further() {
             producer.set_span(span + wide::STEP);
             self.grown_at = producer.position();
         }
@@ -284,6 +293,9 @@ impl Lane {
 
     /// Room for a piece of a message that the peer is fetching.
     pub fn reserve_part(&mut self, len: usize, way: Way, allowance: &mut Allowance) -> Option<&mut [u8]> {
+        if way == Way::Ring && self.width == Width::Wide {
+            self.grow(LAPS_FOR_PARTS, allowance);
+        }
         let producer = &mut self.producers[0];
         let ends_short_lap = self.width == Width::Wide && producer.lap_after(len) > wide::STEP;
         if way == Way::ShortRing && ends_short_lap && self.backlog.is_none() {
@@ -409,7 +421,7 @@ impl Lane {
         self.producers[0].publish(&self.outbox, kind, len);
         self.sent.touch();
         self.notify();
-        if (LONG_RECORD..=LONGEST_PREFETCHED).contains(&len) && overwrite_gains_from_prefetch() {
+        if (LONG..=LONGEST_PREFETCHED).contains(&len) && !overwrites_by_string() {
             self.producers[0].prefetch_ahead(&self.outbox, len..2 * len);
         }
     }
@@ -431,8 +443,8 @@ impl Lane {
 
     /// Pieces let the consumer copy one while we copy the next.
     fn piece(&self, frame: usize) -> usize {
-        let most = if self.width == Width::Wide { 16 << 10 } else { 2 << 10 };
-        (frame / 4).next_multiple_of(LINE).clamp(most.min(4 << 10), most) - HEADER
+        let wide = (frame / 4).next_multiple_of(LINE).clamp(shortest_piece(), LONGEST_PIECE);
+        (if self.width == Width::Wide { wide } else { NARROW.size / 4 }) - HEADER
     }
 
     /// # Safety
@@ -440,7 +452,7 @@ impl Lane {
     pub unsafe fn lend(&mut self, head: &[u8], body: Region, allowance: &mut Allowance) -> Outcome {
         let prepared = self.replied_at == self.producers[0].next_offset();
         // In a stream, whole frames overlap with each other.
-        let whole_up_to = if prepared { WHOLE_UP_TO } else { EAGER_LIMIT + LINE };
+        let whole_up_to = if prepared { 2 * shortest_piece() + LINE } else { EAGER_LIMIT + LINE };
         if self.width == Width::Wide && head.len() + body.len <= whole_up_to {
             let Some(room) = self.reserve(head.len() + body.len, allowance) else { return Outcome::Full };
             let (start, rest) = room.split_at_mut(head.len());
@@ -592,7 +604,7 @@ impl Lane {
     fn await_record(&mut self) -> Option<Record> {
         let position = self.producers[0].position();
         let written = position.wrapping_sub(std::mem::replace(&mut self.waited_at, position));
-        if written > LONG_RECORD as u64 {
+        if written > LONG_RECORD as u64 && gains_from_prefetch(written as usize) {
             self.prepare_for_as_much(written.min(MOST_PREPARED) as usize);
         }
         // Without the pause, many loads are in flight when the line changes, and undoing them takes longer.
@@ -628,7 +640,7 @@ impl Lane {
         let conversation = std::mem::replace(&mut self.replied_at, next) != next;
         if conversation && record.len <= LINE - HEADER {
             self.outbox.prefetch(next);
-        } else if conversation && record.len > LONG_RECORD {
+        } else if conversation && record.len > LONG_RECORD && gains_from_prefetch(record.len) {
             self.payload(record)[LINE - HEADER..].iter().step_by(LINE).for_each(|byte| prefetch_for_copy(byte));
         }
         conversation
@@ -670,6 +682,7 @@ impl Lane {
             Kind::First => {
                 let (rest, bytes) = bytes.split_first_chunk().ok_or(damaged)?;
                 let rest = usize::try_from(u64::from_le_bytes(*rest)).unwrap_or(usize::MAX);
+                self.replied_at = self.producers[0].next_offset();
                 let go_on = sink.frame(self.id, bytes, rest);
                 if self.neighbour.is_ok() && self.advisor.begin_frame(pace, bytes.len().saturating_add(rest), rest) {
                     self.trade_advice(pace);

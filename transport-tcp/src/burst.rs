@@ -2,9 +2,14 @@
 //!
 //! A *burst* is a run of writes with no answer and no idle poll between them. In a long one the socket follows Nagle's
 //! rule, so a write waits in the kernel until the last packet has been acknowledged. That needs no call from the sender.
-//! The frames of a burst ask their receiver to acknowledge each read at once, so they wait for a round trip, and for the
+//! The frames of a burst ask their receiver to acknowledge them soon, so they wait for about a round trip, and for the
 //! timer of delayed acknowledgements only while the receiver is not reading.
 
+use std::time::Duration;
+
+/// The least time between two acknowledgements of a burst. Each one costs the sender a packet, which takes as long as
+/// several writes.
+pub const ACKNOWLEDGEMENT_INTERVAL: Duration = Duration::from_micros(40);
 /// A burst of this many writes is a long one. Gathering starts after them, or after the first write if the burst before
 /// was long too.
 const LONG: u32 = 8;

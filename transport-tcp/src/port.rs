@@ -16,6 +16,7 @@ use weftline_core::transport::{Endpoint, LaneInfo, Outcome, Port, Sink, Slot, Ur
 use weftline_core::{ACCEPTOR_KEYS, Activity, Address, Error, ErrorKind, Result, WorkerId};
 
 use crate::Host;
+use crate::burst;
 use crate::health::{self, Verdict};
 use crate::link::{Linked, Linker};
 use crate::plan::Rail;
@@ -42,6 +43,8 @@ pub struct TcpPort {
     crowd: Option<Activity>,
     /// Lanes with staged frames.
     flushing: Vec<usize>,
+    /// Lanes that owe an acknowledgement.
+    acknowledging: Vec<usize>,
     /// Counts down to the next look at all the sockets; 0 while there is nothing to look for.
     countdown: u32,
     setting_up: bool,
@@ -60,6 +63,7 @@ impl TcpPort {
             hot: Vec::with_capacity(MAX_HOT),
             crowd: None,
             flushing: Vec::new(),
+            acknowledging: Vec::new(),
             countdown: 0,
             setting_up: false,
             next_health: Instant::now(),
@@ -92,7 +96,12 @@ impl TcpPort {
 
     fn read(&mut self, slot: usize, sink: &mut dyn Sink) -> bool {
         let Some(Lane { stream, .. }) = self.lanes.get_mut(slot).filter(|lane| !lane.stream.lost) else { return false };
-        match stream.read(&mut self.scratch, sink) {
+        let was_listed = stream.owes_acknowledgement();
+        let read = stream.read(&mut self.scratch, sink);
+        if stream.owes_acknowledgement() && !was_listed {
+            self.acknowledging.push(slot);
+        }
+        match read {
             Read::Nothing => return false,
             Read::Something => {}
             Read::Ended(cause) => lose(stream, cause, sink),
@@ -116,7 +125,19 @@ impl TcpPort {
             self.countdown -= 1;
             moved |= self.countdown == 0 && self.check_sockets(None, sink);
         }
+        if !self.acknowledging.is_empty() {
+            self.acknowledge(burst::ACKNOWLEDGEMENT_INTERVAL);
+        }
         moved
+    }
+
+    #[inline(never)]
+    fn acknowledge(&mut self, interval: Duration) {
+        self.acknowledging.retain(|&slot| {
+            let stream = &mut self.lanes[slot].stream;
+            stream.acknowledge(interval);
+            stream.owes_acknowledgement()
+        });
     }
 
     /// Asks epoll. Set-ups are advanced if one has news, or if `now` is given for their timers.
@@ -232,6 +253,7 @@ impl Endpoint for TcpPort {
         };
         self.linker.lane_closed(peer, rail, Instant::now());
         self.hot.retain(|&other| other != slot);
+        self.acknowledging.retain(|&other| other != slot);
         if stream.flushing {
             self.flushing.retain(|&other| other != slot);
         }
@@ -297,6 +319,7 @@ impl Port for TcpPort {
     }
 
     fn arm(&mut self, now: Instant) -> Duration {
+        self.acknowledge(Duration::ZERO);
         let mut timeout = self.linker.next_timeout(now);
         for (slot, Lane { stream, .. }) in &mut self.lanes {
             if std::mem::replace(&mut stream.watched_for_room, stream.blocked) != stream.blocked {

@@ -10,7 +10,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use socket2::Socket;
@@ -36,6 +36,9 @@ const STAGE_LIMIT: usize = 64 << 10;
 pub const SCRATCH: usize = 128 << 10;
 /// From this many bytes on, the rest of a frame is read straight to where it belongs.
 const DIRECT_FROM: usize = 8 << 10;
+/// After a frame of this length, the next one's start is read by itself. For a shorter one, a copy costs less than the
+/// second system call.
+const LARGE: usize = 72 << 10;
 /// More than the kernel charges a socket's buffer for one packet's bookkeeping.
 const WRITE_OVERHEAD: usize = 2 << 10;
 const SEND_FLAGS: libc::c_int = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
@@ -78,6 +81,9 @@ pub struct Stream {
     burst: Burst,
     /// Whether the last frame to arrive was `IN_BURST`.
     peer_gathers: bool,
+    /// Whether frames may be waiting in the peer's kernel for an acknowledgement, and when we last gave one.
+    owes_acknowledgement: bool,
+    acknowledged_at: Instant,
     /// The last write found the socket full.
     pub blocked: bool,
     /// How much the socket's buffer is known to take, less what each write since may have used of it.
@@ -101,7 +107,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(socket: Private<Socket>, linger: std::time::Duration, now: Instant) -> Self {
+    pub fn new(socket: Private<Socket>, linger: Duration, now: Instant) -> Self {
         let start = health::written(&socket);
         Self {
             id: LaneId(0),
@@ -119,6 +125,8 @@ impl Stream {
             reported: 0,
             burst: Burst::default(),
             peer_gathers: false,
+            owes_acknowledgement: false,
+            acknowledged_at: now,
             blocked: false,
             room: 0,
             refused: false,
@@ -186,6 +194,21 @@ impl Stream {
         }
     }
 
+    #[inline]
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.owes_acknowledgement
+    }
+
+    /// Lets the peer's kernel send what it has gathered, unless we did that within `interval`.
+    pub fn acknowledge(&mut self, interval: Duration) {
+        let now = Instant::now();
+        if now - self.acknowledged_at >= interval {
+            (self.owes_acknowledgement, self.acknowledged_at) = (false, now);
+            // An even value acknowledges now, and leaves later acknowledgements to ride with replies.
+            self.set(libc::TCP_QUICKACK, 2);
+        }
+    }
+
     /// These options fail only on a socket that has ended, which reading reports.
     fn set(&self, option: libc::c_int, value: libc::c_int) {
         let len = size_of_val(&value) as libc::socklen_t;
@@ -227,7 +250,7 @@ impl Stream {
     }
 
     /// Judges a stream that has unacknowledged bytes.
-    pub fn judge(&mut self, silence: std::time::Duration, now: Instant) -> health::Verdict {
+    pub fn judge(&mut self, silence: Duration, now: Instant) -> health::Verdict {
         let info = self.look();
         let has_input = info.snd_wnd == 0 && rustix::io::ioctl_fionread(&self.socket) != Ok(0);
         self.watch.judge(&info, self.written, has_input, silence, now)
@@ -368,10 +391,7 @@ impl Stream {
                 Ok(more) => go_on &= more,
                 Err(error) => return Read::Ended(error),
             }
-            if self.peer_gathers {
-                // An even value acknowledges now, and leaves later acknowledgements to ride with replies.
-                self.set(libc::TCP_QUICKACK, 2);
-            }
+            self.owes_acknowledgement |= self.peer_gathers;
             if len < offered + room || !go_on {
                 break;
             }
@@ -411,7 +431,7 @@ impl Stream {
                 break;
             };
             let (frame, rest) = rest.split_at(len.min(rest.len()));
-            (self.left, self.last_was_large, bytes) = (len - frame.len(), len >= LEND_FROM, rest);
+            (self.left, self.last_was_large, bytes) = (len - frame.len(), len >= LARGE, rest);
             go_on &= sink.frame(self.id, frame, self.left);
         }
         self.carry.clear();
@@ -441,7 +461,7 @@ mod tests {
     #[test]
     fn silence_is_told_apart_from_a_reset_or_a_hang_up() {
         let socket = crate::listener::new_socket(([127, 0, 0, 1], 0).into()).unwrap();
-        let mut stream = Stream::new(socket, std::time::Duration::ZERO, Instant::now());
+        let mut stream = Stream::new(socket, Duration::ZERO, Instant::now());
         for (errno, kind) in [
             (Errno::TIMEDOUT, ErrorKind::TimedOut),
             (Errno::HOSTUNREACH, ErrorKind::TimedOut),

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use weftline_core::memory::copy;
+use weftline_core::memory::{Region, copy};
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::parts::Parts;
@@ -12,7 +12,8 @@ use crate::connection::Route;
 use crate::credit;
 use crate::data::Data;
 use crate::index::PeerIx;
-use crate::message::{Claim, Label, Pattern, PeerId, Selection, Space, Status, Tag, Ticket};
+use crate::matcher::{Kind, Message};
+use crate::message::{Claim, Label, Pattern, PeerId, Selection, Space, Status, Tag, Ticket, sender_of};
 use crate::ports::Ports;
 use crate::requests::{Begun, Poster, Received, RequestId};
 use crate::unwind::without_unwinding;
@@ -40,6 +41,11 @@ pub fn receive(
             return Ok(Begun::Done(Received { status, error: None, stored: status.len }));
         }
         return Ok(Begun::Pending(post(parts, pattern, data, poster)));
+    }
+    if let (Selection::Matching(pattern), Some(target)) = (selection, data.contiguous())
+        && let Some(status) = take_stored(parts, ports, pattern, target)
+    {
+        return Ok(Begun::Done(Received { status, error: None, stored: status.len }));
     }
     without_unwinding(|| receive_slowly(parts, ports, *selection, data, poster))
 }
@@ -159,6 +165,25 @@ fn take_from_ring(
         drive::catch_up(parts, ports);
     }
     Some(Status::of_matched(source, &label, len))
+}
+
+/// Takes the oldest unexpected message that `pattern` takes, if it is eager and fits the target.
+#[inline(never)]
+fn take_stored(parts: &mut Parts, ports: &mut Ports, pattern: &Pattern, target: Region) -> Option<Status> {
+    let Parts { matcher, pool, peers, .. } = parts;
+    if pattern.source.is_some_and(|source| peers.get(source).is_none()) {
+        return None;
+    }
+    let status = matcher.take_unexpected_if(pattern, pool, |key, Message { envelope, payload }| {
+        let bytes = Some(payload.bytes()).filter(|bytes| bytes.len() == envelope.len && bytes.len() <= target.len);
+        let bytes = bytes.filter(|_| envelope.kind == Kind::Eager)?;
+        // SAFETY: the caller lends the target, which holds the bytes.
+        unsafe { copy(bytes.as_ptr(), target.start, bytes.len()) };
+        Some(envelope.status(peers[sender_of(key)].id(), key))
+    })?;
+    flow::free(parts, status.peer.index, credit::cost(status.len));
+    drive::catch_up(parts, ports);
+    Some(status)
 }
 
 #[inline(always)]

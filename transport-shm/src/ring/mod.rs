@@ -19,6 +19,8 @@ pub const LINE: usize = 64;
 pub const HEADER: usize = 8;
 
 const AHEAD: usize = 16 * LINE;
+/// Longer records are copied by instructions that do better without a prefetch, on some processors.
+const LONGEST_SELF_PREFETCHED: usize = weftline_core::memory::LONG;
 const LEN_BITS: u32 = 16;
 const STAMP_SHIFT: u32 = LEN_BITS + 3;
 
@@ -207,7 +209,7 @@ impl Producer {
     pub fn publish(&mut self, memory: &impl Memory, kind: Kind, len: usize) {
         let size = footprint(len);
         self.advance(memory, kind, len, size);
-        if size <= AHEAD {
+        if size <= LONGEST_SELF_PREFETCHED {
             self.prefetch_ahead(memory, AHEAD..AHEAD + size);
         }
     }
