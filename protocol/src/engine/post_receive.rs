@@ -45,9 +45,21 @@ pub fn receive(
     if let (Selection::Matching(pattern), Some(target)) = (selection, data.contiguous())
         && let Some(status) = take_stored(parts, ports, pattern, target)
     {
-        return Ok(Begun::Done(Received { status, error: None, stored: status.len }));
+        return Ok(Begun::Done(Received { status: by_fields(&status), error: None, stored: status.len }));
     }
-    without_unwinding(|| receive_slowly(parts, ports, *selection, data, poster))
+    Ok(match without_unwinding(|| receive_slowly(parts, ports, *selection, data, poster))? {
+        Begun::Done(Received { status, error, stored }) => {
+            Begun::Done(Received { status: by_fields(&status), error, stored })
+        }
+        Begun::Pending(receive) => Begun::Pending(receive),
+    })
+}
+
+/// Copies what a call has returned in memory. Passed on whole, it would make the fast path's result go through that
+/// memory too. See the note on store forwarding in `engine`.
+#[inline(always)]
+fn by_fields(&Status { peer, tag, len, user_data }: &Status) -> Status {
+    Status { peer, tag, len, user_data }
 }
 
 /// As [`take_from_ring`], for a caller that posts no receive if there is no such message. For a pattern that names no

@@ -19,6 +19,9 @@ use crate::wire::MAX_HEAD;
 /// The longest message that `try_send` takes, on every transport.
 pub const TRY_SEND_LIMIT: usize = WHOLE_FRAME - MAX_HEAD;
 
+/// While sends are queued, one post in this many tries to send them.
+const POSTS_PER_RETRY: usize = 16;
+
 /// A contiguous message that the caller lends for the length of the call.
 struct Contiguous<'a> {
     bytes: Region,
@@ -140,8 +143,8 @@ pub fn enqueue(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, request: Requ
     let connection = &mut parts.peers[peer].connection;
     connection.tx.enqueue(request);
     connection.outbox.try_send_is_over();
-    // Behind others it waits for the room, the credit or the lane that they wait for, which only a poll can bring.
-    if connection.tx.queue_len() == 1 {
+    // Behind others it waits for the room, the credit or the lane that they wait for. Room can come without a poll.
+    if connection.tx.queue_len() % POSTS_PER_RETRY == 1 {
         parts.has_held_frames |= urgency == Urgency::Later;
         parts.use_peer(peer);
         transmit::to_peer(parts, ports, peer, urgency);

@@ -83,7 +83,10 @@ impl<T> UnexpectedQueue<T> {
     #[inline(always)]
     pub fn push(&mut self, key: Key, message: T) -> &mut T {
         self.arrivals += 1;
-        let node = self.nodes.insert(Node { key, order: self.arrivals, links: Default::default(), message }) as u32;
+        // The key is written in place. Moving a node that was just filled would wait for the stores.
+        let node = self.nodes.insert(Node { key: Key::NO_BITS, order: 0, links: Default::default(), message });
+        (self.nodes[node].key, self.nodes[node].order) = (key, self.arrivals);
+        let node = node as u32;
         if self.tables.is_empty() {
             Through(&mut self.nodes, LIST).append(&mut self.list, node);
         } else {
