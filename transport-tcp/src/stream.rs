@@ -30,7 +30,9 @@ const BODY_OFFSET: usize = 64;
 pub const MAX_RESERVE: usize = (32 << 10) + 64;
 pub const LEND_FROM: usize = 16 << 10;
 pub const EAGER_LIMIT: usize = 1 << 20;
-/// Staged frames are written once they come to this much, and no more are taken while they cannot be.
+/// Staged frames are written before they pass this, since the kernel would make a second packet of the rest.
+const LONGEST_PACKET: usize = 65_000;
+/// No more frames are taken while this much cannot be written.
 const STAGE_LIMIT: usize = 64 << 10;
 /// The size of a port's buffer for reading.
 pub const SCRATCH: usize = 128 << 10;
@@ -145,6 +147,9 @@ impl Stream {
 
     #[inline]
     pub fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        if self.filled + len > LONGEST_PACKET && self.filled > 0 && !self.blocked {
+            self.write();
+        }
         if self.lent.is_some() || self.filled >= STAGE_LIMIT || self.broken.is_some() {
             return None;
         }
@@ -158,7 +163,7 @@ impl Stream {
     #[inline]
     pub fn commit(&mut self, len: usize, urgency: Urgency) -> Outcome {
         self.accept(0, len, 0);
-        if !self.blocked && (urgency == Urgency::Now || self.filled >= STAGE_LIMIT) {
+        if !self.blocked && urgency == Urgency::Now {
             self.write();
         }
         self.outcome()
