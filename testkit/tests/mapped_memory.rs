@@ -6,10 +6,11 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use weftline::{
-    Access, Address, Atomic, CallbackError, Context, ErrorKind, Memory, Pack, PeerId, RemoteKey, Result, Source,
-    Target, Unpack, Worker,
+    Access, Address, Atomic, Buffer, CallbackError, Context, ErrorKind, Memory, Pack, PeerId, RemoteKey, Result,
+    Source, Tag, Target, Unpack, Worker,
 };
 
 /// Far more calls than may pass between two that make progress, times the progress that a connection takes.
@@ -256,4 +257,38 @@ fn a_loop_of_any_one_sided_call_serves_peers() {
         |worker| worker.into_shared().unwrap(),
         |shared, me, key| _ = shared.atomic(me, key.at(0), Atomic::add(1u64)).wait().result().unwrap(),
     );
+}
+
+/// A receiver maps the allocation that a large message lies in, and must not keep its pages once it is freed.
+#[test]
+fn a_receiver_unmaps_a_senders_memory_once_it_is_freed() {
+    const LEN: usize = 777 << 12;
+    let mappings = || {
+        let size_of = |line: &str| {
+            let (start, end) = line.split(' ').next()?.split_once('-')?;
+            Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
+        };
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let sizes = maps.lines().filter(|line| line.contains("/memfd:weftline-")).filter_map(size_of);
+        sizes.filter(|size| (LEN..LEN + (128 << 10)).contains(size)).count()
+    };
+    let (mut sender, mut receiver) = (open("shm").worker().unwrap(), open("shm").worker().unwrap());
+    let to = sender.add_peer(receiver.address());
+    let memory = std::sync::Arc::new(sender.context().allocate(LEN, Access::ALL).unwrap());
+    sender.send_owned(to, Tag(1), Buffer::Memory(memory.clone(), 0..LEN), 0);
+    receiver.recv_owned(Tag(1), vec![0; LEN], 0);
+    let mut unfinished = 2;
+    while unfinished > 0 {
+        for worker in [&mut sender, &mut receiver] {
+            worker.progress();
+            unfinished -= worker.next_completion().map_or(0, |completion| completion.result().unwrap().len / LEN);
+        }
+    }
+    assert_eq!(mappings(), 2);
+    drop(memory);
+    let start = Instant::now();
+    while mappings() > 0 {
+        assert!(start.elapsed().as_secs() < 120, "the freed memory is still mapped");
+        receiver.wait_for_activity(Some(Duration::from_millis(20)));
+    }
 }

@@ -7,12 +7,16 @@
 
 use std::time::Duration;
 
-/// The least time between two acknowledgements of a burst. Each one costs the sender a packet, which takes as long as
-/// several writes.
-pub const ACKNOWLEDGEMENT_INTERVAL: Duration = Duration::from_micros(40);
+pub const LONGEST_DELAY: Duration = Duration::from_micros(50);
 /// A burst of this many writes is a long one. Gathering starts after them, or after the first write if the burst before
 /// was long too.
 const LONG: u32 = 8;
+
+/// How long a receiver puts off acknowledging a burst whose reads bring this many frames. Each acknowledgement costs
+/// the sender a packet, which takes as long as several writes. A sender whose frames come singly has time for that.
+pub fn acknowledgement_delay(frames: usize) -> Duration {
+    if frames < 4 { Duration::ZERO } else { LONGEST_DELAY }
+}
 
 #[derive(Default)]
 pub struct Burst {
@@ -33,6 +37,10 @@ impl Burst {
         self.writes + 1 >= self.writes_before_gathering()
     }
 
+    pub fn is_gathering(&self) -> bool {
+        self.writes >= self.writes_before_gathering()
+    }
+
     /// Returns whether gathering starts now.
     pub fn count_write(&mut self) -> bool {
         self.is_active = true;
@@ -51,7 +59,7 @@ impl Burst {
         if self.writes == 0 {
             return false;
         }
-        let was_gathering = self.writes >= self.writes_before_gathering();
+        let was_gathering = self.is_gathering();
         self.last_was_long = std::mem::take(&mut self.writes) == LONG;
         was_gathering
     }

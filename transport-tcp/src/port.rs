@@ -96,9 +96,8 @@ impl TcpPort {
 
     fn read(&mut self, slot: usize, sink: &mut dyn Sink) -> bool {
         let Some(Lane { stream, .. }) = self.lanes.get_mut(slot).filter(|lane| !lane.stream.lost) else { return false };
-        let was_listed = stream.owes_acknowledgement();
         let read = stream.read(&mut self.scratch, sink);
-        if stream.owes_acknowledgement() && !was_listed {
+        if stream.owes_acknowledgement() && !std::mem::replace(&mut stream.acknowledging, true) {
             self.acknowledging.push(slot);
         }
         match read {
@@ -126,17 +125,18 @@ impl TcpPort {
             moved |= self.countdown == 0 && self.check_sockets(None, sink);
         }
         if !self.acknowledging.is_empty() {
-            self.acknowledge(burst::ACKNOWLEDGEMENT_INTERVAL);
+            self.acknowledge(Instant::now());
         }
         moved
     }
 
     #[inline(never)]
-    fn acknowledge(&mut self, interval: Duration) {
+    fn acknowledge(&mut self, time: Instant) {
         self.acknowledging.retain(|&slot| {
             let stream = &mut self.lanes[slot].stream;
-            stream.acknowledge(interval);
-            stream.owes_acknowledgement()
+            stream.acknowledge(time);
+            stream.acknowledging = stream.owes_acknowledgement();
+            stream.acknowledging
         });
     }
 
@@ -319,7 +319,7 @@ impl Port for TcpPort {
     }
 
     fn arm(&mut self, now: Instant) -> Duration {
-        self.acknowledge(Duration::ZERO);
+        self.acknowledge(Instant::now() + burst::LONGEST_DELAY);
         let mut timeout = self.linker.next_timeout(now);
         for (slot, Lane { stream, .. }) in &mut self.lanes {
             if std::mem::replace(&mut stream.watched_for_room, stream.blocked) != stream.blocked {

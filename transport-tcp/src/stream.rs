@@ -13,6 +13,7 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use rustix::net::SendFlags;
 use socket2::Socket;
 use weftline_core::exit::Lingering;
 use weftline_core::fork::Private;
@@ -20,7 +21,7 @@ use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{LaneId, MAX_FRAME, Outcome, Sink, Urgency, WHOLE_FRAME};
 use weftline_core::{Activity, Error, ErrorKind};
 
-use crate::burst::Burst;
+use crate::burst::{self, Burst};
 use crate::health::{self, Undelivered, Watch};
 
 const PREFIX: usize = 4;
@@ -43,7 +44,7 @@ const DIRECT_FROM: usize = 8 << 10;
 const LARGE: usize = 72 << 10;
 /// More than the kernel charges a socket's buffer for one packet's bookkeeping.
 const WRITE_OVERHEAD: usize = 2 << 10;
-const SEND_FLAGS: libc::c_int = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
+const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 const READS_A_POLL: usize = 16;
 /// Marks a frame whose followers may be waiting for its acknowledgement.
 const IN_BURST: u8 = 0x80;
@@ -81,11 +82,11 @@ pub struct Stream {
     staged: u64,
     reported: u64,
     burst: Burst,
-    /// Whether the last frame to arrive was `IN_BURST`.
-    peer_gathers: bool,
-    /// Whether frames may be waiting in the peer's kernel for an acknowledgement, and when we last gave one.
-    owes_acknowledgement: bool,
-    acknowledged_at: Instant,
+    /// How many frames of this read were `IN_BURST`, and of the last read that had any.
+    frames_of_burst: usize,
+    frames_of_last_read: usize,
+    /// When to acknowledge, if frames may be waiting in the peer's kernel for that.
+    acknowledgement_due: Option<Instant>,
     /// The last write found the socket full.
     pub blocked: bool,
     /// How much the socket's buffer is known to take, less what each write since may have used of it.
@@ -104,6 +105,7 @@ pub struct Stream {
     pub lost: bool,
     /// Whether the port's lists and its poller have it.
     pub flushing: bool,
+    pub acknowledging: bool,
     pub watched_for_room: bool,
     pub activity: Activity,
 }
@@ -126,9 +128,9 @@ impl Stream {
             staged: 0,
             reported: 0,
             burst: Burst::default(),
-            peer_gathers: false,
-            owes_acknowledgement: false,
-            acknowledged_at: now,
+            frames_of_burst: 0,
+            frames_of_last_read: 0,
+            acknowledgement_due: None,
             blocked: false,
             room: 0,
             refused: false,
@@ -140,6 +142,7 @@ impl Stream {
             stalled: false,
             lost: false,
             flushing: false,
+            acknowledging: false,
             watched_for_room: false,
             activity: Activity::new(now),
         }
@@ -201,14 +204,12 @@ impl Stream {
 
     #[inline]
     pub fn owes_acknowledgement(&self) -> bool {
-        self.owes_acknowledgement
+        self.acknowledgement_due.is_some()
     }
 
-    /// Lets the peer's kernel send what it has gathered, unless we did that within `interval`.
-    pub fn acknowledge(&mut self, interval: Duration) {
-        let now = Instant::now();
-        if now - self.acknowledged_at >= interval {
-            (self.owes_acknowledgement, self.acknowledged_at) = (false, now);
+    /// Lets the peer's kernel send what it has gathered, if that is due by `time`.
+    pub fn acknowledge(&mut self, time: Instant) {
+        if self.acknowledgement_due.take_if(|due| *due <= time).is_some() {
             // An even value acknowledges now, and leaves later acknowledgements to ride with replies.
             self.set(libc::TCP_QUICKACK, 2);
         }
@@ -287,7 +288,7 @@ impl Stream {
         }
         let staged = &self.stage[self.unwritten..self.filled];
         let result = match self.lent {
-            None => self.socket.send_with_flags(staged, SEND_FLAGS),
+            None => rustix::net::send(&self.socket, staged, SEND_FLAGS).map_err(io::Error::from),
             Some(body) => self.send_with_body(staged, body),
         };
         let len = match result {
@@ -306,6 +307,8 @@ impl Stream {
         self.blocked = self.written < self.accepted;
         if len > 0 {
             self.activity.touch();
+            // A reply carries the acknowledgement, unless our own kernel is gathering.
+            self.acknowledgement_due.take_if(|_| !self.burst.is_gathering());
         }
         if self.burst.count_write() {
             self.set(libc::TCP_NODELAY, 0);
@@ -319,7 +322,7 @@ impl Stream {
         let sent = unsafe {
             let mut message: libc::msghdr = std::mem::zeroed();
             (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
-            libc::sendmsg(self.socket.as_raw_fd(), &message, SEND_FLAGS)
+            libc::sendmsg(self.socket.as_raw_fd(), &message, SEND_FLAGS.bits() as libc::c_int)
         };
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
@@ -396,7 +399,10 @@ impl Stream {
                 Ok(more) => go_on &= more,
                 Err(error) => return Read::Ended(error),
             }
-            self.owes_acknowledgement |= self.peer_gathers;
+            if let frames @ 1.. = std::mem::take(&mut self.frames_of_burst) {
+                let most = frames.max(std::mem::replace(&mut self.frames_of_last_read, frames));
+                self.acknowledgement_due.get_or_insert_with(|| Instant::now() + burst::acknowledgement_delay(most));
+            }
             if len < offered + room || !go_on {
                 break;
             }
@@ -424,7 +430,7 @@ impl Stream {
         }
         while let Some((&[low, middle, high, last], rest)) = bytes.split_first_chunk() {
             let padding = last & !IN_BURST;
-            self.peer_gathers = last != padding;
+            self.frames_of_burst += usize::from(last != padding);
             let len = u32::from_le_bytes([low, middle, high, 0]) as usize;
             if len > MAX_FRAME {
                 return Err(Error::new(

@@ -69,6 +69,11 @@ fn on_loopback(transports: &str) -> Builder {
     weftline::builder().set("WEFTLINE_TRANSPORTS", transports).set("WEFTLINE_TCP_IF_INCLUDE", "lo")
 }
 
+#[inline(always)]
+fn send_batch(sender: &mut Worker, to: PeerId, mut tags: impl Iterator<Item = Tag>, word: &[u8]) -> Result<()> {
+    sender.scope(|scope| scope.batch(|scope| tags.try_for_each(|tag| scope.send(to, tag, black_box(word)).map(drop))))
+}
+
 struct Pair {
     name: &'static str,
     sender: Worker,
@@ -150,8 +155,7 @@ impl Pair {
         self.count("scoped-stream", |Self { sender, receiver, to, from, .. }| {
             receiver.scope(|scope| {
                 room.iter_mut().try_for_each(|room| scope.recv(*from, room).map(drop))?;
-                sender
-                    .scope(|scope| (0..BATCH).try_for_each(|_| scope.send(*to, Tag(1), black_box(&word)).map(drop)))?;
+                send_batch(sender, *to, std::iter::repeat_n(Tag(1), BATCH), &word)?;
                 deliver()
             })
         })
@@ -162,7 +166,7 @@ impl Pair {
         let (word, mut room) = (vec![7; 8], vec![vec![0; 8]; BATCH]);
         self.count("unexpected-last-first", |Self { sender, receiver, to, .. }| {
             let mut tags = (0..BATCH as u64).map(Tag);
-            sender.scope(|scope| tags.clone().try_for_each(|tag| scope.send(*to, tag, black_box(&word)).map(drop)))?;
+            send_batch(sender, *to, tags.clone(), &word)?;
             tags.try_rfold((), |(), tag| receiver.recv(tag, &mut room[0]).map(drop))
         })?;
         self.receiver.set_handler(HandlerId(1), |message| _ = black_box(message.payload()));
