@@ -8,7 +8,6 @@ use weftline_core::memory::{Region, copy, copy_shared};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::erased::Erased;
-use crate::memory::MemorySlice;
 use crate::unwind::contain;
 
 /// What a callback returns to fail its operation.
@@ -57,15 +56,21 @@ pub trait Unpack: Send + Erased {
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), CallbackError>;
 }
 
-/// The bytes of a send. `&[u8]`, `&[u8; N]`, `&Vec<u8>` and a [`MemorySlice`] convert into one.
+/// The bytes of a send. `&[u8]`, `&[u8; N]`, `&Vec<u8>` and a [`MemorySlice`](crate::MemorySlice) convert into one.
 #[doc(alias("send buffer", "datatype"))]
 pub struct Source<'a>(pub(crate) Data, PhantomData<&'a [u8]>);
 
-/// The room for a receive. `&mut [u8]`, `&mut [u8; N]`, `&mut Vec<u8>` and a [`MemorySlice`] convert into one.
+/// The room for a receive. `&mut [u8]`, `&mut [u8; N]`, `&mut Vec<u8>` and a [`MemorySlice`](crate::MemorySlice) convert into one.
 #[doc(alias = "receive buffer")]
 pub struct Target<'a>(pub(crate) Data, PhantomData<&'a mut [u8]>);
 
 impl<'a> Source<'a> {
+    /// # Safety
+    /// The region lies in a `Memory` that lives for `'a`.
+    pub(crate) unsafe fn shared(region: Region) -> Self {
+        Self(Data::shared(region), PhantomData)
+    }
+
     /// The pieces, one after another. The list itself is copied.
     ///
     /// ```
@@ -105,6 +110,12 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> Target<'a> {
+    /// # Safety
+    /// The region lies in a `Memory` that lives for `'a`.
+    pub(crate) unsafe fn shared(region: Region) -> Self {
+        Self(Data::shared(region), PhantomData)
+    }
+
     /// The pieces, filled one after another.
     pub fn scatter(pieces: &'a mut [IoSliceMut<'_>]) -> Self {
         Self(Data::list(pieces.iter_mut().map(|piece| Region::host(piece.as_mut_ptr(), piece.len()))), PhantomData)
@@ -143,18 +154,6 @@ impl<'a, B: AsMut<[u8]> + ?Sized> From<&'a mut B> for Target<'a> {
         let bytes = bytes.as_mut();
         // SAFETY: the slice is borrowed exclusively for `'a`.
         unsafe { Self::from_raw_parts(bytes.as_mut_ptr(), bytes.len()) }
-    }
-}
-
-impl<'a> From<MemorySlice<'a>> for Source<'a> {
-    fn from(slice: MemorySlice<'a>) -> Self {
-        Self(Data::shared(slice.region()), PhantomData)
-    }
-}
-
-impl<'a> From<MemorySlice<'a>> for Target<'a> {
-    fn from(slice: MemorySlice<'a>) -> Self {
-        Self(Data::shared(slice.region()), PhantomData)
     }
 }
 

@@ -7,6 +7,7 @@ use weftline_core::memory::{Access, Region};
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::{Backing, Memory};
+use crate::data::{Source, Target};
 
 /// Some bytes of a [`Memory`], to send from or to receive into. See [`Memory::slice`].
 #[derive(Clone, Copy, Debug)]
@@ -15,9 +16,17 @@ pub struct MemorySlice<'a>(Region, PhantomData<&'a Memory>);
 // SAFETY: it stands for a shared reference to a `Memory`, which is `Sync`.
 unsafe impl Sync for MemorySlice<'_> {}
 
-impl MemorySlice<'_> {
-    pub(crate) fn region(self) -> Region {
-        self.0
+impl<'a> From<MemorySlice<'a>> for Source<'a> {
+    fn from(slice: MemorySlice<'a>) -> Self {
+        // SAFETY: the slice borrows its memory for as long.
+        unsafe { Self::shared(slice.0) }
+    }
+}
+
+impl<'a> From<MemorySlice<'a>> for Target<'a> {
+    fn from(slice: MemorySlice<'a>) -> Self {
+        // SAFETY: the slice borrows its memory for as long.
+        unsafe { Self::shared(slice.0) }
     }
 }
 
