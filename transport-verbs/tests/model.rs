@@ -291,3 +291,47 @@ fn a_program_that_has_used_verbs_first_hears_that_fork_safety_came_too_late() {
     assert!(fact(ends[0].worker.context(), "fork").contains("RDMAV_FORK_SAFE=1"));
     check_carry(&mut ends, 8);
 }
+
+/// A limited member of a partition reaches only its full members, and on many fabrics those are the subnet managers.
+#[test]
+fn the_first_partition_with_full_membership_is_used_unless_another_is_named() {
+    if common::role().is_none() {
+        return assert!(run(Fabric::builder().partition_keys([0x7fff, 0x0012, 0x8034, 0x8012]), "").doorbells > 0);
+    }
+    check_carry(&mut across(), 300_000);
+    let in_partition = |key: &'static str| move |port| direct(port).set("WEFTLINE_VERBS_PKEY", key);
+    for (key, chosen) in [("auto", "0x8034"), ("0x12", "0x8012"), ("0x8012", "0x8012"), ("52", "0x8034")] {
+        let mut ends = ends(["mlx5_0", "mlx5_1"].map(in_partition(key)));
+        check_carry(&mut ends, 8);
+        assert_eq!(fact(ends[0].worker.context(), "partition key"), chosen);
+    }
+    let refusal = in_partition("0x8056")("mlx5_0").build().unwrap_err().to_string();
+    assert!(refusal.contains("WEFTLINE_VERBS_PKEY") && refusal.contains("0x7fff, 0x0012, 0x8034, 0x8012"), "{refusal}");
+}
+
+#[test]
+fn rails_share_a_large_message_by_their_speeds_and_a_far_slower_one_gets_none() {
+    const LEN: usize = 3 << 20;
+    if common::role().is_none() {
+        return assert!(run(Fabric::builder().speeds(&[25, 100, 200]), "").doorbells > 0);
+    }
+    let mut ends = ends(["all"; 2].map(direct));
+    check_carry(&mut ends, 8);
+    while ends.iter_mut().any(|end| end.paths().len() < 3) {
+        ends.iter_mut().for_each(|end| _ = end.worker.progress());
+    }
+    check_carry(&mut ends, LEN);
+    let End { worker, peer } = &mut ends[1];
+    let mut lanes = worker.endpoint(*peer).unwrap().report().lanes;
+    lanes.sort_by_key(|lane| lane.link_bandwidth);
+    let half_mebibytes: Vec<_> = lanes.iter().map(|lane| (lane.bytes_received + (1 << 18)) >> 19).collect();
+    assert_eq!(half_mebibytes, [0, 2, 4], "{lanes:#?}");
+}
+
+#[test]
+fn of_equal_ports_those_with_the_lowest_numbers_are_used() {
+    if common::role().is_none() {
+        return assert!(run(Fabric::builder().devices(12), "").pins_after_fork_init > 0);
+    }
+    assert_eq!(common::ports(), (0..8).map(|number| format!("mlx5_{number}:1")).collect::<Vec<_>>());
+}

@@ -20,7 +20,7 @@ use std::{env, io};
 
 use tempfile::TempDir;
 pub use weftline_connectx_ledger::{Counters, Fault, Objects};
-use weftline_connectx_ledger::{FILE, FOLDER_VARIABLE, Ledger, Settings};
+use weftline_connectx_ledger::{FILE, FOLDER_VARIABLE, Ledger, MAX_DEVICES, Settings};
 use zerocopy::{FromZeros, IntoBytes};
 
 /// The faults and limits of a [`Fabric`].
@@ -35,6 +35,19 @@ impl Builder {
     /// Offers this many devices, `mlx5_0` and up, each a function of its own with one port. The default is 2.
     pub fn devices(mut self, count: u8) -> Self {
         self.devices = count;
+        self
+    }
+
+    /// Offers a device for each of these speeds, in Gb/s: 25, 50, 100, 200 or 400. The default is 100. A port only
+    /// reports its speed, and all move bytes equally fast.
+    pub fn speeds(mut self, gigabits: &[u16]) -> Self {
+        self.settings.gigabits[..gigabits.len()].copy_from_slice(gigabits);
+        self.devices(gigabits.len() as u8)
+    }
+
+    /// Gives every port this partition table, which is enforced. The default has the one key 0xffff.
+    pub fn partition_keys(mut self, keys: [u16; 4]) -> Self {
+        self.settings.partition_keys = keys;
         self
     }
 
@@ -73,11 +86,14 @@ impl Builder {
         if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
             return Err(io::Error::new(io::ErrorKind::Unsupported, "the software ConnectX needs Linux on x86-64"));
         }
+        if usize::from(self.devices) > MAX_DEVICES {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, format!("a fabric has at most {MAX_DEVICES} devices")));
+        }
         let library = library()?;
         let folder = tempfile::Builder::new().prefix("connectx-").tempdir()?;
         let ledger = Ledger { settings: self.settings, counters: Counters::default() };
         fs::write(folder.path().join(FILE), ledger.as_bytes())?;
-        sysfs::write(folder.path(), self.devices)?;
+        sysfs::write(folder.path(), self.devices, &self.settings.partition_keys)?;
         Ok(Fabric { folder, library })
     }
 }
@@ -93,7 +109,7 @@ impl Fabric {
     /// Starts from two healthy devices.
     pub fn builder() -> Builder {
         let settings =
-            Settings { faults: 0, blueflame_pages: u32::MAX, max_message: 1 << 30, plain_registers: 0, yielding: 0 };
+            Settings { faults: 0, blueflame_pages: u32::MAX, max_message: 1 << 30, plain_registers: 0, yielding: 0, partition_keys: [0xffff, 0, 0, 0], gigabits: [100; MAX_DEVICES] };
         Builder { devices: 2, settings }
     }
 

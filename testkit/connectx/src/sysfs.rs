@@ -11,7 +11,7 @@ const MODALIAS: &str = "pci:v000015B3d00001017sv0";
 /// The device number of `/dev/null`, which stands in for every device node.
 const NODE: &str = "1:3";
 
-pub fn write(root: &Path, devices: u8) -> io::Result<()> {
+pub fn write(root: &Path, devices: u8, partition_keys: &[u16]) -> io::Result<()> {
     let put = |folder: &str, name: &str, text: &str| {
         let path = root.join("class").join(folder).join(name);
         fs::create_dir_all(path.parent().expect("the path is below the root"))?;
@@ -30,9 +30,11 @@ pub fn write(root: &Path, devices: u8) -> io::Result<()> {
             ("node_type", "1: CA"),
             ("node_guid", &guid),
             ("ports/1/gids/0", &format!("fe80:0000:0000:0000:{guid}")),
-            ("ports/1/pkeys/0", "0xffff"),
         ] {
             put(&format!("infiniband/{name}"), file, text)?;
+        }
+        for (entry, key) in partition_keys.iter().enumerate() {
+            put(&format!("infiniband/{name}"), &format!("ports/1/pkeys/{entry}"), &format!("{key:#06x}"))?;
         }
     }
     Ok(())

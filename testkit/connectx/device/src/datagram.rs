@@ -58,7 +58,8 @@ impl Fabric {
         let listening = self.qps.get(peer).is_some_and(|(owner, qp)| {
             let addressed = to.lid == owner.lid() && route.as_ref().is_none_or(|route| route.gid == owner.gid());
             let ready = matches!(qp.state, State::ReadyToReceive | State::ReadyToSend) && owner.process.is_alive();
-            addressed && ready && !qp.reliable && qp.attributes.qkey == qkey
+            let indices = [self.qps[id].attributes.pkey_index, qp.attributes.pkey_index];
+            addressed && ready && self.ledger.settings.share_partition(indices) && !qp.reliable && qp.attributes.qkey == qkey
         });
         if !listening || self.deliver(peer, &message).is_err() {
             self.counters().dropped_datagrams += 1;

@@ -16,6 +16,7 @@ pub const MAX_RECEIVE_WQE: usize = 512;
 pub const MAX_SEND_WQE: usize = 1024;
 pub const MTU: u64 = 4096;
 /// The same, as `enum ibv_mtu`.
+pub const PARTITION_KEYS: u16 = 4;
 pub const MTU_CODE: u8 = 5;
 const MAX_WR: u32 = 32768;
 
@@ -94,7 +95,7 @@ pub fn device(caller: Owner, request: &mut Request) {
         max_srq: queues,
         max_srq_wr: MAX_WR - 1,
         max_srq_sge: 31,
-        max_pkeys: 1,
+        max_pkeys: PARTITION_KEYS,
         phys_port_cnt: 1,
         response_length: request.length(CORE_OUT) as u32,
         odp_general_caps: ODP_SUPPORT,
@@ -133,18 +134,27 @@ pub fn port(caller: Owner, settings: &Settings, request: &mut Request) -> Outcom
     if request.value(0) != 1 {
         return Err(Errno::INVAL);
     }
+    // One lane or four, of EDR, HDR or NDR.
+    let (active_width, active_speed) = match settings.gigabits[usize::from(caller.device)] {
+        25 => (1, 32),
+        50 => (1, 64),
+        100 => (2, 32),
+        200 => (2, 64),
+        400 => (2, 128),
+        _ => return Err(Errno::INVAL),
+    };
     let port = Port {
         max_msg_sz: settings.max_message,
         gid_tbl_len: 1,
-        pkey_tbl_len: 1,
+        pkey_tbl_len: PARTITION_KEYS,
         lid: caller.lid(),
         sm_lid: 1,
         state: 4, // active
         max_mtu: MTU_CODE,
         active_mtu: MTU_CODE,
         max_vl_num: 1,
-        active_width: 2,  // four lanes
-        active_speed: 32, // EDR
+        active_width,
+        active_speed,
         phys_state: 5,    // link up
         link_layer: 1,    // InfiniBand
         ..Port::default()

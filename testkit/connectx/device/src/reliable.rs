@@ -48,6 +48,7 @@ impl Fabric {
         let theirs = &peer.attributes;
         let connected = matches!(peer.state, State::ReadyToReceive | State::ReadyToSend)
             && theirs.dest_qp == id
+            && self.ledger.settings.share_partition([ours.pkey_index, theirs.pkey_index])
             && leads_to(&theirs.path, self.qps.owner(id))
             && (theirs.rq_psn ^ ours.sq_psn) & 0xff_ffff == 0;
         if connected { Ok(ours.dest_qp) } else { Err(self.silence(id, Duration::MAX)) }

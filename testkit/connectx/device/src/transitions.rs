@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Outcome;
 use crate::commands::{CORE_IN, CORE_OUT};
-use crate::describe::{MAX_RD_ATOMIC, MTU_CODE};
+use crate::describe::{MAX_RD_ATOMIC, MTU_CODE, PARTITION_KEYS};
 use crate::events::Event;
 use crate::fabric::{Fabric, Owner};
 use crate::ioctl::Request;
@@ -70,7 +70,7 @@ pub struct Attributes {
     pub sq_psn: u32,
     pub dest_qp: u32,
     pub access: u32,
-    pkey_index: u16,
+    pub pkey_index: u16,
     _alternate_pkey: u16,
     state: u8,
     _current_state: u8,
@@ -122,7 +122,7 @@ impl Attributes {
         }
         take! {
             ACCESS access;
-            PKEY pkey_index if new.pkey_index == 0;
+            PKEY pkey_index if new.pkey_index < PARTITION_KEYS;
             PORT port if new.port == 1;
             QKEY qkey;
             PATH path if new.path.port == 1 && (new.path.is_global == 0 || new.path.source_gid == 0);
@@ -191,7 +191,7 @@ impl Fabric {
             a.path.as_bytes(),
             &[0; size_of::<Path>() + 20],
             &[a.qkey, a.rq_psn, a.sq_psn, a.dest_qp, a.access].map(u32::to_ne_bytes).concat(),
-            &[0; 4],
+            &[a.pkey_index, 0].map(u16::to_ne_bytes).concat(),
             &[state, state, a.mtu, 0, 0, a.rd_atomic, a.dest_rd_atomic],
             &[a.rnr_timer, a.port, a.timeout, a.retry, a.rnr_retry],
         ];

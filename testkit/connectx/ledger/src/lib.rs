@@ -10,6 +10,9 @@ pub const FOLDER_VARIABLE: &str = "CONNECTX_FABRIC";
 /// The file in that folder which starts with a [`Ledger`].
 pub const FILE: &str = "fabric";
 
+/// The most devices on one fabric.
+pub const MAX_DEVICES: usize = 16;
+
 /// The GUID of the device with this index, which is also the low half of its GID.
 pub fn guid(device: u8) -> u64 {
     0x0200_0000_0000_0001 + u64::from(device)
@@ -48,9 +51,20 @@ pub struct Settings {
     pub plain_registers: u16,
     /// Not 0 if a thread yields after each register store.
     pub yielding: u16,
+    /// The partition table of every port. The top bit of a key says that the port is a full member, and 0 is no key.
+    pub partition_keys: [u16; 4],
+    /// The speed of each device's port, in Gb/s.
+    pub gigabits: [u16; MAX_DEVICES],
 }
 
 impl Settings {
+    /// Whether packets pass between QPs with these indices into the partition table. Two limited members cannot talk.
+    pub fn share_partition(&self, indices: [u16; 2]) -> bool {
+        const FULL_MEMBER: u16 = 1 << 15;
+        let [a, b] = indices.map(|index| self.partition_keys[usize::from(index)]);
+        a & !FULL_MEMBER != 0 && (a ^ b) & !FULL_MEMBER == 0 && (a | b) & FULL_MEMBER != 0
+    }
+
     /// Whether `fault` is injected.
     pub fn has(&self, fault: Fault) -> bool {
         self.faults & 1 << fault as u32 != 0
@@ -105,7 +119,7 @@ pub struct Counters {
     pub registers_rung: u64,
     /// Times that a request began to wait for its receiver to post a buffer.
     pub receiver_not_ready: u64,
-    /// Datagrams that found no queue pair, the wrong Q_Key or no buffer.
+    /// Datagrams that found no queue pair, the wrong Q_Key or partition, or no buffer.
     pub dropped_datagrams: u64,
     /// Transfers that failed because registered memory had been unmapped or protected.
     pub unmapped_accesses: u64,
