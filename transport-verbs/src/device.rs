@@ -10,6 +10,7 @@ use weftline_core::{Error, ErrorKind, Result};
 use crate::buffers::Slab;
 use crate::discover::{self, DeviceList, Listed};
 use crate::ibv::{Adapter, AddressHandle, RcAttributes, extended, fork};
+use crate::partition::Partition;
 use crate::port_address::{Kind, Location, MAX_RAILS, Origin};
 use crate::settings::{DEVICES, GID_INDEX, Tuning};
 use crate::wr::Remote;
@@ -26,6 +27,7 @@ pub struct Device {
     /// Such as `mlx5_0:1`.
     pub name: String,
     pub port: u8,
+    pub partition: Partition,
     pub origins: Vec<Origin>,
     pub mtu: ibv_mtu::Type,
     pub max_transfer: usize,
@@ -64,6 +66,7 @@ impl Device {
             return Err(unusable(format!("the port is not active, but {}", discover::state_text(&attributes))));
         }
         let origins = discover::origins(&adapter, port, &attributes, gid).map_err(unusable)?;
+        let partition = Partition::choose(&adapter, port, &attributes, tuning.partition_key).map_err(unusable)?;
         let all = extended::query_device(&adapter.context).map_err(|cause| adapter.error("query the device", cause))?;
         let limits = &all.orig_attr;
         if limits.max_srq == 0 {
@@ -79,6 +82,7 @@ impl Device {
             software,
             name: format!("{}:{port}", adapter.name),
             port,
+            partition,
             origins,
             mtu: attributes.active_mtu,
             max_transfer: tuning.max_transfer.min(attributes.max_msg_sz as usize).min(window / 4),
@@ -153,6 +157,7 @@ impl Device {
         let facts = vec![
             ("link", if self.origins[0].location.kind.is_infiniband() { "InfiniBand" } else { "RoCE" }.into()),
             ("addresses", self.origins.iter().map(address).collect::<Vec<_>>().join(", ")),
+            ("partition key", format!("{:#06x}", self.partition.key)),
             ("MTU", mtu_bytes(self.mtu).to_string()),
             ("speed", format!("{} Gb/s", self.bandwidth as f64 / 125e6)),
             ("longest transfer", format!("{} bytes", self.max_transfer)),
@@ -167,6 +172,12 @@ impl Device {
 
 pub fn mtu_bytes(mtu: ibv_mtu::Type) -> usize {
     128 << mtu
+}
+
+/// Sorts mlx5_10 after mlx5_9.
+fn by_number(name: &str) -> (String, Option<u64>) {
+    let stem = name.trim_end_matches(|last: char| last.is_ascii_digit());
+    (stem.into(), name[stem.len()..].parse().ok())
 }
 
 /// The ports to use, best first, and the reason for each of the others.
@@ -211,7 +222,9 @@ pub fn open_all(
             }
         }
     }
-    used.sort_by_key(|(rank, _, device)| (*rank, std::cmp::Reverse(device.bandwidth), device.name.clone()));
+    used.sort_by_key(|(rank, _, device)| {
+        (*rank, std::cmp::Reverse(device.bandwidth), by_number(&device.adapter.name), device.port)
+    });
     for (_, _, device) in used.split_off(used.len().min(MAX_RAILS)) {
         reject(device.name, Error::new(ErrorKind::Limit, format!("no more than {MAX_RAILS} ports are used")), true);
     }

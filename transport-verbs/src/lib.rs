@@ -12,6 +12,7 @@ mod memory;
 #[cfg(feature = "mlx5")]
 mod mlx5;
 mod outbox;
+mod partition;
 mod plain;
 mod port;
 mod port_address;

@@ -8,6 +8,7 @@ use weftline_core::{Error, ErrorKind};
 use crate::ibv::{Role, status_text};
 use crate::lane::{Lane, Stage};
 use crate::outbox::{RECORD_HEAD, first_record, kind};
+use crate::port_address::MAX_RAILS;
 use crate::settings::timeout_of;
 use crate::setup::Name;
 use crate::state::State;
@@ -202,14 +203,25 @@ impl State {
 
     /// Gives the peer's waiting pieces to its lanes, one each in turn. Returns whether any was taken.
     pub fn post_pieces(&mut self, peer: Name) -> bool {
-        let lanes = self.open_lanes(peer).count();
+        let (mut lanes, mut bandwidths) = (0, [0; MAX_RAILS]);
+        for (_, lane) in self.open_lanes(peer) {
+            lanes += 1;
+            // Ports that do not report their speed count as equal.
+            bandwidths[lane.params.port_address.rail] = self.registrar.devices[lane.rail].bandwidth.max(1);
+        }
         let (mut moved, mut round) = (false, true);
         while std::mem::take(&mut round) {
             for &slot in self.by_peer.get(&peer).into_iter().flatten() {
                 let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut self.lanes[slot] else { continue };
                 let (rail, registrar) = (&mut self.rails[lane.rail], &*self.registrar);
-                let mut site =
-                    Site { rail, index: lane.rail, remote_rail: lane.params.port_address.rail, lanes, registrar };
+                let mut site = Site {
+                    rail,
+                    index: lane.rail,
+                    remote_rail: lane.params.port_address.rail,
+                    lanes,
+                    bandwidths: &bandwidths,
+                    registrar,
+                };
                 // A lone lane takes all that it can in one chain.
                 let most = if lanes == 1 { usize::MAX } else { 1 };
                 if (0..most).take_while(|_| self.jobs.post_next(peer, &mut lane.channel, &mut site)).count() > 0 {

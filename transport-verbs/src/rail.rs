@@ -100,7 +100,7 @@ impl Rail {
         #[cfg(feature = "mlx5")]
         let domain = self.direct.as_ref().map_or(domain, mlx5::Direct::domain);
         // SAFETY: either domain lives as long as the rail.
-        self.adopt(unsafe { QueuePair::new(&self.queues, domain, device.port, role, depth) }?)
+        self.adopt(unsafe { QueuePair::new(&self.queues, domain, (device.port, device.partition.index), role, depth) }?)
     }
 
     /// Starts to post on a queue pair whose send queue is new, or has been reset.

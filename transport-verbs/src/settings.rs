@@ -7,6 +7,7 @@ use weftline_core::Result;
 use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, Settings};
 
 use crate::memory::Policy;
+use crate::partition::FULL_MEMBER;
 
 pub static DEVICES: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_VERBS_DEVICES",
@@ -20,6 +21,20 @@ pub static GID_INDEX: Setting<Option<u8>> = Setting {
     default: "auto",
     help: "The one entry of each port's GID table to use. By default it is chosen for each peer, by type and subnet.",
     parse: |text| if text.eq_ignore_ascii_case("auto") { Ok(None) } else { number(text, 0..=255).map(Some) },
+};
+
+pub static PKEY: Setting<Option<u16>> = Setting {
+    name: "WEFTLINE_VERBS_PKEY",
+    default: "auto",
+    help: "The partition key, such as 0x8012; its top bit is ignored. By default it is each port's first with full membership.",
+    parse: |text| match text.to_lowercase().as_str() {
+        "auto" => Ok(None),
+        text => {
+            let key = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u16::from_str_radix(digits, 16));
+            let key = key.ok().filter(|key| key & !FULL_MEMBER != 0);
+            key.map(Some).ok_or_else(|| "expected auto, or a key from 0x0001 to 0xffff other than 0x8000".into())
+        }
+    },
 };
 
 static SERVICE_LEVEL: Setting<u8> = Setting {
@@ -93,6 +108,7 @@ pub fn all() -> Vec<&'static dyn Declaration> {
     vec![
         &DEVICES,
         &GID_INDEX,
+        &PKEY,
         &SERVICE_LEVEL,
         &TRAFFIC_CLASS,
         &TIMEOUT,
@@ -113,6 +129,7 @@ fn number(text: &str, range: RangeInclusive<u8>) -> Result<u8, String> {
 #[derive(Clone, Copy)]
 pub struct Tuning {
     pub cache: Policy,
+    pub partition_key: Option<u16>,
     pub service_level: u8,
     pub traffic_class: u8,
     /// As the device takes it: see [`timeout_of`].
@@ -135,6 +152,7 @@ impl Tuning {
         }
         Ok(Self {
             cache,
+            partition_key: settings.get(&PKEY)?,
             service_level: settings.get(&SERVICE_LEVEL)?,
             traffic_class: settings.get(&TRAFFIC_CLASS)?,
             timeout: step_for(settings.get(&TIMEOUT)?),

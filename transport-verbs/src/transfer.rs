@@ -16,6 +16,7 @@ use weftline_core::transport::{Accessed, AtomicCode, Native};
 use crate::buffers::{BUFFER, BULK, Buffer};
 use crate::ibv::{AddressHandle, RcAttributes};
 use crate::memory::{Key, Lease, Registrar};
+use crate::port_address::MAX_RAILS;
 use crate::rail::{Qp, Rail};
 use crate::setup::Name;
 use crate::wr::{Local, Remote, Verb, Wr, WrId};
@@ -28,6 +29,8 @@ const MAX_BOUNCED: usize = 4 * BULK;
 const SPAN: usize = 1 << 20;
 /// With several lanes, a transfer is cut so that each gets a share, but no finer than this.
 const MIN_STRIPE: usize = 128 << 10;
+/// A lane that is more than this many times slower than another, such as one on a management port, gets no share.
+const SLOWEST_SHARING: u64 = 4;
 
 pub struct Job {
     token: u64,
@@ -184,6 +187,21 @@ impl Job {
     pub fn suits(&self, remote_rail: usize) -> bool {
         self.key.on(remote_rail, matches!(self.operation, Native::Atomic(..))).is_some()
     }
+
+    /// The most that one piece on this lane may carry, unless the lane is to have none. The lanes take pieces in turn,
+    /// so each one's are in proportion to its bandwidth.
+    fn longest_piece(&self, site: &Site<'_>, max_transfer: usize) -> Option<usize> {
+        if site.lanes == 1 {
+            return Some(max_transfer);
+        }
+        let suited = (0..MAX_RAILS).filter(|&rail| self.suits(rail)).map(|rail| site.bandwidths[rail]);
+        let (own, fastest) = (site.bandwidths[site.remote_rail], suited.clone().max()?);
+        let is_sharing = |bandwidth: &u64| bandwidth * SLOWEST_SHARING >= fastest;
+        let total: u64 = suited.filter(is_sharing).sum();
+        let share = |len: usize, of: u64| (len as u128 * u128::from(own)).div_ceil(u128::from(of.max(1))) as usize;
+        let longest = share(bytes_of(self.operation).len, total).min(share(max_transfer, fastest));
+        is_sharing(&own).then(|| longest.next_multiple_of(4096).max(MIN_STRIPE).min(max_transfer))
+    }
 }
 
 /// Where a channel stands.
@@ -193,6 +211,8 @@ pub struct Site<'a> {
     pub remote_rail: usize,
     /// How many lanes the peer has.
     pub lanes: usize,
+    /// The bandwidth of the lane to each rail of the peer, or 0 where there is none.
+    pub bandwidths: &'a [u64; MAX_RAILS],
     pub registrar: &'a Registrar,
 }
 
@@ -204,6 +224,7 @@ impl Jobs {
     /// Posts the next piece of the peer's first job, if the channel can take it. The caller rings.
     pub fn post_next(&mut self, peer: Name, channel: &mut Channel, site: &mut Site<'_>) -> bool {
         let Some(&index) = self.waiting.get(&peer).and_then(VecDeque::front) else { return false };
+        let Some(longest) = self.jobs[index].longest_piece(site, channel.max_transfer) else { return false };
         let (job, rail) = (&mut self.jobs[index], &mut *site.rail);
         let (whole, is_put) = (bytes_of(job.operation), matches!(job.operation, Native::Put(_)));
         let key = job.key.on(site.remote_rail, matches!(job.operation, Native::Atomic(..)));
@@ -213,8 +234,7 @@ impl Jobs {
         let (true, Some(key), Some(left), Some(qp)) = (open, key, job.unposted.last_mut(), &channel.qp) else {
             return false;
         };
-        let stripe = whole.len.div_ceil(site.lanes).max(MIN_STRIPE);
-        let mut part = whole.part(left.start, left.len().min(channel.max_transfer).min(stripe));
+        let mut part = whole.part(left.start, left.len().min(longest));
         let inline = is_put && part.len <= qp.handle.max_inline;
         job.lease.take_if(|lease| !lease.covers(site.index, part));
         if job.lease.is_none() && !inline {

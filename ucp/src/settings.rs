@@ -18,9 +18,10 @@ const RDMA: [&str; 3] = ["mlx5", "verbs", "udapl"];
 const TRIPWIRE: &str = "ADDRESS_DEBUG_INFO";
 
 /// UCX's names for one of its settings, the more specific last, and ours.
-const PLAIN: [(&[&str], &str); 4] = [
+const PLAIN: [(&[&str], &str); 5] = [
     (&["TCP_PORT_RANGE"], "WEFTLINE_TCP_PORT_RANGE"),
     (&["IB_GID_INDEX", "RC_GID_INDEX", "RC_VERBS_GID_INDEX", "RC_MLX5_GID_INDEX"], "WEFTLINE_VERBS_GID_INDEX"),
+    (&["IB_PKEY", "RC_PKEY", "RC_VERBS_PKEY", "RC_MLX5_PKEY"], "WEFTLINE_VERBS_PKEY"),
     (&["IB_SL", "RC_SL", "RC_VERBS_SL", "RC_MLX5_SL"], "WEFTLINE_VERBS_SERVICE_LEVEL"),
     (
         &["IB_TRAFFIC_CLASS", "RC_TRAFFIC_CLASS", "RC_VERBS_TRAFFIC_CLASS", "RC_MLX5_TRAFFIC_CLASS"],
@@ -29,12 +30,8 @@ const PLAIN: [(&[&str], &str); 4] = [
 ];
 
 /// Restrictions on the RDMA fabric that weftline has no way to keep, with the values that restrict nothing.
-const UNKEPT: [(&str, &[&str]); 4] = [
-    ("IB_PKEY", &["auto", "0x7fff", "0xffff"]),
-    ("IB_SUBNET_PREFIX", &[]),
-    ("IB_ROCE_SUBNETS", &["all"]),
-    ("IB_ROCE_LOCAL_SUBNET", &["n", "no", "0", "off"]),
-];
+const UNKEPT: [(&str, &[&str]); 3] =
+    [("IB_SUBNET_PREFIX", &[]), ("IB_ROCE_SUBNETS", &["all"]), ("IB_ROCE_LOCAL_SUBNET", &["n", "no", "0", "off"])];
 
 /// What the translation needs to know of the process and its host.
 pub struct Host {
@@ -341,6 +338,7 @@ mod tests {
             ("UCX_NET_DEVICES=^eth0,mlx5_0", "TCP_IF_EXCLUDE=eth0 TRANSPORTS=^udapl VERBS_DEVICES=mlx5_1:1"),
             ("UCX_IB_SL=1 UCX_RC_SL=2 UCX_IB_GID_INDEX=3", "VERBS_GID_INDEX=3 VERBS_SERVICE_LEVEL=2"),
             ("UCX_IB_TRAFFIC_CLASS=0x6a UCX_TCP_PORT_RANGE=7-9", "TCP_PORT_RANGE=7-9 VERBS_TRAFFIC_CLASS=106"),
+            ("UCX_IB_PKEY=0x8001", "VERBS_PKEY=32769"),
             ("UCX_RNDV_THRESH=8k UCX_IB_PKEY=auto", "UCX_RNDV_THRESH"),
         ] {
             assert_eq!(outcome(ALL, variables), expected, "{variables}");
@@ -359,7 +357,7 @@ mod tests {
         for (transports, variables, cause) in [
             (ALL, "UCX_TLS=dc,sm", "reliable connections"),
             (ALL, "UCX_TLS=tpc", "no transport named tpc"),
-            (ALL, "UCX_IB_PKEY=0x8001", "cannot keep"),
+            (ALL, "UCX_IB_SUBNET_PREFIX=fe80::1", "cannot keep"),
             (ALL, "UCX_TLS=tcp UCX_NET_DEVICES=mlx5_0:1", "leaves none"),
             (&["shm", "tcp"], "UCX_TLS=rc", "leaves none"),
             (&["shm", "tcp"], "UCX_NET_DEVICES=mlx5_0:1", "has no verbs"),

@@ -87,7 +87,10 @@ impl Builder {
             return Err(io::Error::new(io::ErrorKind::Unsupported, "the software ConnectX needs Linux on x86-64"));
         }
         if usize::from(self.devices) > MAX_DEVICES {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, format!("a fabric has at most {MAX_DEVICES} devices")));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!("a fabric has at most {MAX_DEVICES} devices"),
+            ));
         }
         let library = library()?;
         let folder = tempfile::Builder::new().prefix("connectx-").tempdir()?;
@@ -108,8 +111,15 @@ pub struct Fabric {
 impl Fabric {
     /// Starts from two healthy devices.
     pub fn builder() -> Builder {
-        let settings =
-            Settings { faults: 0, blueflame_pages: u32::MAX, max_message: 1 << 30, plain_registers: 0, yielding: 0, partition_keys: [0xffff, 0, 0, 0], gigabits: [100; MAX_DEVICES] };
+        let settings = Settings {
+            faults: 0,
+            blueflame_pages: u32::MAX,
+            max_message: 1 << 30,
+            plain_registers: 0,
+            yielding: 0,
+            partition_keys: [0xffff, 0, 0, 0],
+            gigabits: [100; MAX_DEVICES],
+        };
         Builder { devices: 2, settings }
     }
 

@@ -62,6 +62,7 @@ pub struct QueuePair {
     pub number: u32,
     pub max_inline: usize,
     port: u8,
+    pkey_index: u16,
     queues: Arc<Queues>,
 }
 
@@ -70,7 +71,13 @@ impl QueuePair {
     ///
     /// # Safety
     /// `domain` is the adapter's or a child of it, and outlives the QP.
-    pub unsafe fn new(queues: &Arc<Queues>, domain: *mut ibv_pd, port: u8, role: Role, depth: usize) -> Result<Self> {
+    pub unsafe fn new(
+        queues: &Arc<Queues>,
+        domain: *mut ibv_pd,
+        (port, pkey_index): (u8, u16),
+        role: Role,
+        depth: usize,
+    ) -> Result<Self> {
         // SAFETY: the caller's promise, and the queues are kept.
         let attempt = |inline: u32| unsafe {
             let mut wanted: ibv_qp_init_attr = blank();
@@ -85,12 +92,12 @@ impl QueuePair {
         let inline = if matches!(role, Role::Messages | Role::Initiator) { 220 } else { 0 };
         let made = attempt(inline).or_else(|_| attempt(inline.min(92))).or_else(|_| attempt(0));
         let (number, raw, max_inline) = made.map_err(|cause| queues.adapter.error("create a queue pair", cause))?;
-        let qp = Self { raw, number, max_inline, port, queues: queues.clone() };
+        let qp = Self { raw, number, max_inline, port, pkey_index, queues: queues.clone() };
         if role == Role::Datagrams {
             qp.start_datagrams()?;
         } else {
             let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-            qp.modify(ibv_qp_state::IBV_QPS_INIT, mask, |to| to.port_num = port)?;
+            qp.modify(ibv_qp_state::IBV_QPS_INIT, mask, |to| (to.port_num, to.pkey_index) = (port, pkey_index))?;
         }
         Ok(qp)
     }
@@ -109,7 +116,9 @@ impl QueuePair {
 
     fn start_datagrams(&self) -> Result<()> {
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
-        self.modify(ibv_qp_state::IBV_QPS_INIT, mask, |to| (to.port_num, to.qkey) = (self.port, QKEY))?;
+        self.modify(ibv_qp_state::IBV_QPS_INIT, mask, |to| {
+            (to.port_num, to.pkey_index, to.qkey) = (self.port, self.pkey_index, QKEY)
+        })?;
         self.modify(ibv_qp_state::IBV_QPS_RTR, Mask(0), |_| {})?;
         self.modify(ibv_qp_state::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN, |_| {})
     }

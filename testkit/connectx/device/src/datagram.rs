@@ -59,7 +59,11 @@ impl Fabric {
             let addressed = to.lid == owner.lid() && route.as_ref().is_none_or(|route| route.gid == owner.gid());
             let ready = matches!(qp.state, State::ReadyToReceive | State::ReadyToSend) && owner.process.is_alive();
             let indices = [self.qps[id].attributes.pkey_index, qp.attributes.pkey_index];
-            addressed && ready && self.ledger.settings.share_partition(indices) && !qp.reliable && qp.attributes.qkey == qkey
+            addressed
+                && ready
+                && self.ledger.settings.share_partition(indices)
+                && !qp.reliable
+                && qp.attributes.qkey == qkey
         });
         if !listening || self.deliver(peer, &message).is_err() {
             self.counters().dropped_datagrams += 1;

@@ -155,8 +155,8 @@ pub fn port(caller: Owner, settings: &Settings, request: &mut Request) -> Outcom
         max_vl_num: 1,
         active_width,
         active_speed,
-        phys_state: 5,    // link up
-        link_layer: 1,    // InfiniBand
+        phys_state: 5, // link up
+        link_layer: 1, // InfiniBand
         ..Port::default()
     };
     request.reply(1, &port);
