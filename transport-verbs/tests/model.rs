@@ -305,7 +305,8 @@ fn the_first_partition_with_full_membership_is_used_unless_another_is_named() {
         check_carry(&mut ends, 8);
         assert_eq!(fact(ends[0].worker.context(), "partition key"), chosen);
     }
-    let refusal = in_partition("0x8056")("mlx5_0").build().unwrap_err().to_string();
+    let transports = in_partition("0x8056")("mlx5_0").build().unwrap().transports();
+    let refusal = transports.into_iter().find(|transport| transport.name == "mlx5").unwrap().unavailable.unwrap();
     assert!(refusal.contains("WEFTLINE_VERBS_PKEY") && refusal.contains("0x7fff, 0x0012, 0x8034, 0x8012"), "{refusal}");
 }
 
