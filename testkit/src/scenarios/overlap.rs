@@ -9,11 +9,12 @@ scenarios! {
     2: posted_sends_arrive_while_their_sender_computes in processes,
 }
 
-/// The longer bursts are those that TCP gathers, and the short one after them must not wait for more.
+/// The longer bursts are those that TCP gathers, and the short one after them must not wait for more. All fit
+/// into the smallest window of any transport, which is uDAPL's.
 fn posted_sends_arrive_while_their_sender_computes(rank: &mut Rank) {
     let peer = rank.peer;
     for (round, (count, is_batch)) in
-        [(4, false), (40, false), (40, false), (3, false), (40, true)].into_iter().enumerate()
+        [(4, false), (12, false), (12, false), (3, false), (12, true)].into_iter().enumerate()
     {
         rank.settle(peer);
         let received = format!("received-{round}");
