@@ -157,7 +157,7 @@ impl Device {
         let facts = vec![
             ("link", if self.origins[0].location.kind.is_infiniband() { "InfiniBand" } else { "RoCE" }.into()),
             ("addresses", self.origins.iter().map(address).collect::<Vec<_>>().join(", ")),
-            ("partition key", format!("{:#06x}", self.partition.key)),
+            ("partition key", self.partition.to_string()),
             ("MTU", mtu_bytes(self.mtu).to_string()),
             ("speed", format!("{} Gb/s", self.bandwidth as f64 / 125e6)),
             ("longest transfer", format!("{} bytes", self.max_transfer)),

@@ -10,6 +10,7 @@ pub const FULL_MEMBER: u16 = 1 << 15;
 #[derive(Clone, Copy)]
 pub struct Partition {
     pub index: u16,
+    /// 0 if it is not known.
     pub key: u16,
 }
 
@@ -31,11 +32,25 @@ impl Partition {
         let mut fitting = table.clone().filter(|entry| wanted.is_none_or(|key| (key ^ entry.key) & !FULL_MEMBER == 0));
         match (fitting.clone().find(|entry| entry.key & FULL_MEMBER != 0).or_else(|| fitting.next()), wanted) {
             (Some(entry), _) => Ok(entry),
-            (None, None) => Err("its partition table is empty".into()),
+            // libibverbs reads the table from /sys, which a container may lack.
+            (None, None) => Ok(Self { index: 0, key: 0 }),
             (None, Some(key)) => {
                 let keys: Vec<_> = table.map(|entry| format!("{:#06x}", entry.key)).collect();
-                Err(format!("{} is {key:#06x}, and the port's partition keys are {}", PKEY.name, keys.join(", ")))
+                Err(format!(
+                    "{} is {key:#06x}, and the port's partition keys in /sys are [{}]",
+                    PKEY.name,
+                    keys.join(", ")
+                ))
             }
+        }
+    }
+}
+
+impl std::fmt::Display for Partition {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.key {
+            0 => f.write_str("the first of a table that cannot be read"),
+            key => write!(f, "{key:#06x}"),
         }
     }
 }
