@@ -18,6 +18,16 @@ const PROBE_SEGMENT: libc::c_int = 333;
 /// How long the twin waits for a probe's first byte, which never comes, before it queues the connection anyway.
 const DEFERRAL_SECONDS: libc::c_int = 24 * 3600;
 
+/// `sock_fprog`, with its padding spelled out so that no undefined byte goes to the kernel.
+#[repr(C)]
+struct FilterProgram {
+    len: u16,
+    padding: [u16; 3],
+    steps: *const libc::sock_filter,
+}
+
+const _: () = assert!(size_of::<FilterProgram>() == size_of::<libc::sock_fprog>());
+
 fn set_option<T>(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_int, value: &T) -> io::Result<()> {
     let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
     // SAFETY: the kernel reads `len` bytes of the value, and each caller passes the type that its option takes.
@@ -76,8 +86,8 @@ pub fn add_twin<S: AsFd + From<OwnedFd>>(listener: impl AsFd) -> io::Result<Priv
     set_option(twin.as_fd(), libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, &DEFERRAL_SECONDS)?;
     net::bind(&twin, &address)?;
     net::listen(&twin, i32::MAX)?;
-    let mut steps = steering();
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    let steps = steering();
+    let program = FilterProgram { len: steps.len() as u16, padding: [0; 3], steps: steps.as_ptr() };
     set_option(twin.as_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)?;
     Ok(twin)
 }
