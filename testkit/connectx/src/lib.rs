@@ -16,10 +16,11 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, io};
 
 use tempfile::TempDir;
-pub use weftline_connectx_ledger::{Counters, Fault, Objects};
+pub use weftline_connectx_ledger::{Counters, Device, Fault, Incident, Objects};
 use weftline_connectx_ledger::{FILE, FOLDER_VARIABLE, Ledger, MAX_DEVICES, Settings};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -38,16 +39,32 @@ impl Builder {
         self
     }
 
-    /// Offers a device for each of these speeds, in Gb/s: 25, 50, 100, 200 or 400. The default is 100. A port only
-    /// reports its speed, and all move bytes equally fast.
-    pub fn speeds(mut self, gigabits: &[u16]) -> Self {
-        self.settings.gigabits[..gigabits.len()].copy_from_slice(gigabits);
-        self.devices(gigabits.len() as u8)
+    /// Offers these devices, of which there are at most 16.
+    pub fn with_devices(mut self, devices: &[Device]) -> Self {
+        self.settings.devices[..devices.len()].copy_from_slice(devices);
+        self.devices(devices.len() as u8)
     }
 
-    /// Gives every port this partition table, which is enforced. The default has the one key 0xffff.
-    pub fn partition_keys(mut self, keys: [u16; 4]) -> Self {
-        self.settings.partition_keys = keys;
+    /// Stands for a GPU node: eight ports of 400 Gb/s, four on each of two NUMA nodes.
+    pub fn gpu_node(self) -> Self {
+        let device = |index| Device { gigabits: 400, numa_node: index as i16 / 4, ..Device::default() };
+        self.with_devices(&std::array::from_fn::<_, 8, _>(device))
+    }
+
+    /// Stands for a node with a management port of 25 Gb/s, which is `mlx5_0`, and a port of 200 Gb/s.
+    pub fn managed_node(self) -> Self {
+        self.with_devices(&[25, 200].map(|gigabits| Device { gigabits, ..Device::default() }))
+    }
+
+    /// Runs each request this long after its doorbell, or later, and only then looks at its buffers.
+    pub fn latency(mut self, latency: Duration) -> Self {
+        self.settings.latency = latency.as_micros() as u32;
+        self
+    }
+
+    /// Has each MR pin some of its pages, at the cost of a descriptor, and counts accesses that find them replaced.
+    pub fn pinning(mut self, on: bool) -> Self {
+        self.settings.pinning = on.into();
         self
     }
 
@@ -96,7 +113,7 @@ impl Builder {
         let folder = tempfile::Builder::new().prefix("connectx-").tempdir()?;
         let ledger = Ledger { settings: self.settings, counters: Counters::default() };
         fs::write(folder.path().join(FILE), ledger.as_bytes())?;
-        sysfs::write(folder.path(), self.devices, &self.settings.partition_keys)?;
+        sysfs::write(folder.path(), &self.settings.devices[..self.devices.into()])?;
         Ok(Fabric { folder, library })
     }
 }
@@ -115,10 +132,11 @@ impl Fabric {
             faults: 0,
             blueflame_pages: u32::MAX,
             max_message: 1 << 30,
+            latency: 0,
             plain_registers: 0,
             yielding: 0,
-            partition_keys: [0xffff, 0, 0, 0],
-            gigabits: [100; MAX_DEVICES],
+            pinning: 0,
+            devices: [Device::default(); MAX_DEVICES],
         };
         Builder { devices: 2, settings }
     }
@@ -139,6 +157,19 @@ impl Fabric {
 pub fn counters() -> io::Result<Counters> {
     let absent = || io::Error::new(io::ErrorKind::NotFound, "this process is not on a software ConnectX");
     read_counters(Path::new(&env::var_os(FOLDER_VARIABLE).ok_or_else(absent)?))
+}
+
+/// Has something happen to a device of the fabric that this process runs on.
+///
+/// # Panics
+/// If the process is on no fabric.
+pub fn inject(device: u8, incident: Incident) {
+    // SAFETY: the name is a C string, and the device's shared object defines the function with this type.
+    let inject = unsafe {
+        let function = libc::dlsym(libc::RTLD_DEFAULT, c"connectx_inject".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn(u8, Incident)>>(function)
+    };
+    inject.expect("this process is on a software ConnectX")(device, incident);
 }
 
 fn read_counters(folder: &Path) -> io::Result<Counters> {

@@ -26,8 +26,9 @@ impl Fabric {
     pub fn command(&mut self, context: u32, request: &mut Request) -> Outcome {
         let caller = self.caller(context).ok_or(Errno::IO)?;
         match (request.object, request.method) {
+            (CQ | QP | SRQ, 0) if self.port(caller).is_dead => Err(Errno::IO),
             (DEVICE, 0) => self.write_command(caller, request),
-            (DEVICE, 2) => describe::port(caller, &self.ledger.settings, request),
+            (DEVICE, 2) => describe::port(self, caller, request),
             (DEVICE, 3) => self.get_context(caller, request),
             (DEVICE, 5) => describe::gid_table(caller, request),
             (DEVICE, 6) => describe::gid(caller, request),
@@ -63,13 +64,14 @@ impl Fabric {
             return Err(Errno::NOSPC);
         }
         match request.value(COMMAND) & !EXTENDED {
-            1 => describe::device(caller, request),
+            1 => describe::device(self, caller, request),
             3 => {
                 let id = self.domains.insert(caller, ())?;
                 self.counters().live.domains += 1;
                 request.reply(CORE_OUT, &id);
                 request.reply(DRIVER_OUT, &id);
             }
+            9 | 26 if self.port(caller).is_dead => return Err(Errno::IO),
             9 => self.register(caller, request)?,
             17 => request.reply(CORE_OUT, &self.open_channel(caller)?.1),
             25 => self.query_qp(caller, request)?,

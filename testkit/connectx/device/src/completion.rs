@@ -94,6 +94,8 @@ pub struct CompletionQueue {
     pub entry_size: u32,
     /// The slot of the only page on which it can be armed.
     pub page: usize,
+    /// Its consumer never writes its index, and sees to it that there is room.
+    pub ignores_overrun: bool,
     pub completions: Source,
     pub errors: Source,
     pub progress: Progress,
@@ -186,7 +188,7 @@ impl Fabric {
         let cq = &mut self.cqs[id];
         let (entries, produced) = (cq.entries, cq.progress.produced);
         let full = |consumed: u32| produced.wrapping_sub(consumed) & INDEX_MASK >= entries;
-        if cq.progress.overrun || !full(cq.progress.consumed) {
+        if cq.ignores_overrun || cq.progress.overrun || !full(cq.progress.consumed) {
             return;
         }
         cq.progress.consumed = memory::read_record(pid, cq.record).unwrap_or(produced);

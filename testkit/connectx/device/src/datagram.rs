@@ -48,7 +48,7 @@ impl Fabric {
             length: memory::total(&data),
             immediate,
             solicited: control.solicited(),
-            source_lid: source.lid(),
+            source_lid: self.lid(source),
             source_qp: id,
             service_level: to.rate_and_level,
             global: route.is_some(),
@@ -56,14 +56,9 @@ impl Fabric {
         let qkey = if to.qkey.get() & TOP_BIT == 0 { to.qkey.get() } else { self.qps[id].attributes.qkey };
         let peer = to.qp.get() & 0xff_ffff;
         let listening = self.qps.get(peer).is_some_and(|(owner, qp)| {
-            let addressed = to.lid == owner.lid() && route.as_ref().is_none_or(|route| route.gid == owner.gid());
+            let addressed = to.lid == self.lid(owner) && route.as_ref().is_none_or(|route| route.gid == owner.gid());
             let ready = matches!(qp.state, State::ReadyToReceive | State::ReadyToSend) && owner.process.is_alive();
-            let indices = [self.qps[id].attributes.pkey_index, qp.attributes.pkey_index];
-            addressed
-                && ready
-                && self.ledger.settings.share_partition(indices)
-                && !qp.reliable
-                && qp.attributes.qkey == qkey
+            addressed && ready && self.joins([id, peer]) && !qp.reliable && qp.attributes.qkey == qkey
         });
         if !listening || self.deliver(peer, &message).is_err() {
             self.counters().dropped_datagrams += 1;

@@ -1,12 +1,12 @@
-//! What a device says of itself: a ConnectX-5 with one active InfiniBand port.
+//! What a device says of itself: a ConnectX-5 with one InfiniBand port.
 
 use rustix::io::Errno;
-use weftline_connectx_ledger::{Fault, Settings, guid};
+use weftline_connectx_ledger::{Fault, MAX_QUEUES, Settings, guid};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::Outcome;
 use crate::commands::CORE_OUT;
-use crate::fabric::{MAX_KEYS, MAX_QUEUES, Owner};
+use crate::fabric::{Fabric, MAX_KEYS, Owner};
 use crate::ioctl::{DRIVER_OUT, Request};
 use crate::registers::REGISTER;
 
@@ -16,8 +16,8 @@ pub const MAX_RECEIVE_WQE: usize = 512;
 pub const MAX_SEND_WQE: usize = 1024;
 pub const MTU: u64 = 4096;
 /// The same, as `enum ibv_mtu`.
-pub const PARTITION_KEYS: u16 = 4;
 pub const MTU_CODE: u8 = 5;
+pub const PARTITION_KEYS: u16 = 4;
 const MAX_WR: u32 = 32768;
 
 /// `ib_uverbs_ex_query_device_resp`, up to the capabilities that the model lacks.
@@ -64,7 +64,7 @@ struct Device {
     uc_odp_caps: u32,
 }
 
-pub fn device(caller: Owner, request: &mut Request) {
+pub fn device(fabric: &Fabric, caller: Owner, request: &mut Request) {
     const ATOMIC_HCA: u32 = 1;
     const RC_RNR_NAK_GEN: u32 = 1 << 12;
     const ODP_SUPPORT: u64 = 1;
@@ -78,7 +78,7 @@ pub fn device(caller: Owner, request: &mut Request) {
         page_size_cap: !0xfff,
         vendor_id: 0x2c9,
         vendor_part_id: 0x1017,
-        max_qp: queues,
+        max_qp: fabric.device(caller).max_qp,
         max_qp_wr: MAX_WR,
         device_cap_flags: RC_RNR_NAK_GEN,
         max_sge: 30,
@@ -130,12 +130,12 @@ struct Port {
     flags: u16,
 }
 
-pub fn port(caller: Owner, settings: &Settings, request: &mut Request) -> Outcome {
+pub fn port(fabric: &Fabric, caller: Owner, request: &mut Request) -> Outcome {
     if request.value(0) != 1 {
         return Err(Errno::INVAL);
     }
     // One lane or four, of EDR, HDR or NDR.
-    let (active_width, active_speed) = match settings.gigabits[usize::from(caller.device)] {
+    let (active_width, active_speed) = match fabric.device(caller).gigabits {
         25 => (1, 32),
         50 => (1, 64),
         100 => (2, 32),
@@ -144,12 +144,12 @@ pub fn port(caller: Owner, settings: &Settings, request: &mut Request) -> Outcom
         _ => return Err(Errno::INVAL),
     };
     let port = Port {
-        max_msg_sz: settings.max_message,
+        max_msg_sz: fabric.ledger.settings.max_message,
         gid_tbl_len: 1,
         pkey_tbl_len: PARTITION_KEYS,
-        lid: caller.lid(),
+        lid: fabric.lid(caller),
         sm_lid: 1,
-        state: 4, // active
+        state: if fabric.is_active(caller) { 4 } else { 1 }, // active or down
         max_mtu: MTU_CODE,
         active_mtu: MTU_CODE,
         max_vl_num: 1,

@@ -53,7 +53,7 @@ fn block_signals() {
 
 /// Does what can be done for the process's queues, and says when to look again.
 fn serve(fabric: &mut Fabric, process: Process) -> Option<Duration> {
-    let unseen_doorbells = fabric.ledger.settings.plain_registers != 0;
+    let unseen_doorbells = fabric.ledger.settings.plain_registers != 0 && !fabric.is_stepped;
     let mut pause = unseen_doorbells.then_some(WATCH);
     if unseen_doorbells {
         for cq in fabric.cqs.select(|owner, _| owner.process == process) {
@@ -66,7 +66,7 @@ fn serve(fabric: &mut Fabric, process: Process) -> Option<Duration> {
         }
         fabric.run(id);
         let qp = &fabric.qps[id];
-        if qp.stall.is_some() {
+        if qp.stall.is_some() || qp.pace.is_waiting() {
             pause = Some(RETRY);
         } else if qp.state == State::Error && qp.srq == 0 {
             // Receives need no doorbell, and are flushed whenever they are posted.

@@ -18,6 +18,10 @@ pub enum Event {
     CqError = 0,
     RequestError = 2,
     AccessError = 3,
+    DeviceFatal = 8,
+    PortActive = 9,
+    PortError = 10,
+    LidChange = 11,
     LastWqeReached = 16,
 }
 
@@ -70,6 +74,10 @@ impl Source {
 
     pub fn raise(&mut self, event: Event) {
         self.send(&[self.cookie, event as u64]);
+    }
+
+    pub fn sent(self) -> u32 {
+        self.sent
     }
 
     /// Takes back the unread events, and gives the number read, which the library waits to see acknowledged.

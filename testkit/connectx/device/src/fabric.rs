@@ -1,9 +1,10 @@
 //! The state of all devices on a fabric. All zeroes is the empty state.
 
-use weftline_connectx_ledger::{Counters, Ledger};
+use weftline_connectx_ledger::{Counters, Ledger, MAX_DEVICES, MAX_QUEUES};
 
 use crate::completion::{CompletionQueue, Journal};
 use crate::keys::{FreedKeys, Key};
+use crate::ports::Port;
 use crate::queues::QueuePair;
 use crate::receive::Ring;
 use crate::registers::Page;
@@ -11,7 +12,6 @@ use crate::shared::Process;
 use crate::table::Table;
 use crate::{Outcome, events};
 
-pub const MAX_QUEUES: usize = 16384;
 pub const MAX_KEYS: usize = 65536;
 
 /// Where an object belongs.
@@ -23,10 +23,6 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn lid(self) -> u16 {
-        u16::from(self.device) + 1
-    }
-
     pub fn vhca_id(self) -> u64 {
         u64::from(self.device) + 0x11
     }
@@ -47,6 +43,9 @@ pub struct Context {
 pub struct Fabric {
     pub ledger: Ledger,
     pub journal: Journal,
+    /// Whether requests run only within `connectx_step`.
+    pub is_stepped: bool,
+    pub ports: [Port; MAX_DEVICES],
     pub freed_keys: FreedKeys,
     pub contexts: Table<Context, 4096>,
     pub channels: Table<(), MAX_QUEUES>,

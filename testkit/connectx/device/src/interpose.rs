@@ -78,6 +78,32 @@ unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int
     unsafe { libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, redirect(path).1, status, 0) as c_int }
 }
 
+/// What `stat` is in a library that was built for glibc 2.32 or older, as conda's are.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __xstat(_version: c_int, path: *const c_char, status: *mut libc::stat) -> c_int {
+    // SAFETY: the contract is the same.
+    unsafe { stat(path, status) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn access(path: *const c_char, mode: c_int) -> c_int {
+    // SAFETY: the caller keeps the contract of `access`.
+    unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, redirect(path).1, mode) as c_int }
+}
+
+/// The locked-memory limit is the fabric's, and not the host's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrlimit(resource: c_uint, limit: *mut libc::rlimit) -> c_int {
+    if resource != libc::RLIMIT_MEMLOCK {
+        // SAFETY: the caller keeps the contract of `getrlimit`.
+        return unsafe { libc::syscall(libc::SYS_getrlimit, resource, limit) as c_int };
+    }
+    let least = shared::lock().ledger.settings.devices.iter().map(|device| device.locked_memory).fold(u64::MAX, u64::min);
+    // SAFETY: the caller gives a place for the limits.
+    unsafe { limit.write(libc::rlimit { rlim_cur: least, rlim_max: least }) };
+    0
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn close(fd: c_int) -> c_int {
     if let Some((role, true)) = role(fd) {
@@ -126,11 +152,9 @@ unsafe extern "C" fn mmap(
     fd: c_int,
     offset: libc::off_t,
 ) -> *mut c_void {
-    let map = |access: c_int, flags: c_int, fd: c_int, offset: libc::off_t| {
-        let [access, flags, fd] = [access, flags, fd].map(c_long::from);
-        // SAFETY: the caller keeps the contract of `mmap`, and the place and length are its own.
-        unsafe { libc::syscall(libc::SYS_mmap, address, length, access, flags, fd, offset) }
-    };
+    // The C library's own function, under its other name, since UCX hears of new mappings by patching it.
+    // SAFETY: the caller keeps the contract of `mmap`, and the place and length are its own.
+    let map = |access, flags, fd, offset| unsafe { libc::mmap64(address, length, access, flags, fd, offset) } as c_long;
     let Some((Role::Context(context), true)) = role(fd) else { return map(access, flags, fd, offset) as *mut c_void };
     let anonymous = |access| map(access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
     let outcome = shared::lock().map_page(context, offset as u64, length, anonymous);

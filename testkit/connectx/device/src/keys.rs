@@ -15,6 +15,7 @@ use crate::commands::{CORE_IN, CORE_OUT};
 use crate::fabric::{Fabric, MAX_KEYS, Owner};
 use crate::ioctl::Request;
 use crate::memory::Span;
+use crate::pins::Sample;
 use crate::table::slot_of;
 
 /// Rights, as in `enum ibv_access_flags`.
@@ -25,7 +26,8 @@ pub const REMOTE_ATOMIC: u32 = 8;
 /// Every registration has this right, but a DEVX key must ask for it.
 pub const LOCAL_READ: u32 = 1 << 31;
 const WRITES: u32 = LOCAL_WRITE | REMOTE_WRITE | REMOTE_ATOMIC;
-const ON_DEMAND: u32 = 1 << 6;
+pub const ON_DEMAND: u32 = 1 << 6;
+const RELAXED_ORDERING: u32 = 1 << 20;
 
 pub const MAX_KSM_ENTRIES: usize = 16;
 
@@ -46,6 +48,9 @@ pub struct Key {
 pub enum Backing {
     Memory {
         address: u64,
+        sample: Option<Sample>,
+        /// Under on-demand paging: the first page that the device has touched, and the page after the last.
+        touched: (u64, u64),
     },
     /// Pieces of equal size, each a key and an address under it.
     Ksm {
@@ -125,12 +130,19 @@ impl Fabric {
             return Err(Errno::INVAL);
         }
         check_mapped(address, length, rights & WRITES != 0)?;
-        let (rights, backing) = (rights | LOCAL_READ, Backing::Memory { address });
+        let is_pinned = rights & ON_DEMAND == 0;
+        self.check_locked_memory(caller, if is_pinned { length } else { 0 })?;
+        let sample = (is_pinned && self.ledger.settings.pinning != 0).then(|| Sample::take(address, length));
+        let (rights, backing) = (rights | LOCAL_READ, Backing::Memory { address, sample, touched: (0, 0) });
         let id = self.insert_key(caller, Key { pd, tag: 0, rights, start: iova, length, backing, exported: None })?;
         let tag = (id % 251 + 1) as u8;
         self.keys[id].tag = tag;
-        self.counters().paged_registrations += u64::from(rights & ON_DEMAND != 0);
-        self.counters().live.regions += 1;
+        let (counters, is_relaxed) = (self.counters(), rights & RELAXED_ORDERING != 0);
+        counters.registrations += 1;
+        counters.paged_registrations += u64::from(!is_pinned);
+        counters.relaxed_registrations += u64::from(is_relaxed);
+        counters.relaxed_writable_registrations += u64::from(is_relaxed && rights & (REMOTE_WRITE | REMOTE_ATOMIC) != 0);
+        counters.live.regions += 1;
         self.count_pin();
         let key = id << 8 | u32::from(tag);
         request.reply(CORE_OUT, &[id, key, key]);
@@ -140,7 +152,12 @@ impl Fabric {
     pub fn destroy_key(&mut self, caller: Owner, handle: u64) -> Outcome {
         let id = self.keys.claim(caller, handle)?;
         match self.keys[id].backing {
-            Backing::Memory { .. } => self.counters().live.regions -= 1,
+            Backing::Memory { sample, .. } => {
+                self.counters().live.regions -= 1;
+                if let Some(sample) = sample {
+                    sample.release();
+                }
+            }
             _ => self.counters().live.devx_keys -= 1,
         }
         self.remove_key(id);
@@ -177,8 +194,8 @@ impl Fabric {
             return None;
         }
         match found.backing {
-            Backing::Memory { address } => {
-                spans.push(Span { pid: owner.process.pid, address: address + offset, length })
+            Backing::Memory { address, .. } => {
+                spans.push(Span { pid: owner.process.pid, address: address + offset, length, key: key >> 8 })
             }
             Backing::Alias { original } => {
                 let pd = self.keys.get(original).filter(|(exporter, _)| exporter.process.is_alive())?.1.pd;

@@ -14,6 +14,8 @@ pub struct Span {
     pub pid: u32,
     pub address: u64,
     pub length: u64,
+    /// The number of the MR through which a request reaches them, or 0.
+    pub key: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,14 +26,18 @@ pub enum Failure {
 }
 
 impl Span {
+    fn at(pid: u32, address: u64, length: u64) -> Self {
+        Self { pid, address, length, key: 0 }
+    }
+
     /// The model's own bytes as a source. They must outlive the span.
     pub fn of(bytes: &[u8]) -> Self {
-        Self { pid: process::id(), address: bytes.as_ptr().expose_provenance() as u64, length: bytes.len() as u64 }
+        Self::at(process::id(), bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64)
     }
 
     /// The model's own bytes as a destination. They must outlive the span, and not be used meanwhile.
     pub fn of_mut(bytes: &mut [u8]) -> Self {
-        Self { pid: process::id(), address: bytes.as_mut_ptr().expose_provenance() as u64, length: bytes.len() as u64 }
+        Self::at(process::id(), bytes.as_mut_ptr().expose_provenance() as u64, bytes.len() as u64)
     }
 
     fn after(self, bytes: u64) -> Self {
@@ -105,7 +111,7 @@ pub fn read_queue(pid: u32, address: u64, bytes: &mut [u8]) -> Result<(), Failur
         unsafe { ptr::copy_nonoverlapping(address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     } else {
-        copy(&[Span { pid, address, length: bytes.len() as u64 }], &[Span::of_mut(bytes)])
+        copy(&[Span::at(pid, address, bytes.len() as u64)], &[Span::of_mut(bytes)])
     }
 }
 
@@ -118,7 +124,7 @@ pub fn read_record(pid: u32, address: u64) -> Option<u32> {
     // The kernel may copy byte by byte, so only a value seen twice is whole.
     let read = || {
         let mut bytes = [0; 4];
-        copy(&[Span { pid, address, length: 4 }], &[Span::of_mut(&mut bytes)]).ok().map(|()| u32::from_be_bytes(bytes))
+        copy(&[Span::at(pid, address, 4)], &[Span::of_mut(&mut bytes)]).ok().map(|()| u32::from_be_bytes(bytes))
     };
     let mut value = read()?;
     loop {
@@ -138,6 +144,6 @@ pub fn write_entry(pid: u32, address: u64, entry: &[u8; 64]) {
             AtomicU8::from_ptr((address + 63) as *mut u8).store(entry[63], Ordering::Release);
         }
     } else {
-        _ = copy(&[Span::of(&entry[..63]), Span::of(&entry[63..])], &[Span { pid, address, length: 64 }]);
+        _ = copy(&[Span::of(&entry[..63]), Span::of(&entry[63..])], &[Span::at(pid, address, 64)]);
     }
 }

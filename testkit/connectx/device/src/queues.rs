@@ -12,9 +12,11 @@ use crate::events::{ASYNC_RECORD, COMPLETION_RECORD, Source};
 use crate::fabric::{Fabric, Owner};
 use crate::interpose::{self, Role};
 use crate::ioctl::{DRIVER_IN, DRIVER_OUT, Request};
+use crate::pace::Pace;
 use crate::receive::{Cursor, Ring};
 use crate::send::Stall;
 use crate::transitions::{Attributes, State};
+use crate::wqe::BLOCK;
 
 #[derive(Clone, Copy)]
 pub struct QueuePair {
@@ -40,7 +42,10 @@ pub struct QueuePair {
     /// Counts of 64-byte blocks: announced by a doorbell, and carried out.
     pub rung: u16,
     pub done: u16,
+    pub pace: Pace,
     pub stall: Option<Stall>,
+    pub has_received: bool,
+    pub has_moved_bulk: bool,
 }
 
 /// `mlx5_ib_create_cq`.
@@ -77,9 +82,10 @@ impl Fabric {
     }
 
     pub fn create_cq(&mut self, caller: Owner, request: &mut Request) -> Outcome {
+        const IGNORE_OVERRUN: u64 = 2;
         let [entries, cookie, vector, flags] = [1, 2, 4, 5].map(|id| request.value(id));
         let new: NewCq = request.input(DRIVER_IN);
-        if flags != 0 || new.compressed != 0 {
+        if flags & !IGNORE_OVERRUN != 0 || new.compressed != 0 {
             return Err(Errno::OPNOTSUPP);
         }
         if entries > MAX_CQE.into() || vector != 0 {
@@ -97,10 +103,12 @@ impl Fabric {
             entries,
             entry_size: new.entry_size,
             page: new.page.into(),
+            ignores_overrun: flags != 0,
             completions: Source::new(channel, cookie),
             errors: self.async_source(caller, cookie),
             progress: Default::default(),
         };
+        self.check_locked_memory(caller, (entries * new.entry_size).into())?;
         let id = self.cqs.insert(caller, cq)?;
         self.counters().live.completion_queues += 1;
         self.count_pin();
@@ -134,6 +142,7 @@ impl Fabric {
             return Err(Errno::INVAL);
         }
         let ring = Ring { pd, buffer, record, entries, stride, linked: true, cursor: Cursor::default() };
+        self.check_locked_memory(caller, (entries * stride).into())?;
         let id = self.srqs.insert(caller, ring)?;
         self.counters().live.shared_queues += 1;
         self.count_pin();
@@ -195,10 +204,20 @@ impl Fabric {
             send_blocks: new.send_blocks,
             rung: 0,
             done: 0,
+            pace: Pace::default(),
             stall: None,
+            has_received: false,
+            has_moved_bulk: false,
         };
+        self.check_locked_memory(caller, u64::from(new.send_blocks) * BLOCK as u64)?;
+        let on_device = self.qps.iter().filter(|(_, owner, _)| owner.device == caller.device).count();
+        if on_device >= self.device(caller).max_qp as usize {
+            return Err(Errno::NOMEM);
+        }
         let id = self.qps.insert(caller, qp)?;
-        self.counters().live.queue_pairs += 1;
+        let counters = self.counters();
+        counters.live.queue_pairs += 1;
+        counters.most_queue_pairs = counters.most_queue_pairs.max(counters.live.queue_pairs);
         self.count_pin();
         let capacities: [u32; 5] = request.input(8);
         request.reply_handle(0, id);
@@ -210,10 +229,13 @@ impl Fabric {
 
     pub fn destroy_qp(&mut self, caller: Owner, request: &mut Request) -> Outcome {
         let id = self.qps.claim(caller, request.value(0))?;
-        let events = self.qps[id].events;
+        let QueuePair { events, state, srq, has_received, .. } = self.qps[id];
         self.qps.remove(id);
         self.counters().live.queue_pairs -= 1;
-        request.reply(1, &events.retire(ASYNC_RECORD));
+        let read = events.retire(ASYNC_RECORD);
+        let is_undrained = state == State::Error && srq != 0 && has_received && read < events.sent();
+        self.counters().undrained_queue_pairs += u64::from(is_undrained);
+        request.reply(1, &read);
         Ok(())
     }
 }

@@ -93,6 +93,7 @@ impl Fabric {
 
     pub fn deliver(&mut self, qp: u32, message: &Message) -> Result<(), Refusal> {
         let (posted, pd, length) = (self.next_receive(qp)?, self.ring(qp).pd, memory::total(message.data));
+        self.qps[qp].has_received = true;
         let mut entry = Entry::new(message.kind, posted.index)
             .source(message.source_lid, message.source_qp, message.service_level, message.global)
             .immediate(message.immediate)
@@ -135,6 +136,10 @@ impl Fabric {
     pub fn copy(&mut self, sources: &[Span], targets: &[Span]) -> Result<(), Failure> {
         let outcome = memory::copy(sources, targets);
         self.counters().unmapped_accesses += u64::from(outcome == Err(Failure::Unmapped));
+        if outcome.is_ok() {
+            self.note_access(sources);
+            self.note_access(targets);
+        }
         outcome
     }
 }

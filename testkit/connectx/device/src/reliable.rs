@@ -15,9 +15,8 @@ use crate::wqe::{self, Control, Operands, Remote, Segments};
 /// The longest wait for a peer that can never answer. An adapter would use up all its retries.
 const HOPELESS: Duration = Duration::from_millis(50);
 
-fn leads_to(path: &Path, owner: Owner) -> bool {
-    path.lid == owner.lid() && (path.is_global == 0 || path.gid == owner.gid())
-}
+/// A transfer of this many bytes counts as bulk.
+const BULK: u64 = 64 << 10;
 
 /// The pause that a `min_rnr_timer` code stands for.
 fn rnr_pause(code: u8) -> Duration {
@@ -30,6 +29,10 @@ fn rnr_pause(code: u8) -> Duration {
 }
 
 impl Fabric {
+    fn leads_to(&self, path: &Path, owner: Owner) -> bool {
+        path.lid == self.lid(owner) && (path.is_global == 0 || path.gid == owner.gid())
+    }
+
     /// No acknowledgement comes back. A timeout of 0 waits for ever.
     fn silence(&self, id: u32, at_most: Duration) -> Halt {
         let attributes = &self.qps[id].attributes;
@@ -42,14 +45,14 @@ impl Fabric {
     fn peer(&self, id: u32) -> Result<u32, Halt> {
         let ours = &self.qps[id].attributes;
         let found = self.qps.get(ours.dest_qp).filter(|(owner, peer)| {
-            leads_to(&ours.path, *owner) && peer.reliable && peer.state != State::Error && owner.process.is_alive()
+            self.leads_to(&ours.path, *owner) && peer.reliable && peer.state != State::Error && owner.process.is_alive()
         });
         let Some((_, peer)) = found else { return Err(self.silence(id, HOPELESS)) };
         let theirs = &peer.attributes;
         let connected = matches!(peer.state, State::ReadyToReceive | State::ReadyToSend)
             && theirs.dest_qp == id
-            && self.ledger.settings.share_partition([ours.pkey_index, theirs.pkey_index])
-            && leads_to(&theirs.path, self.qps.owner(id))
+            && self.joins([id, ours.dest_qp])
+            && self.leads_to(&theirs.path, self.qps.owner(id))
             && (theirs.rq_psn ^ ours.sq_psn) & 0xff_ffff == 0;
         if connected { Ok(ours.dest_qp) } else { Err(self.silence(id, Duration::MAX)) }
     }
@@ -87,7 +90,7 @@ impl Fabric {
             length,
             immediate: if control.head.opcode == wqe::SEND { 0 } else { control.immediate.get() },
             solicited: control.solicited(),
-            source_lid: self.qps.owner(id).lid(),
+            source_lid: self.lid(self.qps.owner(id)),
             source_qp: id,
             service_level: ours.path.service_level,
             global: false,
@@ -147,6 +150,7 @@ impl Fabric {
         }
 
         let peer = self.peer(id)?;
+        self.await_port(id, length)?;
         let (our_mtu, their_mtu) = (self.qps[id].attributes.mtu, self.qps[peer].attributes.mtu);
         let wrong_packets = our_mtu != their_mtu && length > 128 << our_mtu.min(their_mtu);
         let misaligned = is_atomic && remote.as_ref().is_some_and(|remote| !remote.address.get().is_multiple_of(8));
@@ -179,6 +183,12 @@ impl Fabric {
         }
         let next = self.qps[id].attributes.sq_psn.wrapping_add(1) & 0xff_ffff;
         (self.qps[id].attributes.sq_psn, self.qps[peer].attributes.rq_psn) = (next, next);
+        let is_first_bulk = remote_right.is_some() && length >= BULK && !self.qps[id].has_moved_bulk;
+        self.qps[id].has_moved_bulk |= is_first_bulk;
+        let counters = &mut self.ledger.counters;
+        counters.bulk_queue_pairs += u64::from(is_first_bulk);
+        counters.reads += u64::from(opcode == wqe::READ);
+        counters.bytes[usize::from(self.qps.owner(id).device)] += length;
         // An adapter reports a length only for what comes back.
         Ok(if local_right == LOCAL_WRITE { entry.length(length) } else { entry })
     }

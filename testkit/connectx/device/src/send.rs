@@ -13,6 +13,8 @@ use crate::wqe::{self, BLOCK, Control, Data, Segments};
 pub enum Halt {
     Malformed,
     Failed(Syndrome),
+    /// Its port is still moving its bytes.
+    Late,
     /// It may yet succeed, and fails once it has been held up for `patience`, if that is given.
     Blocked {
         failure: Syndrome,
@@ -45,8 +47,12 @@ impl Fabric {
 
     /// Carries out the requests that have been rung, until one must wait. A broken queue pair is flushed.
     pub fn run(&mut self, id: u32) {
+        if self.port(self.qps.owner(id)).is_dead {
+            return;
+        }
+        self.release(id);
         while let qp = &self.qps[id]
-            && qp.done != qp.rung
+            && qp.done != qp.pace.released
             && matches!(qp.state, State::ReadyToSend | State::Error)
             && self.run_one(id)
         {}
@@ -56,7 +62,7 @@ impl Fabric {
     }
 
     fn run_one(&mut self, id: u32) -> bool {
-        let (index, rung) = (self.qps[id].done, self.qps[id].rung);
+        let (index, rung) = (self.qps[id].done, self.qps[id].pace.released);
         let mut request = [0; MAX_SEND_WQE];
         self.read_blocks(id, index, &mut request[..BLOCK]);
         let control: Control = Segments(&request).take().expect("a block holds a control segment");
@@ -75,6 +81,7 @@ impl Fabric {
         };
         let outcome = match outcome {
             Ok(entry) => Ok(entry),
+            Err(Halt::Late) => return false,
             Err(Halt::Blocked { failure, patience }) if self.keep_waiting(id, failure, patience) => return false,
             Err(Halt::Blocked { failure, .. } | Halt::Failed(failure)) => Err(failure),
             Err(Halt::Malformed) => {
@@ -84,6 +91,7 @@ impl Fabric {
             }
         };
         (self.qps[id].done, self.qps[id].stall) = (index.wrapping_add(blocks), None);
+        self.qps[id].pace.request_ended();
         match outcome {
             Ok(entry) if control.signalled() => self.complete(id, entry.opcode(head.opcode), None),
             Ok(_) => {}

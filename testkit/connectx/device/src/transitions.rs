@@ -9,7 +9,11 @@ use crate::describe::{MAX_RD_ATOMIC, MTU_CODE, PARTITION_KEYS};
 use crate::events::Event;
 use crate::fabric::{Fabric, Owner};
 use crate::ioctl::Request;
+use crate::keys::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::pace::Pace;
 use crate::receive::Cursor;
+
+const REMOTE_ACCESS: u32 = REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC;
 
 /// From `enum ibv_qp_state`.
 #[derive(Clone, Copy, PartialEq)]
@@ -154,7 +158,10 @@ impl Fabric {
         if new.mask & required != required || new.mask & !(required | allowed | STATE) != 0 {
             return Err(Errno::INVAL);
         }
+        let grants = |state, access| matches!(state, ReadyToReceive | ReadyToSend) && access & REMOTE_ACCESS != 0;
+        let had_granted = grants(qp.state, qp.attributes.access);
         qp.attributes = qp.attributes.merged(&new).ok_or(Errno::INVAL)?;
+        self.ledger.counters.access_grants += u64::from(!had_granted && grants(to, qp.attributes.access));
         match to {
             Error => {
                 self.break_qp(id, None);
@@ -162,7 +169,7 @@ impl Fabric {
             }
             Reset => {
                 (qp.rung, qp.done, qp.stall, qp.own_ring.cursor) = (0, 0, None, Cursor::default());
-                (qp.state, qp.attributes) = (Reset, Attributes::new_zeroed());
+                (qp.state, qp.attributes, qp.pace) = (Reset, Attributes::new_zeroed(), Pace::default());
             }
             _ => qp.state = to,
         }

@@ -13,6 +13,9 @@ pub const FILE: &str = "fabric";
 /// The most devices on one fabric.
 pub const MAX_DEVICES: usize = 16;
 
+/// The most QPs, CQs or SRQs on one fabric.
+pub const MAX_QUEUES: usize = 16384;
+
 /// The GUID of the device with this index, which is also the low half of its GID.
 pub fn guid(device: u8) -> u64 {
     0x0200_0000_0000_0001 + u64::from(device)
@@ -37,6 +40,54 @@ pub enum Fault {
     NoIova,
 }
 
+/// Something that happens to a device while programs use it. Every open context gets its asynchronous event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Incident {
+    /// The port carries nothing until it is up again.
+    PortDown,
+    /// The port becomes active.
+    PortUp,
+    /// The subnet manager gives the port another LID. Packets for the old one are lost.
+    NewLid,
+    /// The device stops for good. It completes no request, and makes no object.
+    Fatal,
+}
+
+/// One device of a fabric. By default it has 100 Gb/s, no NUMA node, the one partition key 0xffff, and no limits.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Device {
+    /// The bytes of MRs and queues that one process may pin on it. `getrlimit` reports the least among the devices.
+    pub locked_memory: u64,
+    /// The QPs that all processes may have on it together.
+    pub max_qp: u32,
+    /// What the port really moves, in kB/s. With 0, bytes take no time.
+    pub delivers: u32,
+    /// The partition table. The top bit of a key says that the port is a full member, and 0 is no key.
+    pub partition_keys: [u16; 4],
+    /// The speed that the port reports, in Gb/s: 25, 50, 100, 200 or 400.
+    pub gigabits: u32,
+    /// Its NUMA node, or -1. CPUs are dealt to the nodes in turn, so of two nodes the first has the even CPUs.
+    pub numa_node: i16,
+    /// Not 0 if the port is down until [`Incident::PortUp`].
+    pub starts_down: u16,
+}
+
+impl Default for Device {
+    fn default() -> Self {
+        Self {
+            locked_memory: u64::MAX,
+            max_qp: MAX_QUEUES as u32,
+            delivers: 0,
+            partition_keys: [0xffff, 0, 0, 0],
+            gigabits: 100,
+            numa_node: -1,
+            starts_down: 0,
+        }
+    }
+}
+
 /// How the devices of one fabric behave.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -47,24 +98,19 @@ pub struct Settings {
     pub blueflame_pages: u32,
     /// The longest message, in bytes.
     pub max_message: u32,
+    /// How long after its doorbell a request runs, at the least, in microseconds.
+    pub latency: u32,
     /// Not 0 if register pages are ordinary memory.
     pub plain_registers: u16,
     /// Not 0 if a thread yields after each register store.
     pub yielding: u16,
-    /// The partition table of every port. The top bit of a key says that the port is a full member, and 0 is no key.
-    pub partition_keys: [u16; 4],
-    /// The speed of each device's port, in Gb/s.
-    pub gigabits: [u16; MAX_DEVICES],
+    /// Not 0 if each MR pins some of its pages, so that an access to remapped memory is noticed.
+    pub pinning: u32,
+    /// Those beyond the fabric's count are unused.
+    pub devices: [Device; MAX_DEVICES],
 }
 
 impl Settings {
-    /// Whether packets pass between QPs with these indices into the partition table. Two limited members cannot talk.
-    pub fn share_partition(&self, indices: [u16; 2]) -> bool {
-        const FULL_MEMBER: u16 = 1 << 15;
-        let [a, b] = indices.map(|index| self.partition_keys[usize::from(index)]);
-        a & !FULL_MEMBER != 0 && (a ^ b) & !FULL_MEMBER == 0 && (a | b) & FULL_MEMBER != 0
-    }
-
     /// Whether `fault` is injected.
     pub fn has(&self, fault: Fault) -> bool {
         self.faults & 1 << fault as u32 != 0
@@ -111,6 +157,8 @@ pub struct Counters {
     pub malformed_requests: u64,
     /// Completion queues that overflowed.
     pub overruns: u64,
+    /// Transfers through an MR whose pinned pages the process no longer has at those addresses.
+    pub stale_accesses: u64,
     /// Send doorbells, plain or BlueFlame.
     pub doorbells: u64,
     /// Whole BlueFlame copies.
@@ -129,15 +177,35 @@ pub struct Counters {
     pub pins_after_fork_init: u64,
     /// Registrations that asked for on-demand paging.
     pub paged_registrations: u64,
+    /// The pages by which transfers have widened the part of a paged MR that the device has touched.
+    pub first_touches: u64,
+    /// Calls of `ibv_reg_mr` that succeeded.
+    pub registrations: u64,
+    /// Those that asked for relaxed ordering.
+    pub relaxed_registrations: u64,
+    /// Those that also let peers write.
+    pub relaxed_writable_registrations: u64,
+    /// RDMA reads that were carried out.
+    pub reads: u64,
+    /// The most QPs that were alive at once.
+    pub most_queue_pairs: u64,
+    /// Times that a connected QP began to let its peer read or write.
+    pub access_grants: u64,
+    /// QPs that have posted an RDMA read or write of 64 KiB or more.
+    pub bulk_queue_pairs: u64,
+    /// QPs that had taken receives from an SRQ, and were destroyed after an error without their last-WQE event read.
+    pub undrained_queue_pairs: u64,
+    /// The bytes that each device's reliable requests have moved.
+    pub bytes: [u64; MAX_DEVICES],
     /// Objects made and never destroyed. Those left to a closed context or a dead process stay in the count.
     pub live: Objects,
 }
 
 impl Counters {
-    /// The sum of the first six counters, none of which correct code raises.
+    /// The sum of the first seven counters, none of which correct code raises.
     pub fn violations(&self) -> u64 {
         let registers = self.torn_stores + self.wrong_halves + self.stale_records + self.stray_stores;
-        registers + self.malformed_requests + self.overruns
+        registers + self.malformed_requests + self.overruns + self.stale_accesses
     }
 }
 

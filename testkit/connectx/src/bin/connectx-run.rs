@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
-use clap::Parser;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Parser, ValueEnum};
 use weftline_connectx::{Fabric, Fault};
 
 const FAULTS: [(&str, Fault); 7] = [
@@ -19,6 +20,14 @@ const FAULTS: [(&str, Fault); 7] = [
     ("no-iova", Fault::NoIova),
 ];
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Node {
+    /// Eight ports of 400 Gb/s on two NUMA nodes
+    Gpu,
+    /// A management port of 25 Gb/s, and a port of 200 Gb/s
+    Managed,
+}
+
 /// Runs a command on a fresh software ConnectX.
 ///
 /// Exits with 120 if the command misused the device, with 125 if it could not be run, and otherwise as it did.
@@ -28,6 +37,15 @@ struct Options {
     /// The number of devices [default: 2]
     #[arg(long, value_name = "COUNT")]
     devices: Option<u8>,
+    /// A kind of node to stand for, in place of a number of equal devices
+    #[arg(long, conflicts_with = "devices")]
+    node: Option<Node>,
+    /// Run each request this long after its doorbell
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
+    latency: u32,
+    /// Notice accesses through MRs whose memory was remapped
+    #[arg(long)]
+    pinning: bool,
     /// A fault to inject; may be repeated
     #[arg(long, value_parser = fault_parser())]
     fault: Vec<Fault>,
@@ -58,6 +76,12 @@ fn fault_parser() -> impl TypedValueParser<Value = Fault> {
 
 fn run(options: &Options) -> io::Result<u8> {
     let mut builder = Fabric::builder().plain_registers(options.plain_registers).yielding(options.yielding);
+    builder = builder.latency(Duration::from_micros(options.latency.into())).pinning(options.pinning);
+    builder = match options.node {
+        Some(Node::Gpu) => builder.gpu_node(),
+        Some(Node::Managed) => builder.managed_node(),
+        None => builder,
+    };
     builder = options.fault.iter().fold(builder, |builder, &fault| builder.fault(fault));
     builder = options.devices.map_or(builder, |count| builder.devices(count));
     builder = options.registers.map_or(builder, |count| builder.registers(count));
