@@ -140,6 +140,16 @@ pub trait MemoryDomain: Send + Sync {
     /// The region stays valid for `access` until the registration is dropped.
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>>;
 
+    /// As `register`, for a receiver that has a lane on this [device](crate::transport::LaneInfo::device), so that
+    /// the message need not be registered with every other.
+    ///
+    /// # Safety
+    /// As for `register`.
+    unsafe fn register_on(&self, _device: usize, region: Region, access: Access) -> Result<Box<dyn Registration>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register(region, access) }
+    }
+
     /// Registers memory for the [one-sided operations](crate::transport::Endpoint::access) of any peer that has the
     /// key, with no progress here. `None` says that this transport cannot do that.
     ///

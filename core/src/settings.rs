@@ -79,6 +79,7 @@ pub struct Settings {
     /// The names that the program has set. Unlike a variable, none of them can be meant for something else.
     set_by_code: BTreeSet<String>,
     invalidate_cache_allowed: bool,
+    cache_thread_allowed: bool,
 }
 
 impl Settings {
@@ -109,6 +110,16 @@ impl Settings {
     /// Whether [`allow_invalidate_cache`](Self::allow_invalidate_cache) was called.
     pub fn allows_invalidate_cache(&self) -> bool {
         self.invalidate_cache_allowed
+    }
+
+    /// Lets a transport start a thread that hears of unmapped memory, although no setting asks for one.
+    pub fn allow_cache_thread(&mut self) {
+        self.cache_thread_allowed = true;
+    }
+
+    /// Whether [`allow_cache_thread`](Self::allow_cache_thread) was called.
+    pub fn allows_cache_thread(&self) -> bool {
+        self.cache_thread_allowed
     }
 
     /// The value of `setting`.

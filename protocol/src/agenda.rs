@@ -32,6 +32,11 @@ pub enum Action {
     SendHello(LaneIx),
     /// Log a connection that has just opened.
     Announce(PeerIx),
+    /// Log why a connection has not moved to this port.
+    ExplainUpgrade {
+        peer: PeerIx,
+        port: PortIx,
+    },
     /// Tell the callers that were refused why.
     SendRefusals,
     CloseLane(LaneIx),

@@ -103,6 +103,13 @@ impl Builder {
         self
     }
 
+    /// Lets the default of `WEFTLINE_VERBS_CACHE` be `userfaultfd` where the kernel has it, so that an ordinary buffer
+    /// that is used again is not registered again. A process that opens an RDMA port then gains one thread.
+    pub fn allow_cache_thread(mut self) -> Self {
+        self.settings.allow_cache_thread();
+        self
+    }
+
     /// Makes known the settings that another part of the product reads.
     #[doc(hidden)]
     pub fn declare(mut self, settings: &[&'static dyn Declaration]) -> Self {

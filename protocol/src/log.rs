@@ -12,7 +12,7 @@ use crate::unwind::contain;
 pub enum Concern {
     /// A pair could not use this transport, and has taken a worse one.
     PassedOver(&'static str),
-    /// A lane on this device was lost.
+    /// A lane on this device was lost, or cannot be made.
     LostRail(String),
     NoCredit,
 }

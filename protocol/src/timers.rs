@@ -9,6 +9,8 @@ use crate::index::{PeerIx, PeerSet};
 pub enum Timer {
     /// Dial the rails that this peer's connection has lost.
     Redial(PeerIx),
+    /// Dial the RDMA transports that this peer's connection has never had.
+    Upgrade(PeerIx),
     /// Recall credit from idle senders, and give it to those that were refused.
     CreditSweep,
     /// Warn that sends to this peer have long waited for credit.

@@ -207,7 +207,7 @@ pub unsafe extern "C" fn open(fabric: &Object<Fabric>, info: &Info, out: *mut *m
             lock: (!serialised).then(Mutex::default),
             state: UnsafeCell::default(),
             // SAFETY: a host that chooses that cache reports unmapped memory, as fi_weftline.h requires of it.
-            context: unsafe { weftline::builder().allow_invalidate_cache() }.build()?,
+            context: unsafe { weftline::builder().allow_invalidate_cache() }.allow_cache_thread().build()?,
             format,
             api: fabric.api,
             pins_regions: info.domain.as_ref().is_some_and(|domain| domain.mr_mode & abi::MR_ALLOCATED != 0),

@@ -6,6 +6,7 @@ use crate::sys::ibv_access_flags;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use weftline_core::{Error, Result};
 
+use crate::device::Device;
 use crate::ibv::{Adapter, Mr};
 use crate::wr::Local;
 
@@ -52,18 +53,18 @@ impl Slab {
         }
     }
 
-    pub fn of_buffers(adapter: &Arc<Adapter>, count: usize, size: usize) -> Result<Self> {
-        Self::new(adapter, count * size, ibv_access_flags(0))
-    }
-
     pub fn start(&self) -> *mut u8 {
         self.pages.0
     }
 
-    #[inline(always)]
-    pub fn buffer(&self, index: usize, size: usize) -> Buffer {
-        assert!(size >= BUFFER && (index + 1) * size <= self.pages.1);
-        Buffer { start: self.pages.0.wrapping_add(index * size), key: self.mr.local_key }
+    pub fn part(&self, offset: usize, len: usize) -> Local {
+        assert!(offset + len <= self.pages.1);
+        Local { start: self.pages.0.wrapping_add(offset), len, key: self.mr.local_key }
+    }
+
+    fn buffer(&self, index: usize, size: usize) -> Buffer {
+        let Local { start, key, .. } = self.part(index * size, size.max(BUFFER));
+        Buffer { start: start.cast_mut(), key }
     }
 }
 
@@ -98,16 +99,18 @@ pub struct Pool {
     size: usize,
     /// Whether it could not grow for a taker that had none.
     pub refused: bool,
+    access: ibv_access_flags,
     adapter: Arc<Adapter>,
 }
 
 impl Pool {
-    pub fn new(adapter: &Arc<Adapter>, size: usize) -> Self {
-        Self { free: Vec::new(), slabs: Vec::new(), size, refused: false, adapter: adapter.clone() }
+    pub fn new(device: &Device, size: usize) -> Self {
+        let (access, adapter) = (device.relaxed_ordering(), device.adapter.clone());
+        Self { free: Vec::new(), slabs: Vec::new(), size, refused: false, access, adapter }
     }
 
     pub fn grow(&mut self) -> Result<()> {
-        let slab = Slab::of_buffers(&self.adapter, GROWTH / self.size, self.size)?;
+        let slab = Slab::new(&self.adapter, GROWTH / self.size * self.size, self.access)?;
         self.free.extend((0..GROWTH / self.size).map(|index| slab.buffer(index, self.size)));
         self.slabs.push(slab);
         Ok(())

@@ -1,19 +1,19 @@
-//! An active port as a context holds it, and the choice of those that are used.
+//! An active port as a context holds it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::sys::*;
 use weftline_core::report::DeviceInfo;
-use weftline_core::settings::Settings;
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::buffers::Slab;
-use crate::discover::{self, DeviceList, Listed};
-use crate::ibv::{Adapter, AddressHandle, RcAttributes, extended, fork};
+use crate::ibv::{Adapter, AddressHandle, RcAttributes, extended};
 use crate::partition::Partition;
-use crate::port_address::{Kind, Location, MAX_RAILS, Origin};
-use crate::settings::{DEVICES, GID_INDEX, Tuning};
+use crate::port_address::{Kind, Location, Origin};
+use crate::settings::{MAX_RMA_QPS, Tuning};
 use crate::wr::Remote;
+use crate::{discover, host, neighbor};
 
 /// Reads and atomics in flight on one connection.
 const MAX_READS: i32 = 16;
@@ -22,12 +22,19 @@ const WINDOW: usize = 4 << 20;
 /// hold.
 const SOFTWARE_PACKETS: usize = 256;
 const SOFTWARE_VENDOR: u32 = 0xff_ffff;
+/// The most that one QP reads, in bytes a second. That is less than an NDR port carries.
+const ONE_QP_READS: u64 = 38_000_000_000;
 
 pub struct Device {
     /// Such as `mlx5_0:1`.
     pub name: String,
     pub port: u8,
+    /// Its number as a rail, by which keys and peers name it.
+    pub index: usize,
+    /// Its place in the user's list of devices.
+    pub rank: usize,
     pub partition: Partition,
+    /// Its addresses when it was opened.
     pub origins: Vec<Origin>,
     pub mtu: ibv_mtu::Type,
     pub max_transfer: usize,
@@ -36,10 +43,15 @@ pub struct Device {
     /// Whether the kernel does the work of an adapter, on the CPU.
     pub software: bool,
     pub bandwidth: u64,
+    /// How many QPs a lane needs to fill the port with reads or writes.
+    pub rma_qps: usize,
+    /// That of RoCE v2, or the one that the user has set.
+    traffic_class: u8,
     pub reads: u8,
     pub atomics: ibv_atomic_cap::Type,
     pub has_paging: bool,
     pub max_completions: usize,
+    pub max_receives: usize,
     pub tuning: Tuning,
     /// Eight bytes that a peer reads behind its writes, which forces those into memory.
     pub flush: Remote,
@@ -49,23 +61,14 @@ pub struct Device {
     pub adapter: Arc<Adapter>,
 }
 
-/// How to open a listed device, and what to do with each of its ports before it is used.
-pub trait Opener {
-    fn open(&self, listed: Listed<'_>) -> Result<Arc<Adapter>> {
-        listed.open(std::ptr::null_mut())
-    }
-
-    fn prepare(&self, _listed: Listed<'_>, _device: &mut Device) {}
-}
-
 impl Device {
-    fn new(adapter: Arc<Adapter>, port: u8, tuning: Tuning, gid: Option<u8>) -> Result<Self> {
+    pub fn new(adapter: Arc<Adapter>, port: u8, rank: usize, tuning: Tuning) -> Result<Self> {
         let unusable = |why| Error::new(ErrorKind::Unavailable, why);
         let attributes = adapter.port(port).map_err(|cause| adapter.error("query a port", cause))?;
         if attributes.state != ibv_port_state::IBV_PORT_ACTIVE {
             return Err(unusable(format!("the port is not active, but {}", discover::state_text(&attributes))));
         }
-        let origins = discover::origins(&adapter, port, &attributes, gid).map_err(unusable)?;
+        let origins = discover::origins(&adapter, port, &attributes, tuning.gid_index).map_err(unusable)?;
         let partition = Partition::choose(&adapter, port, &attributes, tuning.partition_key).map_err(unusable)?;
         let all = extended::query_device(&adapter.context).map_err(|cause| adapter.error("query the device", cause))?;
         let limits = &all.orig_attr;
@@ -77,7 +80,17 @@ impl Device {
         let flush_memory = Slab::new(&adapter, 8, ibv_access_flags::IBV_ACCESS_REMOTE_READ)?;
         let software = limits.vendor_id == SOFTWARE_VENDOR;
         let window = if software { SOFTWARE_PACKETS * mtu_bytes(attributes.active_mtu) } else { WINDOW };
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+        let interface = interfaces.iter().find(|interface| interface.index == Some(origins[0].interface));
+        let links = interface.map_or(1, |found| host::bonded_links(&Path::new("/sys/class/net").join(&found.name)));
+        // A bond reports the speed of one link, and each QP keeps to one.
+        let link_bandwidth = discover::bandwidth(&attributes);
+        let needed_qps = links * link_bandwidth.div_ceil(ONE_QP_READS).max(1) as usize;
         Ok(Self {
+            index: 0,
+            rank,
+            rma_qps: tuning.rma_qps.unwrap_or(needed_qps.min(MAX_RMA_QPS)),
+            traffic_class: tuning.traffic_class.unwrap_or_else(|| host::roce_traffic_class(&adapter.folder, port)),
             window,
             software,
             name: format!("{}:{port}", adapter.name),
@@ -86,12 +99,13 @@ impl Device {
             origins,
             mtu: attributes.active_mtu,
             max_transfer: tuning.max_transfer.min(attributes.max_msg_sz as usize).min(window / 4),
-            bandwidth: discover::bandwidth(&attributes),
+            bandwidth: link_bandwidth * links as u64,
             reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, MAX_READS) as u8,
             atomics: limits.atomic_cap,
             has_paging: all.odp_caps.general_caps & 1 != 0
                 && all.odp_caps.per_transport_caps.rc_odp_caps & paged.0 == paged.0,
             max_completions: limits.max_cqe as usize,
+            max_receives: limits.max_srq_wr as usize,
             tuning,
             flush: Remote { address: flush_memory.start().addr() as u64, key: flush_memory.mr.remote_key },
             #[cfg(feature = "mlx5")]
@@ -101,20 +115,47 @@ impl Device {
         })
     }
 
+    /// The port's addresses now, unless it is down.
+    pub fn current_origins(&self) -> Option<Vec<Origin>> {
+        let attributes =
+            self.adapter.port(self.port).ok().filter(|port| port.state == ibv_port_state::IBV_PORT_ACTIVE)?;
+        discover::origins(&self.adapter, self.port, &attributes, self.tuning.gid_index).ok()
+    }
+
+    /// The flag for an MR that lasts, and whose bytes nobody looks at before a completion. With it, a driver may take
+    /// far longer to register, and a peer's writes could pass the read that flushes them.
+    pub fn relaxed_ordering(&self) -> ibv_access_flags {
+        if self.tuning.relaxed_ordering { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING } else { ibv_access_flags(0) }
+    }
+
+    fn traffic_class(&self, kind: Kind) -> u8 {
+        let is_roce_v2 = matches!(kind, Kind::RoceV2Ipv4 | Kind::RoceV2Ipv6);
+        if is_roce_v2 || self.tuning.traffic_class.is_some() { self.traffic_class } else { 0 }
+    }
+
     /// Where the origin is in the GID table now. An address that is taken away may come back in another entry.
-    pub fn gid_index(&self, origin: &Origin) -> Result<u8> {
+    fn gid_index(&self, origin: &Origin) -> Result<u8> {
         let holds = |&index: &u8| discover::holds(&self.adapter, self.port, index, &origin.location);
         let gone = || Error::new(ErrorKind::Unreachable, format!("{} has lost {}", self.name, origin.location));
         std::iter::once(origin.index).chain(0..=255).find(holds).ok_or_else(gone)
     }
 
+    /// An AH for a peer's port, or `None` while the kernel is looking for the next hop's link address.
+    pub fn try_create_ah(&self, origin: &Origin, to: &Location) -> Result<Option<AddressHandle>> {
+        let [from, peer] = [origin.location, *to].map(|end| end.gid.to_canonical());
+        let is_in_gid = to.kind.is_infiniband() || (to.kind == Kind::RoceV1 && to.gid.is_unicast_link_local());
+        let is_known = is_in_gid || neighbor::Route { interface: origin.interface, from, to: peer }.resolve();
+        is_known.then(|| self.create_ah(origin, to)).transpose()
+    }
+
+    /// It may block, unless `to` is the port itself.
     pub fn create_ah(&self, origin: &Origin, to: &Location) -> Result<AddressHandle> {
         let grh = ibv_global_route {
             dgid: ibv_gid { raw: to.gid.octets() },
             flow_label: 0,
             sgid_index: self.gid_index(origin)?,
             hop_limit: 64,
-            traffic_class: self.tuning.traffic_class,
+            traffic_class: self.traffic_class(to.kind),
         };
         let (sl, is_global) = (self.tuning.service_level, u8::from(to.kind != Kind::Lid));
         let attributes =
@@ -138,6 +179,7 @@ impl Device {
     /// What to add to the report of a failure.
     pub fn port_error(&self) -> String {
         match self.adapter.port(self.port) {
+            _ if self.adapter.is_dead() => format!("; {} has had a fatal error", self.name),
             Ok(port) if port.state == ibv_port_state::IBV_PORT_ACTIVE => String::new(),
             Ok(port) => format!("; {} is {}", self.name, discover::state_text(&port)),
             Err(cause) => format!("; {} does not answer: {cause}", self.name),
@@ -160,6 +202,9 @@ impl Device {
             ("partition key", self.partition.to_string()),
             ("MTU", mtu_bytes(self.mtu).to_string()),
             ("speed", format!("{} Gb/s", self.bandwidth as f64 / 125e6)),
+            ("QPs for reads and writes", format!("{} for each peer", self.rma_qps)),
+            ("traffic class", self.traffic_class(self.origins[0].location.kind).to_string()),
+            ("relaxed ordering", if self.tuning.relaxed_ordering { "yes" } else { "no" }.into()),
             ("longest transfer", format!("{} bytes", self.max_transfer)),
             ("atomics", atomics.into()),
             ("on-demand paging", if self.has_paging { "yes" } else { "no" }.into()),
@@ -172,71 +217,4 @@ impl Device {
 
 pub fn mtu_bytes(mtu: ibv_mtu::Type) -> usize {
     128 << mtu
-}
-
-/// Sorts mlx5_10 after mlx5_9.
-fn by_number(name: &str) -> (String, Option<u64>) {
-    let stem = name.trim_end_matches(|last: char| last.is_ascii_digit());
-    (stem.into(), name[stem.len()..].parse().ok())
-}
-
-/// The ports to use, best first, and the reason for each of the others.
-pub fn open_all(
-    settings: &Settings,
-    fork: fork::Settled,
-    opener: &dyn Opener,
-) -> Result<(Vec<Device>, Vec<DeviceInfo>)> {
-    let (wanted, gid, tuning) = (settings.get(&DEVICES)?, settings.get(&GID_INDEX)?, Tuning::read(settings)?);
-    let list = DeviceList::new(fork)?;
-    let rank = |device: &str, port: Option<u8>| {
-        wanted.iter().position(|entry| match (entry.split_once(':'), port) {
-            (Some((name, number)), Some(port)) => name == device && number.parse() == Ok(port),
-            (Some((name, _)), None) => name == device,
-            (None, _) => entry == device || entry == "all",
-        })
-    };
-    let left_out = || Error::new(ErrorKind::Unavailable, format!("{} leaves it out", DEVICES.name));
-    let (mut used, mut unused, mut matched) = (Vec::new(), Vec::new(), false);
-    let mut reject = |name: String, why: Error, passed_over: bool| {
-        let mut info = DeviceInfo::new(name, Vec::new(), Some(why.to_string()));
-        info.passed_over = passed_over;
-        unused.push(info);
-    };
-    for listed in list.iter() {
-        let name = listed.name();
-        let adapter = match rank(&name, None).ok_or_else(left_out).and_then(|_| opener.open(listed)) {
-            Ok(adapter) => adapter,
-            Err(why) => {
-                let is_wanted = rank(&name, None).is_some();
-                matched |= is_wanted;
-                reject(name, why, !is_wanted);
-                continue;
-            }
-        };
-        for port in 1..=extended::query_device(&adapter.context).map_or(1, |all| all.orig_attr.phys_port_cnt) {
-            let rank = rank(&name, Some(port)).inspect(|_| matched = true).ok_or_else(left_out);
-            let is_wanted = rank.is_ok();
-            match rank.and_then(|rank| Ok((rank, Device::new(adapter.clone(), port, tuning, gid)?))) {
-                Ok((rank, device)) => used.push((rank, listed, device)),
-                Err(why) => reject(format!("{name}:{port}"), why, !is_wanted),
-            }
-        }
-    }
-    used.sort_by_key(|(rank, _, device)| {
-        (*rank, std::cmp::Reverse(device.bandwidth), by_number(&device.adapter.name), device.port)
-    });
-    for (_, _, device) in used.split_off(used.len().min(MAX_RAILS)) {
-        reject(device.name, Error::new(ErrorKind::Limit, format!("no more than {MAX_RAILS} ports are used")), true);
-    }
-    if !used.is_empty() {
-        used.iter_mut().for_each(|(_, listed, device)| opener.prepare(*listed, device));
-        return Ok((used.into_iter().map(|(_, _, device)| device).collect(), unused));
-    }
-    let names = unused.iter().map(|info| info.name.as_str()).collect::<Vec<_>>().join(", ");
-    let reasons = unused.iter().map(|info| format!("{}: {}", info.name, info.unusable.as_deref().unwrap_or_default()));
-    Err(match (names.is_empty(), matched) {
-        (true, _) => Error::new(ErrorKind::Unavailable, "there is no RDMA device, or libibverbs has no driver for it"),
-        (false, false) => settings.refuse(&DEVICES, format!("it names no port of this host, which has {names}")),
-        (false, true) => Error::new(ErrorKind::Unavailable, reasons.collect::<Vec<_>>().join("; ")),
-    })
 }

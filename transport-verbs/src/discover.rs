@@ -1,8 +1,9 @@
 //! Finding the RDMA ports of this host, and the addresses of each.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -69,7 +70,7 @@ impl Listed<'_> {
         if self.0.transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
             return Err(Error::new(ErrorKind::Unavailable, "it is neither InfiniBand nor RoCE"));
         }
-        // SAFETY: the device is in a live list, and the adapter drops the domain first.
+        // SAFETY: the device is in a live list, and the library ends its texts with a zero.
         unsafe {
             let context = if context.is_null() { ibv_open_device(self.raw()) } else { context };
             let context = Owned::new(context, ibv_close_device).map_err(|cause| {
@@ -78,9 +79,8 @@ impl Listed<'_> {
                 let cause = std::fs::File::options().read(true).write(true).open(&node).err().unwrap_or(cause);
                 Error::system(format_args!("open {node}"), cause)
             })?;
-            let domain = Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd)
-                .map_err(|cause| Error::system(format_args!("make a protection domain on {name}"), cause))?;
-            Ok(Arc::new(Adapter { name, domain, context }))
+            let folder = OsStr::from_bytes(CStr::from_ptr(self.0.ibdev_path.as_ptr()).to_bytes());
+            Adapter::new(name, folder.into(), context)
         }
     }
 }
@@ -103,19 +103,21 @@ pub fn bandwidth(port: &ibv_port_attr) -> u64 {
 pub fn origins(adapter: &Adapter, number: u8, port: &ibv_port_attr, chosen: Option<u8>) -> Result<Vec<Origin>, String> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let ethernet = port.link_layer == LINK_LAYER_ETHERNET;
-    if !ethernet && chosen.is_none() && port.flags & GLOBAL_HEADER_REQUIRED == 0 {
-        let gid = ip_over_infiniband(&adapter.name, &interfaces).to_ipv6_mapped();
-        return Ok(vec![Origin { location: Location { kind: Kind::Lid, lid: port.lid, gid }, index: 0, prefix: 0 }]);
-    }
     let origin = |index: u8| {
-        let (kind, gid) = gid_entry(adapter, number, index)?;
+        let (kind, gid, interface) = gid_entry(adapter, number, index)?;
         let prefix = interfaces.iter().find(|known| known.ip() == gid.to_canonical()).map(|known| match &known.addr {
             IfAddr::V4(address) => 96 + u32::from(address.prefixlen),
             IfAddr::V6(address) => address.prefixlen.into(),
         });
         let location = Location { kind, lid: if ethernet { 0 } else { port.lid }, gid };
-        Some(Origin { location, index, prefix: prefix.unwrap_or(64) })
+        Some(Origin { location, index, prefix: prefix.unwrap_or(64), interface })
     };
+    if !ethernet && chosen.is_none() && port.flags & GLOBAL_HEADER_REQUIRED == 0 {
+        let gid = beacon_address(&adapter.folder, &interfaces).to_ipv6_mapped();
+        let location = Location { kind: Kind::Lid, lid: port.lid, gid };
+        // The GID is for peers whose ports need a global header.
+        return Ok([Origin { location, index: 0, prefix: 0, interface: 0 }].into_iter().chain(origin(0)).collect());
+    }
     if let Some(index) = chosen.or((!ethernet).then_some(0)) {
         return origin(index).map(|origin| vec![origin]).ok_or(format!("entry {index} of its GID table is empty"));
     }
@@ -129,16 +131,18 @@ pub fn origins(adapter: &Adapter, number: u8, port: &ibv_port_attr, chosen: Opti
 
 /// Whether this entry of the port's GID table is what the location needs.
 pub fn holds(adapter: &Adapter, port: u8, index: u8, location: &Location) -> bool {
-    location.kind == Kind::Lid || gid_entry(adapter, port, index) == Some((location.kind, location.gid))
+    location.kind == Kind::Lid
+        || gid_entry(adapter, port, index).is_some_and(|(kind, gid, _)| (kind, gid) == (location.kind, location.gid))
 }
 
-fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<(Kind, Ipv6Addr)> {
+/// An entry of the GID table, with the index of its network interface.
+fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<(Kind, Ipv6Addr, u32)> {
     // SAFETY: the context is open, and the structure's size goes with it. Both views of a GID are plain bytes.
-    let (kind, gid) = unsafe {
+    let (kind, gid, interface) = unsafe {
         let mut entry: ibv_gid_entry = blank();
         let code =
             _ibv_query_gid_ex(adapter.context.raw(), port.into(), index.into(), &mut entry, 0, size_of_val(&entry));
-        checked(code).ok().map(|()| (entry.gid_type, Ipv6Addr::from(entry.gid.raw)))?
+        checked(code).ok().map(|()| (entry.gid_type, Ipv6Addr::from(entry.gid.raw), entry.ndev_ifindex))?
     };
     let kind = match kind {
         IBV_GID_TYPE_IB => Kind::Gid,
@@ -146,14 +150,24 @@ fn gid_entry(adapter: &Adapter, port: u8, index: u8) -> Option<(Kind, Ipv6Addr)>
         IBV_GID_TYPE_ROCE_V2 => Kind::RoceV2Ipv6,
         _ => Kind::RoceV1,
     };
-    (!gid.is_unspecified()).then_some((kind, gid))
+    (!gid.is_unspecified()).then_some((kind, gid, interface))
 }
 
-/// The IPv4 address of an interface on the device, or else zeros.
-fn ip_over_infiniband(device: &str, interfaces: &[Interface]) -> Ipv4Addr {
-    let folder = Path::new("/sys/class/infiniband").join(device).join("device/net");
-    let on_device = interfaces.iter().filter(|interface| folder.join(&interface.name).exists());
-    let mut addresses =
-        on_device.filter_map(|interface| if let IpAddr::V4(ip) = interface.ip() { Some(ip) } else { None });
-    addresses.next().unwrap_or(Ipv4Addr::UNSPECIFIED)
+/// Where the beacon of an InfiniBand port listens: on the adapter's own IP interface, or else where the host's default
+/// route starts, or else on any interface that has hardware. It is zeros if the host has no such IPv4 address.
+fn beacon_address(adapter: &Path, interfaces: &[Interface]) -> Ipv4Addr {
+    /// It is reserved for documentation, so only a default route leads there. Connecting a UDP socket sends nothing.
+    const ANYWHERE: (Ipv4Addr, u16) = (Ipv4Addr::new(198, 51, 100, 1), 9);
+    let ipv4 = |ip| if let IpAddr::V4(ip) = ip { Some(ip) } else { None };
+    let find = |fits: &dyn Fn(&str) -> bool| {
+        interfaces.iter().filter(|interface| fits(&interface.name)).find_map(|interface| ipv4(interface.ip()))
+    };
+    let by_default_route = || {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+        ipv4(socket.connect(ANYWHERE).and_then(|()| socket.local_addr()).ok()?.ip())
+    };
+    find(&|name| adapter.join("device/net").join(name).exists())
+        .or_else(by_default_route)
+        .or_else(|| find(&|name| Path::new("/sys/class/net").join(name).join("device").exists()))
+        .unwrap_or(Ipv4Addr::UNSPECIFIED)
 }

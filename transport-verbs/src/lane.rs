@@ -1,27 +1,36 @@
-//! One connection with a peer: a queue pair for messages, and one each way for reads, writes and atomics.
+//! One connection with a peer: a QP for messages, *channels* for our reads, writes and atomics, and a *responder* for
+//! each channel of the peer's.
 //!
-//! A device that refuses an access breaks the connection that carried it, at both ends. With a QP of their own,
-//! our accesses take nothing else with them, and the two ends make that QP anew.
+//! A device that refuses an access breaks the connection that carried it, at both ends. With QPs of their own, our
+//! accesses take nothing else with them, and the two ends make those QPs anew. A lane starts with one channel each way,
+//! and gets further ones in the same manner.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use weftline_core::transport::LaneId;
-use weftline_core::{Error, Result};
+use weftline_core::{Address, Error, ErrorKind, Result};
 
 use crate::device::Device;
 use crate::ibv::{AddressHandle, RcAttributes, Role};
 use crate::outbox::{Outbox, kind};
-use crate::rail::{Qp, Rail};
+use crate::rail::{Owner, Qp, Rail};
+use crate::rma::{Channel, Gauge, Jobs, Site};
+use crate::settings::MAX_RMA_QPS;
 use crate::setup::{ConnectParams, Name, Seal};
-use crate::transfer::Channel;
+use crate::sys::ibv_access_flags;
+
+/// The number that a reply gives for a responder that could not be made.
+const NO_RESPONDER: u32 = 0;
+/// A peer that keeps to the protocol causes fewer of our own records to wait.
+const MAX_CONTROLS: usize = 4 * MAX_RMA_QPS;
 
 pub enum Stage {
     /// We have replied to a request, at this time. The caller has proven nothing fresh yet.
     Replied(Instant),
-    /// We dialled, and have sent our introduction.
-    Introduced,
+    /// We dialled, and sent our introduction this many rounds ago.
+    Introduced(u32),
     Open,
     /// Its QPs were halted at this time, and what they had received is still delivered.
     Halted(Instant, Error),
@@ -31,11 +40,9 @@ pub enum Stage {
 pub struct LaneQps([Qp; 3]);
 
 impl LaneQps {
-    const ROLES: [Role; 3] = [Role::Messages, Role::Initiator, Role::Responder];
-
     pub fn new(rail: &mut Rail, device: &Device) -> Result<Self> {
-        let [messages, initiator, responder] = Self::ROLES.map(|role| rail.create_qp(device, role));
-        Ok(Self([messages?, initiator?, responder?]))
+        let mut create = |role| rail.create_qp(device, role);
+        Ok(Self([create(Role::Messages)?, create(Role::Initiator)?, create(Role::Responder)?]))
     }
 
     pub fn numbers(&self) -> [u32; 3] {
@@ -45,57 +52,80 @@ impl LaneQps {
 
 pub struct Lane {
     pub outbox: Outbox,
+    /// Its rail's position in the worker.
     pub rail: usize,
     /// Set while the protocol wants its events.
     pub id: Option<LaneId>,
     pub stage: Stage,
-    pub was_open: bool,
+    /// The peer's proven address, if the lane has been open.
+    pub address: Option<Address>,
     /// Whether anything has arrived since the last round.
     pub heard: bool,
     pub mark: u64,
     /// Whether it is in the port's list of lanes with something to post or to report.
     pub listed: bool,
+    /// Whether its own records or its credits have found no room, so that it waits for a completion.
+    pub is_blocked: bool,
     /// Our own records, which wait for room and go ahead of frames.
     pub control_queue: VecDeque<(u8, Vec<u8>)>,
-    pub channel: Channel,
-    responder: Option<Qp>,
+    pub channels: Vec<Channel>,
+    /// The channel that had the last piece of a bulk job.
+    last_channel: usize,
+    responders: Vec<Option<Qp>>,
+    pub gauge: Gauge,
+    /// That of the slower of its two ports.
+    pub bandwidth: u64,
     pub peer: Name,
+    /// The peer's end.
     pub params: ConnectParams,
+    /// The QPs that it was made with.
+    pub own_qps: [u32; 3],
     pub seal: Seal,
     pub ah: Arc<AddressHandle>,
     pub attributes: RcAttributes,
     pub path: String,
 }
 
+/// The body of a request or a reply for a channel.
+fn channel_record(channel: usize, qp: u32) -> Vec<u8> {
+    [&[channel as u8][..], &qp.to_le_bytes()].concat()
+}
+
 impl Lane {
     /// Connects the message QP to the one that the peer's parameters name.
     pub fn new(
         (rail, device): (usize, &Device),
-        LaneQps([messages, initiator, responder]): LaneQps,
-        (peer, params, seal): (Name, ConnectParams, Seal),
+        qps: LaneQps,
+        (params, seal): (ConnectParams, Seal),
         (ah, path): (Arc<AddressHandle>, String),
         stage: Stage,
     ) -> Result<Self> {
+        let (own_qps, LaneQps([messages, initiator, responder])) = (qps.numbers(), qps);
         let attributes = device.attributes(params.mtu.into(), params.reads, params.token as u32);
-        messages.handle.connect(&ah, params.qps[0], &attributes)?;
+        // A reply has proven the peer, as it covers our fresh token. A request may be a replay.
+        let is_proven = matches!(stage, Stage::Introduced(_));
+        let access = if is_proven { ibv_access_flags::IBV_ACCESS_REMOTE_WRITE } else { ibv_access_flags(0) };
+        messages.handle.connect(&ah, params.qps[0], &attributes, access)?;
+        let max_transfer = device.max_transfer.min(params.max_transfer as usize).max(1);
         Ok(Self {
             outbox: Outbox::new(messages),
             rail,
             id: None,
             stage,
-            was_open: false,
+            address: None,
             heard: true,
             mark: 0,
             listed: false,
+            is_blocked: false,
             control_queue: VecDeque::new(),
-            channel: Channel::new(
-                initiator,
-                device.max_transfer.min(params.max_transfer as usize).max(1),
-                params.flush,
-            ),
-            responder: Some(responder),
-            peer,
+            channels: vec![Channel::new(Some(initiator), max_transfer, params.flush)],
+            last_channel: 0,
+            responders: vec![Some(responder)],
+            gauge: Gauge::default(),
+            bandwidth: if params.bandwidth == 0 { device.bandwidth } else { device.bandwidth.min(params.bandwidth) },
+            peer: params.name,
             params,
+            own_qps,
             seal,
             ah,
             attributes,
@@ -103,28 +133,92 @@ impl Lane {
         })
     }
 
-    fn qps(&self) -> impl Iterator<Item = (&Qp, Role)> {
-        let qps = [Some(&self.outbox.qp), self.channel.qp.as_ref(), self.responder.as_ref()];
-        qps.into_iter().zip(LaneQps::ROLES).filter_map(|(qp, role)| Some((qp?, role)))
+    pub fn remote_rail(&self) -> usize {
+        self.params.port_address.rail
     }
 
-    /// Of a lane that has all three QPs.
-    pub fn numbers(&self) -> [u32; 3] {
-        let mut numbers = self.qps().map(|(qp, _)| qp.handle.number);
-        std::array::from_fn(|_| numbers.next().unwrap_or(0))
+    pub fn is_open(&self) -> bool {
+        matches!(self.stage, Stage::Open)
     }
 
+    pub fn is_halted(&self) -> bool {
+        matches!(self.stage, Stage::Halted(..))
+    }
+
+    /// Tells the rail that the lane's QPs belong to this slot.
     pub fn enlist(&self, rail: &mut Rail, slot: usize) {
-        rail.owners.extend(self.qps().map(|(qp, role)| (qp.handle.number, (slot, role))));
+        rail.owners.insert(self.outbox.qp.handle.number, Owner::Messages { slot });
+        let channels = (0..).zip(&self.channels);
+        rail.owners
+            .extend(channels.filter_map(|(channel, own)| Some((own.qp_number()?, Owner::Channel { slot, channel }))));
+        rail.owners.extend(self.responders.iter().flatten().map(|qp| (qp.handle.number, Owner::Responder { slot })));
     }
 
-    /// Lets the peer, which is proven now, reach memory, and us reach its.
-    pub fn connect_accesses(&mut self) -> Result<()> {
+    /// Lets the peer, whose handshake has ended here, probe us and reach memory, and us do the same there.
+    pub fn allow_access(&mut self) -> Result<()> {
         let [_, initiator, responder] = self.params.qps;
-        self.responder.iter().try_for_each(|qp| qp.handle.connect(&self.ah, initiator, &self.attributes))?;
-        self.channel.connect(&self.ah, responder, &self.attributes)
+        if matches!(self.stage, Stage::Replied(_)) {
+            self.outbox.qp.handle.set_access(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
+        }
+        self.outbox.may_write = true;
+        if let Some(qp) = &self.responders[0] {
+            qp.handle.connect(&self.ah, initiator, &self.attributes, self.attributes.every_access())?;
+        }
+        self.channels[0].connect(&self.ah, responder, &self.attributes)
     }
 
+    /// Stops the lane, whose channels have been emptied.
+    pub fn halt(&mut self, rail: &mut Rail, cause: Error) {
+        self.outbox.qp.handle.halt();
+        for qp in self.responders.drain(..).flatten() {
+            rail.destroy(qp, 0);
+        }
+        self.control_queue.clear();
+        self.stage = Stage::Halted(Instant::now(), cause);
+    }
+}
+
+/// The transport's own records.
+impl Lane {
+    /// Queues our answer to a record of the peer's.
+    pub fn answer(&mut self, kind: u8, bytes: Vec<u8>) -> Result<()> {
+        if self.control_queue.len() >= MAX_CONTROLS {
+            return Err(Error::new(ErrorKind::Protocol, "it goes on asking, and takes no answer"));
+        }
+        self.control_queue.push_back((kind, bytes));
+        Ok(())
+    }
+
+    /// Whether records or credits of ours have to leave.
+    #[inline]
+    pub fn has_controls(&self) -> bool {
+        !self.control_queue.is_empty() || self.outbox.credits.are_due()
+    }
+
+    /// Sends our own records and the credits that are due, as far as there is room.
+    #[cold]
+    pub fn send_controls(&mut self, rail: &mut Rail) {
+        if self.control_queue.is_empty() && self.outbox.credits.are_due() {
+            self.outbox.credits.adapt(&mut rail.windows, rail.inbox.capacity());
+            rail.keep_promises();
+        }
+        while let Some((kind, bytes)) = self.control_queue.front()
+            && let Some(room) = self.outbox.reserve(rail, bytes.len())
+        {
+            room.copy_from_slice(bytes);
+            self.outbox.commit(*kind, bytes.len());
+            self.control_queue.pop_front();
+        }
+        self.outbox.post_out_of_line(rail);
+        if self.outbox.credits.are_due() {
+            self.outbox.send_credits(rail);
+        }
+        self.is_blocked = self.has_controls();
+    }
+}
+
+/// Channels.
+impl Lane {
     /// Packets of the QP before may still be on their way, so each new one starts at another number.
     fn attributes_for(&self, initiator: u32) -> RcAttributes {
         RcAttributes {
@@ -133,49 +227,84 @@ impl Lane {
         }
     }
 
-    /// Makes a new QP for our accesses, whose old one is destroyed, and asks the peer for its half.
-    pub fn ask_for_repair(&mut self, rail: &mut Rail, device: &Device) -> Result<()> {
-        let qp = self.channel.qp.insert(rail.create_qp(device, Role::Initiator)?);
-        self.control_queue.push_back((kind::REPAIR, qp.handle.number.to_le_bytes().into()));
+    /// Makes a QP for a channel that has none, and asks the peer for its responder. The caller enlists the lane again.
+    pub fn request_channel(&mut self, rail: &mut Rail, device: &Device, channel: usize) -> Result<()> {
+        let qp = rail.create_qp(device, Role::Initiator)?;
+        self.control_queue.push_back((kind::CHANNEL_REQUEST, channel_record(channel, qp.handle.number)));
+        self.channels[channel].renew(qp);
         Ok(())
     }
 
-    pub fn on_repair(&mut self, rail: &mut Rail, device: &Device, initiator: u32) -> Result<()> {
-        self.responder.take().into_iter().for_each(|old| rail.destroy(old, 0));
-        let attributes = self.attributes_for(initiator);
-        let qp = self.responder.insert(rail.create_qp(device, Role::Responder)?);
-        self.control_queue.push_back((kind::REPAIRED, qp.handle.number.to_le_bytes().into()));
-        qp.handle.connect(&self.ah, initiator, &attributes)
-    }
-
-    pub fn on_repaired(&mut self, responder: u32) -> Result<()> {
-        let attributes = self.attributes_for(self.channel.qp.as_ref().map_or(0, |qp| qp.handle.number));
-        self.channel.connect(&self.ah, responder, &attributes)
-    }
-
-    /// Sends our own records. Returns whether none is left.
+    /// Asks for the further channels that the port needs. The lane does without one that cannot be made.
     #[cold]
-    pub fn send_controls(&mut self, rail: &mut Rail) -> bool {
-        while let Some((kind, bytes)) = self.control_queue.front()
-            && let Some(room) = self.outbox.reserve(rail, bytes.len())
-        {
-            room.copy_from_slice(bytes);
-            self.outbox.commit(*kind, bytes.len());
-            self.control_queue.pop_front();
+    pub fn add_channels(&mut self, rail: &mut Rail, device: &Device) {
+        for channel in self.channels.len()..device.rma_qps {
+            self.channels.push(Channel::new(None, self.channels[0].max_transfer(), self.params.flush));
+            _ = self.request_channel(rail, device, channel);
         }
-        self.outbox.post(rail);
-        self.control_queue.is_empty()
     }
 
-    pub fn is_halted(&self) -> bool {
-        matches!(self.stage, Stage::Halted(..))
+    /// The caller enlists the lane again.
+    pub fn on_channel_request(
+        &mut self,
+        rail: &mut Rail,
+        device: &Device,
+        channel: usize,
+        initiator: u32,
+    ) -> Result<()> {
+        self.responders.resize_with(self.responders.len().max(channel + 1), || None);
+        if let Some(old) = self.responders[channel].take() {
+            rail.destroy(old, 0);
+        }
+        let qp = match rail.create_qp(device, Role::Responder) {
+            Err(_) if channel > 0 => return self.answer(kind::CHANNEL_REPLY, channel_record(channel, NO_RESPONDER)),
+            made => made?,
+        };
+        let (attributes, number) = (self.attributes_for(initiator), qp.handle.number);
+        qp.handle.connect(&self.ah, initiator, &attributes, attributes.every_access())?;
+        self.responders[channel] = Some(qp);
+        self.answer(kind::CHANNEL_REPLY, channel_record(channel, number))
     }
 
-    /// Stops the lane, whose channel has been emptied.
-    pub fn halt(&mut self, rail: &mut Rail, cause: Error) {
-        self.outbox.qp.handle.halt();
-        self.responder.take().into_iter().for_each(|qp| rail.destroy(qp, 0));
-        self.control_queue.clear();
-        self.stage = Stage::Halted(Instant::now(), cause);
+    pub fn on_channel_reply(&mut self, rail: &mut Rail, channel: usize, responder: u32) -> Result<()> {
+        let waiting = self.channels.get(channel).filter(|waiting| !waiting.is_ready()).and_then(Channel::qp_number);
+        match waiting.map(|initiator| self.attributes_for(initiator)) {
+            Some(attributes) if responder != NO_RESPONDER => {
+                self.channels[channel].connect(&self.ah, responder, &attributes)
+            }
+            Some(_) if channel > 0 => Ok(drop(self.channels[channel].dismantle(rail))),
+            _ => Err(Error::new(ErrorKind::Protocol, "it sent a responder that no channel waits for")),
+        }
+    }
+
+    /// Posts and rings the peer's waiting pieces: all that fit on a lone channel, and otherwise one. Returns whether
+    /// there was any.
+    pub fn post_pieces(&mut self, jobs: &mut Jobs, site: &mut Site<'_>) -> bool {
+        let is_spread = site.channels > 1 && jobs.next_for(self.peer).is_some_and(|job| job.is_bulk());
+        let most = if site.shares.is_lone() && site.channels == 1 { usize::MAX } else { 1 };
+        for _ in 0..if is_spread { self.channels.len() } else { 1 } {
+            if is_spread {
+                self.last_channel = (self.last_channel + 1) % self.channels.len();
+            }
+            let channel = &mut self.channels[if is_spread { self.last_channel } else { 0 }];
+            if (0..most).take_while(|_| jobs.post_next(self.peer, channel, site)).count() > 0 {
+                self.outbox.refusal = channel.ring(site.rail).err().or(self.outbox.refusal.take());
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Posts the reads that end the channels' writes.
+    pub fn flush_channels(&mut self, rail: &mut Rail) {
+        for channel in &mut self.channels {
+            if channel.flush(rail) {
+                self.outbox.refusal = channel.ring(rail).err().or(self.outbox.refusal.take());
+            }
+        }
+    }
+
+    pub fn has_unflushed_writes(&self) -> bool {
+        self.channels.iter().any(Channel::is_unflushed)
     }
 }

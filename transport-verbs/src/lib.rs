@@ -3,26 +3,35 @@
 //! The two differ only in how a `rail` posts requests and reads completions. They share everything else, and
 //! talk to each other. `docs/verbs.md` describes the whole.
 
+mod affinity;
 mod buffers;
+mod credits;
 mod device;
+mod devices;
 mod discover;
+mod host;
 mod ibv;
+mod inbox;
 mod lane;
+mod lanes;
+mod local_port;
 mod memory;
 #[cfg(feature = "mlx5")]
 mod mlx5;
+mod neighbor;
 mod outbox;
 mod partition;
 mod plain;
 mod port;
 mod port_address;
+mod port_changes;
 mod progress;
 mod rail;
+mod rma;
 mod settings;
 mod setup;
 mod state;
 mod sys;
-mod transfer;
 mod wr;
 
 use std::sync::Arc;
@@ -35,7 +44,7 @@ use weftline_core::settings::{Declaration, Settings};
 use weftline_core::transport::{Domain, Port, Transport};
 use weftline_core::{Result, WorkerId};
 
-use crate::device::Opener;
+use crate::devices::{Devices, Opener};
 use crate::ibv::fork;
 use crate::memory::{Memory, Registrar};
 
@@ -61,29 +70,28 @@ impl Transport for Verbs {
     }
 
     fn open(&self, settings: &Settings) -> Result<Box<dyn Domain>> {
-        Ok(Box::new(VerbsDomain::open(self.name(), settings, self)?))
+        Ok(Box::new(VerbsDomain::open(self.name(), settings, &Self)?))
     }
 }
 
 struct VerbsDomain {
     transport: &'static str,
     memory: Memory,
-    unused: Vec<DeviceInfo>,
     fork: fork::Settled,
 }
 
 impl VerbsDomain {
-    fn open(transport: &'static str, settings: &Settings, opener: &dyn Opener) -> Result<Self> {
+    fn open(transport: &'static str, settings: &Settings, opener: &'static dyn Opener) -> Result<Self> {
         let fork = fork::settle()?;
-        let (devices, unused) = device::open_all(settings, fork, opener)?;
-        Ok(Self { transport, memory: Memory(Arc::new(Registrar::new(devices, settings)?)), unused, fork })
+        let devices = Devices::open(settings, fork, opener)?;
+        Ok(Self { transport, memory: Memory(Arc::new(Registrar::new(devices, settings)?)), fork })
     }
 }
 
 impl Domain for VerbsDomain {
     fn capabilities(&self) -> Vec<(&'static str, String)> {
         let registrar = &self.memory.0;
-        let tuning = registrar.devices[0].tuning;
+        let tuning = registrar.devices.tuning;
         let retry_time = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
         let mut large_messages = format!("read by the receiver's device, from {} bytes", registrar.register_from());
         let mut one_sided = "puts and gets by the device; atomics as each port says".to_string();
@@ -103,7 +111,7 @@ impl Domain for VerbsDomain {
     }
 
     fn devices(&self) -> Vec<DeviceInfo> {
-        self.memory.0.devices.iter().map(device::Device::describe).chain(self.unused.iter().cloned()).collect()
+        self.memory.0.devices.describe()
     }
 
     fn memory(&self) -> Option<&dyn MemoryDomain> {

@@ -1,17 +1,22 @@
 //! The sending half of a lane's message QP.
 //!
-//! A send holds one or more records, each a little-endian word of its length (low 24 bits) and kind, and then its
-//! bytes. Records gather in the open buffer until it is posted: inline if it is short, which frees the buffer at once.
+//! A send holds one or more records. Each is a little-endian word and then its bytes. The word has the length in its
+//! low 14 bits, the credits that go back to the peer in the next 10, and the kind in the top 8; only a packet's first
+//! record has credits. Records gather in the open buffer until it is posted: inline if it is short, which frees the
+//! buffer at once.
 
 use std::collections::VecDeque;
 use std::io;
 
 use crate::buffers::{BUFFER, Buffer};
+use crate::credits::Credits;
 use crate::rail::{Qp, Rail};
 use crate::wr::{Local, Remote, Verb, Wr, WrId};
 
 pub const RECORD_HEAD: usize = 4;
 pub const MAX_RECORD: usize = BUFFER - RECORD_HEAD;
+const LEN_BITS: u32 = 14;
+const MOST_CREDITS: usize = (1 << 10) - 1;
 /// One inline send in this many is signalled.
 const SIGNAL_EVERY: usize = 16;
 /// Buffers that one lane may have in flight.
@@ -22,19 +27,38 @@ pub mod kind {
     pub const FRAME: u8 = 0;
     pub const INTRODUCTION: u8 = 1;
     pub const WELCOME: u8 = 2;
-    pub const REPAIR: u8 = 3;
-    pub const REPAIRED: u8 = 4;
+    /// The sender has a new QP for a channel, and asks for its responder: the channel's place (1 byte), and the QP (4).
+    pub const CHANNEL_REQUEST: u8 = 3;
+    /// The same with the responder, or with 0 if that could not be made.
+    pub const CHANNEL_REPLY: u8 = 4;
+    /// It is empty, alone in its packet, and needs no credit.
+    pub const CREDITS: u8 = 5;
+    /// Asks for the credits beyond the least window.
+    pub const RECALL: u8 = 6;
+    /// Gives up this many credits (4 bytes).
+    pub const SURRENDER: u8 = 7;
+    /// The sender's ports have changed, and these are their hints, each padded to the longest.
+    pub const PORTS: u8 = 8;
 }
 
-/// Splits the first record, as its kind and its bytes, off a send.
+pub struct Record<'a> {
+    pub kind: u8,
+    pub credits: usize,
+    pub bytes: &'a [u8],
+}
+
+/// The first record of what is left of a packet, unless it is cut short.
 #[inline(always)]
-pub fn first_record(bytes: &[u8]) -> Option<(u8, &[u8])> {
+pub fn first_record(bytes: &[u8]) -> Option<Record<'_>> {
     let (head, rest) = bytes.split_first_chunk::<RECORD_HEAD>()?;
-    Some((head[3], rest.get(..u32::from_le_bytes(*head) as usize & 0xff_ffff)?))
+    let word = u32::from_le_bytes(*head) as usize;
+    let bytes = rest.get(..word & ((1 << LEN_BITS) - 1))?;
+    Some(Record { kind: head[3], credits: word >> LEN_BITS & MOST_CREDITS, bytes })
 }
 
 pub struct Outbox {
     pub qp: Qp,
+    pub credits: Credits,
     /// While there is one, the QP has room to post it.
     open: Option<Buffer>,
     filled: usize,
@@ -42,31 +66,43 @@ pub struct Outbox {
     held: usize,
     /// Requests since the last signalled one.
     unsignalled: usize,
+    /// Whether the peer's QP allows writes, as it does once the lane is open.
+    pub may_write: bool,
     /// Why a post was refused.
     pub refusal: Option<io::Error>,
 }
 
 impl Outbox {
     pub fn new(qp: Qp) -> Self {
-        Self { qp, open: None, filled: 0, in_flight: VecDeque::new(), held: 0, unsignalled: 0, refusal: None }
+        let (credits, in_flight) = (Credits::default(), VecDeque::new());
+        Self { qp, credits, open: None, filled: 0, in_flight, held: 0, unsignalled: 0, may_write: false, refusal: None }
     }
 
-    /// Room for a record of `len` bytes, at most `MAX_RECORD`. Without room, a completion is on its way unless
-    /// the lane [is idle](Self::is_idle).
+    /// Room for a record of `len` bytes, at most `MAX_RECORD`. Without room, a completion is on its way, or the peer's
+    /// credits will be, or the rail [was starved](Rail::was_starved).
     #[inline(always)]
     pub fn reserve(&mut self, rail: &mut Rail, len: usize) -> Option<&mut [u8]> {
         if self.filled + len > MAX_RECORD {
-            self.post(rail);
+            self.post_out_of_line(rail);
         }
+        if !self.credits.may_send() || !self.open_buffer(rail) {
+            return None;
+        }
+        // SAFETY: an open buffer is the rail's, and has not been posted.
+        unsafe { self.open.as_mut()?.bytes() }.get_mut(self.filled + RECORD_HEAD..)?.get_mut(..len)
+    }
+
+    /// Returns whether there is an open buffer now.
+    #[inline(always)]
+    fn open_buffer(&mut self, rail: &mut Rail) -> bool {
         if self.open.is_none() {
             let fits = self.held < MAX_HELD && self.refusal.is_none() && rail.has_room(self.in_flight.len());
-            self.open = fits.then(|| rail.pool.take(self.held == 0)).flatten();
+            self.open = if fits { rail.pool.take(self.held == 0) } else { None };
             if self.open.is_none() {
                 self.ask_for_completion(rail);
             }
         }
-        // SAFETY: an open buffer is the rail's, and has not been posted.
-        unsafe { self.open.as_mut()?.bytes() }.get_mut(self.filled + RECORD_HEAD..)?.get_mut(..len)
+        self.open.is_some()
     }
 
     /// Adds the record that was just written to reserved room. Returns whether another is unlikely to fit.
@@ -85,7 +121,39 @@ impl Outbox {
     /// Sends the records that have gathered.
     #[inline(always)]
     pub fn post(&mut self, rail: &mut Rail) {
-        let Some(buffer) = self.open.take_if(|_| self.filled > 0) else { return };
+        if self.filled > 0 {
+            self.credits.spend();
+            self.post_packet(rail);
+        }
+    }
+
+    #[inline(never)]
+    pub fn post_out_of_line(&mut self, rail: &mut Rail) {
+        self.post(rail);
+    }
+
+    /// Sends the credits that are owed, with the records that have gathered or else alone. Returns false if there is
+    /// no room.
+    #[cold]
+    pub fn send_credits(&mut self, rail: &mut Rail) -> bool {
+        if self.filled > 0 {
+            self.post_out_of_line(rail);
+        } else if self.open_buffer(rail) {
+            self.commit(kind::CREDITS, 0);
+            self.post_packet(rail);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn post_packet(&mut self, rail: &mut Rail) {
+        let Some(mut buffer) = self.open.take() else { return };
+        let owed = (self.credits.take_owed() & MOST_CREDITS) as u32;
+        // SAFETY: as in `reserve`.
+        let head = unsafe { buffer.bytes() }.first_chunk_mut().expect("a buffer is longer than a record's head");
+        *head = (u32::from_le_bytes(*head) | owed << LEN_BITS).to_le_bytes();
         let local = buffer.first(std::mem::take(&mut self.filled));
         let inline = local.len <= self.qp.handle.max_inline;
         let signalled = !inline || self.unsignalled + 1 == SIGNAL_EVERY;
@@ -119,10 +187,11 @@ impl Outbox {
     }
 
     /// Has the peer's device show that the connection stands, unless a request in flight will. An empty write
-    /// needs no key, no receive and nothing of the peer's process.
+    /// needs no key, no receive and nothing of the peer's process. Until the peer allows writes, it is an empty send.
     pub fn probe(&mut self, rail: &mut Rail) {
         if (self.unsignalled > 0 || self.in_flight.is_empty()) && rail.has_spare_room() {
-            let wr = Wr { verb: Verb::Write(Remote::default()), local: Local::NONE, inline: false, signalled: true };
+            let verb = if self.may_write { Verb::Write(Remote::default()) } else { Verb::Send };
+            let wr = Wr { verb, local: Local::NONE, inline: false, signalled: true };
             let wr_id = self.start(rail, wr);
             self.in_flight.push_back((wr_id, None));
         }
@@ -148,7 +217,8 @@ impl Outbox {
         self.filled == 0 && self.in_flight.is_empty()
     }
 
-    pub fn destroy(self, rail: &mut Rail) {
+    pub fn destroy(mut self, rail: &mut Rail) {
+        self.credits.close(&mut rail.windows);
         rail.destroy(self.qp, self.in_flight.len());
         self.in_flight.into_iter().filter_map(|sent| sent.1).chain(self.open).for_each(|buffer| rail.pool.give(buffer));
     }

@@ -6,29 +6,30 @@ use std::mem::MaybeUninit;
 
 use crate::sys::*;
 
-use crate::ibv::{QKEY, QueuePair, Queues, blank, checked};
+use crate::ibv::{Cq, QKEY, QueuePair, Srq, blank, checked};
 use crate::wr::{Completion, Local, Verb, Wr, WrId};
 
 const RECEIVE: u64 = 1 << 32;
 const BATCH: usize = 32;
 
-/// Requests that wait to be posted as one chain.
+/// Send WRs that wait to be posted as one chain.
 #[derive(Default)]
-pub struct Plain {
-    sends: Vec<(ibv_send_wr, ibv_sge)>,
-    receives: Vec<(ibv_recv_wr, ibv_sge)>,
-}
+pub struct Sends(Vec<(ibv_send_wr, ibv_sge)>);
 
 // SAFETY: the pointers are those of the rail that owns it.
-unsafe impl Send for Plain {}
+unsafe impl Send for Sends {}
+
+/// The same for receive WRs.
+#[derive(Default)]
+pub struct Receives(Vec<(ibv_recv_wr, ibv_sge)>);
 
 fn piece(local: Local) -> ibv_sge {
     ibv_sge { addr: local.start.expose_provenance() as u64, length: local.len as u32, lkey: local.key }
 }
 
-impl Plain {
+impl Sends {
     #[inline(always)]
-    pub fn post(&mut self, wr_id: WrId, wr: Wr<'_>) {
+    pub fn add(&mut self, wr_id: WrId, wr: Wr<'_>) {
         // SAFETY: it holds numbers and raw pointers.
         let mut request: ibv_send_wr = unsafe { blank() };
         let atomic = |to: crate::wr::Remote, compare_add, swap| wr_t {
@@ -48,63 +49,64 @@ impl Plain {
         (request.wr_id, request.num_sge) = (wr_id.into(), i32::from(wr.local.len > 0));
         request.send_flags = (u32::from(wr.inline) * ibv_send_flags::IBV_SEND_INLINE.0)
             | (u32::from(wr.signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0);
-        self.sends.push((request, piece(wr.local)));
+        self.0.push((request, piece(wr.local)));
     }
 
     /// # Safety
     /// What the requests name stays valid until they have completed, or the QP is destroyed.
     #[inline(always)]
-    pub unsafe fn ring(&mut self, qp: &QueuePair) -> io::Result<()> {
+    pub unsafe fn post(&mut self, qp: &QueuePair) -> io::Result<()> {
         let mut first = std::ptr::null_mut();
-        for (request, piece) in self.sends.iter_mut().rev() {
+        for (request, piece) in self.0.iter_mut().rev() {
             (request.next, request.sg_list) = (first, piece);
             first = request;
         }
-        // SAFETY: the caller's promise, and the chain lies in `sends`.
+        // SAFETY: the caller's promise, and the chain lies in the list.
         let code = unsafe { ibv_post_send(qp.raw.raw(), first, &mut std::ptr::null_mut()) };
-        self.sends.clear();
+        self.0.clear();
         checked(code)
     }
+}
 
+impl Receives {
     #[inline(always)]
-    pub fn offer(&mut self, index: u16, buffer: Local) {
+    pub fn add(&mut self, id: u16, buffer: Local) {
         let (next, sg_list) = (std::ptr::null_mut(), std::ptr::null_mut());
-        self.receives
-            .push((ibv_recv_wr { wr_id: RECEIVE | u64::from(index), next, sg_list, num_sge: 1 }, piece(buffer)));
+        self.0.push((ibv_recv_wr { wr_id: RECEIVE | u64::from(id), next, sg_list, num_sge: 1 }, piece(buffer)));
     }
 
     /// # Safety
-    /// The offered buffers outlive every QP on the queue.
-    pub unsafe fn ring_receives(&mut self, queues: &Queues) {
+    /// The buffers outlive every QP on the SRQ.
+    pub unsafe fn post(&mut self, srq: &Srq) {
         let mut first = std::ptr::null_mut();
-        for (request, piece) in self.receives.iter_mut().rev() {
+        for (request, piece) in self.0.iter_mut().rev() {
             (request.next, request.sg_list) = (first, piece);
             first = request;
         }
-        // SAFETY: as in `ring`. The queue has room for every buffer, so it fails only with its device, and then
-        // so do the lanes' sends.
-        unsafe { ibv_post_srq_recv(queues.receives.raw(), first, &mut std::ptr::null_mut()) };
-        self.receives.clear();
+        // SAFETY: the caller's promise, and the chain lies in the list. The SRQ has room for every buffer, so the call
+        // fails only with its device, and then so do the lanes' sends.
+        unsafe { ibv_post_srq_recv(srq.raw.raw(), first, &mut std::ptr::null_mut()) };
+        self.0.clear();
     }
+}
 
-    #[inline(always)]
-    pub fn poll(queues: &Queues, out: &mut VecDeque<Completion>) -> bool {
-        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: the queue is alive and this worker's, and the batch has that much room.
-        let count = unsafe { ibv_poll_cq(queues.completions.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
-        for entry in batch.iter().take(count.max(0) as usize).map(MaybeUninit::as_ptr) {
-            // SAFETY: these fields are filled in for every completion, and the length for a receive that succeeded.
-            out.push_back(unsafe {
-                let (status, received) = ((*entry).status, (*entry).wr_id & RECEIVE != 0);
-                let len = if received && status == 0 { (*entry).byte_len } else { 0 };
-                Completion { queue_pair: (*entry).qp_num, status, id: (*entry).wr_id as u16, received, len, handled: 0 }
-            });
-        }
-        count > 0
+#[inline(never)]
+pub fn poll(cq: &Cq, out: &mut VecDeque<Completion>) -> bool {
+    let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+    // SAFETY: the CQ is alive and this worker's, and the batch has that much room.
+    let count = unsafe { ibv_poll_cq(cq.raw.raw(), BATCH as i32, batch.as_mut_ptr().cast()) };
+    for entry in batch.iter().take(count.max(0) as usize).map(MaybeUninit::as_ptr) {
+        // SAFETY: these fields are filled in for every completion, and the length for a receive that succeeded.
+        out.push_back(unsafe {
+            let (status, received) = ((*entry).status, (*entry).wr_id & RECEIVE != 0);
+            let len = if received && status == 0 { (*entry).byte_len } else { 0 };
+            Completion { queue_pair: (*entry).qp_num, status, id: (*entry).wr_id as u16, received, len, handled: 0 }
+        });
     }
+    count > 0
+}
 
-    pub fn arm(queues: &Queues) -> bool {
-        // SAFETY: the queue is alive.
-        unsafe { ibv_req_notify_cq(queues.completions.raw(), 0) == 0 }
-    }
+pub fn arm(cq: &Cq) -> bool {
+    // SAFETY: the CQ is alive.
+    unsafe { ibv_req_notify_cq(cq.raw.raw(), 0) == 0 }
 }

@@ -10,12 +10,12 @@ use weftline_core::report::PathReport;
 use weftline_core::transport::{Endpoint, Native, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{Address, Result, WorkerId};
 
-use crate::lane::{Lane, Stage};
+use crate::local_port::addresses_of;
 use crate::memory::Registrar;
 use crate::outbox::kind;
 use crate::port_address::PortAddress;
+use crate::rma::Job;
 use crate::state::State;
-use crate::transfer::Job;
 
 pub struct VerbsPort {
     state: Lingering<State>,
@@ -26,21 +26,21 @@ impl VerbsPort {
     pub fn new(transport: &'static str, worker: WorkerId, registrar: &Arc<Registrar>) -> Result<Self> {
         let poller = Poller::new()?;
         let state = State::new(transport, worker.bits(), registrar, &poller)?;
-        Ok(Self { state: Lingering::new(state, registrar.devices[0].tuning.linger), poller })
+        Ok(Self { state: Lingering::new(state, registrar.devices.tuning.linger), poller })
     }
 }
 
 impl Endpoint for VerbsPort {
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
         self.state.lend(|state| {
-            let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut state.lanes[slot] else { return None };
-            lane.control_queue.is_empty().then(|| lane.outbox.reserve(&mut state.rails[lane.rail], len))?
+            let lane = state.lanes.get_mut(slot).filter(|lane| lane.is_open() && lane.control_queue.is_empty())?;
+            lane.outbox.reserve(&mut state.rails[lane.rail], len)
         })
     }
 
     fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
         let state = &mut *self.state.turn();
-        let lane = state.lanes[slot].as_mut().expect("it has just given room");
+        let lane = state.lanes.get_mut(slot).expect("it has just given room");
         let full = lane.outbox.commit(kind::FRAME, len);
         if full || urgency == Urgency::Now {
             lane.outbox.post(&mut state.rails[lane.rail]);
@@ -49,18 +49,14 @@ impl Endpoint for VerbsPort {
         }
         lane.mark += 1;
         let mark = lane.mark;
-        state.list(slot);
+        state.lanes.list(slot);
         Outcome::Staged(mark)
     }
 
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
         let mut state = self.state.turn();
-        let Some(peer) = state.lanes[slot].as_ref().map(|lane| lane.peer) else { return false };
-        let carried = |job: &Job| state.open_lanes(peer).any(|(_, lane)| job.suits(lane.params.port_address.rail));
-        let Some(job) = Job::new(peer, key, offset, operation, token).filter(carried) else { return false };
-        state.jobs.add(job);
-        state.post_pieces(peer);
-        true
+        let Some(peer) = state.lanes.get(slot).map(|lane| lane.peer) else { return false };
+        Job::new(peer, key, offset, operation, token).is_some_and(|job| state.start_job(peer, job))
     }
 
     fn stop_access(&mut self, token: u64) {
@@ -78,7 +74,7 @@ impl Endpoint for VerbsPort {
 
 impl Port for VerbsPort {
     fn hints(&self) -> Vec<Vec<u8>> {
-        self.state.look(|state| state.port_addresses.iter().map(PortAddress::encode).collect())
+        self.state.look(|state| addresses_of(&state.ports).iter().map(PortAddress::encode).collect())
     }
 
     fn start(&mut self, own: &Address) {
@@ -86,7 +82,7 @@ impl Port for VerbsPort {
     }
 
     fn connect(&mut self, peer: &Address, now: Instant) {
-        self.state.turn().dial(peer, now);
+        self.state.turn().dial(peer, &[], now);
     }
 
     fn stop_connecting(&mut self, peer: WorkerId) {

@@ -12,7 +12,7 @@ pub const MAX_RAILS: usize = 8;
 /// How packets find a port. Only addresses of one kind reach each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    /// InfiniBand within a subnet. The GID field holds the port's IPv4 address, if it has one, for the beacon.
+    /// InfiniBand within a subnet. The GID field holds the IPv4 address of its beacon, if it has one.
     Lid = 0,
     /// InfiniBand with a global header.
     Gid = 1,
@@ -66,13 +66,15 @@ pub struct Origin {
     pub index: u8,
     /// How many leading bits of the GID name its subnet.
     pub prefix: u32,
+    /// On Ethernet, the index of its network interface.
+    pub interface: u32,
 }
 
 /// A worker at a location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortAddress {
     pub location: Location,
-    /// The port's position among the worker's.
+    /// The port's number in its context.
     pub rail: usize,
     pub queue_pair: u32,
     /// 0 if it has none.
@@ -92,6 +94,12 @@ impl PortAddress {
         bytes
     }
 
+    /// The encoding, with zeros after it.
+    pub fn padded(&self) -> [u8; Self::MAX_LEN] {
+        let bytes = self.encode();
+        std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+    }
+
     /// Bytes after the port address are ignored.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (&[first, a, b, c, high, low], rest) = bytes.split_first_chunk()?;
@@ -109,6 +117,7 @@ impl PortAddress {
 /// A path to try: one of our ports and one of the peer's.
 #[derive(Clone, Copy, Debug)]
 pub struct Pairing {
+    /// Our port's position among the worker's rails.
     pub rail: usize,
     pub origin: Origin,
     pub port_address: PortAddress,
@@ -116,22 +125,35 @@ pub struct Pairing {
     pub preferred: bool,
 }
 
-/// Every pairing of one kind, best first: within a subnet, then routed, then link-local; and then rail with like rail.
-pub fn pairings<'a>(rails: impl Iterator<Item = &'a [Origin]>, port_addresses: &[PortAddress]) -> Vec<Pairing> {
+/// Every pairing of one kind, best first: within a subnet, then routed, then link-local; then ports of like numbers;
+/// and then in the order of `rails`, which gives each of our ports' number and addresses.
+pub fn pairings<'a>(
+    rails: impl Iterator<Item = (usize, &'a [Origin])>,
+    port_addresses: &[PortAddress],
+) -> Vec<Pairing> {
     let mut all = Vec::new();
-    for (rail, origins) in rails.enumerate() {
+    let offers_lid =
+        |rail| port_addresses.iter().any(|theirs| theirs.rail == rail && theirs.location.kind == Kind::Lid);
+    for (rail, (number, origins)) in rails.enumerate() {
+        let has_lid = origins.iter().any(|origin| origin.location.kind == Kind::Lid);
         for &origin in origins {
-            let fitting =
-                port_addresses.iter().filter(|port_address| port_address.location.kind == origin.location.kind);
-            all.extend(fitting.map(|&port_address| Pairing { rail, origin, port_address, preferred: false }));
+            for &port_address in port_addresses {
+                let kind = port_address.location.kind;
+                if kind == origin.location.kind && !(kind == Kind::Gid && has_lid && offers_lid(port_address.rail)) {
+                    all.push((number, Pairing { rail, origin, port_address, preferred: false }));
+                }
+            }
         }
     }
-    all.sort_by_key(|Pairing { rail, origin, port_address, .. }| {
+    all.sort_by_key(|&(number, Pairing { origin, port_address, .. })| {
         let (own, other) = (origin.location, port_address.location);
         let apart = own.kind != Kind::Lid && (own.gid.to_bits() ^ other.gid.to_bits()).leading_zeros() < origin.prefix;
         let link_local = !own.kind.is_infiniband() && [own, other].iter().any(|end| end.gid.is_unicast_link_local());
-        (link_local, apart, own.kind, *rail != port_address.rail, *rail.min(&port_address.rail))
+        // Both sides rank ports of unlike numbers alike, and so choose the same pairs.
+        let unlike = (number != port_address.rail).then(|| number.min(port_address.rail));
+        (link_local, apart, own.kind, unlike)
     });
+    let mut all: Vec<Pairing> = all.into_iter().map(|(_, pairing)| pairing).collect();
     let (mut own, mut other) = ([false; MAX_RAILS], [false; MAX_RAILS]);
     for pairing in &mut all {
         pairing.preferred = !own[pairing.rail] && !other[pairing.port_address.rail];
@@ -154,7 +176,7 @@ mod tests {
 
     /// The preferred pairings as (own rail, own GID index, peer's address).
     fn preferred(own: &[&[&str]], peer: &[&[&str]]) -> Vec<(usize, u8, String)> {
-        let origin = |(index, text): (u8, &&str)| Origin { location: location(text), index, prefix: 120 };
+        let origin = |(index, text): (u8, &&str)| Origin { location: location(text), index, prefix: 120, interface: 0 };
         let own: Vec<Vec<_>> = own.iter().map(|rail| (0..).zip(*rail).map(origin).collect()).collect();
         let port_addresses = |(rail, texts): (usize, &&[&str])| {
             texts
@@ -163,7 +185,7 @@ mod tests {
                 .collect::<Vec<_>>()
         };
         let all = pairings(
-            own.iter().map(Vec::as_slice),
+            own.iter().map(Vec::as_slice).enumerate(),
             &peer.iter().enumerate().flat_map(port_addresses).collect::<Vec<_>>(),
         );
         let chosen = all.iter().filter(|pairing| pairing.preferred);

@@ -2,17 +2,19 @@
 
 use crate::sys::ibv_wc_status::*;
 use weftline_core::exit::Settle;
-use weftline_core::transport::Sink;
+use weftline_core::memory::copy_shared;
+use weftline_core::transport::{LaneId, Sink};
 use weftline_core::{Error, ErrorKind};
 
-use crate::ibv::{Role, status_text};
-use crate::lane::{Lane, Stage};
-use crate::outbox::{RECORD_HEAD, first_record, kind};
-use crate::port_address::MAX_RAILS;
+use crate::ibv::status_text;
+use crate::inbox::DATAGRAM_ROOM;
+use crate::lane::Lane;
+use crate::outbox::{RECORD_HEAD, Record, first_record, kind};
+use crate::rail::Owner;
+use crate::rma::{Job, Shares, Site};
 use crate::settings::timeout_of;
 use crate::setup::Name;
 use crate::state::State;
-use crate::transfer::Site;
 use crate::wr::Completion;
 
 /// Completions that one poll handles on one rail.
@@ -21,13 +23,15 @@ const BATCH: usize = 64;
 impl State {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut moved = !self.listed.is_empty() && self.post_listed(sink);
+        let mut moved = false;
         for rail in 0..self.rails.len() {
             if !self.rails[rail].pending.is_empty() || self.rails[rail].pull() {
                 self.handle(rail, sink);
                 moved = true;
             }
         }
+        // After the receives, so that the credits for those leave within this poll.
+        moved |= self.lanes.has_listed() && self.post_listed(sink);
         if !self.jobs.waiting.is_empty() || !self.jobs.ended.is_empty() {
             moved |= self.advance_jobs(sink);
         }
@@ -56,7 +60,7 @@ impl State {
                 break;
             }
         }
-        self.rails[rail].refill_if_due();
+        self.rails[rail].inbox.refill_if_due();
     }
 
     /// Returns whether the first pending completion is finished with, and whether it is worth going on.
@@ -65,45 +69,46 @@ impl State {
         let Some(mut done) = self.rails[rail].pending.pop_front() else { return (true, false) };
         let owner = self.rails[rail].owners.get(&done.queue_pair).copied();
         if !done.received {
-            owner.into_iter().for_each(|owner| self.sent(rail, owner, &done));
-            if let Some((slot, Role::Initiator)) = owner
-                && let Some(Lane { id: Some(id), channel, .. }) = &mut self.lanes[slot]
-            {
-                let [written, read] = std::mem::take(&mut channel.carried);
-                sink.carried(*id, written, read);
+            if let Some((lane, [written, read])) = owner.and_then(|owner| self.sent(rail, owner, &done)) {
+                sink.carried(lane, written, read);
             }
             return (true, true);
         }
-        let go_on = match owner {
-            Some((slot, Role::Messages)) if done.status == IBV_WC_SUCCESS => self.deliver(rail, slot, &mut done, sink),
-            other => self.received_otherwise(rail, other, &done),
+        let (Some(Owner::Messages { slot }), IBV_WC_SUCCESS) = (owner, done.status) else {
+            self.received_otherwise(rail, owner, &done);
+            return (true, true);
         };
+        let go_on = self.deliver(rail, slot, &mut done, sink);
         let finished = go_on || done.handled >= done.len;
         if finished {
-            self.rails[rail].recycle(done.id)
+            self.rails[rail].inbox.recycle(done.id)
         } else {
             self.rails[rail].pending.push_front(done)
         }
         (finished, go_on)
     }
 
-    /// Delivers the records of a receive, for as long as the sink wants more.
+    /// Delivers the records of a packet, for as long as the sink wants more.
     #[inline(always)]
     fn deliver(&mut self, rail: usize, slot: usize, done: &mut Completion, sink: &mut dyn Sink) -> bool {
         while done.handled < done.len {
             // SAFETY: the caller recycles the buffer afterwards.
-            let (record, Some(lane)) =
-                (first_record(unsafe { self.rails[rail].unhandled(done) }), &mut self.lanes[slot])
-            else {
-                break;
-            };
-            let Some((kind, bytes)) = record else {
+            let record = first_record(unsafe { self.rails[rail].unhandled(done) });
+            let Some(lane) = self.lanes.get_mut(slot) else { break };
+            let Some(Record { kind, credits, bytes }) = record else {
                 self.fail(slot, Error::new(ErrorKind::Protocol, "it sent a record that is longer than its send"));
                 break;
             };
+            let id = lane.id;
+            if done.handled == 0 {
+                lane.heard = true;
+                lane.outbox.credits.deposit(credits);
+                if kind != kind::CREDITS && lane.outbox.credits.note_packet() {
+                    self.lanes.list(slot);
+                }
+            }
             done.handled += (RECORD_HEAD + bytes.len()) as u32;
-            lane.heard = true;
-            match lane.id {
+            match id {
                 Some(id) if kind == kind::FRAME => {
                     if !sink.frame(id, bytes, 0) {
                         return false;
@@ -116,57 +121,67 @@ impl State {
     }
 
     #[cold]
-    fn received_otherwise(&mut self, rail: usize, owner: Option<(usize, Role)>, done: &Completion) -> bool {
+    fn received_otherwise(&mut self, rail: usize, owner: Option<Owner>, done: &Completion) {
         match (owner, done.status) {
-            (Some((_, Role::Datagrams)), IBV_WC_SUCCESS) => {
-                // SAFETY: the caller recycles the buffer afterwards.
-                let datagram = unsafe { self.rails[rail].unhandled(done) };
-                self.on_datagram(rail, datagram);
+            (Some(Owner::Datagrams), IBV_WC_SUCCESS) if done.len as usize <= DATAGRAM_ROOM => {
+                // The buffers overlap, so the device may be writing to this one.
+                let (start, mut datagram) = (self.rails[rail].datagram_inbox.start_of(done.id), [0; DATAGRAM_ROOM]);
+                // SAFETY: the buffer is at least this long, and is the rail's.
+                unsafe { copy_shared(start, datagram.as_mut_ptr(), DATAGRAM_ROOM) };
+                self.on_datagram(rail, &datagram[..done.len as usize]);
             }
-            (None | Some((_, Role::Datagrams)), _) => {}
-            (Some((slot, _)), IBV_WC_SUCCESS) => {
+            (None | Some(Owner::Datagrams), _) => {}
+            (Some(Owner::Channel { slot, .. } | Owner::Responder { slot }), IBV_WC_SUCCESS) => {
                 self.fail(slot, Error::new(ErrorKind::Protocol, "it sent on the wrong queue pair"))
             }
-            (Some((slot, _)), status) => self.broke(slot, "a receive", status),
+            (Some(Owner::Messages { slot } | Owner::Channel { slot, .. } | Owner::Responder { slot }), status) => {
+                self.broke(slot, "a receive", status)
+            }
         }
-        true
+        self.rails[rail].recycle(done.id);
     }
 
+    /// Takes the completion of a send WR. For a channel's, it gives the bytes that the lane has written and read.
     #[inline(always)]
-    fn sent(&mut self, index: usize, (slot, role): (usize, Role), done: &Completion) {
+    fn sent(&mut self, index: usize, owner: Owner, done: &Completion) -> Option<(LaneId, [usize; 2])> {
         let rail = &mut self.rails[index];
-        if role == Role::Datagrams {
-            return self.ud_qps[index].completed(rail, done.status);
+        match (owner, done.status) {
+            (Owner::Datagrams, status) => self.ports[index].ud_qp.completed(rail, status),
+            (Owner::Messages { slot }, IBV_WC_SUCCESS) => {
+                self.lanes.get_mut(slot).filter(|lane| !lane.is_halted())?.outbox.completed(rail, done.id)
+            }
+            (Owner::Channel { slot, channel }, IBV_WC_SUCCESS) => {
+                let Lane { id, channels, gauge, .. } = self.lanes.get_mut(slot)?;
+                let carried = self.jobs.completed(&mut channels[usize::from(channel)], rail, gauge, done.id);
+                return Some(((*id)?, carried));
+            }
+            (Owner::Channel { slot, channel }, _) => self.access_failed(slot, channel.into(), done),
+            (Owner::Messages { slot } | Owner::Responder { slot }, status) => self.broke(slot, "a send", status),
         }
-        let Some(lane) = self.lanes[slot].as_mut().filter(|lane| !lane.is_halted()) else { return };
-        match (role, done.status) {
-            (Role::Messages, IBV_WC_SUCCESS) => lane.outbox.completed(rail, done.id),
-            (Role::Initiator, IBV_WC_SUCCESS) => self.jobs.completed(&mut lane.channel, rail, done.id),
-            (Role::Initiator, _) => self.access_failed(slot, done),
-            (_, status) => self.broke(slot, "a send", status),
-        }
+        None
     }
 
     /// Whether the lane is dead too is left to its message QP. Soft-RoCE, for one, falls silent on a key that is
     /// revoked in the middle of a read.
     #[cold]
-    fn access_failed(&mut self, slot: usize, done: &Completion) {
-        let Some(lane) = &mut self.lanes[slot] else { return };
-        let (rail, device) = (&mut self.rails[lane.rail], &self.registrar.devices[lane.rail]);
-        if done.status != IBV_WC_REM_ACCESS_ERR || !self.jobs.refused(&mut lane.channel, rail, done.id) {
+    fn access_failed(&mut self, slot: usize, index: usize, done: &Completion) {
+        let Some(lane) = self.lanes.get_mut(slot) else { return };
+        let (rail, device, channel) =
+            (&mut self.rails[lane.rail], &self.ports[lane.rail].device, &mut lane.channels[index]);
+        if done.status != IBV_WC_REM_ACCESS_ERR || !self.jobs.refused(channel, rail, done.id) {
             let why = format!("on {} it completed with {}{}", lane.path, status_text(done.status), device.port_error());
-            self.jobs.broken(&mut lane.channel, rail, &why, false);
+            self.jobs.broken(channel, rail, &why, false);
         }
-        match lane.ask_for_repair(rail, device) {
+        match lane.request_channel(rail, device, index) {
             Ok(()) => lane.enlist(rail, slot),
             Err(cause) => self.fail(slot, cause),
         }
-        self.list(slot);
+        self.lanes.list(slot);
     }
 
     #[cold]
     fn broke(&mut self, slot: usize, what: &str, status: u32) {
-        let Some(Lane { rail, attributes, .. }) = &self.lanes[slot] else { return };
+        let Some(Lane { rail, attributes, .. }) = self.lanes.get(slot).filter(|lane| !lane.is_halted()) else { return };
         let mut message = format!("{what} completed with {}", status_text(status));
         if status == IBV_WC_RETRY_EXC_ERR {
             let (tries, each) = (attributes.retries + 1, timeout_of(attributes.timeout));
@@ -175,63 +190,77 @@ impl State {
         // Only these come from the peer's device. Silence does not tell a dead peer from a dead path.
         let answered = matches!(status, IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR);
         let kind = if answered { ErrorKind::PeerFailed } else { ErrorKind::Unreachable };
-        self.fail(slot, Error::new(kind, message + &self.registrar.devices[*rail].port_error()));
+        self.fail(slot, Error::new(kind, message + &self.ports[*rail].device.port_error()));
     }
 
-    /// Posts what the listed lanes have gathered. Those whose control queue is not empty stay listed.
+    /// Posts what the listed lanes have gathered. Those that have more to post stay listed.
     #[inline(never)]
     fn post_listed(&mut self, sink: &mut dyn Sink) -> bool {
-        let (mut listed, mut moved) = (std::mem::take(&mut self.listed), false);
-        listed.retain(|&slot| {
-            let Some(lane) = &mut self.lanes[slot] else { return false };
-            let (rail, halted) = (&mut self.rails[lane.rail], lane.is_halted());
-            lane.listed = !halted && !lane.control_queue.is_empty() && !lane.send_controls(rail);
-            if !halted {
-                lane.outbox.post(rail);
-                lane.id.iter().filter(|_| lane.outbox.refusal.is_none()).for_each(|&id| sink.flushed(id, lane.mark));
+        let mut moved = false;
+        self.lanes.attend_listed(|lane| {
+            if lane.is_halted() {
+                return false;
             }
-            if !halted && lane.channel.flush(rail) {
-                lane.outbox.refusal = lane.channel.ring(rail).err().or(lane.outbox.refusal.take());
+            let rail = &mut self.rails[lane.rail];
+            lane.is_blocked = false;
+            if lane.has_controls() {
+                lane.send_controls(rail);
             }
-            lane.listed |= lane.channel.is_unflushed();
-            moved |= !lane.listed;
-            lane.listed
+            lane.outbox.post(rail);
+            if let (Some(id), None) = (lane.id, &lane.outbox.refusal) {
+                sink.flushed(id, lane.mark);
+            }
+            lane.flush_channels(rail);
+            let has_more = lane.is_blocked || lane.has_unflushed_writes();
+            moved |= !has_more;
+            has_more
         });
-        self.listed = listed;
         moved
     }
 
-    /// Gives the peer's waiting pieces to its lanes, one each in turn. Returns whether any was taken.
-    pub fn post_pieces(&mut self, peer: Name) -> bool {
-        let (mut lanes, mut bandwidths) = (0, [0; MAX_RAILS]);
-        for (_, lane) in self.open_lanes(peer) {
-            lanes += 1;
-            // Ports that do not report their speed count as equal.
-            bandwidths[lane.params.port_address.rail] = self.registrar.devices[lane.rail].bandwidth.max(1);
-        }
-        let (mut moved, mut round) = (false, true);
-        while std::mem::take(&mut round) {
-            for &slot in self.by_peer.get(&peer).into_iter().flatten() {
-                let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut self.lanes[slot] else { continue };
-                let (rail, registrar) = (&mut self.rails[lane.rail], &*self.registrar);
-                let mut site = Site {
-                    rail,
-                    index: lane.rail,
-                    remote_rail: lane.params.port_address.rail,
-                    lanes,
-                    bandwidths: &bandwidths,
-                    registrar,
-                };
-                // A lone lane takes all that it can in one chain.
-                let most = if lanes == 1 { usize::MAX } else { 1 };
-                if (0..most).take_while(|_| self.jobs.post_next(peer, &mut lane.channel, &mut site)).count() > 0 {
-                    lane.outbox.refusal = lane.channel.ring(site.rail).err().or(lane.outbox.refusal.take());
-                    if lane.channel.is_unflushed() && !std::mem::replace(&mut lane.listed, true) {
-                        self.listed.push(slot);
-                    }
-                    (moved, round) = (true, lanes > 1);
-                }
+    /// Starts a job, or returns false if no lane to its peer can carry it.
+    pub fn start_job(&mut self, peer: Name, job: Job) -> bool {
+        let mut is_carried = false;
+        self.lanes.visit_open(peer, |slot, lane| {
+            let (rail, device) = (&mut self.rails[lane.rail], &self.ports[lane.rail].device);
+            let suits = job.suits(lane.remote_rail());
+            is_carried |= suits;
+            let needs_channels = suits && job.is_bulk() && lane.channels.len() < device.rma_qps;
+            if needs_channels {
+                lane.add_channels(rail, device);
+                lane.enlist(rail, slot);
+                lane.send_controls(rail);
             }
+            needs_channels
+        });
+        if is_carried {
+            self.jobs.add(job);
+            self.post_pieces(peer);
+        }
+        is_carried
+    }
+
+    /// Gives the peer's waiting pieces to its lanes, one each in turn. Returns whether any was taken.
+    fn post_pieces(&mut self, peer: Name) -> bool {
+        let mut shares = Shares::default();
+        for (_, lane) in self.lanes.open_to(peer) {
+            shares.add(lane.remote_rail(), lane.bandwidth, &lane.gauge);
+        }
+        let (mut moved, mut has_posted) = (false, true);
+        while std::mem::take(&mut has_posted) && !self.jobs.waiting.is_empty() {
+            self.lanes.visit_open(peer, |_, lane| {
+                let mut site = Site {
+                    rail: &mut self.rails[lane.rail],
+                    device: &self.ports[lane.rail].device,
+                    remote_rail: lane.remote_rail(),
+                    channels: lane.channels.iter().filter(|channel| channel.is_ready()).count().max(1),
+                    shares: &shares,
+                    registrar: &self.registrar,
+                };
+                has_posted |= lane.post_pieces(&mut self.jobs, &mut site);
+                lane.has_unflushed_writes()
+            });
+            moved |= has_posted;
         }
         moved
     }
@@ -239,8 +268,10 @@ impl State {
     #[inline(never)]
     fn advance_jobs(&mut self, sink: &mut dyn Sink) -> bool {
         let mut moved = !self.jobs.ended.is_empty();
-        for peer in self.jobs.waiting.keys().copied().collect::<Vec<_>>() {
-            moved |= self.post_pieces(peer);
+        if !self.jobs.waiting.is_empty() {
+            for peer in self.jobs.waiting.keys().copied().collect::<Vec<_>>() {
+                moved |= self.post_pieces(peer);
+            }
         }
         while let Some((token, outcome)) = self.jobs.ended.pop_front() {
             // SAFETY: a job ends once, when none of its WRs is in flight, and is done only if each of them succeeded.
@@ -256,15 +287,17 @@ impl State {
             while let Some(at) = self.rails[rail].pending.iter().position(|done| !done.received) {
                 let done = self.rails[rail].pending.remove(at);
                 let owner = done.and_then(|done| self.rails[rail].owners.get(&done.queue_pair).copied());
-                owner.zip(done).into_iter().for_each(|(owner, done)| self.sent(rail, owner, &done));
+                if let Some((owner, done)) = owner.zip(done) {
+                    self.sent(rail, owner, &done);
+                }
             }
         }
     }
 
     /// Whether the peer's device has all that the lane took. If not, a completion will say when it does.
     pub fn is_settled(&mut self, slot: usize) -> bool {
-        let Some(lane @ Lane { stage: Stage::Open, .. }) = &mut self.lanes[slot] else { return true };
-        lane.outbox.post(&mut self.rails[lane.rail]);
+        let Some(lane) = self.lanes.get_mut(slot).filter(|lane| lane.is_open()) else { return true };
+        lane.outbox.post_out_of_line(&mut self.rails[lane.rail]);
         lane.outbox.ask_for_completion(&mut self.rails[lane.rail]);
         lane.outbox.is_idle() || lane.outbox.refusal.is_some()
     }
@@ -273,7 +306,6 @@ impl State {
 impl Settle for State {
     fn settle(&mut self) -> bool {
         self.reap_sends();
-        let slots: Vec<_> = self.lanes.iter().map(|(slot, _)| slot).collect();
-        slots.into_iter().filter(|&slot| !self.is_settled(slot)).count() == 0
+        self.lanes.select(|_| true).into_iter().filter(|&slot| !self.is_settled(slot)).count() == 0
     }
 }

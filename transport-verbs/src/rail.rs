@@ -9,20 +9,22 @@ use std::sync::Arc;
 
 use weftline_core::Result;
 
-use crate::buffers::{BUFFER, BULK, Buffer, Pool, Slab};
+use crate::buffers::{BUFFER, BULK, Pool, Slab};
+use crate::credits::Windows;
 use crate::device::Device;
-use crate::ibv::{self, QueuePair, Queues, Role};
+use crate::ibv::{self, Cq, QueuePair, Role};
+use crate::inbox::{DATAGRAM_ID, Inbox, REFILL};
 #[cfg(feature = "mlx5")]
 use crate::mlx5;
-use crate::plain::Plain;
-use crate::wr::{Completion, Wr, WrId};
+use crate::plain;
+use crate::sys::ibv_access_flags;
+use crate::wr::{Completion, Local, Wr, WrId};
 
 /// Requests in flight on one queue pair.
 pub const DEPTH: usize = 64;
-const COMPLETIONS: usize = 8191;
-const RECEIVES: usize = 255;
-/// Buffers go back to the device this many at a time, or when the rail is idle.
-const REFILL: usize = 16;
+const MOST_RECEIVES: usize = 4095;
+const MOST_DATAGRAMS: usize = 511;
+const LEAST_COMPLETIONS: usize = 2047;
 /// No queue pair has this number.
 pub const NOBODY: u32 = u32::MAX;
 
@@ -33,57 +35,71 @@ pub struct Qp {
     direct: Option<mlx5::SendQueue>,
 }
 
+/// What a QP belongs to. A lane is named by its slot, and a channel by its place in the lane.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Datagrams,
+    Messages { slot: usize },
+    Channel { slot: usize, channel: u8 },
+    Responder { slot: usize },
+}
+
 /// Its QPs are dropped before it is.
 pub struct Rail {
     pub pending: VecDeque<Completion>,
-    /// The lane and the role of each queue pair.
-    pub owners: HashMap<u32, (usize, Role), foldhash::fast::FixedState>,
+    /// By QP number.
+    pub owners: HashMap<u32, Owner, foldhash::fast::FixedState>,
     in_flight: usize,
     budget: usize,
-    unoffered: usize,
-    plain: Plain,
+    plain: plain::Sends,
     #[cfg(feature = "mlx5")]
     pub direct: Option<mlx5::Direct>,
-    pub queues: Arc<Queues>,
+    pub cq: Arc<Cq>,
+    pub inbox: Inbox,
+    pub windows: Windows,
+    /// The UD QP has its own, since nothing limits what callers send.
+    pub datagram_inbox: Inbox,
     pub pool: Pool,
     /// Empty until a long read or write is copied.
     pub bulk: Pool,
-    /// Where the reads that only flush put their bytes.
-    pub scratch: Buffer,
-    inbox: Slab,
+    scratch: Slab,
 }
 
 impl Rail {
     pub fn new(device: &Device) -> Result<Self> {
         // Under a locked-memory limit most of it is left for the other rails, the other workers and the user.
-        let affordable = ibv::lock_limit().map_or(RECEIVES, |limit| limit as usize / 16 / BUFFER);
-        Self::with_receives(device, affordable.clamp(2 * REFILL, RECEIVES))
+        let affordable = ibv::lock_limit().map_or(MOST_RECEIVES, |limit| limit as usize / 8 / BUFFER);
+        let allowed = MOST_RECEIVES.min(device.max_receives).min(device.max_completions / 2);
+        Self::with_receives(device, affordable.max(2 * REFILL).min(allowed))
     }
 
     pub fn with_receives(device: &Device, receives: usize) -> Result<Self> {
-        let (adapter, completions) =
-            (&device.adapter, COMPLETIONS.min(32 * receives.max(2 * REFILL) - 1).min(device.max_completions));
-        let queues = Arc::new(Queues::new(adapter, completions, receives)?);
-        let inbox = Slab::of_buffers(adapter, receives + 1, BUFFER)?;
+        let datagrams = receives.min(MOST_DATAGRAMS);
+        let completions = (2 * receives + 1).max(LEAST_COMPLETIONS).min(device.max_completions);
+        let cq = Arc::new(Cq::new(&device.adapter, completions)?);
         let mut rail = Self {
             pending: VecDeque::new(),
             owners: HashMap::default(),
             in_flight: 0,
-            budget: completions.saturating_sub(receives),
-            unoffered: 0,
-            plain: Plain::default(),
+            budget: completions.saturating_sub(receives + datagrams),
+            plain: plain::Sends::default(),
             #[cfg(feature = "mlx5")]
-            direct: device.mlx5.as_ref().and_then(|extras| extras.direct(&queues)).transpose()?,
-            queues,
-            pool: Pool::new(adapter, BUFFER),
-            bulk: Pool::new(adapter, BULK),
-            scratch: inbox.buffer(receives, BUFFER),
-            inbox,
+            direct: device.mlx5.as_ref().and_then(|extras| extras.direct(&cq)).transpose()?,
+            cq,
+            inbox: Inbox::for_messages(device, receives)?,
+            windows: Windows::default(),
+            datagram_inbox: Inbox::for_datagrams(device, datagrams)?,
+            pool: Pool::new(device, BUFFER),
+            bulk: Pool::new(device, BULK),
+            scratch: Slab::new(&device.adapter, 8, ibv_access_flags(0))?,
         };
         rail.pool.grow()?;
-        (0..receives as u16).for_each(|index| rail.recycle(index));
-        rail.refill();
         Ok(rail)
+    }
+
+    /// Where the reads that only flush put their bytes.
+    pub fn scratch(&self) -> Local {
+        self.scratch.part(0, 8)
     }
 
     /// The data path, for people.
@@ -99,8 +115,15 @@ impl Rail {
         let (domain, depth) = (device.adapter.domain.raw(), if role == Role::Responder { 1 } else { DEPTH });
         #[cfg(feature = "mlx5")]
         let domain = self.direct.as_ref().map_or(domain, mlx5::Direct::domain);
+        let srq = if role == Role::Datagrams { &self.datagram_inbox.srq } else { &self.inbox.srq };
+        let port = (device.port, device.partition.index);
         // SAFETY: either domain lives as long as the rail.
-        self.adopt(unsafe { QueuePair::new(&self.queues, domain, (device.port, device.partition.index), role, depth) }?)
+        let handle = unsafe { QueuePair::new((&self.cq, srq), domain, port, role, depth) }?;
+        #[cfg(feature = "mlx5")]
+        if let (Some(direct), Role::Datagrams) = (&mut self.direct, role) {
+            direct.ud_qp = handle.number;
+        }
+        self.adopt(handle)
     }
 
     /// Starts to post on a queue pair whose send queue is new, or has been reset.
@@ -162,7 +185,7 @@ impl Rail {
             return unsafe { queue.post(wr) };
         }
         qp.next = qp.next.wrapping_add(1);
-        self.plain.post(qp.next, wr);
+        self.plain.add(qp.next, wr);
         qp.next
     }
 
@@ -175,7 +198,7 @@ impl Rail {
             return Ok(());
         }
         // SAFETY: the promise of `post`.
-        unsafe { self.plain.ring(&qp.handle) }
+        unsafe { self.plain.post(&qp.handle) }
     }
 
     #[inline(always)]
@@ -188,63 +211,51 @@ impl Rail {
     pub fn pull(&mut self) -> bool {
         #[cfg(feature = "mlx5")]
         if let Some(direct) = &mut self.direct {
-            return direct.poll(&mut self.pending);
+            return direct.poll([&mut self.inbox.direct, &mut self.datagram_inbox.direct], &mut self.pending);
         }
-        Plain::poll(&self.queues, &mut self.pending)
+        plain::poll(&self.cq, &mut self.pending)
     }
 
-    /// What is left to handle of a receive.
+    /// What is left to handle of a packet that a message QP has received.
     ///
     /// # Safety
     /// The slice is not used after the buffer is recycled.
     #[inline(always)]
     pub unsafe fn unhandled<'a>(&self, done: &Completion) -> &'a [u8] {
-        let start = self.inbox.buffer(done.id.into(), BUFFER).start;
         // SAFETY: the device has finished with the buffer, and the caller's promise.
-        let whole = unsafe { std::slice::from_raw_parts(start, BUFFER.min(done.len as usize)) };
+        let whole = unsafe { std::slice::from_raw_parts(self.inbox.start_of(done.id), BUFFER.min(done.len as usize)) };
         whole.get(done.handled as usize..).unwrap_or_default()
     }
 
-    #[inline(always)]
-    pub fn recycle(&mut self, index: u16) {
-        let buffer = self.inbox.buffer(index.into(), BUFFER).first(BUFFER);
-        self.unoffered += 1;
-        #[cfg(feature = "mlx5")]
-        if let Some(direct) = &mut self.direct {
-            return direct.offer(index, buffer);
-        }
-        self.plain.offer(index, buffer);
-    }
-
-    #[inline(always)]
-    pub fn refill_if_due(&mut self) {
-        if self.unoffered >= REFILL {
-            self.refill();
+    /// Takes back the buffer of a receive of either kind.
+    pub fn recycle(&mut self, id: u16) {
+        if id & DATAGRAM_ID == 0 {
+            self.inbox.recycle(id);
+        } else {
+            self.datagram_inbox.recycle(id);
+            self.datagram_inbox.refill_if_due();
         }
     }
 
-    #[inline(never)]
     pub fn refill(&mut self) {
-        if std::mem::take(&mut self.unoffered) == 0 {
-            return;
-        }
-        #[cfg(feature = "mlx5")]
-        if let Some(direct) = &mut self.direct {
-            return direct.ring_receives();
-        }
-        // SAFETY: the inbox is dropped last.
-        unsafe { self.plain.ring_receives(&self.queues) };
+        self.inbox.refill();
+        self.datagram_inbox.refill();
+    }
+
+    /// Posts as many buffers as the windows promise.
+    pub fn keep_promises(&mut self) {
+        self.inbox.grow_to(self.windows.needed());
     }
 
     /// Has the next completion make the descriptor readable. Returns false if there is work already.
     pub fn arm(&mut self) -> bool {
         self.refill();
-        let _events = self.queues.take_events();
+        let _events = self.cq.take_events();
         #[cfg(feature = "mlx5")]
         if let Some(direct) = &mut self.direct {
             direct.arm(_events);
             return !self.pull() && self.pending.is_empty();
         }
-        Plain::arm(&self.queues) && !self.pull() && self.pending.is_empty()
+        plain::arm(&self.cq) && !self.pull() && self.pending.is_empty()
     }
 }

@@ -6,8 +6,12 @@ use std::time::Duration;
 use weftline_core::Result;
 use weftline_core::settings::{self, CONNECT_TIMEOUT, Declaration, LINGER, Setting, Settings};
 
+use crate::host;
 use crate::memory::Policy;
 use crate::partition::FULL_MEMBER;
+
+/// The most QPs that a lane has each way for reads and writes.
+pub const MAX_RMA_QPS: usize = 8;
 
 pub static DEVICES: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_VERBS_DEVICES",
@@ -16,11 +20,11 @@ pub static DEVICES: Setting<Vec<String>> = Setting {
     parse: |text| Ok(settings::list(text).map(String::from).collect()),
 };
 
-pub static GID_INDEX: Setting<Option<u8>> = Setting {
+static GID_INDEX: Setting<Option<u8>> = Setting {
     name: "WEFTLINE_VERBS_GID_INDEX",
     default: "auto",
     help: "The one entry of each port's GID table to use. By default it is chosen for each peer, by type and subnet.",
-    parse: |text| if text.eq_ignore_ascii_case("auto") { Ok(None) } else { number(text, 0..=255).map(Some) },
+    parse: |text| auto_or(text, |text| number(text, 0..=255)),
 };
 
 pub static PKEY: Setting<Option<u16>> = Setting {
@@ -44,11 +48,27 @@ static SERVICE_LEVEL: Setting<u8> = Setting {
     parse: |text| number(text, 0..=15),
 };
 
-static TRAFFIC_CLASS: Setting<u8> = Setting {
+static TRAFFIC_CLASS: Setting<Option<u8>> = Setting {
     name: "WEFTLINE_VERBS_TRAFFIC_CLASS",
-    default: "0",
-    help: "The traffic class of packets that are routed by GID, from 0 to 255. On RoCE v2 it is four times the DSCP.",
-    parse: |text| number(text, 0..=255),
+    default: "auto",
+    help: "The traffic class of packets that are routed by GID, from 0 to 255. On RoCE v2 it is four times the DSCP, \
+           and by default the port's global class, or else 106. Elsewhere it is 0 by default.",
+    parse: |text| auto_or(text, |text| number(text, 0..=255)),
+};
+
+static RELAXED_ORDERING: Setting<Option<bool>> = Setting {
+    name: "WEFTLINE_VERBS_RELAXED_ORDERING",
+    default: "auto",
+    help: "Whether PCIe may reorder the bytes of messages and gets. By default it may on AMD's processors.",
+    parse: |text| auto_or(text, settings::switch),
+};
+
+static RMA_QPS: Setting<Option<u8>> = Setting {
+    name: "WEFTLINE_VERBS_RMA_QPS",
+    default: "auto",
+    help: "How many QPs share a lane's large reads and writes, from 1 to 8. By default there is one for each link of \
+           a bond, and two from 400 Gb/s.",
+    parse: |text| auto_or(text, |text| number(text, 1..=MAX_RMA_QPS as u8)),
 };
 
 static TIMEOUT: Setting<Duration> = Setting {
@@ -74,17 +94,18 @@ static MAX_TRANSFER: Setting<usize> = Setting {
     },
 };
 
-pub static CACHE: Setting<Policy> = Setting {
+pub static CACHE: Setting<Option<Policy>> = Setting {
     name: "WEFTLINE_VERBS_CACHE",
     default: "auto",
     help: "What lets the registrations of large buffers be kept: paging (the device follows the address space), \
            invalidate (the program has promised to report what it unmaps), userfaultfd (a thread is told by the \
-           kernel) or none. auto is none.",
+           kernel) or none. auto is userfaultfd under UCP and libfabric, where the kernel has it, and otherwise none.",
     parse: |text| match text.to_lowercase().as_str() {
-        "auto" | "none" => Ok(Policy::None),
-        "paging" => Ok(Policy::Paging),
-        "invalidate" => Ok(Policy::Invalidate),
-        "userfaultfd" => Ok(Policy::Userfaultfd),
+        "auto" => Ok(None),
+        "none" => Ok(Some(Policy::None)),
+        "paging" => Ok(Some(Policy::Paging)),
+        "invalidate" => Ok(Some(Policy::Invalidate)),
+        "userfaultfd" => Ok(Some(Policy::Userfaultfd)),
         _ => Err("expected auto, none, paging, invalidate or userfaultfd".into()),
     },
 };
@@ -99,7 +120,7 @@ static CACHE_SIZE: Setting<usize> = Setting {
 static BEACON: Setting<bool> = Setting {
     name: "WEFTLINE_VERBS_BEACON",
     default: "yes",
-    help: "Whether a worker listens on its ports' IP addresses, so that a caller on another host can tell that it is \
+    help: "Whether a worker listens on its ports' IP addresses, or else the host's, so that a caller on another host can tell that it is \
            busy rather than gone. No data passes there.",
     parse: settings::switch,
 };
@@ -111,6 +132,8 @@ pub fn all() -> Vec<&'static dyn Declaration> {
         &PKEY,
         &SERVICE_LEVEL,
         &TRAFFIC_CLASS,
+        &RELAXED_ORDERING,
+        &RMA_QPS,
         &TIMEOUT,
         &RETRIES,
         &MAX_TRANSFER,
@@ -120,18 +143,25 @@ pub fn all() -> Vec<&'static dyn Declaration> {
     ]
 }
 
+fn auto_or<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    if text.eq_ignore_ascii_case("auto") { Ok(None) } else { parse(text).map(Some).map_err(|why| why + ", or auto") }
+}
+
 fn number(text: &str, range: RangeInclusive<u8>) -> Result<u8, String> {
     let number = text.parse().ok().filter(|number| range.contains(number));
     number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
 }
 
-/// The values in force.
+/// The values in force. `None` is a choice that is made for each port, or by what the kernel has.
 #[derive(Clone, Copy)]
 pub struct Tuning {
-    pub cache: Policy,
+    pub cache: Option<Policy>,
+    pub gid_index: Option<u8>,
     pub partition_key: Option<u16>,
     pub service_level: u8,
-    pub traffic_class: u8,
+    pub traffic_class: Option<u8>,
+    pub relaxed_ordering: bool,
+    pub rma_qps: Option<usize>,
     /// As the device takes it: see [`timeout_of`].
     pub timeout: u8,
     pub retries: u8,
@@ -145,16 +175,19 @@ pub struct Tuning {
 impl Tuning {
     pub fn read(settings: &Settings) -> Result<Self> {
         let cache = settings.get(&CACHE)?;
-        if cache == Policy::Invalidate && !settings.allows_invalidate_cache() {
+        if cache == Some(Policy::Invalidate) && !settings.allows_invalidate_cache() {
             let why = "this program has not promised to report the memory that it unmaps, which the unsafe call \
                        Builder::allow_invalidate_cache does; userfaultfd needs no such promise";
             return Err(settings.refuse(&CACHE, why));
         }
         Ok(Self {
             cache,
+            gid_index: settings.get(&GID_INDEX)?,
             partition_key: settings.get(&PKEY)?,
             service_level: settings.get(&SERVICE_LEVEL)?,
             traffic_class: settings.get(&TRAFFIC_CLASS)?,
+            relaxed_ordering: settings.get(&RELAXED_ORDERING)?.unwrap_or_else(host::prefers_relaxed_ordering),
+            rma_qps: settings.get(&RMA_QPS)?.map(usize::from),
             timeout: step_for(settings.get(&TIMEOUT)?),
             retries: settings.get(&RETRIES)?,
             max_transfer: settings.get(&MAX_TRANSFER)?,

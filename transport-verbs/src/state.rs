@@ -1,189 +1,193 @@
 //! All that a port owns, and the life of its lanes.
 //!
-//! A lane that fails or is closed is first halted. What its device had acknowledged may still be in the completion
-//! queue, so it is reaped, and reported lost, only after that queue has been read to its end.
+//! A lane that fails or is closed is first halted. What its device had acknowledged may still be on its way to the CQ,
+//! so the lane is reaped, and reported lost, only after its last-WQE event, and once the CQ has been read to its end.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
 use weftline_core::poller::Poller;
 use weftline_core::transport::Sink;
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
+use crate::affinity::{self, Turn};
 use crate::lane::{Lane, Stage};
+use crate::lanes::Lanes;
+use crate::local_port::LocalPort;
 use crate::memory::Registrar;
-use crate::port_address::PortAddress;
+use crate::outbox::kind;
+use crate::port_changes::EVENTS;
 use crate::rail::Rail;
+use crate::rma::Jobs;
 use crate::setup::Name;
-use crate::setup::ah_cache::AhCache;
 use crate::setup::beacon::{Beacon, PROBED};
 use crate::setup::dial::{self, Dialer};
-use crate::setup::ud_qp::UdQp;
-use crate::transfer::Jobs;
 
 /// A lane that has shown no life for this long is probed. Nothing else reveals a dead peer that we only wait for.
 const KEEPALIVE: Duration = Duration::from_millis(250);
-/// How long a device gets to finish with a halted QP.
+/// The probes of a lane that awaits its welcome use up a busy peer's receives. They thin out to one in this many rounds.
+const RAREST_PROBES: u32 = 32;
+/// How long a halted QP waits for its last-WQE event.
+const LAST_WQE_TIMEOUT: Duration = Duration::from_millis(500);
+/// The same where none will come: from a dead adapter, or from soft-RoCE before Linux 6.4.
 const LAST_COMPLETIONS: Duration = Duration::from_millis(2);
 /// How long a reply to a request is remembered. A caller that was busy for longer dials again.
 const REPLY_LIFETIME: Duration = Duration::from_secs(20);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(5);
 
-/// Queue pairs come before the rails that they are made on, and so are dropped first.
+/// QPs come before the rails that they are made on, and so are dropped first.
 pub struct State {
-    /// A reaped lane keeps its slot until the protocol closes it.
-    pub lanes: Slab<Option<Lane>>,
-    /// Lanes with something to post or to report at the next poll.
-    pub listed: Vec<usize>,
+    pub lanes: Lanes,
     pub jobs: Jobs,
-    pub by_peer: HashMap<Name, Vec<usize>, foldhash::fast::FixedState>,
     halted: Vec<usize>,
     pub dialer: Dialer,
-    pub ah_caches: HashMap<Name, AhCache>,
+    /// The peers that have lost a lane to silence, for as long as the protocol goes on dialling them.
+    pub silent_peers: HashSet<Name>,
+    /// The lanes at `Stage::Replied`, as of the last round, whose callers have no other.
     pub unproven: usize,
-    pub ud_qps: Vec<UdQp>,
+    /// One for each rail, in the order in which this worker prefers them.
+    pub ports: Vec<LocalPort>,
     pub rails: Vec<Rail>,
-    beacon: Beacon,
+    /// The context's ports on which no rail could be made, and why.
+    pub missing_rails: Vec<(String, Error)>,
+    /// `Devices::changes` when the ports were last looked at.
+    pub seen_changes: u64,
+    /// Whether the worker's address no longer holds its ports as they are.
+    pub has_new_ports: bool,
+    pub beacon: Beacon,
+    _turn: Option<Turn>,
     next_round: Instant,
     pub transport: &'static str,
     pub name: Name,
     pub own: Option<Address>,
-    pub port_addresses: Vec<PortAddress>,
     pub registrar: Arc<Registrar>,
 }
 
 impl State {
     pub fn new(transport: &'static str, name: Name, registrar: &Arc<Registrar>, poller: &Poller) -> Result<Self> {
+        registrar.devices.read_events();
+        let seen_changes = registrar.devices.changes();
+        let mut devices: Vec<_> = registrar.devices.iter().cloned().collect();
         let mut state = Self {
-            lanes: Slab::new(),
-            listed: Vec::new(),
+            lanes: Lanes::default(),
             jobs: Jobs::default(),
-            by_peer: HashMap::default(),
             halted: Vec::new(),
             dialer: Dialer::new(dial::POLICY),
-            ah_caches: HashMap::new(),
+            silent_peers: HashSet::new(),
             unproven: 0,
-            ud_qps: Vec::new(),
+            ports: Vec::new(),
             rails: Vec::new(),
+            missing_rails: Vec::new(),
+            seen_changes,
+            has_new_ports: false,
             beacon: Beacon::default(),
+            _turn: affinity::sort(&mut devices),
             next_round: Instant::now(),
             transport,
             name,
             own: None,
-            port_addresses: Vec::new(),
             registrar: registrar.clone(),
         };
-        state.add_rail(poller)?;
-        // A worker that cannot afford every rail makes do with the best.
-        while state.rails.len() < registrar.devices.len() && state.add_rail(poller).is_ok() {}
+        state.add_rails(&devices, poller);
+        if state.rails.is_empty() {
+            return Err(state.missing_rails.remove(0).1);
+        }
+        for adapter in registrar.devices.adapters.iter().filter(|adapter| !adapter.is_dead()) {
+            poller.add(adapter.event_descriptor(), EVENTS, false)?;
+        }
         state.beacon.listen_locally(name, poller);
         Ok(state)
-    }
-
-    fn add_rail(&mut self, poller: &Poller) -> Result<()> {
-        let (index, device) = (self.rails.len(), &self.registrar.devices[self.rails.len()]);
-        let mut rail = Rail::new(device)?;
-        let ud_qp = UdQp::new(&mut rail, device)?;
-        poller.add(rail.queues.descriptor(), index as u64, false)?;
-        for location in device.origins.iter().map(|origin| origin.location) {
-            let beacon =
-                location.ip().filter(|_| device.tuning.beacon).map_or(0, |ip| self.beacon.listen_on(ip, poller));
-            self.port_addresses.push(PortAddress { location, rail: index, queue_pair: ud_qp.number, beacon });
-        }
-        self.ud_qps.push(ud_qp);
-        self.rails.push(rail);
-        Ok(())
     }
 
     pub fn address(&self) -> &Address {
         self.own.as_ref().expect("a port is started before it is used")
     }
 
-    pub fn lanes_to(&self, peer: Name) -> impl Iterator<Item = (usize, &Lane)> {
-        self.by_peer.get(&peer).into_iter().flatten().filter_map(|&slot| Some((slot, self.lanes[slot].as_ref()?)))
-    }
-
-    pub fn open_lanes(&self, peer: Name) -> impl Iterator<Item = (usize, &Lane)> {
-        self.lanes_to(peer).filter(|(_, lane)| matches!(lane.stage, Stage::Open))
-    }
-
     pub fn add_lane(&mut self, lane: Lane) -> usize {
-        let slot = self.lanes.vacant_key();
-        lane.enlist(&mut self.rails[lane.rail], slot);
-        self.by_peer.entry(lane.peer).or_default().push(slot);
-        self.lanes.insert(Some(lane));
-        self.list(slot);
-        slot
-    }
-
-    /// Has the next poll look at the lane.
-    #[inline]
-    pub fn list(&mut self, slot: usize) {
-        if let Some(lane) = &mut self.lanes[slot]
-            && !std::mem::replace(&mut lane.listed, true)
-        {
-            self.listed.push(slot);
+        let slot = self.lanes.add(lane);
+        if let Some(lane) = self.lanes.get(slot) {
+            lane.enlist(&mut self.rails[lane.rail], slot);
         }
+        self.lanes.list(slot);
+        slot
     }
 
     /// Halts a lane, unless it has been halted for an earlier cause.
     #[cold]
     pub fn fail(&mut self, slot: usize, cause: Error) {
-        let Some(lane) = self.lanes[slot].as_mut().filter(|lane| !lane.is_halted()) else { return };
-        let (peer, rail, why) =
-            (lane.peer, &mut self.rails[lane.rail], format!("{} {}: {cause}", self.transport, lane.path));
-        self.jobs.broken(&mut lane.channel, rail, &why, true);
+        let Some(lane) = self.lanes.get_mut(slot).filter(|lane| !lane.is_halted()) else { return };
+        let (peer, rail) = (lane.peer, &mut self.rails[lane.rail]);
+        let why = format!("{} {}: {cause}", self.transport, lane.path);
+        for channel in &mut lane.channels {
+            self.jobs.broken(channel, rail, &why, true);
+        }
         lane.halt(rail, cause.clone());
         self.halted.push(slot);
         self.introduction_ended(peer, slot, Err(cause));
-        let left: Vec<_> = self.open_lanes(peer).map(|(_, lane)| lane.params.port_address.rail).collect();
+        let left: Vec<_> = self.lanes.open_to(peer).map(|(_, lane)| lane.remote_rail()).collect();
         self.jobs.strand(peer, |job| left.iter().any(|&rail| job.suits(rail)));
     }
 
     pub fn close(&mut self, slot: usize) {
         self.announce_close(slot);
         self.fail(slot, Error::new(ErrorKind::Closed, "the lane was closed"));
-        match &mut self.lanes[slot] {
+        match self.lanes.get_mut(slot) {
             Some(lane) => lane.id = None,
-            None => drop(self.lanes.remove(slot)),
+            None => self.lanes.free(slot),
         }
     }
 
+    /// Takes the halted lanes whose devices have finished with them off that list.
+    fn take_drained(&mut self, now: Instant) -> Vec<usize> {
+        let is_drained = |&mut slot: &mut usize| {
+            let Some(lane @ Lane { stage: Stage::Halted(since, _), .. }) = self.lanes.get(slot) else { return false };
+            let device = &self.ports[lane.rail].device;
+            let timeout = if device.software || device.adapter.is_dead() { LAST_COMPLETIONS } else { LAST_WQE_TIMEOUT };
+            lane.outbox.qp.handle.is_drained() || *since + timeout <= now
+        };
+        self.halted.extract_if(.., is_drained).collect()
+    }
+
     fn reap(&mut self, slot: usize, sink: &mut dyn Sink) {
-        let Some(lane) = self.lanes[slot].take() else { return };
-        self.listed.retain(|&other| other != slot);
-        let siblings = self.by_peer.entry(lane.peer).or_default();
-        siblings.retain(|&other| other != slot);
-        if siblings.is_empty() {
-            self.by_peer.remove(&lane.peer);
-            if lane.was_open {
-                self.dialer.forget(WorkerId::from_bits(lane.peer));
-            }
-        }
-        if matches!(&lane.stage, Stage::Halted(_, cause) if lane.id.is_some() && cause.kind() == ErrorKind::Unreachable)
-        {
-            self.ah_caches.entry(lane.peer).or_default().remember(&lane);
+        let Some(lane) = self.lanes.take(slot) else { return };
+        if lane.address.is_some() && self.lanes.to(lane.peer).next().is_none() {
+            self.dialer.forget(WorkerId::from_bits(lane.peer));
         }
         lane.outbox.destroy(&mut self.rails[lane.rail]);
         match (lane.id, lane.stage) {
-            (Some(id), Stage::Halted(_, cause)) => sink.lost(id, cause),
-            _ => drop(self.lanes.remove(slot)),
+            (Some(id), Stage::Halted(_, cause)) => {
+                if cause.kind() == ErrorKind::Unreachable {
+                    self.silent_peers.insert(lane.peer);
+                }
+                sink.lost(id, cause);
+            }
+            _ => self.lanes.free(slot),
         }
     }
 
     pub fn maintain(&mut self, now: Instant, poller: &Poller, sink: &mut dyn Sink) -> bool {
-        let ripe = |&mut slot: &mut usize| matches!(self.lanes[slot], Some(Lane { stage: Stage::Halted(since, _), .. }) if since + LAST_COMPLETIONS <= now);
-        let dead: Vec<_> = self.halted.extract_if(.., ripe).collect();
-        let probed = poller.ready().any(|key| key == PROBED);
-        let mut moved = !dead.is_empty();
+        let (mut probed, mut has_events) = (false, false);
+        for key in poller.ready() {
+            probed |= key == PROBED;
+            has_events |= key == EVENTS;
+        }
+        if has_events {
+            self.registrar.devices.read_events();
+        }
+        if self.registrar.devices.changes() != self.seen_changes {
+            self.follow_ports(now, poller);
+        }
+        let drained = self.take_drained(now);
+        let mut moved = !drained.is_empty();
         // Replies are read before a dial times out, and requests before a probe tells their senders that we have run.
         if moved || probed || !self.dialer.is_idle() {
             moved |= self.drain(sink);
         }
-        dead.into_iter().for_each(|slot| self.reap(slot, sink));
+        for slot in drained {
+            self.reap(slot, sink);
+        }
         if probed || self.beacon.is_paused() {
             self.beacon.answer(poller);
         }
@@ -198,36 +202,58 @@ impl State {
     }
 
     fn make_round(&mut self, now: Instant) {
-        self.ud_qps.iter_mut().zip(&mut self.rails).for_each(|(ud_qp, rail)| ud_qp.restart_if_broken(rail));
-        let mut failed = Vec::new();
-        self.unproven = 0;
-        for (slot, lane) in self.lanes.iter_mut().filter_map(|(slot, lane)| Some((slot, lane.as_mut()?))) {
-            let rail = &mut self.rails[lane.rail];
-            match lane.stage {
-                Stage::Replied(at) if at + REPLY_LIFETIME < now => failed.push((slot, None)),
-                Stage::Replied(_) => self.unproven += 1,
-                Stage::Introduced | Stage::Open if std::mem::take(&mut lane.heard) => {
-                    lane.outbox.ask_for_completion(rail)
-                }
-                Stage::Introduced | Stage::Open => lane.outbox.probe(rail),
-                Stage::Halted(..) => {}
-            }
-            failed.extend(lane.outbox.refusal.take().map(|cause| (slot, Some(cause))));
+        for (port, rail) in self.ports.iter_mut().zip(&mut self.rails) {
+            port.ud_qp.restart_if_broken(rail);
         }
-        for (slot, refusal) in failed {
-            match refusal {
-                Some(cause) => {
-                    self.fail(slot, Error::new(ErrorKind::Unreachable, format!("cannot post a send: {cause}")))
+        self.recall_credits();
+        for slot in self.lanes.select(|lane| !lane.is_halted()) {
+            let Some(lane) = self.lanes.get_mut(slot) else { continue };
+            let rail = &mut self.rails[lane.rail];
+            match &mut lane.stage {
+                Stage::Replied(at) if *at + REPLY_LIFETIME < now => {
+                    self.close(slot);
+                    continue;
                 }
-                None => self.close(slot),
+                Stage::Introduced(rounds) => {
+                    *rounds += 1;
+                    if rounds.is_power_of_two() || rounds.is_multiple_of(RAREST_PROBES) {
+                        lane.outbox.probe(rail);
+                    }
+                }
+                Stage::Open if std::mem::take(&mut lane.heard) => lane.outbox.ask_for_completion(rail),
+                Stage::Open => lane.outbox.probe(rail),
+                _ => {}
+            }
+            if let Some(cause) = lane.outbox.refusal.take() {
+                self.fail(slot, Error::new(ErrorKind::Unreachable, format!("cannot post a send: {cause}")));
+            }
+        }
+        let is_unproven = |lane: &Lane| self.lanes.open_to(lane.peer).next().is_none();
+        self.unproven = self.lanes.select(|lane| matches!(lane.stage, Stage::Replied(_)) && is_unproven(lane)).len();
+    }
+
+    /// Asks the peers that have sent nothing for a round to give credits back, on each rail that is short of them.
+    fn recall_credits(&mut self) {
+        for (index, rail) in self.rails.iter().enumerate() {
+            let is_short = |returning| rail.windows.are_short(returning, rail.inbox.capacity());
+            if !is_short(0) {
+                continue;
+            }
+            let mut returning = 0;
+            for slot in self.lanes.select(|lane| lane.rail == index && lane.is_open() && !lane.heard) {
+                let Some(lane) = self.lanes.get_mut(slot).filter(|_| is_short(returning)) else { break };
+                if let surplus @ 1.. = lane.outbox.credits.recall() {
+                    returning += surplus;
+                    lane.control_queue.push_back((kind::RECALL, Vec::new()));
+                    self.lanes.list(slot);
+                }
             }
         }
     }
 
     pub fn arm(&mut self, now: Instant) -> Duration {
-        let posting =
-            self.listed.iter().filter_map(|&slot| self.lanes[slot].as_ref()).any(|lane| lane.control_queue.is_empty());
-        if posting || !self.jobs.ended.is_empty() || !self.rails.iter_mut().all(Rail::arm) {
+        let has_posts = self.lanes.listed().any(|lane| !lane.is_blocked);
+        if has_posts || !self.jobs.ended.is_empty() || !self.rails.iter_mut().all(Rail::arm) {
             return Duration::ZERO;
         }
         let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.are_starved();
@@ -244,12 +270,12 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        for slot in self.lanes.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
+        for slot in self.lanes.select(|_| true) {
             self.announce_close(slot);
             self.reap_sends();
         }
         let start = Instant::now();
-        while !self.ud_qps.iter().all(UdQp::is_idle) && start.elapsed() < NAP {
+        while !self.ports.iter().all(|port| port.ud_qp.is_idle()) && start.elapsed() < NAP {
             self.reap_sends();
         }
     }

@@ -70,6 +70,8 @@ functions! {
     fn _ibv_query_gid_ex(context: *mut ibv_context, port: u32, index: u32, entry: *mut ibv_gid_entry, flags: u32, size: usize)
         -> c_int;
     fn ibv_query_pkey(context: *mut ibv_context, port: u8, index: c_int, key: *mut u16) -> c_int;
+    fn ibv_get_async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> c_int;
+    fn ibv_ack_async_event(event: *mut ibv_async_event);
     fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     fn ibv_dealloc_pd(domain: *mut ibv_pd) -> c_int;
     fn ibv_reg_mr_iova2(domain: *mut ibv_pd, start: *mut c_void, len: usize, iova: u64, access: c_uint) -> *mut ibv_mr;

@@ -80,7 +80,9 @@ pub fn check_memory_type(memory_type: Option<c_uint>) -> Result {
 
 fn open(translation: &Translation) -> Result<weftline::Context> {
     let settings = translation.settings.iter();
-    let builder = settings.clone().fold(weftline::builder(), |builder, (name, (value, _))| builder.set(name, value));
+    let builder = settings
+        .clone()
+        .fold(weftline::builder().allow_cache_thread(), |builder, (name, (value, _))| builder.set(name, value));
     let origin = |text: &str| {
         let named = settings.clone().filter(|(name, _)| text.contains(**name));
         named.map(|(name, (_, variable))| format!("; {name} stands for {variable}")).collect::<String>()

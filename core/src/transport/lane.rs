@@ -38,6 +38,10 @@ pub struct LaneInfo {
     pub eager_limit: usize,
     /// The device's nominal speed in bytes a second, or 0.
     pub bandwidth: u64,
+    /// The transport's number for the lane's device, for [`register_on`](crate::memory::MemoryDomain::register_on).
+    pub device: usize,
+    /// Among a transport's lanes of equal bandwidth, the one with the lowest carries the messages.
+    pub preference: usize,
     /// Whether another lane to this peer may open, so that data is worth keeping until acknowledged.
     #[doc(alias = "multi_rail")]
     pub has_siblings: bool,
@@ -59,6 +63,8 @@ impl LaneInfo {
             lend_from,
             eager_limit,
             bandwidth: 0,
+            device: 0,
+            preference: 0,
             has_siblings: false,
             fetchable: false,
             fetch_from: 0,

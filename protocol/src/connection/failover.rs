@@ -8,6 +8,8 @@ use crate::index::PortIx;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// The same between the tries of a transport that has never worked for this peer.
+const LONGEST_UPGRADE_PAUSE: Duration = Duration::from_secs(64);
 /// Lanes that may be lost with data stuck in them, and next to nothing delivered between, before no more are
 /// sought. A path that lets a handshake through and nothing larger would otherwise be tried for ever.
 const MAX_FAILURES: usize = 12;
@@ -56,6 +58,7 @@ pub struct Failover {
     missing: Vec<Missing>,
     /// The pause before the last redial.
     pause: Duration,
+    upgrade_pause: Duration,
     failures: usize,
     /// Bytes acknowledged since the last loss.
     delivered: usize,
@@ -109,6 +112,12 @@ impl Failover {
     pub fn next_pause(&mut self) -> Duration {
         self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.pause
+    }
+
+    /// The pause before the next try of a better transport.
+    pub fn next_upgrade_pause(&mut self) -> Duration {
+        self.upgrade_pause = (2 * self.upgrade_pause).clamp(FIRST_PAUSE, LONGEST_UPGRADE_PAUSE);
+        self.upgrade_pause
     }
 }
 

@@ -133,6 +133,11 @@ impl IndexMut<LaneIx> for LaneTable {
     }
 }
 
+/// A lane's worth by its nature: its transport, then its link's speed, and then its transport's preference.
+fn rank(lane: &Lane) -> impl Ord + use<> {
+    (Reverse(lane.route().port), lane.info().bandwidth, Reverse(lane.info().preference))
+}
+
 /// One peer's lanes.
 #[derive(Default)]
 pub struct LaneSet {
@@ -181,10 +186,14 @@ impl LaneSet {
         table[lane].set_stage(Stage::Closing);
     }
 
-    /// Whether `lane` is better than the primary by its nature: by its transport, and then by its link's speed.
+    /// Whether `lane` is better than the primary by its nature.
     pub fn outranks_primary(&self, lane: LaneIx, table: &LaneTable) -> bool {
-        let rank = |lane: LaneIx| (Reverse(table[lane].route().port), table[lane].info().bandwidth);
-        self.primary.is_none_or(|primary| rank(lane) > rank(primary))
+        self.primary.is_none_or(|primary| rank(&table[lane]) > rank(&table[primary]))
+    }
+
+    /// Whether the lane is of the primary's transport. Only those share large messages: TCP beside RDMA is a spare.
+    pub fn is_beside_primary(&self, lane: LaneIx, table: &LaneTable) -> bool {
+        self.primary.is_none_or(|primary| table[primary].route().port == table[lane].route().port)
     }
 
     /// The active lane that is best suited to be the primary.
@@ -192,7 +201,7 @@ impl LaneSet {
         self.active.iter().copied().max_by_key(|&lane| {
             let lane = &table[lane];
             let rate = lane.gauge().rate().map(|rate| rate as u64);
-            (lane.stall().is_none(), Reverse(lane.route().port), lane.info().bandwidth, rate)
+            (lane.stall().is_none(), rank(lane), rate)
         })
     }
 

@@ -180,6 +180,7 @@ fn end(parts: &mut Parts, peer: PeerIx, ending: Ending) {
         parts.peers.advance_epoch(peer);
     }
     parts.timers.stop(Timer::Redial(peer));
+    parts.timers.stop(Timer::Upgrade(peer));
     parts.timers.stop(Timer::CreditWait(peer));
     flow::schedule_sweep(parts);
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use weftline_core::transport::Urgency;
 
 use super::parts::Parts;
-use super::{connect, failover, flow, report, rndv_receive, rndv_send, transmit};
+use super::{connect, failover, flow, report, rndv_receive, rndv_send, transmit, upgrade};
 use crate::agenda::Action;
 use crate::connection::{Event, Route, Stage};
 use crate::index::PeerIx;
@@ -79,6 +79,7 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) -> bool {
             return is_sent;
         }
         Action::Announce(peer) => report::announce(parts, ports, peer),
+        Action::ExplainUpgrade { peer, port } => upgrade::explain(parts, ports, peer, port),
         Action::SendRefusals => parts.lanes.send_refusals(ports, parts.timers.now()),
         Action::CloseLane(lane) => parts.lanes.close(lane, ports),
         Action::Reclaim(peer) => {
@@ -110,6 +111,7 @@ pub fn maintain(parts: &mut Parts, ports: &mut Ports, now: Instant) {
     while let Some(timer) = parts.timers.next_expired(now) {
         match timer {
             Timer::Redial(peer) => failover::redial(parts, peer),
+            Timer::Upgrade(peer) => upgrade::dial(parts, peer),
             Timer::CreditSweep => flow::sweep(parts),
             Timer::CreditWait(peer) => flow::warn_of_wait(parts, peer),
         }

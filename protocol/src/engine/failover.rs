@@ -13,7 +13,7 @@ use super::{connect, rndv_send};
 use crate::agenda::Action;
 use crate::connection::{Event, Loss, Stage};
 use crate::index::{LaneIx, PeerIx, PortIx};
-use crate::log::Concern;
+use crate::log::{self, Concern};
 use crate::timers::Timer;
 use crate::wire::{Fault, Frame, Stamp};
 
@@ -37,6 +37,12 @@ pub fn lane_joined(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
         None => !connection.lifecycle.is_draining(),
     };
     if takes_over {
+        let transport = |lane: LaneIx| parts.local.transport_name(parts.lanes[lane].route().port);
+        if parts.peers[peer].connection.lanes.primary().is_some_and(|primary| transport(primary) != transport(lane)) {
+            log::info(|| {
+                format!("{} has moved to {} {}", parts.peers[peer], transport(lane), parts.lanes[lane].info().path)
+            });
+        }
         make_primary(parts, peer, lane);
     }
     parts.agenda.mark_ready(peer);
@@ -46,7 +52,9 @@ pub fn lane_joined(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
 pub fn prefer_the_fastest(parts: &mut Parts, peer: PeerIx, now: Instant) {
     let lanes = &parts.peers[peer].connection.lanes;
     let Some(gauge) = lanes.primary().map(|primary| parts.lanes[primary].gauge()) else { return };
-    let is_far_faster = |&lane: &LaneIx| gauge.is_far_slower_than(parts.lanes[lane].gauge(), now);
+    let is_far_faster = |&lane: &LaneIx| {
+        lanes.is_beside_primary(lane, &parts.lanes) && gauge.is_far_slower_than(parts.lanes[lane].gauge(), now)
+    };
     if let Some(lane) = lanes.active().iter().copied().find(is_far_faster) {
         make_primary(parts, peer, lane);
     } else if lanes.active().len() > 1 && gauge.is_on_trial(now) {

@@ -8,7 +8,7 @@ use weftline_core::transport::LaneInfo;
 use weftline_core::{Error, ErrorKind};
 
 use super::parts::Parts;
-use super::{connect, failover, flow};
+use super::{connect, failover, flow, upgrade};
 use crate::agenda::Action;
 use crate::connection::{Event, Loss, Route, Stage};
 use crate::credit::MAX_LEFT_BEHIND;
@@ -115,6 +115,7 @@ fn join(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
         parts.events.push(PeerEvent::Arrived(parts.peers[peer].make_known()));
         parts.agenda.push(Action::Announce(peer));
         flow::schedule_sweep(parts);
+        upgrade::schedule(parts, peer);
     }
     failover::lane_joined(parts, peer, lane);
 }

@@ -41,6 +41,7 @@ mod sink;
 mod step;
 mod stored;
 mod transmit;
+mod upgrade;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};

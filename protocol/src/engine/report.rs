@@ -72,7 +72,7 @@ pub fn carried(parts: &Parts) -> String {
     }
 }
 
-/// Logs a new connection, and warns if a better transport was tried for it in vain.
+/// Logs a new connection, and warns if a better transport was tried for it in vain, or a limit keeps a rail out.
 pub fn announce(parts: &mut Parts, ports: &Ports, peer: PeerIx) {
     let record = &parts.peers[peer];
     let Some(lane) = record.connection.lanes.primary().map(|lane| &parts.lanes[lane]) else { return };
@@ -83,6 +83,11 @@ pub fn announce(parts: &mut Parts, ports: &Ports, peer: PeerIx) {
     if let Some(path) = paths.find(|path| matches!(path.state, PathState::Failed | PathState::Exhausted)) {
         let text = || format!("{record} is reached over {transport}, although both have {}: {path}", path.transport);
         parts.warnings.once(Concern::PassedOver(path.transport), text);
+    }
+    if parts.local.fails_alone(port) {
+        for path in ports[port].paths(record.address()).into_iter().filter(|path| path.state == PathState::Exhausted) {
+            parts.warnings.once(Concern::LostRail(path.path.clone()), || format!("a rail is not used: {path}"));
+        }
     }
 }
 

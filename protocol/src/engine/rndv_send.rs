@@ -33,7 +33,7 @@ pub fn register(parts: &mut Parts, send: RequestId) {
         && let Some((memory, wire_id)) = parts.local.memory_domain(port).zip(parts.local.wire_id(port))
         && record.send_mut().key().is_none()
         // SAFETY: the source is valid until the send finishes or is withdrawn, and both drop its registration.
-        && let Ok(registration) = unsafe { memory.register(region, Access::READ) }
+        && let Ok(registration) = unsafe { memory.register_on(info.device, region, Access::READ) }
     {
         record.send_mut().set_registration(wire_id, registration);
     }
@@ -165,7 +165,8 @@ fn choose_lane(parts: &mut Parts, peer: PeerIx, full: u64) -> Option<(usize, usi
     for &lane in connection.lanes.active() {
         parts.lanes[lane].refresh_gauge(now);
     }
-    let gauges = places.map(|(place, &lane)| (place, parts.lanes[lane].gauge(), full & 1 << place == 0));
+    let sharing = places.filter(|&(_, &lane)| connection.lanes.is_beside_primary(lane, &parts.lanes));
+    let gauges = sharing.map(|(place, &lane)| (place, parts.lanes[lane].gauge(), full & 1 << place == 0));
     stripe::choose(gauges, connection.outbox.stream_bytes())
 }
 

@@ -7,7 +7,7 @@ use weftline_core::{Error, WorkerId};
 
 use super::am::Handlers;
 use super::parts::Parts;
-use super::{connect, drive, failover, finish, hello, inbound, rma, rndv_receive};
+use super::{connect, drive, failover, finish, hello, inbound, rma, rndv_receive, upgrade};
 use crate::connection::{Event, Loss, Route, Stage};
 use crate::index::{LaneIx, PeerIx, PortIx};
 use crate::ports::Ports;
@@ -99,6 +99,7 @@ impl Sink for PortSink<'_> {
         if let Some(peer) = parts.peers.find(worker) {
             let has_pending_lanes = !parts.peers[peer].connection.lanes.pending().is_empty();
             connect::handle(parts, peer, Event::PortGaveUp { port, has_pending_lanes });
+            upgrade::on_unreachable(parts, peer, port);
         }
     }
 

@@ -1,18 +1,21 @@
 //! Owned handles on the objects of libibverbs.
 
+mod events;
 pub mod extended;
 pub mod fork;
 mod queue_pair;
+mod queues;
 
 use std::ffi::{CStr, c_int};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crate::sys::*;
 pub use queue_pair::{AddressHandle, QKEY, QueuePair, RcAttributes, Role};
-use rustix::process::{Resource, getrlimit};
+pub use queues::{Cq, Srq};
 use weftline_core::{Error, ErrorKind, Result};
 
 /// An object that is destroyed on drop, unless this is a forked child: there it is still the parent's.
@@ -79,17 +82,34 @@ pub fn status_text(status: u32) -> String {
 
 /// The locked-memory limit in bytes, if there is one.
 pub fn lock_limit() -> Option<u64> {
-    getrlimit(Resource::Memlock).current
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the call fills in the structure.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    Some(limit.rlim_cur).filter(|&bytes| bytes != libc::RLIM_INFINITY)
 }
 
 /// An open device with its protection domain.
 pub struct Adapter {
     pub name: String,
+    /// Its folder in sysfs, which a container may lack.
+    pub folder: PathBuf,
+    /// Set by its fatal event.
+    is_dead: AtomicBool,
     pub domain: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
 }
 
 impl Adapter {
+    pub fn new(name: String, folder: PathBuf, context: Owned<ibv_context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open, and the adapter drops the domain first.
+        let domain = unsafe { Owned::new(ibv_alloc_pd(context.raw()), ibv_dealloc_pd) }
+            .map_err(|cause| Error::system(format_args!("make a protection domain on {name}"), cause))?;
+        let adapter = Self { name, folder, is_dead: false.into(), domain, context };
+        rustix::io::ioctl_fionbio(adapter.event_descriptor(), true)
+            .map_err(|cause| Error::system("make an adapter's events non-blocking", cause))?;
+        Ok(Arc::new(adapter))
+    }
+
     /// The error for a call that failed to `what`. Queues are pinned too, so any of them may meet the limit.
     #[cold]
     pub fn error(&self, what: &str, cause: io::Error) -> Error {
@@ -151,54 +171,5 @@ impl Mr {
                 _adapter: adapter.clone(),
             })
         }
-    }
-}
-
-/// A worker's completion queue on one device, with its channel, and its shared receive queue.
-pub struct Queues {
-    pub receives: Owned<ibv_srq>,
-    pub completions: Owned<ibv_cq>,
-    channel: Owned<ibv_comp_channel>,
-    pub adapter: Arc<Adapter>,
-}
-
-impl Queues {
-    pub fn new(adapter: &Arc<Adapter>, completions: usize, receives: usize) -> Result<Self> {
-        let (context, failed) = (adapter.context.raw(), |what| move |cause| adapter.error(what, cause));
-        // SAFETY: each object is made from live ones that the fields' order drops after it.
-        unsafe {
-            let channel = Owned::new(ibv_create_comp_channel(context), ibv_destroy_comp_channel)
-                .map_err(failed("create a completion channel"))?;
-            rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*channel.raw()).fd), true)
-                .map_err(|cause| Error::system("make a completion channel non-blocking", cause))?;
-            let plain = || ibv_create_cq(context, completions as c_int, std::ptr::null_mut(), channel.raw(), 0);
-            let completions = extended::create_cq(&adapter.context, completions, channel.raw())
-                .or_else(|_| Owned::new(plain(), ibv_destroy_cq))
-                .map_err(failed("create a completion queue"))?;
-            let mut wanted: ibv_srq_init_attr = blank();
-            (wanted.attr.max_wr, wanted.attr.max_sge) = (receives as u32, 1);
-            let receives = Owned::new(ibv_create_srq(adapter.domain.raw(), &mut wanted), ibv_destroy_srq)
-                .map_err(failed("create a shared receive queue"))?;
-            Ok(Self { receives, completions, channel, adapter: adapter.clone() })
-        }
-    }
-
-    /// Becomes readable at the first completion after the queue is armed.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel owns it.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) }
-    }
-
-    /// Makes the descriptor quiet, and returns how many events there were.
-    pub fn take_events(&self) -> u32 {
-        let (mut queue, mut context, mut count) = (std::ptr::null_mut(), std::ptr::null_mut(), 0);
-        // SAFETY: the channel is open and does not block, and it gives the queue that is to be told.
-        unsafe {
-            while ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
-                ibv_ack_cq_events(queue, 1);
-                count += 1;
-            }
-        }
-        count
     }
 }

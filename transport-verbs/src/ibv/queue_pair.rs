@@ -1,12 +1,13 @@
 //! Making queue pairs, and taking them through their states.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::sys::ibv_qp_attr_mask as Mask;
 use crate::sys::*;
-use weftline_core::Result;
+use weftline_core::{Error, ErrorKind, Result};
 
-use super::{Adapter, Owned, Queues, blank, checked};
+use super::{Adapter, Cq, Owned, Srq, blank, checked};
 
 /// Keeps the datagrams of other programs out.
 pub const QKEY: u32 = 0x1e_f7_11_e1;
@@ -34,11 +35,11 @@ pub struct AddressHandle {
 }
 
 impl AddressHandle {
-    /// On Ethernet the kernel finds the peer's link address here, which takes a second if nobody answers.
+    /// On Ethernet this blocks until the kernel knows the next hop's link address; see `neighbor`.
     pub fn new(adapter: &Arc<Adapter>, mut attributes: ibv_ah_attr) -> Result<Self> {
         // SAFETY: the adapter is kept.
         let handle = unsafe { Owned::new(ibv_create_ah(adapter.domain.raw(), &mut attributes), ibv_destroy_ah) };
-        let handle = handle.map_err(|cause| adapter.error("find a way to the address", cause))?;
+        let handle = handle.map_err(|cause| adapter.error("create an address handle", cause))?;
         Ok(Self { attributes, handle, _adapter: adapter.clone() })
     }
 }
@@ -57,13 +58,39 @@ pub struct RcAttributes {
     pub atomics: bool,
 }
 
+impl RcAttributes {
+    /// All that a responder can serve.
+    pub fn every_access(&self) -> ibv_access_flags {
+        let atomics = if self.atomics { ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC } else { ibv_access_flags(0) };
+        ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ | atomics
+    }
+}
+
 pub struct QueuePair {
     pub raw: Owned<ibv_qp>,
     pub number: u32,
     pub max_inline: usize,
     port: u8,
     pkey_index: u16,
-    queues: Arc<Queues>,
+    /// Set by its last-WQE event.
+    is_drained: Arc<AtomicBool>,
+    cq: Arc<Cq>,
+    _srq: Arc<Srq>,
+}
+
+/// `ENOMEM` does not say whether the adapter's QPs or the locked memory have run out.
+#[cold]
+fn no_queue_pair(adapter: &Adapter, cause: std::io::Error) -> Error {
+    let limits = super::extended::query_device(&adapter.context);
+    let Some(limits) = limits.ok().filter(|_| cause.raw_os_error() == Some(libc::ENOMEM)) else {
+        return adapter.error("create a queue pair", cause);
+    };
+    let mut message = format!(
+        "cannot create a queue pair on {}: {cause}; all processes together may have {} (max_qp)",
+        adapter.name, limits.orig_attr.max_qp
+    );
+    message.extend(super::lock_limit().map(|limit| format!(", and `ulimit -l` is {limit} bytes")));
+    Error::new(ErrorKind::Limit, message)
 }
 
 impl QueuePair {
@@ -72,18 +99,20 @@ impl QueuePair {
     /// # Safety
     /// `domain` is the adapter's or a child of it, and outlives the QP.
     pub unsafe fn new(
-        queues: &Arc<Queues>,
+        (cq, srq): (&Arc<Cq>, &Arc<Srq>),
         domain: *mut ibv_pd,
         (port, pkey_index): (u8, u16),
         role: Role,
         depth: usize,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise, and the queues are kept.
+        let is_drained = Arc::new(AtomicBool::new(false));
+        // SAFETY: the caller's promise, and the queues and the flag are kept.
         let attempt = |inline: u32| unsafe {
             let mut wanted: ibv_qp_init_attr = blank();
-            (wanted.send_cq, wanted.recv_cq) = (queues.completions.raw(), queues.completions.raw());
+            (wanted.send_cq, wanted.recv_cq) = (cq.raw.raw(), cq.raw.raw());
+            wanted.qp_context = Arc::as_ptr(&is_drained).cast_mut().cast();
             wanted.qp_type = if role == Role::Datagrams { ibv_qp_type::IBV_QPT_UD } else { ibv_qp_type::IBV_QPT_RC };
-            wanted.srq = queues.receives.raw();
+            wanted.srq = srq.raw.raw();
             (wanted.cap.max_send_wr, wanted.cap.max_send_sge, wanted.cap.max_inline_data) = (depth as u32, 1, inline);
             let raw = Owned::new(ibv_create_qp(domain, &mut wanted), ibv_destroy_qp)?;
             Ok(((*raw.raw()).qp_num, raw, inline as usize))
@@ -91,8 +120,8 @@ impl QueuePair {
         // These fill requests of 256 and 128 bytes. No call says how much a device takes.
         let inline = if matches!(role, Role::Messages | Role::Initiator) { 220 } else { 0 };
         let made = attempt(inline).or_else(|_| attempt(inline.min(92))).or_else(|_| attempt(0));
-        let (number, raw, max_inline) = made.map_err(|cause| queues.adapter.error("create a queue pair", cause))?;
-        let qp = Self { raw, number, max_inline, port, pkey_index, queues: queues.clone() };
+        let (number, raw, max_inline) = made.map_err(|cause| no_queue_pair(&cq.adapter, cause))?;
+        let qp = Self { raw, number, max_inline, port, pkey_index, is_drained, cq: cq.clone(), _srq: srq.clone() };
         if role == Role::Datagrams {
             qp.start_datagrams()?;
         } else {
@@ -111,7 +140,7 @@ impl QueuePair {
             ibv_modify_qp(self.raw.raw(), &mut attributes, (mask | Mask::IBV_QP_STATE).0.cast_signed())
         };
         let name = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][state as usize];
-        checked(code).map_err(|cause| self.queues.adapter.error(&format!("take a queue pair to {name}"), cause))
+        checked(code).map_err(|cause| self.cq.adapter.error(&format!("take a queue pair to {name}"), cause))
     }
 
     fn start_datagrams(&self) -> Result<()> {
@@ -129,11 +158,14 @@ impl QueuePair {
         self.start_datagrams()
     }
 
-    pub fn connect(&self, ah: &AddressHandle, remote: u32, attributes: &RcAttributes) -> Result<()> {
-        let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        if attributes.atomics {
-            access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
-        }
+    /// `access` is what the peer's requests on this connection may do.
+    pub fn connect(
+        &self,
+        ah: &AddressHandle,
+        remote: u32,
+        attributes: &RcAttributes,
+        access: ibv_access_flags,
+    ) -> Result<()> {
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER | Mask::IBV_QP_ACCESS_FLAGS;
         self.modify(ibv_qp_state::IBV_QPS_RTR, mask, |to| {
@@ -146,6 +178,17 @@ impl QueuePair {
             (to.timeout, to.retry_cnt, to.rnr_retry) = (attributes.timeout, attributes.retries, WHILE_ALIVE);
             (to.sq_psn, to.max_rd_atomic) = (attributes.sequence & 0xff_ffff, attributes.reads);
         })
+    }
+
+    /// Changes what the peer's requests on a connection may do.
+    pub fn set_access(&self, access: ibv_access_flags) -> Result<()> {
+        self.modify(ibv_qp_state::IBV_QPS_RTS, Mask::IBV_QP_ACCESS_FLAGS, |to| to.qp_access_flags = access.0)
+    }
+
+    /// Whether the device has said that this halted QP will complete no further receive.
+    pub fn is_drained(&self) -> bool {
+        // Pairs with the store in `Adapter::read_events`.
+        self.is_drained.load(Ordering::Acquire)
     }
 
     /// Stops it taking or sending anything more.

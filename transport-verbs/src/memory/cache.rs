@@ -1,6 +1,7 @@
 //! Values for ranges of addresses, bounded in number and in weight. The one unused for longest goes first.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Range;
 
 const MAX_ENTRIES: usize = 1024;
@@ -16,15 +17,23 @@ pub struct Cache<K, V> {
     entries: BTreeMap<(K, usize), Entry<V>>,
     limit: usize,
     clock: u64,
+    /// The starts of ranges that were missed of late, each at the place that it hashes to.
+    missed: Box<[usize; MAX_ENTRIES]>,
 }
 
 impl<K: Copy + Ord, V: Clone> Cache<K, V> {
     pub fn new(limit: usize) -> Self {
-        Self { entries: BTreeMap::new(), limit, clock: 0 }
+        Self { entries: BTreeMap::new(), limit, clock: 0, missed: Box::new([0; MAX_ENTRIES]) }
     }
 
     pub fn could_hold(&self, weight: usize) -> bool {
         weight <= self.limit
+    }
+
+    /// Notes that a range which starts here was not found. Returns whether that has happened of late.
+    pub fn was_missed_before(&mut self, start: usize) -> bool {
+        let place = foldhash::fast::FixedState::default().hash_one(start) as usize % MAX_ENTRIES;
+        std::mem::replace(&mut self.missed[place], start) == start
     }
 
     /// The value of a range that covers `range`.

@@ -1,7 +1,9 @@
 //! What a peer needs to reach registered bytes: their iova (8 bytes) and length (8), a bit for each rail that takes
-//! atomics (1), and each rail's remote key (4). Numbers are little-endian.
+//! atomics (1), and each rail's remote key (4), which is 0 where the bytes are not registered. Numbers are little-endian.
 
 use crate::port_address::MAX_RAILS;
+
+pub const NO_KEY: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
@@ -17,8 +19,14 @@ impl Key {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let start = [&self.address.to_le_bytes()[..], &self.len.to_le_bytes(), &[self.atomic_rails]].concat();
-        start.into_iter().chain(self.keys.iter().flatten().flat_map(|key| key.to_le_bytes())).collect()
+        let mut bytes = Vec::with_capacity(size_of::<Self>());
+        bytes.extend(self.address.to_le_bytes());
+        bytes.extend(self.len.to_le_bytes());
+        bytes.push(self.atomic_rails);
+        for key in self.keys.iter().flatten() {
+            bytes.extend(key.to_le_bytes());
+        }
+        bytes
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
@@ -32,7 +40,7 @@ impl Key {
 
     /// The remote key on one of the owner's rails.
     pub fn on(&self, rail: usize, atomic: bool) -> Option<u32> {
-        self.keys.get(rail)?.filter(|_| !atomic || self.atomic_rails >> rail & 1 != 0)
+        self.keys.get(rail)?.filter(|&key| key != NO_KEY && (!atomic || self.atomic_rails >> rail & 1 != 0))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Registration: for as long as the user's memory is exposed, or for one transfer, from the cache where one is safe.
 
 mod cache;
+mod domain;
 mod iova;
 mod key;
 mod stale;
@@ -10,10 +11,11 @@ mod watch;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::sys::{ibv_access_flags as Rights, ibv_atomic_cap};
+use crate::sys::ibv_access_flags as Rights;
+pub use domain::Memory;
 pub use key::Key;
 use parking_lot::Mutex;
-use weftline_core::memory::{Access, AdapterMemory, MemoryDomain, Region, Registration};
+use weftline_core::memory::Region;
 use weftline_core::settings::Settings;
 use weftline_core::{Error, ErrorKind, Result, random};
 
@@ -23,13 +25,17 @@ use self::stale::Stale;
 use self::user_ranges::UserRanges;
 use self::watch::Watcher;
 use crate::device::Device;
+use crate::devices::Devices;
 use crate::ibv::{self, Mr};
+use crate::rma::SLOWEST_SHARING;
 use crate::settings::CACHE;
 
 /// Shorter transfers are cheaper to copy through buffers that are registered already, even with a cache.
-pub const CACHE_FROM: usize = 16 << 10;
+pub const CACHE_FROM: usize = 8 << 10;
 /// The same for a registration that serves one transfer.
 const PIN_FROM: usize = (128 << 10) + 1;
+/// A message that is registered for one transfer gets a rail for this many bytes, since each costs a registration.
+const BYTES_PER_RAIL: usize = 512 << 10;
 
 /// What keeps a cached registration from going stale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +58,21 @@ enum Purpose {
     Target(usize),
 }
 
+/// The MRs of one range, by rail.
+#[derive(Default)]
+struct Mrs(Vec<Option<Mr>>);
+
+impl Mrs {
+    fn remote_keys(&self) -> Vec<u32> {
+        self.0.iter().map(|mr| mr.as_ref().map_or(key::NO_KEY, |mr| mr.remote_key)).collect()
+    }
+}
+
 struct TransferMrs {
     local_key: u32,
     remote_keys: Vec<u32>,
     /// Empty once revoked.
-    held: Mutex<Vec<Mr>>,
+    held: Mutex<Mrs>,
     /// Where peers address it, with the supply that this came from. `None` if it serves our own requests.
     iova: Option<(Iova, Arc<Iovas>)>,
 }
@@ -65,7 +81,7 @@ impl Drop for TransferMrs {
     /// Unless it was revoked, each peer that got its key has finished with it.
     fn drop(&mut self) {
         if let Some((iova, supply)) = self.iova.take()
-            && !self.held.get_mut().is_empty()
+            && !self.held.get_mut().0.is_empty()
         {
             supply.recycle(iova);
         }
@@ -108,21 +124,27 @@ pub struct Registrar {
     stale: Stale,
     watcher: Option<Watcher>,
     policy: Policy,
-    pub devices: Vec<Device>,
+    pub devices: Devices,
 }
 
 impl Registrar {
-    pub fn new(devices: Vec<Device>, settings: &Settings) -> Result<Self> {
-        let pageless = devices.iter().find(|device| !device.has_paging);
-        let policy = devices[0].tuning.cache;
-        if let (Policy::Paging, Some(device)) = (policy, pageless) {
+    pub fn new(devices: Devices, settings: &Settings) -> Result<Self> {
+        let (policy, watcher) = match devices.tuning.cache {
+            Some(Policy::Userfaultfd) => {
+                (Policy::Userfaultfd, Some(Watcher::new().map_err(|why| settings.refuse(&CACHE, why))?))
+            }
+            Some(policy) => (policy, None),
+            None => match settings.allows_cache_thread().then(Watcher::new) {
+                Some(Ok(watcher)) => (Policy::Userfaultfd, Some(watcher)),
+                _ => (Policy::None, None),
+            },
+        };
+        if let (Policy::Paging, Some(device)) = (policy, devices.iter().find(|device| !device.has_paging)) {
             return Err(settings.refuse(&CACHE, format!("{} has no on-demand paging", device.name)));
         }
-        let watcher = (policy == Policy::Userfaultfd).then(Watcher::new).transpose();
-        let watcher = watcher.map_err(|why| settings.refuse(&CACHE, why))?;
         let lockable =
             ibv::lock_limit().filter(|_| policy != Policy::Paging).map_or(usize::MAX, |limit| limit as usize / 2);
-        let cache = Mutex::new(Cache::new(devices[0].tuning.cache_size.min(lockable)));
+        let cache = Mutex::new(Cache::new(devices.tuning.cache_size.min(lockable)));
         let iovas = Arc::new(Iovas::new(u64::from_le_bytes(random()?)));
         let iovas = match devices.iter().find(|device| refuses_iovas(device, &iovas)) {
             Some(device) => {
@@ -149,49 +171,76 @@ impl Registrar {
 
     /// Shorter messages are cheaper to send in chunks than to register once for their receiver to read. In software
     /// that ends sooner, since the CPU also pays for each chunk's packets and its acknowledgement.
+    fn pin_from(&self) -> usize {
+        if self.devices[0].software { 32 << 10 } else { PIN_FROM }
+    }
+
+    /// From this length on, the receiver's device reads a message whose buffer was used before.
     pub fn register_from(&self) -> usize {
-        match self.policy {
-            Policy::None | Policy::Paging if self.devices[0].software => 32 << 10,
-            Policy::None | Policy::Paging => PIN_FROM,
-            Policy::Invalidate | Policy::Userfaultfd => CACHE_FROM,
-        }
+        if matches!(self.policy, Policy::None | Policy::Paging) { self.pin_from() } else { CACHE_FROM }
     }
 
     /// Registers `span` of a transfer for our own requests on a rail, unless copying is better or the only way.
     pub fn lease(&self, rail: usize, whole: Region, span: Region, written: bool) -> Option<Lease> {
+        if whole.len < CACHE_FROM {
+            return None;
+        }
         let purpose = if written { Purpose::Target(rail) } else { Purpose::Source(rail) };
-        let once = || (whole.len >= PIN_FROM).then(|| self.pin_for(purpose, addresses(span)).ok())?;
-        (whole.len >= CACHE_FROM).then_some(())?;
+        let once = || (whole.len >= PIN_FROM).then(|| self.pin_for(purpose, addresses(span), Some(1 << rail)).ok())?;
         Some(Lease { mrs: self.cached(purpose, whole).or_else(once)?, rail, span: addresses(span) })
     }
 
-    fn rails_for(&self, purpose: Purpose) -> Range<usize> {
-        match purpose {
-            Purpose::Fetched => 0..self.devices.len(),
-            Purpose::Source(rail) | Purpose::Target(rail) => rail..rail + 1,
+    /// Registers a message for its receiver to read. `rail` is one on which that peer has a lane.
+    fn for_fetch(&self, region: Region, rail: usize) -> Result<Arc<TransferMrs>> {
+        match self.cached(Purpose::Fetched, region) {
+            Some(mrs) => Ok(mrs),
+            None if region.len < self.pin_from() => Err(Error::new(ErrorKind::Limit, "it is too short")),
+            None => {
+                let is_sharing = |other: &&Arc<Device>| {
+                    other.index != rail && other.bandwidth * SLOWEST_SHARING >= self.devices[rail].bandwidth
+                };
+                let others = self.devices.iter().filter(is_sharing).take((region.len / BYTES_PER_RAIL).max(1) - 1);
+                let rails = others.fold(1 << rail, |rails, other| rails | 1 << other.index);
+                self.pin_for(Purpose::Fetched, addresses(region), Some(rails))
+            }
         }
     }
 
-    fn pin_for(&self, purpose: Purpose, range: Range<usize>) -> Result<Arc<TransferMrs>> {
+    /// How many times a range that is registered for this purpose is pinned.
+    fn rail_count(&self, purpose: Purpose) -> usize {
+        if purpose == Purpose::Fetched { self.devices.iter().count() } else { 1 }
+    }
+
+    /// With `once_on`, a bit for each of some rails, the MRs are for one transfer, and a peer's are on those alone.
+    fn pin_for(&self, purpose: Purpose, range: Range<usize>, once_on: Option<u8>) -> Result<Arc<TransferMrs>> {
+        let lasting = |device: &Device| if once_on.is_some() { Rights(0) } else { device.relaxed_ordering() };
         let paged = if self.policy == Policy::Paging { Rights::IBV_ACCESS_ON_DEMAND } else { Rights(0) };
-        let pin_locally = |rights| self.pin(self.rails_for(purpose), &range, range.start as u64, |_| rights | paged);
+        let pin_locally = |rail: usize, rights: Rights| {
+            self.pin(1 << rail, &range, range.start as u64, |device| rights | paged | lasting(device))
+        };
         let (held, iova) = match purpose {
-            Purpose::Source(_) => (pin_locally(Rights(0))?, None),
-            Purpose::Target(_) => (pin_locally(Rights::IBV_ACCESS_LOCAL_WRITE)?, None),
+            Purpose::Source(rail) => (pin_locally(rail, Rights(0))?, None),
+            Purpose::Target(rail) => (pin_locally(rail, Rights::IBV_ACCESS_LOCAL_WRITE)?, None),
             Purpose::Fetched => {
-                let (held, iova) = self.pin_for_peers(&range, |_| Rights::IBV_ACCESS_REMOTE_READ)?;
+                let rights = |device: &Device| Rights::IBV_ACCESS_REMOTE_READ | lasting(device);
+                let (held, iova) = self.pin_for_peers(once_on.unwrap_or(u8::MAX), &range, rights)?;
                 (held, Some(iova).zip(self.iovas.clone().ok()))
             }
         };
-        let (local_key, remote_keys) = (held[0].local_key, held.iter().map(|mr| mr.remote_key).collect());
-        Ok(Arc::new(TransferMrs { local_key, remote_keys, held: Mutex::new(held), iova }))
+        let local_key = held.0.iter().flatten().next().map_or(key::NO_KEY, |mr| mr.local_key);
+        Ok(Arc::new(TransferMrs { local_key, remote_keys: held.remote_keys(), held: Mutex::new(held), iova }))
     }
 
-    /// Pins `range` on every rail, under iovas of its own. The error is `Unavailable` where there are none to give.
-    fn pin_for_peers(&self, range: &Range<usize>, rights: impl Fn(usize) -> Rights) -> Result<(Vec<Mr>, Iova)> {
+    /// Pins `range` under iovas of its own. The error is `Unavailable` where there are none to give.
+    fn pin_for_peers(
+        &self,
+        rails: u8,
+        range: &Range<usize>,
+        rights: impl Fn(&Device) -> Rights,
+    ) -> Result<(Mrs, Iova)> {
         let iovas = self.iovas.as_ref().map_err(|why| Error::new(ErrorKind::Unavailable, why.clone()))?;
         let iova = iovas.take(range).ok_or_else(|| Error::new(ErrorKind::Unavailable, "every iova has been used"))?;
-        match self.pin(0..self.devices.len(), range, iova.of(range.start), rights) {
+        match self.pin(rails, range, iova.of(range.start), rights) {
             Ok(mrs) => Ok((mrs, iova)),
             Err(error) => {
                 iovas.recycle(iova);
@@ -200,57 +249,68 @@ impl Registrar {
         }
     }
 
-    /// At the limit, the cache makes way.
-    fn pin(
-        &self,
-        rails: Range<usize>,
-        range: &Range<usize>,
-        iova: u64,
-        rights: impl Fn(usize) -> Rights,
-    ) -> Result<Vec<Mr>> {
-        // SAFETY: a key is used, or handed to a peer, only for the bytes that an operation has been lent.
-        let on =
-            |rail: usize| unsafe { Mr::new(&self.devices[rail].adapter, range.start, range.len(), iova, rights(rail)) };
-        let attempt = || rails.clone().map(on).collect::<Result<Vec<_>>>();
+    /// Pins `range` on each live adapter among `rails`, which has a bit for each. At the limit, the cache makes way.
+    fn pin(&self, rails: u8, range: &Range<usize>, iova: u64, rights: impl Fn(&Device) -> Rights) -> Result<Mrs> {
+        let on = |device: &Arc<Device>| {
+            let is_wanted = rails >> device.index & 1 != 0 && !device.adapter.is_dead();
+            // SAFETY: a key is used, or handed to a peer, only for the bytes that an operation has been lent.
+            is_wanted
+                .then(|| unsafe { Mr::new(&device.adapter, range.start, range.len(), iova, rights(device)) })
+                .transpose()
+        };
+        let attempt = || self.devices.iter().map(on).collect::<Result<Vec<_>>>().map(Mrs);
         attempt().or_else(|error| {
+            // The cause may be an adapter whose death nobody has heard of.
+            let changes = self.devices.changes();
+            self.devices.read_events();
             let made_way = error.kind() == ErrorKind::Limit && self.cache.lock().evict(0..usize::MAX);
-            if made_way { attempt() } else { Err(error) }
+            if made_way || self.devices.changes() != changes { attempt() } else { Err(error) }
         })
     }
 
+    /// A buffer that is too short to be registered for one transfer is cached only once it has been seen again.
     fn cached(&self, purpose: Purpose, region: Region) -> Option<Arc<TransferMrs>> {
+        let range = addresses(region);
         if self.policy == Policy::None || (self.policy == Policy::Paging && purpose == Purpose::Fetched) {
-            return self.cached_in_user_range(purpose, addresses(region));
+            return self.cached_in_user_range(purpose, range);
         }
-        let (page, range) = (rustix::param::page_size(), addresses(region));
-        let pages = range.start / page * page..range.end.next_multiple_of(page);
-        let weight = pages.len() * self.rails_for(purpose).len();
+        let page = rustix::param::page_size();
+        let pages = range.start & !(page - 1)..(range.end + page - 1) & !(page - 1);
         // While an unmapping is on its way to the log, nothing that is cached can be trusted.
         let trusted = self.watcher.as_ref().is_none_or(|watcher| watcher.vouches_for(pages.start));
         let mut cache = self.cache.lock();
         self.stale.drain(|range| _ = cache.evict(range));
-        self.watcher.iter().for_each(|watcher| watcher.drain(|range| _ = cache.evict(range)));
-        if let Some(mrs) = cache.find(purpose, &pages).filter(|_| trusted) {
+        if let Some(watcher) = &self.watcher {
+            watcher.drain(|range| _ = cache.evict(range));
+        }
+        // A peer's key reaches no byte beside the message.
+        let range = if purpose == Purpose::Fetched { range } else { pages.clone() };
+        if let Some(mrs) = cache.find(purpose, &range).filter(|_| trusted) {
             return Some(mrs);
         }
-        let fits = cache.could_hold(weight);
+        let weight = pages.len() * self.rail_count(purpose);
+        let is_worth_it = cache.could_hold(weight) && (region.len >= PIN_FROM || cache.was_missed_before(range.start));
         drop(cache);
-        (fits && self.watcher.as_ref().is_none_or(|watcher| watcher.watch(&pages))).then_some(())?;
-        let mrs = self.pin_for(purpose, pages.clone()).ok()?;
-        self.cache.lock().insert(purpose, pages, weight, mrs.clone());
+        if !is_worth_it || self.watcher.as_ref().is_some_and(|watcher| !watcher.watch(&pages)) {
+            return None;
+        }
+        let mrs = self.pin_for(purpose, range.clone(), None).ok()?;
+        self.cache.lock().insert(purpose, range, weight, mrs.clone());
         Some(mrs)
     }
 
     fn cached_in_user_range(&self, purpose: Purpose, range: Range<usize>) -> Option<Arc<TransferMrs>> {
-        let weight = range.len() * self.rails_for(purpose).len();
         if let Some(mrs) = self.cache.lock().find(purpose, &range) {
             return Some(mrs);
         }
+        let weight = range.len() * self.rail_count(purpose);
         // It stays locked, so that no revocation comes between the question and the entry.
         let registered = self.registered.lock();
         let user_ranges = if purpose == Purpose::Fetched { &registered.readable } else { &registered.all };
-        (user_ranges.covers(&range) && self.cache.lock().could_hold(weight)).then_some(())?;
-        let mrs = self.pin_for(purpose, range.clone()).ok()?;
+        if !user_ranges.covers(&range) || !self.cache.lock().could_hold(weight) {
+            return None;
+        }
+        let mrs = self.pin_for(purpose, range.clone(), None).ok()?;
         self.cache.lock().insert(purpose, range, weight, mrs.clone());
         Some(mrs)
     }
@@ -268,161 +328,4 @@ fn refuses_iovas(device: &Device, iovas: &Iovas) -> bool {
 fn addresses(region: Region) -> Range<usize> {
     let start = region.start.expose_provenance();
     start..start + region.len
-}
-
-/// A message that waits to be fetched.
-struct RendezvousSource {
-    key: Vec<u8>,
-    /// `None` once retired.
-    mrs: Option<Arc<TransferMrs>>,
-    registrar: Arc<Registrar>,
-}
-
-impl Registration for RendezvousSource {
-    fn key(&self) -> &[u8] {
-        &self.key
-    }
-
-    fn retire(mut self: Box<Self>) {
-        self.mrs = None;
-    }
-}
-
-impl Drop for RendezvousSource {
-    /// The buffer is about to be used for something else, so a cached key must stop working too.
-    fn drop(&mut self) {
-        if let Some(mrs) = self.mrs.take() {
-            self.registrar.cache.lock().retain(|cached| !Arc::ptr_eq(cached, &mrs));
-            mrs.held.lock().clear();
-        }
-    }
-}
-
-/// The user's memory.
-#[cfg_attr(not(feature = "mlx5"), expect(dead_code, reason = "the key and the registrations are only kept alive"))]
-struct Exposed {
-    range: Range<usize>,
-    readable: bool,
-    key: Key,
-    packed: Vec<u8>,
-    #[cfg(feature = "mlx5")]
-    exported: Mutex<Option<crate::mlx5::Exported>>,
-    mrs: Vec<Mr>,
-    registrar: Arc<Registrar>,
-}
-
-impl Drop for Exposed {
-    fn drop(&mut self) {
-        let mut registered = self.registrar.registered.lock();
-        registered.all.remove(&self.range);
-        if self.readable {
-            registered.readable.remove(&self.range);
-        }
-        self.registrar.cache.lock().evict(self.range.clone());
-    }
-}
-
-impl Registration for Exposed {
-    fn key(&self) -> &[u8] {
-        &self.packed
-    }
-}
-
-fn not_exportable(device: &Device) -> Error {
-    Error::new(
-        ErrorKind::Unavailable,
-        format!("exported keys are unsupported on {}: it is not driven by mlx5", device.name),
-    )
-}
-
-/// The registrar as the protocol sees it.
-pub struct Memory(pub Arc<Registrar>);
-
-impl MemoryDomain for Memory {
-    unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
-        if access != Access::READ {
-            return Err(Error::new(ErrorKind::Argument, "a message is registered only to be read"));
-        }
-        let mrs = match self.0.cached(Purpose::Fetched, region) {
-            Some(mrs) => mrs,
-            None if region.len < self.0.register_from() => return Err(Error::new(ErrorKind::Limit, "it is too short")),
-            None => self.0.pin_for(Purpose::Fetched, addresses(region))?,
-        };
-        let (iova, _) = mrs.iova.as_ref().expect("what a peer fetches has an iova");
-        let key = Key::new(iova.of(region.start.addr()), region.len as u64, 0, &mrs.remote_keys).encode();
-        Ok(Box::new(RendezvousSource { key, mrs: Some(mrs), registrar: self.0.clone() }))
-    }
-
-    unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
-        // A device's atomics exclude each other, and not those of another device or of the CPU, unless it says so.
-        let has_atomics = |rail: usize| match self.0.devices[rail].atomics {
-            ibv_atomic_cap::IBV_ATOMIC_GLOB if access.allows(Access::ATOMIC) => true,
-            ibv_atomic_cap::IBV_ATOMIC_NONE => false,
-            _ => rail == 0 && access.allows(Access::DEVICE_ATOMIC),
-        };
-        let atomic_rails = (0..self.0.devices.len()).fold(0, |mask, rail| mask | u8::from(has_atomics(rail)) << rail);
-        let moves = access.allows(Access::READ) || access.allows(Access::WRITE);
-        if atomic_rails == 0 && (!moves || access.allows(Access::DEVICE_ATOMIC)) {
-            return Ok(None);
-        }
-        let rights = |rail| {
-            let flag = |wanted, right: Rights| if wanted { right } else { Rights(0) };
-            flag(access.allows(Access::READ), Rights::IBV_ACCESS_REMOTE_READ)
-                | flag(access.allows(Access::WRITE), Rights::IBV_ACCESS_REMOTE_WRITE | Rights::IBV_ACCESS_LOCAL_WRITE)
-                | flag(has_atomics(rail), Rights::IBV_ACCESS_REMOTE_ATOMIC | Rights::IBV_ACCESS_LOCAL_WRITE)
-        };
-        let (range, readable) = (addresses(region), access.allows(Access::READ));
-        // A peer may keep this key for ever, so its iova is never recycled.
-        let (mrs, iova) = match self.0.pin_for_peers(&range, rights) {
-            Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
-            mr => mr?,
-        };
-        let remote_keys: Vec<_> = mrs.iter().map(|mr| mr.remote_key).collect();
-        let key = Key::new(iova.of(range.start), region.len as u64, atomic_rails, &remote_keys);
-        let mut registered = self.0.registered.lock();
-        registered.all.add(&range);
-        if readable {
-            registered.readable.add(&range);
-        }
-        Ok(Some(Box::new(Exposed {
-            range,
-            readable,
-            packed: key.encode(),
-            key,
-            #[cfg(feature = "mlx5")]
-            exported: Mutex::default(),
-            mrs,
-            registrar: self.0.clone(),
-        })))
-    }
-
-    fn as_adapter(&self) -> Option<&dyn AdapterMemory> {
-        Some(self)
-    }
-}
-
-impl AdapterMemory for Memory {
-    fn export(&self, _registration: &dyn Registration) -> Result<Vec<u8>> {
-        let device = &self.0.devices[0];
-        #[cfg(feature = "mlx5")]
-        if let Some(extras) = &device.mlx5
-            && let Some(exposed) = (_registration as &dyn std::any::Any).downcast_ref::<Exposed>()
-        {
-            return extras.keys.export(&mut exposed.exported.lock(), &exposed.mrs[0], &exposed.key);
-        }
-        Err(not_exportable(device))
-    }
-
-    fn import(&self, _exported: &[u8]) -> Result<Box<dyn Registration>> {
-        let device = &self.0.devices[0];
-        #[cfg(feature = "mlx5")]
-        if let Some(extras) = &device.mlx5 {
-            return extras.keys.import(_exported);
-        }
-        Err(not_exportable(device))
-    }
-
-    fn invalidate(&self, start: usize, len: usize) {
-        self.0.stale.add(start..start.saturating_add(len));
-    }
 }

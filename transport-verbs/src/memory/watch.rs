@@ -20,6 +20,10 @@ const REMAPPED: u8 = 0x14;
 /// No page is ever protected, so in this mode nothing faults.
 const WRITE_PROTECTION: u64 = 1 << 1;
 const KEPT: usize = 256;
+/// How often to ask while another thread is unmapping.
+const TRIES: usize = 100;
+/// Watching splits a mapping, and a process may have only so many. So whole blocks are watched where that can be done.
+const BLOCK: usize = 2 << 20;
 
 #[derive(Clone)]
 struct Log {
@@ -43,6 +47,16 @@ fn request<const N: usize>(descriptor: &OwnedFd, number: u32, mut words: [u64; N
     }
 }
 
+/// Leaves the process's signals to the program's own threads.
+fn block_signals() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: the first call initialises the set.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}
+
 impl Service {
     fn start() -> io::Result<Arc<Self>> {
         // SAFETY: the call takes only flags, and its descriptor is then ours.
@@ -57,6 +71,7 @@ impl Service {
         let service = Arc::new(Self { descriptor, log, process: std::process::id() });
         let (reader, (started, start)) = (service.clone(), std::sync::mpsc::channel());
         std::thread::Builder::new().name("weftline-unmap".into()).spawn(move || {
+            block_signals();
             let _ = started.send(());
             reader.serve()
         })?;
@@ -72,8 +87,8 @@ impl Service {
             let (mut log, mut event) = (self.log.lock().unwrap_or_else(PoisonError::into_inner), [0; 32]);
             if rustix::io::read(&self.descriptor, &mut event) == Ok(32) {
                 let word = |at: usize| u64::from_ne_bytes(event.as_chunks().0[at]) as usize;
-                let port_address = log.count % KEPT;
-                log.ranges[port_address] = (word(1), if event[0] == REMAPPED { word(1) + word(3) } else { word(2) });
+                let place = log.count % KEPT;
+                log.ranges[place] = (word(1), if event[0] == REMAPPED { word(1) + word(3) } else { word(2) });
                 log.count += 1;
             }
         }
@@ -100,13 +115,22 @@ impl Watcher {
 
     /// Returns whether the unmapping of these pages will be reported. That of a file's will not.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
-        request(&self.service.descriptor, 0, [pages.start as u64, pages.len() as u64, WRITE_PROTECTION, 0]).is_ok()
+        let watch = |range: &Range<usize>| {
+            request(&self.service.descriptor, 0, [range.start as u64, range.len() as u64, WRITE_PROTECTION, 0]).is_ok()
+        };
+        watch(&(pages.start / BLOCK * BLOCK..pages.end.next_multiple_of(BLOCK))) || watch(pages)
     }
 
     /// Whether this page is watched, and every unmapping so far will be seen by the next `drain`. The kernel frees
-    /// addresses before it reports that, and refuses this request in between.
+    /// addresses before it reports that, and answers `EAGAIN` in between, which is worth a short wait.
     pub fn vouches_for(&self, page: usize) -> bool {
-        request(&self.service.descriptor, 6, [page as u64, rustix::param::page_size() as u64, 0]).is_ok()
+        for _ in 0..TRIES {
+            match request(&self.service.descriptor, 6, [page as u64, rustix::param::page_size() as u64, 0]) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => std::thread::yield_now(),
+                outcome => return outcome.is_ok(),
+            }
+        }
+        false
     }
 
     /// Visits what was unmapped since the last call. One thread at a time calls it.

@@ -6,7 +6,6 @@ use crate::sys::ibv_wc_status::*;
 
 use super::bus::{Bus, Hardware};
 use super::library::CompletionLayout;
-use super::receives::ReceiveQueue;
 use crate::wr::Completion;
 
 const BATCH: u32 = 32;
@@ -19,6 +18,11 @@ const EMPTY: u8 = 15;
 const CARRIES_32: u8 = 4;
 const CARRIES_64: u8 = 8;
 const ARMING_DOORBELL: usize = 0x20;
+
+/// Frees the SRQ entry that a QP has used, and gives its buffer's id and bytes.
+pub trait Finish: FnMut(u32, u16) -> Option<(u16, *mut u8)> {}
+
+impl<F: FnMut(u32, u16) -> Option<(u16, *mut u8)>> Finish for F {}
 
 pub struct CompletionQueue {
     layout: CompletionLayout,
@@ -62,14 +66,16 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, receives: &mut ReceiveQueue, out: &mut VecDeque<Completion>) -> bool {
+    pub fn poll(&mut self, out: &mut VecDeque<Completion>, mut finish: impl Finish) -> bool {
         let before = self.consumed;
         while self.consumed.wrapping_sub(before) < BATCH
             && let Some((entry, last)) = self.next()
         {
             Hardware::after_ownership();
             // SAFETY: the entry is ours until the record says otherwise.
-            out.extend(unsafe { Self::read(entry, last, receives) });
+            if let Some(done) = unsafe { Self::read(entry, last, &mut finish) } {
+                out.push_back(done);
+            }
             self.consumed = self.consumed.wrapping_add(1);
         }
         if self.consumed != before {
@@ -83,7 +89,7 @@ impl CompletionQueue {
     /// # Safety
     /// `entry` is what `next` has given.
     #[inline(always)]
-    unsafe fn read(entry: *const u8, last: u8, receives: &mut ReceiveQueue) -> Option<Completion> {
+    unsafe fn read(entry: *const u8, last: u8, finish: &mut impl Finish) -> Option<Completion> {
         // SAFETY: the caller's promise.
         let bytes = unsafe { &*entry.cast::<[u8; 64]>() };
         let word = |at: usize| u32::from_be_bytes(bytes.as_chunks().0[at / 4]);
@@ -92,7 +98,7 @@ impl CompletionQueue {
         if matches!(opcode, SENT | SEND_FAILED) {
             return Some(Completion { queue_pair, status, id: index, received: false, len: 0, handled: 0 });
         }
-        let (id, buffer) = matches!(opcode, 1..=4 | RECEIVE_FAILED).then(|| receives.finish(index))??;
+        let (id, buffer) = matches!(opcode, 1..=4 | RECEIVE_FAILED).then(|| finish(queue_pair, index))??;
         let len = if status == IBV_WC_SUCCESS { word(44) } else { 0 };
         // SAFETY: the buffer is free and longer than this, and only an entry of 128 bytes carries 64.
         unsafe {

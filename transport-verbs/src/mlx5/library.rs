@@ -7,7 +7,7 @@ use crate::sys::{ibv_context, ibv_device};
 use weftline_core::{Error, ErrorKind, Result};
 
 use crate::discover::Listed;
-use crate::ibv::{Adapter, AddressHandle, Owned, QueuePair, Queues, blank, checked};
+use crate::ibv::{Adapter, AddressHandle, Cq, Owned, QueuePair, Srq, blank, checked};
 
 const WITH_DEVX: u32 = 1;
 
@@ -17,7 +17,7 @@ enum Object {
     Qp = 0,
     Completions = 1,
     Receives = 2,
-    Way = 5,
+    Ah = 5,
     Domain = 6,
 }
 
@@ -143,22 +143,20 @@ impl Library {
     }
 
     /// From now on libmlx5 leaves the queue's entries alone, even when a QP is destroyed.
-    pub fn completions(self, queues: &Queues) -> Result<CompletionLayout> {
+    pub fn completions(self, cq: &Cq) -> Result<CompletionLayout> {
         // SAFETY: the kind and the type agree.
-        unsafe { self.layout(Object::Completions, queues.completions.raw().cast()) }
+        unsafe { self.layout(Object::Completions, cq.raw.raw().cast()) }
     }
 
-    pub fn receives(self, queues: &Queues) -> Result<ReceiveLayout> {
+    pub fn receives(self, srq: &Srq) -> Result<ReceiveLayout> {
         // SAFETY: the kind and the type agree.
-        unsafe { self.layout(Object::Receives, queues.receives.raw().cast()) }
+        unsafe { self.layout(Object::Receives, srq.raw.raw().cast()) }
     }
 
     /// The address vector that a datagram's request holds.
     pub fn vector(self, ah: &AddressHandle) -> Result<[[u8; 16]; 3]> {
         // SAFETY: the layout is a pointer to the vector, which lives as long as the AH, and a mask.
-        unsafe {
-            self.layout::<[*const [[u8; 16]; 3]; 2]>(Object::Way, ah.handle.raw().cast()).map(|layout| *layout[0])
-        }
+        unsafe { self.layout::<[*const [[u8; 16]; 3]; 2]>(Object::Ah, ah.handle.raw().cast()).map(|layout| *layout[0]) }
     }
 
     pub fn domain_number(self, adapter: &Adapter) -> Result<u32> {

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use crate::sys::ibv_pd;
 pub use keys::Exported;
+pub use receives::ReceiveQueue;
 pub use sends::SendQueue;
 use weftline_core::settings::Settings;
 use weftline_core::transport::{Domain, Transport};
@@ -26,11 +27,12 @@ use self::completions::CompletionQueue;
 use self::doorbell::{Doorbell, Registers};
 use self::keys::Keys;
 use self::library::Library;
-use self::receives::ReceiveQueue;
-use crate::device::{Device, Opener};
+use crate::device::Device;
+use crate::devices::Opener;
 use crate::discover::Listed;
-use crate::ibv::{Adapter, QueuePair, Queues};
-use crate::wr::{Completion, Local};
+use crate::ibv::{Adapter, Cq, QueuePair, Srq};
+use crate::rail::NOBODY;
+use crate::wr::Completion;
 use crate::{VerbsDomain, WIRE_ID};
 
 /// The transport `mlx5`. It takes the place of `verbs`, whose settings it reads, and drives any other
@@ -61,8 +63,9 @@ impl Opener for Library {
         listed.open(if self.drives(listed) { self.open_with_devx(listed) } else { std::ptr::null_mut() })
     }
 
-    fn prepare(&self, listed: Listed<'_>, device: &mut Device) {
-        if !self.drives(listed) {
+    fn prepare(&self, device: &mut Device) {
+        // SAFETY: an open context keeps its device.
+        if !self.drives(Listed(unsafe { &*(*device.adapter.context.raw()).device })) {
             return;
         }
         let (keys, ordinary_flush) = (Keys::probe(*self, device), device.flush);
@@ -91,15 +94,16 @@ impl Extras {
         [("data path", path), ("doorbells", doorbells.into()), ("exported keys", self.keys.outcome.to_string())]
     }
 
-    /// Takes a worker's queues over, if the direct path works.
-    pub fn direct(&self, queues: &Queues) -> Option<Result<Direct>> {
+    /// Takes a worker's CQ over, if the direct path works.
+    pub fn direct(&self, cq: &Cq) -> Option<Result<Direct>> {
         let (library, registers) = (self.library, self.registers.as_ref().ok()?);
-        let take_over = || {
-            let (completions, receives) = (library.completions(queues)?, library.receives(queues)?);
-            let (completions, receives) = (CompletionQueue::new(completions), ReceiveQueue::new(receives));
-            Ok(Direct { library, completions, receives, doorbell: registers.take() })
-        };
-        Some(take_over())
+        let completions = library.completions(cq).map(CompletionQueue::new);
+        Some(completions.map(|completions| Direct { library, completions, ud_qp: NOBODY, doorbell: registers.take() }))
+    }
+
+    /// The same for an SRQ.
+    pub fn receives(&self, srq: &Srq) -> Option<Result<ReceiveQueue>> {
+        self.registers.is_ok().then(|| self.library.receives(srq).map(ReceiveQueue::new))
     }
 }
 
@@ -107,7 +111,8 @@ impl Extras {
 pub struct Direct {
     library: Library,
     completions: CompletionQueue,
-    receives: ReceiveQueue,
+    /// The number of the one QP whose receives come from the SRQ for datagrams.
+    pub ud_qp: u32,
     doorbell: Doorbell,
 }
 
@@ -137,17 +142,14 @@ impl Direct {
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, out: &mut VecDeque<Completion>) -> bool {
-        self.completions.poll(&mut self.receives, out)
-    }
-
-    #[inline(always)]
-    pub fn offer(&mut self, index: u16, buffer: Local) {
-        self.receives.offer(index, buffer);
-    }
-
-    pub fn ring_receives(&mut self) {
-        self.receives.ring();
+    pub fn poll(
+        &mut self,
+        [messages, datagrams]: [&mut Option<ReceiveQueue>; 2],
+        out: &mut VecDeque<Completion>,
+    ) -> bool {
+        let ud_qp = self.ud_qp;
+        self.completions
+            .poll(out, |qp, index| if qp == ud_qp { &mut *datagrams } else { &mut *messages }.as_mut()?.finish(index))
     }
 
     /// `events` have been taken since the last call.

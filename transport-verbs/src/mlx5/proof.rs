@@ -24,7 +24,8 @@ impl Mirror {
     pub fn new(device: &Device, mut rail: Rail) -> Result<Self> {
         let (qp, origin) = (rail.create_qp(device, Role::Messages)?, device.origins[0]);
         let attributes = device.attributes(device.mtu, device.reads, 0);
-        qp.handle.connect(&device.create_ah(&origin, &origin.location)?, qp.handle.number, &attributes)?;
+        let ah = device.create_ah(&origin, &origin.location)?;
+        qp.handle.connect(&ah, qp.handle.number, &attributes, attributes.every_access())?;
         Ok(Self { outbox: Outbox::new(qp), rail })
     }
 
@@ -62,7 +63,9 @@ impl Mirror {
         self.outbox.post(&mut self.rail);
         let done = self.next(true)?;
         // SAFETY: the buffer is recycled afterwards.
-        let right = first_record(unsafe { self.rail.unhandled(&done) }) == Some((kind::FRAME, &message));
+        let record = first_record(unsafe { self.rail.unhandled(&done) });
+        let right = record.is_some_and(|record| record.kind == kind::FRAME && record.bytes == message);
+        self.outbox.credits.deposit(1);
         self.rail.recycle(done.id);
         self.rail.refill();
         right.then_some(()).ok_or_else(|| failure(format!("a message of {len} bytes came back changed")))
@@ -79,7 +82,7 @@ pub fn prove(device: &Device) -> Result<()> {
     device.mlx5.iter().try_for_each(|extras| extras.registers.clone().map(drop))?;
     let mut mirror = Mirror::new(device, Rail::with_receives(device, 4)?)?;
     [16, 200, 1000].into_iter().try_for_each(|len| mirror.echo(len))?;
-    let wr = Wr { verb: Verb::Read(device.flush), local: mirror.rail.scratch.first(8), inline: false, signalled: true };
+    let wr = Wr { verb: Verb::Read(device.flush), local: mirror.rail.scratch(), inline: false, signalled: true };
     // SAFETY: the QP has room, and is destroyed before the scratch buffer.
     let wr_id = unsafe { mirror.rail.post(&mut mirror.outbox.qp, wr) };
     mirror.rail.ring(&mut mirror.outbox.qp).map_err(|cause| Error::system("post a read", cause))?;

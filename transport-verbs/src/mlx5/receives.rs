@@ -27,7 +27,7 @@ impl ReceiveQueue {
 
     /// The queue was made with room for every buffer.
     #[inline(always)]
-    pub fn offer(&mut self, index: u16, buffer: Local) {
+    pub fn add(&mut self, index: u16, buffer: Local) {
         let (head, entry) = (self.layout.head as usize, self.entry(self.layout.head));
         if self.buffers.len() <= head {
             self.buffers.resize(head + 1, (0, std::ptr::null_mut()));

@@ -5,6 +5,7 @@
 //! Unix socket and on the IP addresses of its ports, and a caller that gets no reply connects there, as a *probe*. No
 //! byte passes.
 
+use std::collections::HashMap;
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -34,11 +35,15 @@ fn refused(cause: &io::Error) -> bool {
 }
 
 /// A worker without a beacon is merely timed out while it is busy, so nothing here is an error.
-pub struct Beacon(Listeners<Socket>);
+pub struct Beacon {
+    listeners: Listeners<Socket>,
+    /// The port on each address, which several of the worker's RDMA ports may share.
+    ports: HashMap<IpAddr, u16>,
+}
 
 impl Default for Beacon {
     fn default() -> Self {
-        Self(Listeners::new(PROBED))
+        Self { listeners: Listeners::new(PROBED), ports: HashMap::new() }
     }
 }
 
@@ -50,7 +55,7 @@ impl Beacon {
         let bound = listener.local_addr()?;
         let twin = if address.is_unix() { None } else { syn_probe::add_twin(&listener).ok() };
         for socket in [listener].into_iter().chain(twin) {
-            self.0.add(socket, poller).map_err(io::Error::other)?;
+            self.listeners.add(socket, poller).map_err(io::Error::other)?;
         }
         Ok(bound)
     }
@@ -61,18 +66,22 @@ impl Beacon {
 
     /// Returns the port, or 0.
     pub fn listen_on(&mut self, ip: IpAddr, poller: &Poller) -> u16 {
-        let bound = self.listen(&SocketAddr::new(ip, 0).into(), poller);
-        bound.ok().and_then(|bound| bound.as_socket()).map_or(0, |bound| bound.port())
+        if !self.ports.contains_key(&ip)
+            && let Ok(bound) = self.listen(&SocketAddr::new(ip, 0).into(), poller)
+        {
+            self.ports.extend(bound.as_socket().map(|bound| (ip, bound.port())));
+        }
+        self.ports.get(&ip).copied().unwrap_or(0)
     }
 
     /// Hangs up on a batch of probes.
     pub fn answer(&mut self, poller: &Poller) {
-        let scarce = self.0.accept(drop);
-        self.0.set_paused(scarce, poller);
+        let scarce = self.listeners.accept(drop);
+        self.listeners.set_paused(scarce, poller);
     }
 
     pub fn is_paused(&self) -> bool {
-        self.0.is_paused()
+        self.listeners.is_paused()
     }
 }
 
@@ -101,7 +110,7 @@ pub struct Probe {
 }
 
 /// The address of a port's beacon, if it has one.
-fn remote_address(port_address: &PortAddress) -> Option<SocketAddr> {
+pub fn remote_address(port_address: &PortAddress) -> Option<SocketAddr> {
     Some(SocketAddr::new(port_address.location.ip()?, port_address.beacon)).filter(|_| port_address.beacon != 0)
 }
 

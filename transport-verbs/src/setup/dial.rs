@@ -1,20 +1,21 @@
-//! Dialling a peer: a connect request on each path to it, repeated until it has a reply or is given up.
+//! Dialling a peer: which paths to try, and when.
+//!
+//! Until the peer has answered, only the best path has QPs and sends requests. If that stays silent and the peer is not
+//! known to be busy, the other paths are pinged, one after the other, and one that gets its pong goes on to a request.
+//! Once a lane is open, the best paths of the other rails send requests at once.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftline_core::dialer::{self, Backoff, Policy, Retry, State as PathStage};
-use weftline_core::handshake::{WIRE_VERSION, other_release};
-use weftline_core::report::{PathReport, PathState};
 use weftline_core::transport::Sink;
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, random};
 
-use super::beacon::{Probe, Sign};
-use super::packet::{Subject, Unchecked};
+use super::beacon::{Probe, Sign, remote_address};
+use super::packet::Subject;
 use super::{ConnectParams, Name, Seal, port_addresses_of};
 use crate::ibv::AddressHandle;
-use crate::lane::{Lane, LaneQps, Stage};
-use crate::outbox::kind;
+use crate::lane::LaneQps;
 use crate::port_address::{Pairing, PortAddress, pairings};
 use crate::state::State;
 
@@ -24,15 +25,23 @@ pub const POLICY: Policy = Policy {
     backoff: Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(320) },
     max_attempts: 3,
 };
-/// How long the preferred paths have to themselves.
+/// How long the best paths have to themselves.
 const HEAD_START: Duration = Duration::from_millis(300);
-/// How long a path is left to a request of the peer's that crosses ours.
-const DEFERENCE: Duration = Duration::from_secs(1);
+/// The time between two pings of one dial.
+const PING_SPACING: Duration = Duration::from_millis(10);
+/// How long the next hop has to answer. The kernel asks three times, a second apart.
+const NEIGHBOR_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a peer that has had a lane is dialled although its host refuses our probes, which a firewall may do too.
 const LAST_CHANCE: Duration = Duration::from_millis(600);
 
-pub type Dialer = dialer::Dialer<Address, Pairing, Attempt>;
-type Dial = dialer::Dial<Address, Pairing, Attempt>;
+pub type Dialer = dialer::Dialer<Target, Pairing, Attempt>;
+pub(super) type Dial = dialer::Dial<Target, Pairing, Attempt>;
+
+pub struct Target {
+    pub address: Address,
+    /// When the next path may send its first ping.
+    next_ping: Instant,
+}
 
 pub enum Attempt {
     /// It has had no reply.
@@ -42,10 +51,13 @@ pub enum Attempt {
 }
 
 pub struct Request {
-    qps: LaneQps,
-    params: ConnectParams,
-    ah: Arc<AddressHandle>,
-    probe: Probe,
+    /// Without them, its datagrams are pings.
+    pub qps: Option<LaneQps>,
+    pub has_pong: bool,
+    pub params: ConnectParams,
+    pub ah: Arc<AddressHandle>,
+    /// Only one path probes each of the peer's beacons.
+    probe: Option<Probe>,
     /// When to send the next datagram.
     due: Instant,
     /// The last pause; zero before the first datagram.
@@ -55,9 +67,13 @@ pub struct Request {
 }
 
 impl Request {
+    pub fn sign(&self) -> Sign {
+        self.probe.as_ref().map_or(Sign::None, Probe::last)
+    }
+
     /// Why the probes show that the peer's process is gone, if they do.
     fn finds_peer_gone(&mut self, had_a_lane: bool) -> Option<&'static str> {
-        match self.probe.look() {
+        match self.probe.as_mut()?.look() {
             Sign::Gone => Some("the peer's process ended before it answered"),
             Sign::Refused if had_a_lane && self.unanswered >= LAST_CHANCE => {
                 Some("the peer's process is gone: it does not answer, and its host says that nothing listens")
@@ -67,11 +83,40 @@ impl Request {
     }
 }
 
-fn request_on(dial: &mut Dial, path: usize) -> Option<&mut Request> {
+/// What the paths of a dial have found so far.
+#[derive(Clone, Copy)]
+struct Findings {
+    is_peer_busy: bool,
+    /// Whether a best path may make QPs: a lane is open, or no other path has any.
+    may_request: bool,
+}
+
+pub(super) fn request_on(dial: &mut Dial, path: usize) -> Option<&mut Request> {
     match dial.attempt_mut(path)? {
         Attempt::Requesting(request) => Some(request),
         Attempt::Introduced(_) => None,
     }
+}
+
+fn requests(dial: &Dial) -> impl Iterator<Item = &Request> {
+    dial.paths().iter().filter_map(|path| match path.attempt()? {
+        Attempt::Requesting(request) => Some(&**request),
+        Attempt::Introduced(_) => None,
+    })
+}
+
+/// Whether a path that shares a port with this one is a lane, or is about to be.
+pub(super) fn has_rival(dial: &Dial, path: usize) -> bool {
+    let own = dial.paths()[path].route;
+    dial.paths().iter().enumerate().any(|(place, other)| {
+        let is_ahead = match &other.state {
+            PathStage::Connecting(Attempt::Requesting(request)) => request.has_pong && request.qps.is_some(),
+            PathStage::Connecting(Attempt::Introduced(_)) | PathStage::Finished => true,
+            _ => false,
+        };
+        let shares_port = other.route.rail == own.rail || other.route.port_address.rail == own.port_address.rail;
+        place != path && is_ahead && shares_port
+    })
 }
 
 /// Whether a path waits for its turn or for a reply, and so has no lane yet.
@@ -91,7 +136,7 @@ fn give_up_if_peer_is_gone(dial: &mut Dial, had_a_lane: bool, now: Instant) {
     let verdicts = paths.clone().map(|path| request_on(dial, path)?.finds_peer_gone(had_a_lane));
     let Some(why) = verdicts.fold(None, Option::or) else { return };
     for path in paths {
-        let sign = request_on(dial, path).map(|request| request.probe.last());
+        let sign = request_on(dial, path).map(|request| request.sign());
         if is_undecided(dial, path) && !matches!(sign, Some(Sign::Busy | Sign::MadeProgress)) {
             dial.fail(path, Error::new(ErrorKind::Unreachable, why), Retry::Never, now);
         }
@@ -99,22 +144,25 @@ fn give_up_if_peer_is_gone(dial: &mut Dial, had_a_lane: bool, now: Instant) {
 }
 
 impl State {
-    /// Attempts that are under way go on, and the others start afresh unless one of their ports has a lane.
-    pub fn dial(&mut self, peer: &Address, now: Instant) {
-        let dial = self.dialer.start(peer.id(), peer.clone(), now);
+    /// Dials the peer at `ports` and at those of its address. Attempts that are under way go on, and the others start
+    /// afresh unless one of their ports has a lane.
+    pub fn dial(&mut self, peer: &Address, ports: &[PortAddress], now: Instant) {
+        let next_ping = self.dialer.active(peer.id()).map_or(now + HEAD_START, |dial| dial.target.next_ping);
+        let dial = self.dialer.start(peer.id(), Target { address: peer.clone(), next_ping }, now);
         self.dialer.put(peer.id(), dial);
-        self.add_paths(peer.id().bits(), &port_addresses_of(peer), now);
+        self.add_paths(peer.id().bits(), &[ports, &port_addresses_of(peer)].concat(), now);
         self.advance_dial(peer.id(), now);
     }
 
     /// Adds the paths to these ports of a peer that is being dialled, if they are new, and makes the dial due.
     pub(super) fn add_paths(&mut self, name: Name, remotes: &[PortAddress], now: Instant) {
-        let origins = self.registrar.devices.iter().take(self.rails.len()).map(|device| &device.origins[..]);
+        let rails = self.ports.iter().map(|port| (port.device.index, port.origins()));
         let ends = |pairing: &Pairing| (pairing.rail, pairing.origin.location, pairing.port_address);
         self.dialer.update(WorkerId::from_bits(name), |dial| {
-            for pairing in pairings(origins, remotes) {
-                if dial.paths().iter().all(|path| ends(&path.route) != ends(&pairing)) {
-                    dial.add(pairing, if pairing.preferred { now } else { now + HEAD_START });
+            for pairing in pairings(rails, remotes) {
+                match dial.paths().iter().position(|path| ends(&path.route) == ends(&pairing)) {
+                    Some(path) => dial.route_mut(path).preferred |= pairing.preferred,
+                    None => dial.add(pairing, now),
                 }
             }
             dial.wake_at(now);
@@ -122,7 +170,7 @@ impl State {
     }
 
     pub fn stop_dialling(&mut self, peer: WorkerId) {
-        self.ah_caches.remove(&peer.bits());
+        self.silent_peers.remove(&peer.bits());
         let Some(mut dial) = self.dialer.take(peer) else { return };
         for path in 0..dial.paths().len() {
             if let Some(&Attempt::Introduced(slot)) = dial.paths()[path].attempt() {
@@ -143,7 +191,7 @@ impl State {
             if self.dialer.active(peer).is_some_and(Dial::is_exhausted) {
                 self.dialer.stop(peer);
                 // A halted lane counts until it is reported lost, after its last frames, which may say why.
-                if self.lanes_to(peer.bits()).all(|(_, lane)| lane.id.is_none()) {
+                if self.lanes.to(peer.bits()).all(|(_, lane)| lane.id.is_none()) {
                     sink.unreachable(peer);
                 }
             }
@@ -152,192 +200,172 @@ impl State {
 
     fn advance_dial(&mut self, peer: WorkerId, now: Instant) {
         let Some(mut dial) = self.dialer.take(peer) else { return };
-        give_up_if_peer_is_gone(&mut dial, self.ah_caches.contains_key(&peer.bits()), now);
+        give_up_if_peer_is_gone(&mut dial, self.silent_peers.contains(&peer.bits()), now);
+        let mut findings = self.findings(&dial);
         for path in 0..dial.paths().len() {
-            if is_undecided(&dial, path)
-                && let Err(error) = self.advance_path(&mut dial, path, now)
-            {
+            if !is_undecided(&dial, path) {
+                continue;
+            }
+            let was_waiting = dial.paths()[path].attempt().is_none();
+            if let Err(error) = self.advance_path(&mut dial, path, findings, now) {
                 dial.fail(path, error, Retry::Never, now);
+            } else if was_waiting && dial.paths()[path].attempt().is_some() {
+                findings = self.findings(&dial);
             }
         }
         self.dialer.put(peer, dial);
     }
 
-    fn advance_path(&mut self, dial: &mut Dial, path: usize, now: Instant) -> Result<()> {
-        let (name, pairing) = (dial.target.id().bits(), dial.paths()[path].route);
+    fn findings(&self, dial: &Dial) -> Findings {
+        let awaits_welcome = dial.find(|attempt| matches!(attempt, Attempt::Introduced(_))).is_some();
+        let has_qps = awaits_welcome || requests(dial).any(|request| request.qps.is_some());
+        Findings {
+            is_peer_busy: awaits_welcome || requests(dial).any(|request| request.sign() == Sign::Busy),
+            may_request: !has_qps || self.lanes.open_to(dial.target.address.id().bits()).next().is_some(),
+        }
+    }
+
+    fn advance_path(&mut self, dial: &mut Dial, path: usize, findings: Findings, now: Instant) -> Result<()> {
+        let (name, pairing) = (dial.target.address.id().bits(), dial.paths()[path].route);
         let (rail, remote) = (pairing.rail, pairing.port_address);
-        let mut lanes = self.open_lanes(name).map(|(_, lane)| (lane.rail, lane.params.port_address));
+        let mut lanes = self.lanes.open_to(name).map(|(_, lane)| (lane.rail, lane.params.port_address));
         let rival = lanes.find(|(own, theirs)| *own == rail || theirs.rail == remote.rail);
         drop(lanes);
         match rival {
             Some(ends) if ends == (rail, remote) => drop(dial.finish(path)),
             Some(_) => reject(dial, path, "one of its ports has a lane already", now),
-            None if dial.is_due(path, now) => dial.begin(path, self.begin_request(name, &pairing, now)?),
+            None if dial.is_due(path, now) => self.begin_if_its_turn(dial, path, findings, now)?,
             None => {}
         }
-        let seal = Seal::of(dial.target.secret());
-        if let Some(request) = request_on(dial, path) {
-            if now >= request.due {
-                self.repeat_request(name, rail, seal, request, now)?;
+        let Some(request) = request_on(dial, path) else { return Ok(()) };
+        if request.qps.is_none() && (request.has_pong || (pairing.preferred && findings.may_request)) {
+            // The end of the rival's attempt wakes the dial.
+            if has_rival(dial, path) {
+                return Ok(());
             }
-            let due = request.due;
-            dial.wake_at(due);
+            self.make_qps(dial, path, now)?;
         }
-        Ok(())
+        self.repeat_if_due(dial, path, findings, now)
     }
 
-    fn begin_request(&mut self, name: Name, pairing: &Pairing, now: Instant) -> Result<Attempt> {
-        let (&Pairing { rail, origin, port_address, .. }, device) = (pairing, &self.registrar.devices[pairing.rail]);
-        let ah = match self.ah_caches.get_mut(&name) {
-            Some(cache) => cache.find_or_create(device, pairing)?,
-            None => Arc::new(device.create_ah(&origin, &port_address.location)?),
-        };
-        let qps = LaneQps::new(&mut self.rails[rail], device)?;
-        let params = self.params(rail, &origin, port_address, (u64::from_le_bytes(random()?), 0), qps.numbers());
-        let (pause, unanswered) = (Duration::ZERO, Duration::ZERO);
-        let request = Request { qps, params, ah, probe: Probe::default(), due: now, pause, unanswered };
-        Ok(Attempt::Requesting(Box::new(request)))
-    }
-
-    /// Sends a request's datagram again and probes its peer, or says why the request is given up.
-    fn repeat_request(
-        &mut self,
-        name: Name,
-        rail: usize,
-        seal: Seal,
-        request: &mut Request,
-        now: Instant,
-    ) -> Result<()> {
-        let (device, sign) = (&self.registrar.devices[rail], request.probe.last());
-        let is_repeat = !request.pause.is_zero();
-        // More datagrams would only use up a busy peer's buffers.
-        if sign != Sign::Busy {
-            if request.unanswered >= device.tuning.connect_timeout {
-                let why = match sign {
-                    Sign::None | Sign::Refused => "the peer is gone, cannot be reached, or has made no progress",
-                    _ => "the peer runs, so the fabric does not carry datagrams between these ports",
-                };
-                let (waited, port_error) = (request.unanswered, device.port_error());
-                let message = format!("no answer in {waited:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{port_error}");
-                return Err(Error::new(ErrorKind::Unreachable, message));
+    fn begin_if_its_turn(&mut self, dial: &mut Dial, path: usize, findings: Findings, now: Instant) -> Result<()> {
+        let Pairing { rail, origin, port_address, preferred } = dial.paths()[path].route;
+        let is_first_ping = !(preferred && findings.may_request) && dial.paths()[path].last_error().is_none();
+        if is_first_ping {
+            // The path that has found the peer busy wakes the dial.
+            if findings.is_peer_busy {
+                return Ok(());
             }
-            let datagram = seal.datagram(Subject::Request, &request.params);
-            self.ud_qps[rail].send(&mut self.rails[rail], &request.ah, request.params.to.queue_pair, &datagram);
-            request.unanswered += request.pause;
-            request.pause = POLICY.backoff.after(request.pause);
-        }
-        if is_repeat {
-            if request.probe.finds_queue_full(&request.params.to) {
-                request.unanswered = Duration::ZERO;
+            if now < dial.target.next_ping {
+                dial.wake_at(dial.target.next_ping);
+                return Ok(());
             }
-            request.probe.again(name, &request.params.to, device.tuning.beacon);
+            dial.target.next_ping = now + PING_SPACING;
         }
-        request.due = now + request.pause;
-        Ok(())
-    }
-
-    pub(super) fn on_reply(&mut self, datagram: &Unchecked<'_>) {
-        let peer = WorkerId::from_bits(datagram.params.name);
-        let Some(mut dial) = self.dialer.take(peer) else { return };
-        let is_answered = |attempt: &Attempt| matches!(attempt, Attempt::Requesting(request) if request.params.token == datagram.params.token);
-        if let Some(path) = dial.find(is_answered)
-            && datagram.is_sealed_with(Seal::of(dial.target.secret()))
-            && let Err(error) = self.follow_reply(&mut dial, path, datagram)
-        {
-            dial.fail(path, error, Retry::Never, Instant::now());
+        let (port, unreachable) = (&self.ports[rail], |why: &str| Error::new(ErrorKind::Unreachable, why));
+        if let Some(port_error) = port.device.port_error().strip_prefix("; ") {
+            return Err(unreachable(port_error));
         }
-        self.dialer.put(peer, dial);
-    }
-
-    /// Makes the lane of a path whose request has had this reply, and sends our introduction on it.
-    fn follow_reply(&mut self, dial: &mut Dial, path: usize, reply: &Unchecked<'_>) -> Result<()> {
-        if reply.version() != WIRE_VERSION {
-            return Err(other_release(reply.version()));
-        }
-        if reply.subject != Subject::Reply {
-            let message = "the peer could not make its queue pairs; check its `ulimit -l`";
-            return Err(Error::new(ErrorKind::Unreachable, message));
-        }
-        let pairing = dial.paths()[path].route;
-        let has_port_in_use = dial.paths().iter().any(|other| {
-            matches!(other.state, PathStage::Connecting(Attempt::Introduced(_)) | PathStage::Finished)
-                && (other.route.rail == pairing.rail || other.route.port_address.rail == pairing.port_address.rail)
-        });
-        let (false, Some(Attempt::Requesting(request))) = (has_port_in_use, dial.finish(path)) else {
-            dial.postpone(path, Instant::now() + DEFERENCE);
+        let (origin, own) =
+            port.find(origin.location).ok_or_else(|| unreachable("the port has another address now"))?;
+        let Some(ah) = port.device.try_create_ah(&origin, &port_address.location)? else {
+            let error = unreachable("its next hop does not answer ARP or neighbor discovery");
+            dial.fail(path, error, Retry::For(NEIGHBOR_TIMEOUT.min(port.device.tuning.connect_timeout)), now);
             return Ok(());
         };
-        let (params, seal) = (reply.params, Seal::of(dial.target.secret()));
-        let (home, route) = ((pairing.rail, &self.registrar.devices[pairing.rail]), (request.ah, self.path(&pairing)));
-        let mut lane = Lane::new(home, request.qps, (params.name, params, seal), route, Stage::Introduced)?;
-        lane.control_queue.push_back((kind::INTRODUCTION, seal.wrap(kind::INTRODUCTION, &params, self.address())));
-        lane.send_controls(&mut self.rails[pairing.rail]);
-        dial.begin(path, Attempt::Introduced(self.add_lane(lane)));
+        let is_probed = |other: &Request| {
+            other.probe.is_some() && remote_address(&other.params.to) == remote_address(&port_address)
+        };
+        let request = Request {
+            qps: None,
+            has_pong: false,
+            params: self.params(rail, own, port_address, u64::from_le_bytes(random()?)),
+            ah: Arc::new(ah),
+            probe: (!requests(dial).any(is_probed)).then(Probe::default),
+            due: now,
+            pause: Duration::ZERO,
+            unanswered: Duration::ZERO,
+        };
+        dial.begin(path, Attempt::Requesting(Box::new(request)));
+        Ok(())
+    }
+
+    /// Has a path go from pings to requests.
+    fn make_qps(&mut self, dial: &mut Dial, path: usize, now: Instant) -> Result<()> {
+        let rail = dial.paths()[path].route.rail;
+        let Some(request) = request_on(dial, path) else { return Ok(()) };
+        let qps = request.qps.insert(LaneQps::new(&mut self.rails[rail], &self.ports[rail].device)?);
+        request.params.qps = qps.numbers();
+        request.probe.get_or_insert_default();
+        request.due = now;
+        request.pause = Duration::ZERO;
+        if request.has_pong {
+            request.unanswered = Duration::ZERO;
+        }
+        Ok(())
+    }
+
+    /// Sends a path's datagram and probes its peer, or says why the path is given up.
+    fn repeat_if_due(&mut self, dial: &mut Dial, path: usize, findings: Findings, now: Instant) -> Result<()> {
+        let (rail, address) = (dial.paths()[path].route.rail, &dial.target.address);
+        let (name, secret) = (address.id().bits(), address.secret());
+        let ping_pause = PING_SPACING * dial.paths().len() as u32;
+        let has_run = requests(dial).any(|request| matches!(request.sign(), Sign::Busy | Sign::MadeProgress));
+        let Some(request) = request_on(dial, path) else { return Ok(()) };
+        if now >= request.due {
+            let (device, is_repeat) = (&self.ports[rail].device, !request.pause.is_zero());
+            let over_ip = device.tuning.beacon;
+            let is_peer_busy =
+                if request.probe.is_some() { request.sign() == Sign::Busy } else { findings.is_peer_busy };
+            // More datagrams would only use up a busy peer's buffers.
+            if !is_peer_busy || !is_repeat {
+                if request.unanswered >= device.tuning.connect_timeout {
+                    let why = match has_run {
+                        false => "the peer is gone, cannot be reached, or has made no progress",
+                        true => "the peer runs, so the fabric does not carry datagrams between these ports",
+                    };
+                    let (waited, port_error) = (request.unanswered, device.port_error());
+                    let message = format!("no answer in {waited:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{port_error}");
+                    return Err(Error::new(ErrorKind::Unreachable, message));
+                }
+                let subject = if request.qps.is_some() { Subject::Request } else { Subject::Ping };
+                let datagram = Seal::of(secret).datagram(subject, &request.params);
+                self.send_datagram(rail, &request.ah, &datagram, &request.params.to);
+                request.unanswered += request.pause;
+                request.pause = POLICY.backoff.after(request.pause);
+                if subject == Subject::Ping {
+                    request.pause = request.pause.max(ping_pause);
+                }
+            }
+            if let Some(probe) = request.probe.as_mut().filter(|_| is_repeat) {
+                if probe.finds_queue_full(&request.params.to) {
+                    request.unanswered = Duration::ZERO;
+                }
+                probe.again(name, &request.params.to, over_ip);
+            }
+            request.due = now + request.pause;
+        }
+        let due = request.due;
+        dial.wake_at(due);
         Ok(())
     }
 
     /// Notes that the lane in `slot` has opened or has failed, if it is one that awaited its welcome.
     pub fn introduction_ended(&mut self, name: Name, slot: usize, outcome: Result<()>) {
         self.dialer.update(WorkerId::from_bits(name), |dial| {
-            match (dial.find(|attempt| matches!(attempt, Attempt::Introduced(at) if *at == slot)), outcome) {
-                (Some(path), Ok(())) => drop(dial.finish(path)),
-                (Some(path), Err(error)) => {
+            let Some(path) = dial.find(|attempt| matches!(attempt, Attempt::Introduced(at) if *at == slot)) else {
+                return;
+            };
+            match outcome {
+                Ok(()) => {
+                    dial.finish(path);
+                    dial.target.next_ping = Instant::now() + HEAD_START;
+                }
+                Err(error) => {
                     let error = Error::new(ErrorKind::Unreachable, error.to_string());
                     dial.fail(path, error, Retry::Limited, Instant::now());
                 }
-                (None, _) => {}
             }
         });
-    }
-
-    /// Settles a request that may cross ours between the same two ports. Returns whether to reply to it.
-    pub(super) fn yields_to(&mut self, rail: usize, theirs: &ConnectParams) -> bool {
-        let (leads, now) = (self.name < theirs.name, Instant::now());
-        let settle = |dial: &mut Dial| {
-            let crosses = |&path: &usize| {
-                let route = dial.paths()[path].route;
-                dial.paths()[path].is_live()
-                    && route.rail == rail
-                    && route.port_address.rail == theirs.port_address.rail
-            };
-            let crossing: Vec<usize> = (0..dial.paths().len()).filter(crosses).collect();
-            if leads && crossing.iter().any(|&path| request_on(dial, path).is_some()) {
-                return false;
-            }
-            for path in crossing {
-                dial.postpone(path, now + DEFERENCE);
-            }
-            true
-        };
-        let yields = self.dialer.update(WorkerId::from_bits(theirs.name), settle).unwrap_or(true);
-        if !yields {
-            // Our request may be on a dead path, and this one has just been shown to work.
-            self.add_paths(theirs.name, &[theirs.port_address], now);
-        }
-        yields
-    }
-
-    pub fn paths(&self, peer: &Address) -> Vec<PathReport> {
-        let Some(dial) = self.dialer.get(peer.id()) else { return Vec::new() };
-        if dial.paths().is_empty() {
-            let theirs: Vec<_> = port_addresses_of(peer).iter().map(|remote| remote.location.to_string()).collect();
-            let why =
-                format!("no port here has an address of the same kind as the peer's, which are: {}", theirs.join(", "));
-            return vec![PathReport::new(self.transport, "", PathState::Rejected, why)];
-        }
-        let report = |path: &dialer::Path<Pairing, Attempt>| {
-            let (state, reason) = match &path.state {
-                PathStage::Finished => return None,
-                PathStage::Waiting(_) => (PathState::Trying, "waiting for its turn".into()),
-                PathStage::Connecting(Attempt::Requesting(request)) if request.probe.last() != Sign::Busy => {
-                    (PathState::Trying, "waiting for an answer".into())
-                }
-                PathStage::Connecting(_) => (PathState::Trying, "waiting for the peer to make progress".into()),
-                PathStage::Failed(why) if why.kind() == ErrorKind::Cancelled => (PathState::Rejected, why.to_string()),
-                PathStage::Failed(why) => (PathState::Failed, why.to_string()),
-            };
-            Some(PathReport::new(self.transport, self.path(&path.route), state, reason))
-        };
-        dial.paths().iter().filter_map(report).collect()
     }
 }

@@ -3,10 +3,11 @@
 //! Only the caller repeats anything. So the called side may ignore any request, and does while it has a lane between
 //! the same two ports, or leads and is dialling there itself.
 
-pub mod ah_cache;
 pub mod beacon;
 pub mod dial;
 mod packet;
+mod replies;
+mod report;
 pub mod ud_qp;
 
 use std::sync::Arc;
@@ -24,13 +25,14 @@ use crate::ibv::AddressHandle;
 use crate::lane::{Lane, LaneQps, Stage};
 use crate::memory::CACHE_FROM;
 use crate::outbox::{MAX_RECORD, kind};
-use crate::port_address::{Origin, Pairing, PortAddress};
+use crate::port_address::{Origin, PortAddress};
+use crate::settings::MAX_RMA_QPS;
 use crate::state::State;
 
 /// A worker's id, which a request claims before it is proven.
 pub type Name = u128;
 
-/// Requests are ignored while this many have had a reply and no introduction has followed.
+/// New callers' requests are ignored while this many have had a reply and no introduction has followed.
 const MAX_UNPROVEN: usize = 1024;
 
 fn port_addresses_of(address: &Address) -> Vec<PortAddress> {
@@ -38,39 +40,57 @@ fn port_addresses_of(address: &Address) -> Vec<PortAddress> {
 }
 
 impl State {
-    fn params(
-        &self,
-        rail: usize,
-        origin: &Origin,
-        to: PortAddress,
-        (token, salt): (u64, u64),
-        qps: [u32; 3],
-    ) -> ConnectParams {
-        let device = &self.registrar.devices[rail];
-        let own = self
-            .port_addresses
-            .iter()
-            .find(|port_address| port_address.rail == rail && port_address.location == origin.location);
-        let (port_address, max_transfer) = (*own.expect("each origin has a place"), device.max_transfer as u32);
-        let (mtu, reads, flush) = (device.mtu as u8, device.reads, device.flush);
-        ConnectParams { name: self.name, port_address, to, token, salt, qps, mtu, reads, max_transfer, flush }
+    /// Our end of a path from `own` on this rail, with no QPs and no salt yet.
+    fn params(&self, rail: usize, own: PortAddress, to: PortAddress, token: u64) -> ConnectParams {
+        let device = &self.ports[rail].device;
+        ConnectParams {
+            name: self.name,
+            port_address: own,
+            to,
+            token,
+            salt: 0,
+            qps: [0; 3],
+            mtu: device.mtu as u8,
+            reads: device.reads,
+            max_transfer: device.max_transfer as u32,
+            flush: device.flush,
+            bandwidth: device.bandwidth,
+        }
     }
 
-    fn path(&self, Pairing { rail, origin, port_address, .. }: &Pairing) -> String {
-        format!("{} {} -> {}", self.registrar.devices[*rail].name, origin.location, port_address.location)
+    fn path(&self, rail: usize, origin: &Origin, to: &PortAddress) -> String {
+        format!("{} {} -> {}", self.ports[rail].device.name, origin.location, to.location)
+    }
+
+    fn send_datagram(&mut self, rail: usize, ah: &Arc<AddressHandle>, datagram: &[u8], to: &PortAddress) {
+        self.ports[rail].ud_qp.send(&mut self.rails[rail], ah, to.queue_pair, datagram);
+    }
+
+    /// Our end of the path on which a proven datagram has come, and the AH for an answer. While the kernel is looking
+    /// for the way back there is none, and the sender repeats its datagram.
+    fn way_back(&self, rail: usize, theirs: &ConnectParams) -> Option<(Origin, ConnectParams, Arc<AddressHandle>)> {
+        let (origin, own) = self.ports[rail].find(theirs.to.location)?;
+        let ah = self.ports[rail].device.try_create_ah(&origin, &theirs.port_address.location).ok()??;
+        Some((origin, self.params(rail, own, theirs.port_address, theirs.token), Arc::new(ah)))
     }
 
     /// Anything that is not a sealed datagram of ours is dropped without a word.
     #[cold]
     pub fn on_datagram(&mut self, rail: usize, bytes: &[u8]) {
         let Some(datagram) = bytes.get(ud_qp::GLOBAL_HEADER..).and_then(Unchecked::read) else { return };
+        let (theirs, seal) = (datagram.params, Seal::of(self.address().secret()));
         match datagram.subject {
-            Subject::Request => self.on_request(rail, &datagram),
-            Subject::Reply | Subject::Reject => self.on_reply(&datagram),
+            Subject::Ping | Subject::Request if !datagram.is_sealed_with(seal) => {}
+            Subject::Ping => {
+                if let Some((_, ours, ah)) = self.way_back(rail, &theirs) {
+                    self.send_datagram(rail, &ah, &seal.datagram(Subject::Pong, &ours), &theirs.port_address);
+                }
+            }
+            Subject::Request => self.on_request(rail, &datagram, seal),
+            Subject::Pong | Subject::Reply | Subject::Reject => self.on_answer(rail, &datagram),
             Subject::Close => {
-                let closed =
-                    |lane: &Lane| lane.params.token == datagram.params.token && datagram.is_sealed_with(lane.seal);
-                let found = self.lanes_to(datagram.params.name).find(|(_, lane)| closed(lane));
+                let is_closed = |lane: &Lane| lane.params.token == theirs.token && datagram.is_sealed_with(lane.seal);
+                let found = self.lanes.to(theirs.name).find(|(_, lane)| is_closed(lane));
                 if let Some((slot, _)) = found {
                     self.fail(slot, Error::new(ErrorKind::PeerFailed, "the peer closed the lane"));
                 }
@@ -78,108 +98,127 @@ impl State {
         }
     }
 
-    fn on_request(&mut self, rail: usize, datagram: &Unchecked<'_>) {
-        let (params, seal, device) =
-            (datagram.params, Seal::of(self.address().secret()), &self.registrar.devices[rail]);
-        let origin = device.origins.iter().find(|origin| origin.location == params.to.location);
-        let Some(&origin) = origin.filter(|_| datagram.is_sealed_with(seal)) else { return };
-        let known = self.lanes_to(params.name).find(|(_, lane)| match lane.stage {
-            Stage::Replied(_) => lane.params.token == params.token,
-            _ => (lane.rail, lane.params.port_address.rail) == (rail, params.port_address.rail),
+    fn on_request(&mut self, rail: usize, request: &Unchecked<'_>, seal: Seal) {
+        let theirs = request.params;
+        let known = self.lanes.to(theirs.name).find(|(_, lane)| match lane.stage {
+            Stage::Replied(_) => lane.params.token == theirs.token,
+            _ => (lane.rail, lane.remote_rail()) == (rail, theirs.port_address.rail),
         });
-        let (ah, subject, salt, qps) = match known {
-            Some((_, lane @ Lane { stage: Stage::Replied(_), .. })) => {
-                (lane.ah.clone(), Subject::Reply, lane.params.salt, lane.numbers())
-            }
+        let is_new_caller = self.lanes.open_to(theirs.name).next().is_none();
+        let replied = match known {
+            Some((_, lane @ Lane { stage: Stage::Replied(_), .. })) => Some((lane.params.salt, lane.own_qps)),
             Some(_) => return,
-            None => {
-                let ah = (self.unproven < MAX_UNPROVEN)
-                    .then(|| device.create_ah(&origin, &params.port_address.location).ok());
-                let Some(ah) = ah.flatten().map(Arc::new) else { return };
-                let pairing = Pairing { rail, origin, port_address: params.port_address, preferred: true };
-                let accepted = if datagram.version() != WIRE_VERSION {
-                    None
-                } else if self.yields_to(rail, &params) {
-                    self.accept(&pairing, params, seal, &ah).ok()
-                } else {
-                    return;
-                };
-                match accepted {
-                    Some((salt, qps)) => (ah, Subject::Reply, salt, qps),
-                    None => (ah, Subject::Reject, 0, [0; 3]),
-                }
-            }
+            None if is_new_caller && self.unproven >= MAX_UNPROVEN => return,
+            None => None,
         };
-        let answer =
-            seal.datagram(subject, &self.params(rail, &origin, params.port_address, (params.token, salt), qps));
-        self.ud_qps[rail].send(&mut self.rails[rail], &ah, params.port_address.queue_pair, &answer);
+        let Some((origin, ours, ah)) = self.way_back(rail, &theirs) else { return };
+        let accepted = match replied {
+            Some(_) => replied,
+            None if request.version() != WIRE_VERSION => None,
+            None if self.yields_to(rail, &theirs) => {
+                let accepted = self.accept(rail, &origin, (theirs, seal), &ah).ok();
+                self.unproven += usize::from(is_new_caller && accepted.is_some());
+                accepted
+            }
+            None => return,
+        };
+        let answer = match accepted {
+            Some((salt, qps)) => seal.datagram(Subject::Reply, &ConnectParams { salt, qps, ..ours }),
+            None => seal.datagram(Subject::Reject, &ours),
+        };
+        self.send_datagram(rail, &ah, &answer, &theirs.port_address);
     }
 
     /// Makes the lane for a request, and returns its salt and its QPs.
     fn accept(
         &mut self,
-        pairing: &Pairing,
-        params: ConnectParams,
-        seal: Seal,
+        rail: usize,
+        origin: &Origin,
+        (theirs, seal): (ConnectParams, Seal),
         ah: &Arc<AddressHandle>,
     ) -> Result<(u64, [u32; 3])> {
-        let (params, device) =
-            (ConnectParams { salt: u64::from_le_bytes(random()?), ..params }, &self.registrar.devices[pairing.rail]);
-        let qps = LaneQps::new(&mut self.rails[pairing.rail], device)?;
-        let (numbers, ah) = (qps.numbers(), (ah.clone(), self.path(pairing)));
-        let lane =
-            Lane::new((pairing.rail, device), qps, (params.name, params, seal), ah, Stage::Replied(Instant::now()))?;
-        self.unproven += 1;
+        let (salt, device) = (u64::from_le_bytes(random()?), &*self.ports[rail].device);
+        let qps = LaneQps::new(&mut self.rails[rail], device)?;
+        let route = (ah.clone(), self.path(rail, origin, &theirs.port_address));
+        let proof = (ConnectParams { salt, ..theirs }, seal);
+        let lane = Lane::new((rail, device), qps, proof, route, Stage::Replied(Instant::now()))?;
+        let own_qps = lane.own_qps;
         self.add_lane(lane);
-        Ok((params.salt, numbers))
+        Ok((salt, own_qps))
     }
 
     /// Handles a record that is not a frame of an open lane.
     #[cold]
     pub fn on_own_record(&mut self, slot: usize, kind: u8, bytes: &[u8], sink: &mut dyn Sink) -> Result<()> {
-        let Some(Some(lane)) = self.lanes.get_mut(slot) else { return Ok(()) };
-        let (rail, device) = (&mut self.rails[lane.rail], &self.registrar.devices[lane.rail]);
-        match (&lane.stage, kind, bytes.try_into().map(u32::from_le_bytes)) {
+        let Some(lane) = self.lanes.get_mut(slot) else { return Ok(()) };
+        let (rail, device) = (&mut self.rails[lane.rail], &self.ports[lane.rail].device);
+        match (&lane.stage, kind, bytes) {
             (Stage::Halted(..), ..) => return Ok(()),
-            (Stage::Replied(_), kind::INTRODUCTION, _) | (Stage::Introduced, kind::WELCOME, _) => {
+            (Stage::Replied(_), kind::INTRODUCTION, _) | (Stage::Introduced(_), kind::WELCOME, _) => {
                 let stranger =
                     || Error::new(ErrorKind::Protocol, "something answered, but it does not know the address's secret");
                 let peer = lane.seal.unwrap(kind, &lane.params, bytes).ok_or_else(stranger)?;
-                lane.connect_accesses()?;
+                lane.allow_access()?;
                 self.open(slot, peer, sink);
             }
-            (Stage::Open, kind::REPAIR, Ok(qp)) if lane.control_queue.len() < 2 => {
-                lane.on_repair(rail, device, qp)?;
+            (Stage::Open, kind::CREDITS, []) => return Ok(()),
+            (Stage::Open, kind::RECALL, []) => {
+                let surplus = lane.outbox.credits.surrender() as u32;
+                lane.answer(kind::SURRENDER, surplus.to_le_bytes().into())?;
+            }
+            (Stage::Open, kind::SURRENDER, &[a, b, c, d]) => {
+                lane.outbox.credits.on_surrender(u32::from_le_bytes([a, b, c, d]) as usize, &mut rail.windows);
+            }
+            (Stage::Open, kind::CHANNEL_REQUEST, &[channel, a, b, c, d]) if usize::from(channel) < MAX_RMA_QPS => {
+                lane.on_channel_request(rail, device, channel.into(), u32::from_le_bytes([a, b, c, d]))?;
                 lane.enlist(rail, slot);
             }
-            (Stage::Open, kind::REPAIRED, Ok(qp)) => {
-                lane.on_repaired(qp)?;
-                self.jobs.repaired(&mut lane.channel);
+            (Stage::Open, kind::CHANNEL_REPLY, &[channel, a, b, c, d]) => {
+                lane.on_channel_reply(rail, channel.into(), u32::from_le_bytes([a, b, c, d]))?;
+                self.jobs.repaired(&mut lane.channels[usize::from(channel)]);
             }
+            (Stage::Open, kind::PORTS, _) => self.on_ports(slot, bytes),
             _ => return Err(Error::new(ErrorKind::Protocol, format!("it sent a record of kind {kind} out of turn"))),
         }
-        self.list(slot);
+        self.lanes.list(slot);
         Ok(())
     }
 
+    /// Queues a lane's introduction or welcome, and sends it with the peer's first window.
+    fn send_proof(&mut self, slot: usize, kind: u8) {
+        let own = self.address().clone();
+        let Some(peer) = self.lanes.get(slot).map(|lane| lane.peer) else { return };
+        let is_first = self.lanes.open_to(peer).all(|(other, _)| other == slot);
+        let Some(lane) = self.lanes.get_mut(slot) else { return };
+        let rail = &mut self.rails[lane.rail];
+        lane.outbox.credits.open(is_first, &mut rail.windows, rail.inbox.capacity());
+        rail.keep_promises();
+        lane.control_queue.push_back((kind, lane.seal.wrap(kind, &lane.params, &own)));
+        lane.send_controls(rail);
+    }
+
     fn open(&mut self, slot: usize, peer: Address, sink: &mut dyn Sink) {
-        let (own, port_addresses) = (self.address().clone(), port_addresses_of(&peer));
-        let Some(lane) = &mut self.lanes[slot] else { return };
-        let (name, is_caller) =
-            (lane.peer, matches!(std::mem::replace(&mut lane.stage, Stage::Open), Stage::Introduced));
-        if !is_caller {
-            lane.control_queue.push_back((kind::WELCOME, lane.seal.wrap(kind::WELCOME, &lane.params, &own)));
-            lane.send_controls(&mut self.rails[lane.rail]);
-            self.unproven = self.unproven.saturating_sub(1);
-        }
-        let path = format!("{}, MTU {}, {}", lane.path, mtu_bytes(lane.attributes.mtu), self.rails[lane.rail].path());
+        let port_addresses = port_addresses_of(&peer);
+        let Some(lane) = self.lanes.get_mut(slot) else { return };
+        let (name, rail) = (lane.peer, lane.rail);
+        let is_caller = matches!(std::mem::replace(&mut lane.stage, Stage::Open), Stage::Introduced(_));
+        let path = format!("{}, MTU {}, {}", lane.path, mtu_bytes(lane.attributes.mtu), self.rails[rail].path());
+        lane.address = Some(peer.clone());
         let mut info = LaneInfo::new(peer, lane.params.token, path, MAX_RECORD);
-        info.bandwidth = self.registrar.devices[lane.rail].bandwidth;
+        info.bandwidth = lane.bandwidth;
+        info.device = self.ports[rail].device.index;
+        info.preference = rail;
         info.has_siblings = self.rails.len() > 1 && port_addresses.iter().any(|port_address| port_address.rail > 0);
         (info.fetchable, info.fetch_from) = (true, CACHE_FROM);
-        (lane.id, lane.was_open) = (Some(sink.opened(Slot(slot), info)), true);
+        lane.id = Some(sink.opened(Slot(slot), info));
         if is_caller {
             self.introduction_ended(name, slot, Ok(()));
+        } else {
+            self.send_proof(slot, kind::WELCOME);
+            self.unproven = self.unproven.saturating_sub(1);
+        }
+        if self.has_new_ports && self.lanes.open_to(name).count() == 1 {
+            self.tell_ports(slot);
         }
         // The address that was dialled may have held only some of the peer's ports, and this lane may take another
         // path's.
@@ -188,13 +227,9 @@ impl State {
 
     /// Tells the peer that a lane is closed, which it would otherwise learn from a timeout.
     pub fn announce_close(&mut self, slot: usize) {
-        let Some(lane) = self.lanes[slot].as_ref().filter(|lane| !lane.is_halted()) else { return };
+        let Some(lane) = self.lanes.get(slot).filter(|lane| !lane.is_halted()) else { return };
         let datagram = lane.seal.datagram(Subject::Close, &ConnectParams { name: self.name, ..lane.params });
-        self.ud_qps[lane.rail].send(
-            &mut self.rails[lane.rail],
-            &lane.ah,
-            lane.params.port_address.queue_pair,
-            &datagram,
-        );
+        let (rail, ah, to) = (lane.rail, lane.ah.clone(), lane.params.port_address);
+        self.send_datagram(rail, &ah, &datagram, &to);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! | message | from | over | holds |
 //! |---|---|---|---|
+//! | ping, pong | caller, called | datagram | the two ports, and a token. They find a path that works, and make no QP |
 //! | request | caller | datagram | its parameters, with a fresh token |
 //! | reply or reject | called | datagram | its parameters, with the token and a fresh salt |
 //! | introduction | caller | the lane | its address, enciphered |
@@ -12,7 +13,7 @@
 //! introduction, which covers the salt, is the caller's proof.
 //!
 //! A datagram keeps its layout in every release, and its sender's wire version follows that layout. So even a peer of
-//! another release replies, and its version is proven.
+//! another release replies, and its version is proven. After the version comes the port's speed, in 8 bytes.
 
 use weftline_core::handshake::WIRE_VERSION;
 use weftline_core::{Address, Secret};
@@ -33,6 +34,8 @@ pub enum Subject {
     /// The called worker could not make its queue pairs, or has another wire version.
     Reject,
     Close,
+    Ping,
+    Pong,
 }
 
 /// One end of a lane.
@@ -50,6 +53,8 @@ pub struct ConnectParams {
     pub reads: u8,
     pub max_transfer: u32,
     pub flush: Remote,
+    /// Its port's speed in bytes a second, or 0.
+    pub bandwidth: u64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -82,9 +87,10 @@ pub struct Unchecked<'a> {
 
 impl<'a> Unchecked<'a> {
     pub fn read(bytes: &'a [u8]) -> Option<Self> {
-        let (packet, _) = Packet::ref_from_prefix(bytes).ok().filter(|(packet, _)| packet.magic == MAGIC)?;
-        let subject =
-            *[Subject::Request, Subject::Reply, Subject::Reject, Subject::Close].get(usize::from(packet.subject))?;
+        use Subject::*;
+        let (packet, rest) = Packet::ref_from_prefix(bytes).ok().filter(|(packet, _)| packet.magic == MAGIC)?;
+        let after_version = rest.get(1..rest.len().saturating_sub(PROOF)).unwrap_or_default();
+        let subject = *[Request, Reply, Reject, Close, Ping, Pong].get(usize::from(packet.subject))?;
         let params = ConnectParams {
             name: packet.name.get(),
             port_address: PortAddress::decode(&packet.port_addresses[0])?,
@@ -96,6 +102,7 @@ impl<'a> Unchecked<'a> {
             reads: packet.reads,
             max_transfer: packet.max_transfer.get(),
             flush: Remote { address: packet.flush_address.get(), key: packet.flush_key.get() },
+            bandwidth: after_version.first_chunk().map_or(0, |speed| u64::from_le_bytes(*speed)),
         };
         Some(Self { subject, params, bytes })
     }
@@ -116,10 +123,6 @@ impl Seal {
     }
 
     pub fn datagram(&self, subject: Subject, params: &ConnectParams) -> Vec<u8> {
-        let padded = |port_address: PortAddress| {
-            let bytes = port_address.encode();
-            std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
-        };
         let packet = Packet {
             magic: MAGIC,
             subject: subject as u8,
@@ -128,13 +131,13 @@ impl Seal {
             name: params.name.into(),
             token: params.token.into(),
             salt: params.salt.into(),
-            port_addresses: [params.port_address, params.to].map(padded),
+            port_addresses: [params.port_address.padded(), params.to.padded()],
             qps: params.qps.map(U32::new),
             max_transfer: params.max_transfer.into(),
             flush_address: params.flush.address.into(),
             flush_key: params.flush.key.into(),
         };
-        self.0.sign(b"datagram", &[packet.as_bytes(), &[WIRE_VERSION]].concat())
+        self.0.sign(b"datagram", &[packet.as_bytes(), &[WIRE_VERSION], &params.bandwidth.to_le_bytes()].concat())
     }
 
     /// The label of a lane's record of this kind, which no other record has.
@@ -173,6 +176,7 @@ mod tests {
                 reads: 6,
                 max_transfer: 7,
                 flush,
+                bandwidth: 8,
             },
         )
     }
@@ -197,7 +201,8 @@ mod tests {
     fn a_datagram_of_any_release_is_read_and_names_its_version() {
         let seal = Seal::of(Secret::from_key(b"called"));
         let ours = seal.datagram(Subject::Reply, &sample().1);
-        for (tail, version) in [(&[][..], 1), (&[WIRE_VERSION], WIRE_VERSION), (&[9, 0, 0], 9)] {
+        for (tail, version) in [(&[][..], 1), (&[WIRE_VERSION, 8, 0, 0, 0, 0, 0, 0, 0], WIRE_VERSION), (&[9, 0, 0], 9)]
+        {
             let bytes = seal.0.sign(b"datagram", &[&ours[..size_of::<Packet>()], tail].concat());
             let read = Unchecked::read(&bytes).unwrap();
             assert_eq!((read.is_sealed_with(seal), read.version()), (true, version));

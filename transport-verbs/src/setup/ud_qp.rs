@@ -9,7 +9,7 @@ use weftline_core::Result;
 use crate::buffers::Buffer;
 use crate::device::Device;
 use crate::ibv::{AddressHandle, Role};
-use crate::rail::{Qp, Rail};
+use crate::rail::{Owner, Qp, Rail};
 use crate::wr::{Verb, Wr};
 
 /// The room that a device leaves before each received datagram.
@@ -26,7 +26,7 @@ pub struct UdQp {
 impl UdQp {
     pub fn new(rail: &mut Rail, device: &Device) -> Result<Self> {
         let qp = rail.create_qp(device, Role::Datagrams)?;
-        rail.owners.insert(qp.handle.number, (0, Role::Datagrams));
+        rail.owners.insert(qp.handle.number, Owner::Datagrams);
         Ok(Self { number: qp.handle.number, qp: Some(qp), in_flight: VecDeque::new(), broken: false })
     }
 

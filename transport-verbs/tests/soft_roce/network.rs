@@ -1,10 +1,10 @@
 //! A lone path that is down, lossy or narrow.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use weftline::{ErrorKind, Pattern, Tag};
+use weftline::{EndpointState, ErrorKind, Pattern, Tag};
 
-use crate::common::{End, check_carry, ends, on};
+use crate::common::{End, check_carry, ends, fact, on};
 use crate::{across, assert_has, change, cut_the_first_link, in_the_vm, lose_all_on_the_first_link, shell};
 
 #[test]
@@ -46,6 +46,40 @@ fn a_fabric_that_drops_everything_is_told_from_a_peer_that_is_busy() {
     let [caller, called] = &mut ends;
     let error = called.serve_during(|| caller.worker.send(caller.peer, Tag(1), &[])).unwrap_err();
     assert_has(&error, ErrorKind::Unreachable, &["rxe0:1 10.77.0.1 -> 10.77.0.2", "the peer runs"]);
+}
+
+/// The time for which this thread has run, or has waited for a CPU.
+fn time_awake() -> Duration {
+    let nanoseconds = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+    Duration::from_nanos(nanoseconds.split(' ').take(2).map(|number| number.parse::<u64>().unwrap()).sum())
+}
+
+/// Making an AH for such a hop would sleep for a second.
+#[test]
+fn no_call_sleeps_while_the_next_hop_does_not_answer() {
+    let Some(mut ends) =
+        in_the_vm().then(|| ends(["rxe0", "rxe1"].map(|port| on(port).set("WEFTLINE_CONNECT_TIMEOUT", "1s"))))
+    else {
+        return;
+    };
+    let undo = "ip neighbour replace 10.77.0.2 dev veth0 lladdr 02:00:00:00:00:02";
+    let _forgotten = change("ip neighbour del 10.77.0.2 dev veth0; ip -6 neighbour flush dev veth0", undo);
+    let (loss, End { worker, peer }) = (lose_all_on_the_first_link(), &mut ends[0]);
+    let (start, awake) = (Instant::now(), time_awake());
+    worker.endpoint(*peer).unwrap().start_connect();
+    let error = loop {
+        worker.progress();
+        if let EndpointState::Ended(error) = worker.endpoint(*peer).unwrap().state() {
+            break error;
+        }
+    };
+    let asleep = start.elapsed().saturating_sub(time_awake() - awake);
+    assert!(asleep < Duration::from_millis(900), "it slept for {asleep:?}");
+    assert_has(&error, ErrorKind::Unreachable, &["10.77.0.1 -> 10.77.0.2", "does not answer ARP"]);
+    drop(loss);
+    let mut ends = across();
+    check_carry(&mut ends, 8);
+    assert_eq!(fact(ends[0].worker.context(), "traffic class"), "106");
 }
 
 #[test]

@@ -157,6 +157,7 @@ pub fn port(fabric: &Fabric, caller: Owner, request: &mut Request) -> Outcome {
         active_speed,
         phys_state: 5, // link up
         link_layer: 1, // InfiniBand
+        flags: fabric.device(caller).needs_grh.min(1),
         ..Port::default()
     };
     request.reply(1, &port);

@@ -98,7 +98,8 @@ unsafe extern "C" fn getrlimit(resource: c_uint, limit: *mut libc::rlimit) -> c_
         // SAFETY: the caller keeps the contract of `getrlimit`.
         return unsafe { libc::syscall(libc::SYS_getrlimit, resource, limit) as c_int };
     }
-    let least = shared::lock().ledger.settings.devices.iter().map(|device| device.locked_memory).fold(u64::MAX, u64::min);
+    let least =
+        shared::lock().ledger.settings.devices.iter().map(|device| device.locked_memory).fold(u64::MAX, u64::min);
     // SAFETY: the caller gives a place for the limits.
     unsafe { limit.write(libc::rlimit { rlim_cur: least, rlim_max: least }) };
     0

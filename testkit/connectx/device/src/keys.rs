@@ -141,7 +141,8 @@ impl Fabric {
         counters.registrations += 1;
         counters.paged_registrations += u64::from(!is_pinned);
         counters.relaxed_registrations += u64::from(is_relaxed);
-        counters.relaxed_writable_registrations += u64::from(is_relaxed && rights & (REMOTE_WRITE | REMOTE_ATOMIC) != 0);
+        counters.relaxed_writable_registrations +=
+            u64::from(is_relaxed && rights & (REMOTE_WRITE | REMOTE_ATOMIC) != 0);
         counters.live.regions += 1;
         self.count_pin();
         let key = id << 8 | u32::from(tag);

@@ -67,7 +67,9 @@ pub struct Device {
     /// The partition table. The top bit of a key says that the port is a full member, and 0 is no key.
     pub partition_keys: [u16; 4],
     /// The speed that the port reports, in Gb/s: 25, 50, 100, 200 or 400.
-    pub gigabits: u32,
+    pub gigabits: u16,
+    /// Not 0 if the port says that its packets need a global header, as a virtual function's does.
+    pub needs_grh: u16,
     /// Its NUMA node, or -1. CPUs are dealt to the nodes in turn, so of two nodes the first has the even CPUs.
     pub numa_node: i16,
     /// Not 0 if the port is down until [`Incident::PortUp`].
@@ -82,6 +84,7 @@ impl Default for Device {
             delivers: 0,
             partition_keys: [0xffff, 0, 0, 0],
             gigabits: 100,
+            needs_grh: 0,
             numa_node: -1,
             starts_down: 0,
         }

@@ -1,36 +1,33 @@
 //! Reads, writes and atomics: cutting them into pieces, finding each piece registered memory, and sharing the
-//! pieces among a peer's lanes, each of which takes the next when it has room.
+//! pieces among a peer's channels, each of which takes the next when it has room.
 //!
 //! A write's acknowledgement says that the peer's device has the bytes, and not that memory does. So writes are never
 //! signalled: a small read follows them, which the device answers only once they are in memory.
 
-use std::collections::{HashMap, VecDeque};
-use std::io;
-use std::ops::Range;
+mod channel;
+mod shares;
 
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::time::Instant;
+
+pub use channel::Channel;
+use channel::{Memory, Piece};
+pub use shares::{Gauge, SLOWEST_SHARING, Shares};
 use slab::Slab;
-use weftline_core::Result;
 use weftline_core::memory::{Region, copy_shared};
 use weftline_core::transport::{Accessed, AtomicCode, Native};
 
-use crate::buffers::{BUFFER, BULK, Buffer};
-use crate::ibv::{AddressHandle, RcAttributes};
+use crate::device::Device;
 use crate::memory::{Key, Lease, Registrar};
-use crate::port_address::MAX_RAILS;
-use crate::rail::{Qp, Rail};
+use crate::rail::Rail;
 use crate::setup::Name;
 use crate::wr::{Local, Remote, Verb, Wr, WrId};
 
-/// The whole pages of an ordinary buffer.
-const SHORT: usize = BUFFER & !0xfff;
-/// The bytes of buffers that one channel may hold.
-const MAX_BOUNCED: usize = 4 * BULK;
 /// A long transfer is registered this much at a time, while earlier pieces move.
 const SPAN: usize = 1 << 20;
-/// With several lanes, a transfer is cut so that each gets a share, but no finer than this.
-const MIN_STRIPE: usize = 128 << 10;
-/// A lane that is more than this many times slower than another, such as one on a management port, gets no share.
-const SLOWEST_SHARING: u64 = 4;
+/// Shorter jobs keep to a lane's first channel.
+const BULK_JOB: usize = 64 << 10;
 
 pub struct Job {
     token: u64,
@@ -46,107 +43,6 @@ pub struct Job {
     failure: Option<Accessed>,
     /// That of the last piece, which may cover the next.
     lease: Option<Lease>,
-}
-
-enum Memory {
-    None,
-    /// With its size, `SHORT` or `BULK`.
-    Bounce(Buffer, usize),
-    Leased(#[expect(dead_code, reason = "it is kept for its drop")] Lease),
-}
-
-struct Piece {
-    wr_id: WrId,
-    /// `None` for a read that only flushes.
-    job: Option<usize>,
-    range: Range<usize>,
-    memory: Memory,
-}
-
-/// A lane's QP for our accesses.
-pub struct Channel {
-    pub qp: Option<Qp>,
-    ready: bool,
-    max_transfer: usize,
-    flush: Remote,
-    pieces: VecDeque<Piece>,
-    bytes: usize,
-    bounced: usize,
-    /// Whether the last piece is a write.
-    unflushed: bool,
-    /// The jobs of the writes that went ahead of a refused piece. They are in memory once the peer has done the repair.
-    written: Vec<usize>,
-    /// Bytes written and read that the protocol has not heard of.
-    pub carried: [usize; 2],
-}
-
-impl Channel {
-    pub fn new(qp: Qp, max_transfer: usize, flush: Remote) -> Self {
-        let (qp, pieces, written) = (Some(qp), VecDeque::new(), Vec::new());
-        Self {
-            qp,
-            ready: false,
-            max_transfer,
-            flush,
-            pieces,
-            bytes: 0,
-            bounced: 0,
-            unflushed: false,
-            written,
-            carried: [0; 2],
-        }
-    }
-
-    pub fn connect(&mut self, ah: &AddressHandle, responder: u32, attributes: &RcAttributes) -> Result<()> {
-        self.qp.iter().try_for_each(|qp| qp.handle.connect(ah, responder, attributes))?;
-        self.ready = true;
-        Ok(())
-    }
-
-    pub fn is_unflushed(&self) -> bool {
-        self.unflushed
-    }
-
-    /// # Safety
-    /// As for `Rail::post`, with `memory` or the job's promise keeping the bytes.
-    unsafe fn post(&mut self, rail: &mut Rail, wr: Wr<'_>, job: Option<usize>, range: Range<usize>, memory: Memory) {
-        let Some(qp) = &mut self.qp else { return };
-        self.bytes += range.len();
-        self.unflushed = !wr.signalled;
-        // SAFETY: the caller's promise.
-        self.pieces.push_back(Piece { wr_id: unsafe { rail.post(qp, wr) }, job, range, memory });
-    }
-
-    /// Adds the read that ends a run of writes. Returns whether it did.
-    pub fn flush(&mut self, rail: &mut Rail) -> bool {
-        let due = self.unflushed && rail.has_spare_room();
-        if due {
-            let wr = Wr { verb: Verb::Read(self.flush), local: rail.scratch.first(8), inline: false, signalled: true };
-            // SAFETY: `has_room` left a place for this, and the scratch buffer is the rail's.
-            unsafe { self.post(rail, wr, None, 0..0, Memory::None) };
-        }
-        due
-    }
-
-    pub fn ring(&mut self, rail: &mut Rail) -> io::Result<()> {
-        self.qp.as_mut().map_or(Ok(()), |qp| rail.ring(qp))
-    }
-
-    /// A buffer for all or the start of `len` bytes, and its size.
-    fn bounce(&mut self, rail: &mut Rail, len: usize) -> Option<(Buffer, usize)> {
-        let wanted = if len > SHORT { BULK } else { SHORT };
-        (self.bounced + wanted <= MAX_BOUNCED).then_some(())?;
-        let bulk = (wanted == BULK).then(|| rail.bulk.take(false)).flatten().map(|buffer| (buffer, BULK));
-        bulk.or_else(|| Some((rail.pool.take(self.bounced == 0)?, SHORT))).inspect(|(_, size)| self.bounced += size)
-    }
-
-    fn release(&mut self, rail: &mut Rail, piece: Piece) {
-        self.bytes -= piece.range.len();
-        if let Memory::Bounce(buffer, size) = piece.memory {
-            self.bounced -= size;
-            if size == BULK { rail.bulk.give(buffer) } else { rail.pool.give(buffer) }
-        }
-    }
 }
 
 /// A job that is over: its token, and how it went.
@@ -188,31 +84,21 @@ impl Job {
         self.key.on(remote_rail, matches!(self.operation, Native::Atomic(..))).is_some()
     }
 
-    /// The most that one piece on this lane may carry, unless the lane is to have none. The lanes take pieces in turn,
-    /// so each one's are in proportion to its bandwidth.
-    fn longest_piece(&self, site: &Site<'_>, max_transfer: usize) -> Option<usize> {
-        if site.lanes == 1 {
-            return Some(max_transfer);
-        }
-        let suited = (0..MAX_RAILS).filter(|&rail| self.suits(rail)).map(|rail| site.bandwidths[rail]);
-        let (own, fastest) = (site.bandwidths[site.remote_rail], suited.clone().max()?);
-        let is_sharing = |bandwidth: &u64| bandwidth * SLOWEST_SHARING >= fastest;
-        let total: u64 = suited.filter(is_sharing).sum();
-        let share = |len: usize, of: u64| (len as u128 * u128::from(own)).div_ceil(u128::from(of.max(1))) as usize;
-        let longest = share(bytes_of(self.operation).len, total).min(share(max_transfer, fastest));
-        is_sharing(&own).then(|| longest.next_multiple_of(4096).max(MIN_STRIPE).min(max_transfer))
+    /// Whether it is long enough to be worth a lane's further channels.
+    pub fn is_bulk(&self) -> bool {
+        bytes_of(self.operation).len >= BULK_JOB
     }
 }
 
-/// Where a channel stands.
+/// A lane, as its channels need to know it.
 pub struct Site<'a> {
     pub rail: &'a mut Rail,
-    pub index: usize,
+    pub device: &'a Device,
     pub remote_rail: usize,
-    /// How many lanes the peer has.
-    pub lanes: usize,
-    /// The bandwidth of the lane to each rail of the peer, or 0 where there is none.
-    pub bandwidths: &'a [u64; MAX_RAILS],
+    /// How many of its channels are ready.
+    pub channels: usize,
+    /// All lanes to the peer.
+    pub shares: &'a Shares,
     pub registrar: &'a Registrar,
 }
 
@@ -221,25 +107,27 @@ impl Jobs {
         self.waiting.entry(job.peer).or_default().push_back(self.jobs.insert(job));
     }
 
+    /// The job whose pieces go to the peer next.
+    pub fn next_for(&self, peer: Name) -> Option<&Job> {
+        Some(&self.jobs[*self.waiting.get(&peer)?.front()?])
+    }
+
     /// Posts the next piece of the peer's first job, if the channel can take it. The caller rings.
     pub fn post_next(&mut self, peer: Name, channel: &mut Channel, site: &mut Site<'_>) -> bool {
         let Some(&index) = self.waiting.get(&peer).and_then(VecDeque::front) else { return false };
-        let Some(longest) = self.jobs[index].longest_piece(site, channel.max_transfer) else { return false };
         let (job, rail) = (&mut self.jobs[index], &mut *site.rail);
         let (whole, is_put) = (bytes_of(job.operation), matches!(job.operation, Native::Put(_)));
         let key = job.key.on(site.remote_rail, matches!(job.operation, Native::Atomic(..)));
-        let open = channel.ready
-            && channel.bytes < site.registrar.devices[site.index].window
-            && rail.has_room(channel.pieces.len());
-        let (true, Some(key), Some(left), Some(qp)) = (open, key, job.unposted.last_mut(), &channel.qp) else {
-            return false;
-        };
+        let lane = (site.remote_rail, site.channels);
+        let longest = site.shares.longest_piece(lane, whole.len, channel.max_transfer(), |rail| job.suits(rail));
+        let (Some(key), Some(longest), Some(left)) = (key, longest, job.unposted.last_mut()) else { return false };
+        let Some(max_inline) = channel.room(rail, site.device.window) else { return false };
         let mut part = whole.part(left.start, left.len().min(longest));
-        let inline = is_put && part.len <= qp.handle.max_inline;
-        job.lease.take_if(|lease| !lease.covers(site.index, part));
+        let inline = is_put && part.len <= max_inline;
+        job.lease.take_if(|lease| !lease.covers(site.device.index, part));
         if job.lease.is_none() && !inline {
-            let span = if site.lanes == 1 { whole.part(left.start, SPAN.max(part.len)) } else { part };
-            job.lease = site.registrar.lease(site.index, whole, span, !is_put);
+            let span = if site.shares.is_lone() { whole.part(left.start, SPAN.max(part.len)) } else { part };
+            job.lease = site.registrar.lease(site.device.index, whole, span, !is_put);
         }
         let (local, memory) = match job.lease.clone() {
             _ if inline => (Local { start: part.start, len: part.len, key: 0 }, Memory::None),
@@ -271,8 +159,10 @@ impl Jobs {
         if job.unposted.is_empty() {
             self.unlist(peer, index);
         }
+        let posted = (leased && !site.shares.is_lone() && part.len < whole.len).then(Instant::now);
+        let piece = Piece { wr_id: 0, job: Some(index), range, memory, posted };
         // SAFETY: there is room, the piece keeps its memory, and the job does not end while it is in flight.
-        unsafe { channel.post(rail, Wr { verb, local, inline, signalled: !is_put }, Some(index), range, memory) };
+        unsafe { channel.post(rail, Wr { verb, local, inline, signalled: !is_put }, piece) };
         if leased {
             channel.flush(rail);
         }
@@ -289,21 +179,25 @@ impl Jobs {
         }
     }
 
-    /// Takes the pieces up to `wr_id`, which have succeeded.
-    pub fn completed(&mut self, channel: &mut Channel, rail: &mut Rail, wr_id: WrId) {
-        while let Some(piece) = channel.pieces.pop_front() {
+    /// Takes the pieces up to `wr_id`, which have succeeded. Returns the bytes that they have written and read.
+    pub fn completed(&mut self, channel: &mut Channel, rail: &mut Rail, gauge: &mut Gauge, wr_id: WrId) -> [usize; 2] {
+        let mut carried = [0; 2];
+        while let Some(piece) = channel.pop() {
             let last = piece.wr_id == wr_id;
             if let Some(index) = piece.job {
-                channel.carried[usize::from(!matches!(self.jobs[index].operation, Native::Put(_)))] +=
-                    piece.range.len();
+                carried[usize::from(!matches!(self.jobs[index].operation, Native::Put(_)))] += piece.range.len();
                 self.take_result(index, &piece);
             }
+            if let Some(posted) = piece.posted {
+                gauge.note(piece.range.len(), posted, Instant::now());
+            }
             rail.completed(1);
-            channel.release(rail, piece);
+            channel.release(rail, piece.memory);
             if last {
                 break;
             }
         }
+        carried
     }
 
     fn take_result(&mut self, index: usize, piece: &Piece) {
@@ -365,26 +259,13 @@ impl Jobs {
         }
     }
 
-    /// Destroys the channel's QP, and gives the pieces that it had.
-    fn dismantle(channel: &mut Channel, rail: &mut Rail) -> Vec<(WrId, Option<usize>, Range<usize>)> {
-        channel.qp.take().into_iter().for_each(|qp| rail.destroy(qp, channel.pieces.len()));
-        (channel.ready, channel.unflushed) = (false, false);
-        let pieces = std::mem::take(&mut channel.pieces);
-        let release = |piece: Piece| {
-            let described = (piece.wr_id, piece.job, piece.range.clone());
-            channel.release(rail, piece);
-            described
-        };
-        pieces.into_iter().map(release).collect()
-    }
-
     /// The peer's device refused the piece `wr_id`. It had carried out those before, and none after.
     /// Returns false, having changed nothing, unless that is a piece of a job.
     pub fn refused(&mut self, channel: &mut Channel, rail: &mut Rail, wr_id: WrId) -> bool {
-        let Some(refused) = channel.pieces.iter().position(|piece| piece.wr_id == wr_id && piece.job.is_some()) else {
+        let Some(refused) = channel.place_of(wr_id) else {
             return false;
         };
-        for (at, (_, job, range)) in Self::dismantle(channel, rail).into_iter().enumerate() {
+        for (at, (job, range)) in channel.dismantle(rail).into_iter().enumerate() {
             match job {
                 Some(index) if at < refused && matches!(self.jobs[index].operation, Native::Put(_)) => {
                     channel.written.push(index)
@@ -408,8 +289,8 @@ impl Jobs {
     /// lane if this one `is_lost`. If not, they may be the cause, and so are left to the protocol.
     pub fn broken(&mut self, channel: &mut Channel, rail: &mut Rail, why: &str, is_lost: bool) {
         let reads = |job: &Job| matches!(job.operation, Native::Get(_));
-        let written = std::mem::take(&mut channel.written).into_iter().map(|index| (0, Some(index), 0..0));
-        for (_, job, range) in written.chain(Self::dismantle(channel, rail)) {
+        let written = std::mem::take(&mut channel.written).into_iter().map(|index| (Some(index), 0..0));
+        for (job, range) in written.chain(channel.dismantle(rail)) {
             match job {
                 Some(index) if is_lost && reads(&self.jobs[index]) => self.redo(index, range),
                 Some(index) => {

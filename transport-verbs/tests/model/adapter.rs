@@ -1,31 +1,13 @@
-//! Doorbells and firmware faults, on the software ConnectX. Each test runs itself again on a fabric of its own.
+//! Doorbells, exported keys and firmware faults.
 
-mod common;
-
-use common::{End, check_carry, ends, ends_of, fact, on};
-use weftline::{Access, Builder, Context, ErrorKind, Pattern, Tag};
-use weftline_connectx::{Counters, Fabric, Fault};
+use weftline::{Access, Context, ErrorKind, Pattern, Tag};
+use weftline_connectx::{Fabric, Fault};
 use weftline_testkit::bytes;
 
+use crate::common::{self, End, check_carry, ends, ends_of, fact};
+use crate::{across, direct, run};
+
 const THREADS: usize = 28;
-
-/// Runs the calling test on `fabric` as `role`. Nothing may break a rule of the adapter's, or leak.
-fn run(fabric: weftline_connectx::Builder, role: &str) -> Counters {
-    let fabric = fabric.build().unwrap();
-    let output = common::again(role).envs(fabric.env()).output().unwrap();
-    assert!(output.status.success(), "{role}: {}", String::from_utf8_lossy(&output.stderr));
-    let counters = fabric.counters().unwrap();
-    assert!(counters.violations() == 0 && counters.live == Default::default(), "{role}: {counters:?}");
-    counters
-}
-
-fn direct(port: &str) -> Builder {
-    on(port).set("WEFTLINE_TRANSPORTS", "mlx5")
-}
-
-fn across() -> [End; 2] {
-    ends(["mlx5_0", "mlx5_1"].map(direct))
-}
 
 fn each_thread<T: Send>(seats: Vec<T>, trade: impl Fn(&mut T, Tag, Vec<u8>) -> Vec<u8> + Sync) {
     let talk = |thread: u64, mut seat: T| {
@@ -188,18 +170,6 @@ fn a_revoked_export_never_reaches_the_next_at_its_address() {
 }
 
 #[test]
-fn on_demand_paging_is_used_only_where_it_is_asked_for() {
-    let Some(policy) = common::role() else {
-        let paged = ["auto", "paging"].map(|policy| run(Fabric::builder(), policy).paged_registrations);
-        // With `paging`, that is the receive buffer. No key that a peer gets is ever a paged one.
-        return assert_eq!(paged, [0, 1]);
-    };
-    let mut ends = ends(["mlx5_0", "mlx5_1"].map(|port| direct(port).set("WEFTLINE_VERBS_CACHE", &policy)));
-    assert_eq!(fact(ends[0].worker.context(), "on-demand paging"), "yes");
-    check_carry(&mut ends, 1 << 20);
-}
-
-#[test]
 fn a_driver_that_takes_no_iova_gives_peers_no_key() {
     if common::role().is_none() {
         return assert!(run(Fabric::builder().fault(Fault::NoIova), "").doorbells > 0);
@@ -212,26 +182,6 @@ fn a_driver_that_takes_no_iova_gives_peers_no_key() {
     target.serve_during(|| worker.put(*peer, key.at(0), &[1; 8])).unwrap();
     assert_eq!((memory.into_vec(), worker.endpoint(*peer).unwrap().counters().emulated_accesses), (vec![1; 8], 1));
     assert!(fact(worker.context(), "one-sided operations").contains("iova"));
-}
-
-/// The count of registrations shows whether a send's key outlives the send.
-#[test]
-fn a_sends_key_is_kept_only_within_memory_that_peers_may_read() {
-    const LEN: usize = 200_000;
-    if common::role().is_none() {
-        return assert!(run(Fabric::builder(), "").doorbells > 0);
-    }
-    let regions = || weftline_connectx::counters().unwrap().live.regions;
-    let mut ends = across();
-    check_carry(&mut ends, LEN);
-    for (access, kept) in [(Access::WRITE, 0), (Access::READ, 1)] {
-        let mut message = bytes(1, LEN);
-        // SAFETY: the message outlives the registration, and no peer gets the key.
-        let _memory = unsafe { ends[0].worker.context().register_raw(message.as_mut_ptr(), LEN, access) }.unwrap();
-        let before = regions();
-        assert!(common::carry(&mut ends, &message).unwrap() == message);
-        assert_eq!(regions() - before, kept, "{access:?}");
-    }
 }
 
 #[test]
@@ -290,49 +240,4 @@ fn a_program_that_has_used_verbs_first_hears_that_fork_safety_came_too_late() {
     let mut ends = across();
     assert!(fact(ends[0].worker.context(), "fork").contains("RDMAV_FORK_SAFE=1"));
     check_carry(&mut ends, 8);
-}
-
-/// A limited member of a partition reaches only its full members, and on many fabrics those are the subnet managers.
-#[test]
-fn the_first_partition_with_full_membership_is_used_unless_another_is_named() {
-    if common::role().is_none() {
-        return assert!(run(Fabric::builder().partition_keys([0x7fff, 0x0012, 0x8034, 0x8012]), "").doorbells > 0);
-    }
-    check_carry(&mut across(), 300_000);
-    let in_partition = |key: &'static str| move |port| direct(port).set("WEFTLINE_VERBS_PKEY", key);
-    for (key, chosen) in [("auto", "0x8034"), ("0x12", "0x8012"), ("0x8012", "0x8012"), ("52", "0x8034")] {
-        let mut ends = ends(["mlx5_0", "mlx5_1"].map(in_partition(key)));
-        check_carry(&mut ends, 8);
-        assert_eq!(fact(ends[0].worker.context(), "partition key"), chosen);
-    }
-    let transports = in_partition("0x8056")("mlx5_0").build().unwrap().transports();
-    let refusal = transports.into_iter().find(|transport| transport.name == "mlx5").unwrap().unavailable.unwrap();
-    assert!(refusal.contains("WEFTLINE_VERBS_PKEY") && refusal.contains("0x7fff, 0x0012, 0x8034, 0x8012"), "{refusal}");
-}
-
-#[test]
-fn rails_share_a_large_message_by_their_speeds_and_a_far_slower_one_gets_none() {
-    const LEN: usize = 3 << 20;
-    if common::role().is_none() {
-        return assert!(run(Fabric::builder().speeds(&[25, 100, 200]), "").doorbells > 0);
-    }
-    let mut ends = ends(["all"; 2].map(direct));
-    check_carry(&mut ends, 8);
-    while ends.iter_mut().any(|end| end.paths().len() < 3) {
-        ends.iter_mut().for_each(|end| _ = end.worker.progress());
-    }
-    check_carry(&mut ends, LEN);
-    let End { worker, peer } = &mut ends[1];
-    let mut lanes = worker.endpoint(*peer).unwrap().report().lanes;
-    lanes.sort_by_key(|lane| lane.link_bandwidth);
-    let half_mebibytes: Vec<_> = lanes.iter().map(|lane| (lane.bytes_received + (1 << 18)) >> 19).collect();
-    assert_eq!(half_mebibytes, [0, 2, 4], "{lanes:#?}");
-}
-
-#[test]
-fn of_equal_ports_those_with_the_lowest_numbers_are_used() {
-    if common::role().is_none() {
-        return assert!(run(Fabric::builder().devices(12), "").pins_after_fork_init > 0);
-    }
-    assert_eq!(common::ports(), (0..8).map(|number| format!("mlx5_{number}:1")).collect::<Vec<_>>());
 }

@@ -1,0 +1,48 @@
+//! The order in which a worker prefers its context's ports: as the user has listed them, then the fastest, then the
+//! nearest to its CPU. The workers of a host take turns among the ports that are equal in all three.
+
+use std::cmp::Reverse;
+use std::hash::BuildHasher;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::Arc;
+
+use weftline_core::fork::Private;
+
+use crate::device::Device;
+use crate::host;
+
+/// A worker's turn on a port: the name of a socket, which the kernel frees with the worker or its process.
+pub struct Turn(#[expect(dead_code, reason = "it is kept for its name")] Private<UnixDatagram>);
+
+/// Takes the first free turn on one of the ports, and gives that port's place.
+fn take_turn(equals: &[Arc<Device>]) -> Option<(usize, Turn)> {
+    for turn in 0.. {
+        let (round, place) = (turn / equals.len(), turn % equals.len());
+        let port = foldhash::fast::FixedState::default().hash_one((&equals[place].adapter.folder, equals[place].port));
+        let name = SocketAddr::from_abstract_name(format!("weftline-rail-{port:x}-{round}")).ok()?;
+        match Private::open(|| UnixDatagram::bind_addr(&name)) {
+            Ok(socket) => return Some((place, Turn(socket))),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
+            Err(_) => break,
+        }
+    }
+    None
+}
+
+/// Sorts the ports for a worker on this thread's CPU. The worker keeps the turn.
+pub fn sort(devices: &mut [Arc<Device>]) -> Option<Turn> {
+    if devices.len() < 2 {
+        return None;
+    }
+    let cpu = rustix::thread::sched_getcpu();
+    let merit =
+        |device: &Arc<Device>| (device.rank, Reverse(device.bandwidth), host::distance(cpu, &device.adapter.folder));
+    devices.sort_by_cached_key(merit);
+    let best = merit(&devices[0]);
+    let equals = devices.iter().take_while(|device| merit(device) == best).count();
+    let (place, turn) = if equals > 1 { take_turn(&devices[..equals]) } else { None }?;
+    devices[..equals].rotate_left(place);
+    Some(turn)
+}
