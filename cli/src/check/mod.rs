@@ -1,6 +1,7 @@
 //! `weftline check`: every rank exchanges verified bytes with every other, and one prints a summary of the job.
 
 mod account;
+mod adapter;
 mod gather;
 mod summary;
 mod trade;
@@ -27,6 +28,7 @@ const TO_PRINT: Duration = Duration::from_millis(500);
 
 const EXAMPLES: &str = "Examples:
   weftline check -n 4
+  weftline check --adapter   # this host's RDMA ports
   mpirun weftline check   # or mpiexec, or srun --mpi=pmi2
   weftline check --rank 0 --ranks 2 --rendezvous /shared/job   # on one host
   weftline check --rank 1 --ranks 2 --rendezvous /shared/job   # on the other";
@@ -34,6 +36,9 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
+    /// Start no job, and try each RDMA port of this host: doorbells, revoked keys, flush ordering, XGVMI and speed
+    #[arg(long, conflicts_with_all = ["local", "rank", "ranks", "rendezvous", "bytes", "verbose"])]
+    adapter: bool,
     /// Start this many ranks on this host [default: 2, unless this is a rank of a job]
     #[arg(short = 'n', value_name = "N", conflicts_with_all = ["rank", "ranks", "rendezvous"])]
     local: Option<NonZeroUsize>,
@@ -52,12 +57,16 @@ pub struct Arguments {
     /// Also print each rank's paths to each peer
     #[arg(short, long)]
     verbose: bool,
-    /// Print one JSON object for each peer of each rank, and no summary
+    /// Print one JSON object for each peer of each rank, or for each port, and no summary
     #[arg(long)]
     json: bool,
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
+    if arguments.adapter {
+        crate::take_all_descriptors();
+        return adapter::main(arguments.json);
+    }
     let given = [
         ("WEFTLINE_RANK", arguments.rank.map(|rank| rank.to_string())),
         ("WEFTLINE_RANKS", arguments.ranks.map(|ranks| ranks.to_string())),
