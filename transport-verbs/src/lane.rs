@@ -14,7 +14,7 @@ use weftline_core::{Address, Error, ErrorKind, Result};
 
 use crate::device::Device;
 use crate::ibv::{AddressHandle, RcAttributes, Role};
-use crate::outbox::{Outbox, kind};
+use crate::outbox::{Outbox, Record, kind};
 use crate::rail::{Owner, Qp, Rail};
 use crate::rma::{Channel, Gauge, Jobs, Site};
 use crate::settings::MAX_RMA_QPS;
@@ -165,6 +165,14 @@ impl Lane {
             qp.handle.connect(&self.ah, initiator, &self.attributes, self.attributes.every_access())?;
         }
         self.channels[0].connect(&self.ah, responder, &self.attributes)
+    }
+
+    /// Notes a packet of the peer's by its first record. Returns whether a packet of credits is due.
+    #[inline(always)]
+    pub fn note_packet(&mut self, first: &Record<'_>) -> bool {
+        self.heard = true;
+        self.outbox.credits.deposit(first.credits);
+        first.kind != kind::CREDITS && self.outbox.credits.note_packet()
     }
 
     /// Stops the lane, whose channels have been emptied.

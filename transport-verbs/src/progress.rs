@@ -18,13 +18,17 @@ use crate::state::State;
 use crate::wr::Completion;
 
 /// Completions that one poll handles on one rail.
-const BATCH: usize = 64;
+pub const BATCH: usize = 64;
 
 impl State {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
         for rail in 0..self.rails.len() {
+            #[cfg(feature = "mlx5")]
+            if crate::mlx5::deliver_in_place(&mut self.rails[rail], &mut self.lanes, sink, &mut moved).is_break() {
+                continue;
+            }
             if !self.rails[rail].pending.is_empty() || self.rails[rail].pull() {
                 self.handle(rail, sink);
                 moved = true;
@@ -53,7 +57,7 @@ impl State {
         moved
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn handle(&mut self, rail: usize, sink: &mut dyn Sink) {
         for _ in 0..BATCH {
             if !self.handle_first(rail, sink).1 || self.rails[rail].pending.is_empty() {
@@ -95,17 +99,13 @@ impl State {
             // SAFETY: the caller recycles the buffer afterwards.
             let record = first_record(unsafe { self.rails[rail].unhandled(done) });
             let Some(lane) = self.lanes.get_mut(slot) else { break };
-            let Some(Record { kind, credits, bytes }) = record else {
+            let Some(record @ Record { kind, bytes, .. }) = record else {
                 self.fail(slot, Error::new(ErrorKind::Protocol, "it sent a record that is longer than its send"));
                 break;
             };
             let id = lane.id;
-            if done.handled == 0 {
-                lane.heard = true;
-                lane.outbox.credits.deposit(credits);
-                if kind != kind::CREDITS && lane.outbox.credits.note_packet() {
-                    self.lanes.list(slot);
-                }
+            if done.handled == 0 && lane.note_packet(&record) {
+                self.lanes.list(slot);
             }
             done.handled += (RECORD_HEAD + bytes.len()) as u32;
             match id {

@@ -9,7 +9,7 @@ mod user_ranges;
 mod watch;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use crate::sys::ibv_access_flags as Rights;
 pub use domain::Memory;
@@ -36,6 +36,8 @@ pub const CACHE_FROM: usize = 8 << 10;
 const PIN_FROM: usize = (128 << 10) + 1;
 /// A message that is registered for one transfer gets a rail for this many bytes, since each costs a registration.
 const BYTES_PER_RAIL: usize = 512 << 10;
+
+static PAGE: LazyLock<usize> = LazyLock::new(rustix::param::page_size);
 
 /// What keeps a cached registration from going stale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -274,7 +276,7 @@ impl Registrar {
         if self.policy == Policy::None || (self.policy == Policy::Paging && purpose == Purpose::Fetched) {
             return self.cached_in_user_range(purpose, range);
         }
-        let page = rustix::param::page_size();
+        let page = *PAGE;
         let pages = range.start & !(page - 1)..(range.end + page - 1) & !(page - 1);
         // While an unmapping is on its way to the log, nothing that is cached can be trusted.
         let trusted = self.watcher.as_ref().is_none_or(|watcher| watcher.vouches_for(pages.start));

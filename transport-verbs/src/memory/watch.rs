@@ -125,7 +125,7 @@ impl Watcher {
     /// addresses before it reports that, and answers `EAGAIN` in between, which is worth a short wait.
     pub fn vouches_for(&self, page: usize) -> bool {
         for _ in 0..TRIES {
-            match request(&self.service.descriptor, 6, [page as u64, rustix::param::page_size() as u64, 0]) {
+            match request(&self.service.descriptor, 6, [page as u64, *super::PAGE as u64, 0]) {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => std::thread::yield_now(),
                 outcome => return outcome.is_ok(),
             }

@@ -6,11 +6,13 @@ use crate::sys::ibv_wc_status::*;
 
 use super::bus::{Bus, Hardware};
 use super::library::CompletionLayout;
+use crate::buffers::BUFFER;
 use crate::wr::Completion;
 
 const BATCH: u32 = 32;
 
 const SENT: u8 = 0;
+const RECEIVED: u8 = 2;
 const SEND_FAILED: u8 = 13;
 const RECEIVE_FAILED: u8 = 14;
 const EMPTY: u8 = 15;
@@ -23,6 +25,39 @@ const ARMING_DOORBELL: usize = 0x20;
 pub trait Finish: FnMut(u32, u16) -> Option<(u16, *mut u8)> {}
 
 impl<F: FnMut(u32, u16) -> Option<(u16, *mut u8)>> Finish for F {}
+
+/// What is at the head of the queue.
+pub enum Head {
+    Empty,
+    Received(Received),
+    Other,
+}
+
+/// A send of a peer's that has arrived without error.
+pub struct Received {
+    pub qp: u32,
+    /// The SRQ entry that it has used.
+    pub index: u16,
+    pub len: usize,
+    /// Its bytes, if they lie in the CQE and not in the entry's buffer.
+    pub within: Option<*const u8>,
+}
+
+impl Received {
+    /// # Safety
+    /// `entry` is what `CompletionQueue::next` has given.
+    #[inline(always)]
+    unsafe fn read(entry: *const u8, last: u8) -> Self {
+        // SAFETY: the caller's promise.
+        let word = |at: usize| u32::from_be(unsafe { entry.add(at).cast::<u32>().read() });
+        let (within, room) = match last & (CARRIES_32 | CARRIES_64) {
+            0 => (None, BUFFER),
+            CARRIES_64 => (Some(entry.wrapping_sub(64)), 64),
+            _ => (Some(entry), 32),
+        };
+        Self { qp: word(56) & 0xff_ffff, index: (word(60) >> 16) as u16, len: room.min(word(44) as usize), within }
+    }
+}
 
 pub struct CompletionQueue {
     layout: CompletionLayout,
@@ -65,6 +100,29 @@ impl CompletionQueue {
         (last >> 4 != EMPTY && (last & 1 != 0) == (self.consumed & entries != 0)).then_some((entry, last))
     }
 
+    /// Looks at the next entry, which stays ours until `skip` or `poll`.
+    #[inline(always)]
+    pub fn peek(&self) -> Head {
+        let Some((entry, last)) = self.next() else { return Head::Empty };
+        Hardware::after_ownership();
+        // SAFETY: the entry is ours until the record says otherwise.
+        if last >> 4 == RECEIVED { Head::Received(unsafe { Received::read(entry, last) }) } else { Head::Other }
+    }
+
+    /// Gives the entry that `peek` has found back to the adapter.
+    #[inline(always)]
+    pub fn skip(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
+        self.record_consumed();
+    }
+
+    #[inline(always)]
+    fn record_consumed(&mut self) {
+        Hardware::after_ownership();
+        // SAFETY: the record is this queue's.
+        unsafe { Hardware.record(self.layout.records, self.consumed & 0xff_ffff) };
+    }
+
     #[inline(always)]
     pub fn poll(&mut self, out: &mut VecDeque<Completion>, mut finish: impl Finish) -> bool {
         let before = self.consumed;
@@ -79,9 +137,7 @@ impl CompletionQueue {
             self.consumed = self.consumed.wrapping_add(1);
         }
         if self.consumed != before {
-            Hardware::after_ownership();
-            // SAFETY: the record is this queue's.
-            unsafe { Hardware.record(self.layout.records, self.consumed & 0xff_ffff) };
+            self.record_consumed();
         }
         self.consumed != before
     }

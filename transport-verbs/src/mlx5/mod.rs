@@ -3,6 +3,7 @@
 mod bus;
 mod completions;
 mod doorbell;
+mod in_place;
 mod keys;
 mod library;
 mod proof;
@@ -15,6 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::sys::ibv_pd;
+pub use in_place::deliver_in_place;
 pub use keys::Exported;
 pub use receives::ReceiveQueue;
 pub use sends::SendQueue;

@@ -52,10 +52,16 @@ impl ReceiveQueue {
         unsafe { Hardware.record(self.layout.record, self.counter.into()) }
     }
 
+    /// The id and the bytes of an entry's buffer.
+    #[inline(always)]
+    pub fn buffer(&self, index: u16) -> Option<(u16, *mut u8)> {
+        self.buffers.get(usize::from(index)).copied().filter(|buffer| !buffer.1.is_null())
+    }
+
     /// Frees an entry that has completed, and gives its buffer.
     #[inline(always)]
     pub fn finish(&mut self, index: u16) -> Option<(u16, *mut u8)> {
-        let buffer = self.buffers.get(usize::from(index)).copied().filter(|buffer| !buffer.1.is_null())?;
+        let buffer = self.buffer(index)?;
         // SAFETY: the tail is free, so the adapter does not follow its link yet.
         unsafe { self.entry(self.layout.tail).add(2).cast::<u16>().write(index.to_be()) };
         self.layout.tail = index.into();

@@ -63,7 +63,7 @@ impl Fabric {
     }
 
     /// Counts a misuse of the device, and describes the first of each kind.
-    pub fn violation(&mut self, counter: fn(&mut Counters) -> &mut u64, what: std::fmt::Arguments) {
+    pub fn violation(&mut self, counter: fn(&mut Counters) -> &mut u64, what: impl std::fmt::Display) {
         let count = counter(self.counters());
         *count += 1;
         if *count == 1 {

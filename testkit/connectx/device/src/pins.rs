@@ -114,7 +114,7 @@ impl Fabric {
                 self.ledger.counters.first_touches += *high - *low - before;
             // The program may write its bytes during one comparison, and hardly during three.
             } else if sample.is_some_and(|sample| (0..3).all(|_| sample.differs(span))) {
-                let what = format_args!("a transfer used the MR of {:#x}, which was remapped since", span.address);
+                let what = format!("a transfer used the MR of {:#x}, which was remapped since", span.address);
                 self.violation(|count| &mut count.stale_accesses, what);
             }
         }

@@ -112,7 +112,7 @@ impl Fabric {
                 let (register, half, at) = (inside / REGISTER, inside / HALF % 2, inside % HALF);
                 if let Some(head) = Segments(bytes).take::<Head>().filter(|_| at == 0) {
                     if !self.serves(page, head.qp()) {
-                        let what = format_args!("doorbell for QP {:#x}, which is not on that page", head.qp());
+                        let what = format!("doorbell for QP {:#x}, which is not on that page", head.qp());
                         return self.violation(|count| &mut count.stray_stores, what);
                     }
                     self.ring_doorbell(page, register, half, head, thread);
@@ -152,7 +152,7 @@ impl Fabric {
         let (record, end) = (self.send_record(id), index.wrapping_add(head.blocks()));
         let stale = record.wrapping_sub(end) >= 0x8000;
         if stale {
-            let what = format_args!("QP {id:#x} rang for blocks up to {end} while its record said {record}");
+            let what = format!("QP {id:#x} rang for blocks up to {end} while its record said {record}");
             self.violation(|count| &mut count.stale_records, what);
         }
         // A late record is reported, and the request still runs, so that a test ends and reads the counter.
@@ -165,7 +165,7 @@ impl Fabric {
             burst.thread == thread && burst.stored == at && burst.request[at..burst.length].starts_with(bytes)
         });
         let Some(burst) = burst.filter(|_| bytes.len() >= DOORBELL) else {
-            let what = format_args!("torn store of {} bytes at {at} in half {half} of a register", bytes.len());
+            let what = format!("torn store of {} bytes at {at} in half {half} of a register", bytes.len());
             return self.violation(|count| &mut count.torn_stores, what);
         };
         burst.stored += bytes.len();

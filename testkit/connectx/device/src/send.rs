@@ -85,7 +85,7 @@ impl Fabric {
             Err(Halt::Blocked { failure, patience }) if self.keep_waiting(id, failure, patience) => return false,
             Err(Halt::Blocked { failure, .. } | Halt::Failed(failure)) => Err(failure),
             Err(Halt::Malformed) => {
-                let what = format_args!("malformed request at block {index} of QP {id:#x}: {:02x?}", &request[..BLOCK]);
+                let what = format!("malformed request at block {index} of QP {id:#x}: {:02x?}", &request[..BLOCK]);
                 self.violation(|count| &mut count.malformed_requests, what);
                 Err(Syndrome::LocalOperation)
             }
