@@ -7,7 +7,7 @@ from pathlib import Path
 
 BENCHES = Path(__file__).resolve().parent.parent
 PACKAGES = {"UCX": "ucx", "Open MPI": "openmpi", "libfabric": "libfabric"}
-LIBRARIES = {"ucx": ["-lucp", "-lucs"], "mpi": ["-lmpi"], "fabric": ["-l:libfabric.so.1"]}
+LIBRARIES = {"ucx": ["-lucp", "-lucs"], "counts": ["-lucp", "-lucs", "-rdynamic"], "mpi": ["-lmpi"], "fabric": ["-l:libfabric.so.1"]}
 
 
 def peers(prefix: Path) -> dict[str, str]:
@@ -23,12 +23,12 @@ def peers(prefix: Path) -> dict[str, str]:
 
 
 def build(name: str, prefix: Path, into: Path) -> Path:
-    """Builds a peer's driver, `floor` or `placement`, and returns the program."""
+    """Builds a peer's driver, `counts`, `floor` or `placement`, and returns the program."""
     if name == "fabric" and not any((place / "include/rdma/fabric.h").exists() for place in (prefix, Path("/usr"), Path("/usr/local"))):
         raise SystemExit("conda-forge's libfabric has no headers: install libfabric-dev")
     arguments = ["floor.c" if name == "floor" else f"drivers/{name}.c"]
     if name in LIBRARIES:
         link = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib,-rpath-link,{prefix}/lib"]
-        arguments += ["drivers/patterns.c", *link, *LIBRARIES[name]]
+        arguments += [*([] if name == "counts" else ["drivers/patterns.c"]), *link, *LIBRARIES[name]]
     subprocess.run(["cc", "-O2", "-flto", "-Wall", "-o", into / name, *arguments], cwd=BENCHES, check=True)
     return into / name
