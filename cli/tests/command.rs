@@ -189,6 +189,13 @@ fn check_accounts_for_every_pair_on_each_transport() {
 }
 
 #[test]
+fn check_of_the_adapter_fails_with_the_cause_where_it_has_no_port_to_try() {
+    let output = weftline("WEFTLINE_VERBS_DEVICES=absent_0 check --adapter").output().unwrap();
+    let cause = if cfg!(feature = "verbs") { "no RDMA port can be used: " } else { "this build has no RDMA transport" };
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+}
+
+#[test]
 fn check_prints_one_short_summary_and_the_rest_on_request() {
     let lines = |line: &str| {
         let output = weftline(line).output().unwrap();

@@ -120,8 +120,8 @@ static CACHE_SIZE: Setting<usize> = Setting {
 static BEACON: Setting<bool> = Setting {
     name: "WEFTLINE_VERBS_BEACON",
     default: "yes",
-    help: "Whether a worker listens on its ports' IP addresses, or else the host's, so that a caller on another host can tell that it is \
-           busy rather than gone. No data passes there.",
+    help: "Whether a worker listens on its ports' IP addresses, or else the host's, so that a caller on another \
+           host can tell that it is busy rather than gone. No data passes there.",
     parse: settings::switch,
 };
 
