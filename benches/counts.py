@@ -31,7 +31,7 @@ Table = dict[str, dict[str, float]]
 def count(program: Path, stack: str) -> Table:
     """For each size, each count."""
     preload = f"$LD_PRELOAD:{ROOT}/target/release/libweftline_ucp.so" if stack == "weftline" else "$LD_PRELOAD"
-    command = [ROOT / "target/debug/connectx-run", "--devices", "1", "--", "sh", "-c", f'LD_PRELOAD="{preload}" exec "$@"', "sh"]
+    command = [f"{ROOT}/target/debug/connectx-run", "--devices", "1", "--", "sh", "-c", f'LD_PRELOAD="{preload}" exec "$@"', "sh"]
     output = subprocess.check_output([*command, program, *map(str, SIZES)], env=os.environ | SETTINGS[stack], text=True, timeout=900)
     lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return {str(line["size"]): {name: round(line[name], decimals) for name, (decimals, _) in COUNTS.items()} for line in lines}

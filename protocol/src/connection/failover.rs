@@ -59,6 +59,8 @@ pub struct Failover {
     /// The pause before the last redial.
     pause: Duration,
     upgrade_pause: Duration,
+    /// The frames that had been sent when the last such pause ended.
+    frames_at_upgrade: u64,
     failures: usize,
     /// Bytes acknowledged since the last loss.
     delivered: usize,
@@ -119,12 +121,29 @@ impl Failover {
         self.upgrade_pause = (2 * self.upgrade_pause).clamp(FIRST_PAUSE, LONGEST_UPGRADE_PAUSE);
         self.upgrade_pause
     }
+
+    /// Whether to make that try, given the `frames` sent so far. After the first minute an idle connection makes none.
+    pub fn wants_upgrade(&mut self, frames: u64) -> bool {
+        let is_in_use = std::mem::replace(&mut self.frames_at_upgrade, frames) != frames;
+        is_in_use || self.upgrade_pause < LONGEST_UPGRADE_PAUSE
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::Loss::*;
     use super::*;
+
+    #[test]
+    fn only_a_connection_in_use_goes_on_trying_a_better_transport() {
+        let mut failover = Failover::default();
+        let mut tries_after_a_pause = |frames| {
+            failover.next_upgrade_pause();
+            failover.wants_upgrade(frames)
+        };
+        assert_eq!((0..20).filter(|_| tries_after_a_pause(3)).count(), 7);
+        assert!(tries_after_a_pause(4) && !tries_after_a_pause(4));
+    }
 
     #[test]
     fn the_last_lanes_loss_is_a_death_unless_an_earlier_loss_explains_it() {

@@ -14,7 +14,7 @@ use crate::timers::Timer;
 /// The RDMA ports that rank above every lane of the connection. One that has lost a lane is left to failover.
 fn better_ports(parts: &Parts, peer: PeerIx) -> Vec<PortIx> {
     let (address, connection) = (parts.peers[peer].address(), &parts.peers[peer].connection);
-    if !connection.may_fail_over() {
+    if !connection.may_fail_over() || address.id() == parts.local.address().id() {
         return Vec::new();
     }
     let best = connection.lanes.active().iter().map(|&lane| parts.lanes[lane].route().port).min();
@@ -32,6 +32,11 @@ pub fn schedule(parts: &mut Parts, peer: PeerIx) {
 }
 
 pub fn dial(parts: &mut Parts, peer: PeerIx) {
+    let connection = &mut parts.peers[peer].connection;
+    let frames = connection.tx.traffic().frames();
+    if !connection.failover_mut().wants_upgrade(frames) {
+        return schedule(parts, peer);
+    }
     for port in better_ports(parts, peer) {
         parts.agenda.push(Action::Redial { peer, port });
     }
