@@ -280,7 +280,10 @@ impl Lane {
             Some(attributes) if responder != NO_RESPONDER => {
                 self.channels[channel].connect(&self.ah, responder, &attributes)
             }
-            Some(_) if channel > 0 => Ok(drop(self.channels[channel].dismantle(rail))),
+            Some(_) if channel > 0 => {
+                self.channels[channel].dismantle(rail);
+                Ok(())
+            }
             _ => Err(Error::new(ErrorKind::Protocol, "it sent a responder that no channel waits for")),
         }
     }

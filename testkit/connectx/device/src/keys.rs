@@ -44,7 +44,6 @@ pub struct Key {
 }
 
 #[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "keys live in shared memory, where nothing can be boxed")]
 pub enum Backing {
     Memory {
         address: u64,
