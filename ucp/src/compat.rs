@@ -36,7 +36,9 @@ fn never_at_once(param: RequestParam) -> RequestParam {
 
 /// Lets an operation go on without its request.
 fn forget(returned: StatusPointer) -> Status {
-    RequestPointer::of(returned).into_iter().for_each(|request| ucp_request_free(request));
+    if let Some(request) = RequestPointer::of(returned) {
+        ucp_request_free(request);
+    }
     Status::of_pointer(returned)
 }
 
