@@ -122,6 +122,10 @@ impl MemoryDomain for Memory {
         };
         let key = Key::new(iova.of(range.start), region.len as u64, atomic_rails, &mrs.remote_keys());
         let mut registered = self.0.registered.lock();
+        // What is cached within registered memory is used without a look at the watcher, so it must be new.
+        if self.0.watcher.is_some() {
+            self.0.cache.lock().evict(range.clone());
+        }
         registered.all.add(&range);
         if readable {
             registered.readable.add(&range);

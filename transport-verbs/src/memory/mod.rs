@@ -98,6 +98,12 @@ struct Registered {
     readable: UserRanges,
 }
 
+impl Registered {
+    fn covers(&self, purpose: Purpose, range: &Range<usize>) -> bool {
+        if purpose == Purpose::Fetched { &self.readable } else { &self.all }.covers(range)
+    }
+}
+
 /// Keeps some bytes registered for our own requests.
 #[derive(Clone)]
 pub struct Lease {
@@ -188,8 +194,12 @@ impl Registrar {
             return None;
         }
         let purpose = if written { Purpose::Target(rail) } else { Purpose::Source(rail) };
-        let once = || (whole.len >= PIN_FROM).then(|| self.pin_for(purpose, addresses(span), Some(1 << rail)).ok())?;
-        Some(Lease { mrs: self.cached(purpose, whole).or_else(once)?, rail, span: addresses(span) })
+        let (mrs, span) = match self.cached(purpose, whole) {
+            Some(mrs) => (mrs, whole),
+            None if whole.len < PIN_FROM => return None,
+            None => (self.pin_for(purpose, addresses(span), Some(1 << rail)).ok()?, span),
+        };
+        Some(Lease { mrs, rail, span: addresses(span) })
     }
 
     /// Registers a message for its receiver to read. `rail` is one on which that peer has a lane.
@@ -273,7 +283,13 @@ impl Registrar {
     /// A buffer that is too short to be registered for one transfer is cached only once it has been seen again.
     fn cached(&self, purpose: Purpose, region: Region) -> Option<Arc<TransferMrs>> {
         let range = addresses(region);
-        if self.policy == Policy::None || (self.policy == Policy::Paging && purpose == Purpose::Fetched) {
+        let needs_user_range = match self.policy {
+            Policy::None => true,
+            Policy::Paging => purpose == Purpose::Fetched,
+            Policy::Invalidate => false,
+            Policy::Userfaultfd => self.registered.lock().covers(purpose, &range),
+        };
+        if needs_user_range {
             return self.cached_in_user_range(purpose, range);
         }
         let page = *PAGE;
@@ -293,11 +309,16 @@ impl Registrar {
         let weight = pages.len() * self.rail_count(purpose);
         let is_worth_it = cache.could_hold(weight) && (region.len >= PIN_FROM || cache.was_missed_before(range.start));
         drop(cache);
-        if !is_worth_it || self.watcher.as_ref().is_some_and(|watcher| !watcher.watch(&pages)) {
+        // The first page tells whether pinning is likely to pay. Only pinned pages are sure to be in the page map.
+        let may_be_kept =
+            |watcher: &Watcher| watcher.are_private(&(pages.start..pages.start + page)) && watcher.watch(&pages);
+        if !is_worth_it || !self.watcher.as_ref().is_none_or(may_be_kept) {
             return None;
         }
         let mrs = self.pin_for(purpose, range.clone(), None).ok()?;
-        self.cache.lock().insert(purpose, range, weight, mrs.clone());
+        if self.watcher.as_ref().is_none_or(|watcher| watcher.are_private(&pages)) {
+            self.cache.lock().insert(purpose, range, weight, mrs.clone());
+        }
         Some(mrs)
     }
 
@@ -308,8 +329,7 @@ impl Registrar {
         let weight = range.len() * self.rail_count(purpose);
         // It stays locked, so that no revocation comes between the question and the entry.
         let registered = self.registered.lock();
-        let user_ranges = if purpose == Purpose::Fetched { &registered.readable } else { &registered.all };
-        if !user_ranges.covers(&range) || !self.cache.lock().could_hold(weight) {
+        if !registered.covers(purpose, &range) || !self.cache.lock().could_hold(weight) {
             return None;
         }
         let mrs = self.pin_for(purpose, range.clone(), None).ok()?;

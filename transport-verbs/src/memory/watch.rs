@@ -4,9 +4,11 @@
 //! process lives. That thread holds the log's lock from before the read until the event is in the log. Nothing is
 //! allocated or freed under that lock, since freeing may unmap.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -24,6 +26,9 @@ const KEPT: usize = 256;
 const TRIES: usize = 100;
 /// Watching splits a mapping, and a process may have only so many. So whole blocks are watched where that can be done.
 const BLOCK: usize = 2 << 20;
+/// Bits of an entry of the page map.
+const PRESENT: u64 = 1 << 63;
+const FILE_OR_SHARED: u64 = 1 << 61;
 
 #[derive(Clone)]
 struct Log {
@@ -33,6 +38,7 @@ struct Log {
 
 struct Service {
     descriptor: OwnedFd,
+    page_map: File,
     /// The standard lock, because parking_lot allocates when a thread first waits.
     log: Mutex<Log>,
     process: u32,
@@ -68,7 +74,8 @@ impl Service {
         };
         request(&descriptor, 0x3f, [API, FEATURES, 0])?;
         let log = Mutex::new(Log { count: 0, ranges: [(0, 0); KEPT] });
-        let service = Arc::new(Self { descriptor, log, process: std::process::id() });
+        let page_map = File::open("/proc/self/pagemap")?;
+        let service = Arc::new(Self { descriptor, page_map, log, process: std::process::id() });
         let (reader, (started, start)) = (service.clone(), std::sync::mpsc::channel());
         std::thread::Builder::new().name("weftline-unmap".into()).spawn(move || {
             block_signals();
@@ -109,11 +116,22 @@ impl Watcher {
                 Ok(Self { service: service.clone(), seen: 0.into() })
             }
             Ok(_) => Err("a forked child cannot use its parent's userfaultfd".into()),
-            Err(cause) => Err(format!("the kernel gives no userfaultfd: {cause}")),
+            Err(cause) => Err(format!("the kernel gives no userfaultfd, or no /proc/self/pagemap: {cause}")),
         }
     }
 
-    /// Returns whether the unmapping of these pages will be reported. That of a file's will not.
+    /// Whether these pages are present, and this process's alone. Those of a shared mapping can be replaced with no
+    /// event, as by a hole in their file or by `shmdt`.
+    pub fn are_private(&self, pages: &Range<usize>) -> bool {
+        let (numbers, mut entries) = (pages.start / *super::PAGE..pages.end / *super::PAGE, [[0; 8]; 512]);
+        numbers.clone().step_by(entries.len()).all(|first| {
+            let entries = &mut entries[..(numbers.end - first).min(512)];
+            self.service.page_map.read_exact_at(entries.as_flattened_mut(), 8 * first as u64).is_ok()
+                && entries.iter().all(|&entry| u64::from_ne_bytes(entry) & (PRESENT | FILE_OR_SHARED) == PRESENT)
+        })
+    }
+
+    /// Returns whether the unmapping of these pages will be reported.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
         let watch = |range: &Range<usize>| {
             request(&self.service.descriptor, 0, [range.start as u64, range.len() as u64, WRITE_PROTECTION, 0]).is_ok()

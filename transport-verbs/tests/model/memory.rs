@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use weftline::{Access, Tag};
 use weftline_connectx::Fabric;
 use weftline_testkit::bytes;
@@ -87,7 +88,36 @@ fn with_a_thread_allowed_a_buffer_is_registered_once_until_it_is_mapped_again() 
     }
 }
 
-/// The control for the test above.
+/// Whoever has a shared file can discard its pages, and no unmapping is reported for that.
+#[test]
+fn a_buffer_in_a_shared_file_is_cached_only_while_it_is_registered() {
+    const LEN: usize = 1 << 20;
+    if !is_on(Fabric::builder().pinning(true)) {
+        return;
+    }
+    let mut ends = ends(["mlx5_0", "mlx5_1"].map(|port| direct(port).allow_cache_thread()));
+    let (file, mut room) = (memfd_create("buffer", MemfdFlags::CLOEXEC).unwrap(), vec![1; LEN]);
+    ftruncate(&file, LEN as u64).unwrap();
+    let rights = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: it is a fresh mapping, which is never unmapped.
+    let start = unsafe { mmap(std::ptr::null_mut(), LEN, rights, MapFlags::SHARED, &file, 0) }.unwrap().cast::<u8>();
+    let mut send_anew = |ends: &mut [End; 2], seed| {
+        // SAFETY: nothing changes the file while this slice lives.
+        let message = unsafe { std::slice::from_raw_parts_mut(start, LEN) };
+        message.copy_from_slice(&bytes(seed, LEN));
+        send(ends, message, &mut room);
+        counters().registrations
+    };
+    for seed in 0..3 {
+        send_anew(&mut ends, seed);
+        fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, LEN as u64).unwrap();
+    }
+    // SAFETY: the mapping outlives the registration, and no peer gets the key.
+    let _memory = unsafe { ends[0].worker.context().register_raw(start, LEN, Access::READ) }.unwrap();
+    assert_eq!(send_anew(&mut ends, 3), send_anew(&mut ends, 4));
+}
+
+/// The control for the two tests above.
 #[test]
 fn the_model_notices_a_cached_registration_of_memory_that_was_mapped_again() {
     const LEN: usize = 1 << 20;
