@@ -2,9 +2,12 @@
 
 use weftline_testkit::simulation::{Tally, run};
 
+/// This many seeds are enough to meet each rare case.
+const USUAL_SEEDS: u64 = 10_000;
+
 #[test]
 fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..10000".into());
+    let seeds = std::env::var("SEEDS").unwrap_or(format!("0..{USUAL_SEEDS}"));
     let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number, or FIRST..END");
     let Some((first, end)) = seeds.split_once("..") else { return println!("{:?}", run(number(&seeds), true)) };
     let (mut total, mut failed) = (Tally::default(), Vec::new());
@@ -20,6 +23,9 @@ fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
     }
     println!("{total:?}");
     assert!(failed.is_empty(), "seeds {failed:?} fail");
+    if number(end) < number(first) + USUAL_SEEDS {
+        return;
+    }
     let cases = [
         ("an unknown outcome", total.unknown),
         ("a failed connection", total.failures),
