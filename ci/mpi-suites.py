@@ -277,7 +277,7 @@ def main() -> int:
     parser.add_argument("--mpi4py", type=os.path.abspath, help="its unpacked source")
     parser.add_argument("--fabtests", type=os.path.abspath, help="the folder in which they were built")
     parser.add_argument("--verbs", action="store_true", help="the libraries have that feature, and ci/rxe-vm has run before")
-    parser.add_argument("--baseline", action="store_true", help="also require that mpi4py skips no more than on the stock stack")
+    parser.add_argument("--baseline", action="store_true", help="also require that mpi4py skips no more than on the stock stack, given a core for each rank")
     parser.add_argument("--list", action="store_true")
     parser.add_argument("patterns", nargs="*", default=["*"])
     args = parser.parse_args()

@@ -1,5 +1,6 @@
 """mpi4py's own tests on weftline, held against the stack that weftline replaces on that route."""
 
+import os
 import re
 from functools import cache
 
@@ -48,7 +49,8 @@ def mpi4py(source: str, compares_skips: bool, mpi: Mpi, tests: str, transport: s
     for log in logs:
         require(re.search(r"^Ran [1-9]\d* tests.*\n\n(OK|FAILED)", log, re.M), "the tests did not run to their end", log)
         require("\n\nOK" in log or failed([log]), "the report names no test that has failed", log)
-    if compares_skips or failed(logs):
+    # The stock stacks spin, and take very long with more ranks than cores.
+    if (compares_skips and ranks <= len(os.sched_getaffinity(0))) or failed(logs):
         stock = on_stock(mpi, transport if mpi.route == "ucx" else "tcp", ranks, program)
         for verb, kind in [("fail", failed), ("skip", skipped)]:
             more = sorted(kind(logs) - kind(stock))
