@@ -145,9 +145,10 @@ def network(mpich: Mpi, case: dict) -> str:
 
 def all_to_all(mpi: Mpi, ranks: int, *arguments: str) -> str:
     """Every pair must be on shared memory, although TCP is there to fall to."""
-    output = run([*mpi.all_on_weftline("WEFTLINE_LOG=info"), "-n", str(ranks), compiled(mpi, "all_to_all"), *arguments], 600)
-    require("warning" not in output and "tcp" not in output, "not every pair is on shared memory", output)
-    require(len(re.findall(rf"shm carried .* on {ranks - 1} lanes", output)) == ranks, "not every rank has met every other", output)
+    # Each rank has a log of its own, since Open MPI cuts the lines of many ranks into each other.
+    for log in run_ranks(mpi.all_on_weftline("WEFTLINE_LOG=info"), ranks, [compiled(mpi, "all_to_all"), *arguments], 600):
+        require("warning" not in log and "tcp" not in log, "not every pair is on shared memory", log)
+        require(re.search(rf"shm carried [^;]* on {ranks - 1} lanes", log), "a rank has not met every other", log)
     return ""
 
 
