@@ -304,8 +304,14 @@ fn guard(name: &str, len: usize, callback: impl FnOnce() -> Result<(), CallbackE
     if len == 0 {
         return Ok(());
     }
-    // The error's `Display` and `Drop` are the caller's code too.
-    let cause = match contain(|| callback().map_err(|error| error.to_string())) {
+    // The error's `Display` and `Drop` are the caller's code too. The error is dropped before the text is returned,
+    // since a panic at that point would leak the text.
+    let describe = |error: CallbackError| {
+        let text = error.to_string();
+        drop(error);
+        text
+    };
+    let cause = match contain(|| callback().map_err(describe)) {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(error)) => format!("failed: {error}"),
         Err(panic) => format!("panicked: {panic}"),
