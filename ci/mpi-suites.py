@@ -182,7 +182,8 @@ def check(weftline: str, launcher: list[str]) -> str:
 def check_under_slurm(weftline: str, plugin: str) -> str:
     folder = tempfile.mkdtemp(dir=os.getcwd())
     Path(folder, "slurm.conf").write_text(SLURM.format(folder))
-    start = 'hostname localhost; slurmctld -D >/dev/null 2>&1 & slurmd -D >/dev/null 2>&1 & '
+    # The cluster starts anew for each job, and must not remember the last one as still ending.
+    start = 'hostname localhost; slurmctld -D -c >/dev/null 2>&1 & slurmd -D -c >/dev/null 2>&1 & '
     start += 'until sinfo -h -o %t 2>/dev/null | grep -qx idle; do sleep 0.2; done; "$@"'
     cluster = ["unshare", "--uts", "env", f"SLURM_CONF={folder}/slurm.conf", "sh", "-c", start, "-"]
     return check(weftline, [*cluster, "srun", "--overcommit", f"--mpi={plugin}"])
