@@ -132,19 +132,15 @@ impl Outbox {
         self.post(rail);
     }
 
-    /// Sends the credits that are owed, with the records that have gathered or else alone. Returns false if there is
-    /// no room.
+    /// Sends the credits that are owed, with the records that have gathered or else alone, if there is room.
     #[cold]
-    pub fn send_credits(&mut self, rail: &mut Rail) -> bool {
+    pub fn send_credits(&mut self, rail: &mut Rail) {
         if self.filled > 0 {
             self.post_out_of_line(rail);
         } else if self.open_buffer(rail) {
             self.commit(kind::CREDITS, 0);
             self.post_packet(rail);
-        } else {
-            return false;
         }
-        true
     }
 
     #[inline(always)]

@@ -33,7 +33,7 @@ fn a_sends_key_is_kept_only_within_memory_that_peers_may_read() {
     if common::role().is_none() {
         return assert!(run(Fabric::builder(), "").doorbells > 0);
     }
-    let regions = || weftline_connectx::counters().unwrap().live.regions;
+    let regions = || counters().live.regions;
     let mut ends = across();
     check_carry(&mut ends, LEN);
     for (access, kept) in [(Access::WRITE, 0), (Access::READ, 1)] {
