@@ -49,6 +49,7 @@ pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
 pub use weftline_core::settings::{IgnoredVariable, SettingInfo};
 pub use weftline_core::{Address, Error, ErrorKind, Result};
+pub use weftline_protocol::snapshot;
 pub use weftline_protocol::{
     ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim, Completion, Context,
     Counters, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport, Listener,

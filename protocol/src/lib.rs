@@ -32,6 +32,7 @@ mod registry;
 mod requests;
 mod service;
 pub mod simulation;
+pub mod snapshot;
 mod streams;
 mod timers;
 mod unused_rdma;

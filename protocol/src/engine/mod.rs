@@ -42,6 +42,7 @@ mod step;
 mod stored;
 mod transmit;
 mod upgrade;
+mod withdraw;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};

@@ -1,0 +1,1 @@
+//! Groups and collective operations, on the public API of weftline.

@@ -1,0 +1,1 @@
+//! Withdrawing one send whose receive has not been matched.

@@ -1,0 +1,1 @@
+//! What a worker holds and waits for at one moment.
