@@ -52,11 +52,13 @@ pub use weftline_core::{Address, Error, ErrorKind, Result};
 pub use weftline_protocol::snapshot;
 pub use weftline_protocol::{
     ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim, Completion, Context,
-    Counters, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport, Listener,
-    MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, Pack, PackRuns, Pattern, PeerEvent, PeerId, Pending, Posted,
-    Remote, RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker, Source, Status, Stream, StreamId, Tag,
-    Target, TransportInfo, Unpack, Waker, Word, Worker,
+    Counters, Element, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport,
+    Listener, MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, OtherBuffer, Pack, PackRuns, Pattern, PeerEvent,
+    PeerId, Pending, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker, Source, Status,
+    Stream, StreamId, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
 };
+/// The crate whose derives make a struct an [`Element`].
+pub use zerocopy;
 
 /// Opens every built-in transport that works here, with the settings of the environment.
 pub fn context() -> Result<Context> {

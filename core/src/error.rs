@@ -70,6 +70,11 @@ pub enum ErrorKind {
     AddressInUse,
     /// A system call failed.
     System,
+    /// The message was not a whole number of the receive's elements. The buffer holds the whole ones.
+    PartialElement {
+        /// The message's length in bytes.
+        length: usize,
+    },
 }
 
 impl Error {

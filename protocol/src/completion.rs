@@ -40,11 +40,17 @@ impl Completion {
         self.buffer
     }
 
+    /// What the buffer of an owned operation was made from, if that is a `B`. See [`Buffer::into_inner`].
+    pub fn into_inner<B: 'static>(self) -> Option<B> {
+        self.buffer?.into_inner().ok()
+    }
+
     /// The buffer of an owned operation, if it was a `Vec<u8>`.
     #[inline(always)]
     pub fn into_vec(self) -> Option<Vec<u8>> {
         match self.buffer {
             Some(Buffer::Vec(bytes)) => Some(bytes),
+            Some(other @ Buffer::Other(_)) => other.into_inner().ok(),
             _ => None,
         }
     }

@@ -1,5 +1,6 @@
 //! Descriptions of a message's bytes: contiguous, a list of pieces, or callbacks.
 
+use std::any::TypeId;
 use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
@@ -7,6 +8,7 @@ use std::ptr::NonNull;
 use weftline_core::memory::{Region, copy, copy_shared};
 use weftline_core::{Error, ErrorKind, Result};
 
+use crate::element::{Element, element_size};
 use crate::erased::Erased;
 use crate::unwind::contain;
 
@@ -56,19 +58,51 @@ pub trait Unpack: Send + Erased {
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), CallbackError>;
 }
 
-/// The bytes of a send. `&[u8]`, `&[u8; N]`, `&Vec<u8>` and a [`MemorySlice`](crate::MemorySlice) convert into one.
+/// The borrowed buffer of a send or a put.
+///
+/// `&[u8]`, `&[u8; N]`, `&Vec<u8>`, `&str` and a [`MemorySlice`](crate::MemorySlice) convert into one by themselves. For
+/// numbers and structs, use [`Source::typed`].
 #[doc(alias("send buffer", "datatype"))]
 pub struct Source<'a>(pub(crate) Data, PhantomData<&'a [u8]>);
 
-/// The room for a receive. `&mut [u8]`, `&mut [u8; N]`, `&mut Vec<u8>` and a [`MemorySlice`](crate::MemorySlice) convert into one.
+/// The borrowed buffer of a receive or a get.
+///
+/// `&mut [u8]`, `&mut [u8; N]`, `&mut Vec<u8>` and a [`MemorySlice`](crate::MemorySlice) convert into one by themselves.
+/// For numbers and structs, use [`Target::typed`]. A borrowed `Vec` is a slice like any other: it offers its length and
+/// not its capacity, and it keeps that length.
 #[doc(alias = "receive buffer")]
-pub struct Target<'a>(pub(crate) Data, PhantomData<&'a mut [u8]>);
+pub struct Target<'a> {
+    pub(crate) data: Data,
+    /// A message must be a multiple of this many bytes.
+    pub(crate) element_size: usize,
+    /// Whether it was made from a vector that has capacity and no length.
+    is_only_capacity: bool,
+    _borrow: PhantomData<&'a mut [u8]>,
+}
 
 impl<'a> Source<'a> {
     /// # Safety
     /// The region lies in a `Memory` that lives for `'a`.
     pub(crate) unsafe fn shared(region: Region) -> Self {
         Self(Data::shared(region), PhantomData)
+    }
+
+    /// The bytes of a slice, an array or a vector of [elements](Element). Nothing is copied.
+    ///
+    /// ```
+    /// # use weftline::{Source, Tag, Target};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let (sent, mut received) = (vec![0.5f64, 1.5], [0.0f64; 8]);
+    /// worker.send(peer, Tag(7), Source::typed(&sent))?;
+    /// let status = worker.recv(Tag(7), Target::typed(&mut received))?;
+    /// assert_eq!(received[..status.count::<f64>()], sent);
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
+    #[inline]
+    pub fn typed<T: Element>(elements: &'a [T]) -> Self {
+        Self::from(zerocopy::IntoBytes::as_bytes(elements))
     }
 
     /// The pieces, one after another. The list itself is copied.
@@ -110,15 +144,43 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> Target<'a> {
+    #[inline(always)]
+    fn of_bytes(data: Data) -> Self {
+        Self { data, element_size: 1, is_only_capacity: false, _borrow: PhantomData }
+    }
+
     /// # Safety
     /// The region lies in a `Memory` that lives for `'a`.
     pub(crate) unsafe fn shared(region: Region) -> Self {
-        Self(Data::shared(region), PhantomData)
+        Self::of_bytes(Data::shared(region))
+    }
+
+    /// The bytes of a slice, an array or a vector of [elements](Element). Nothing is copied.
+    ///
+    /// A receive of a message that is not a whole number of these elements fails with
+    /// [`PartialElement`](ErrorKind::PartialElement). [`Status::count`](crate::Status::count) says how many came.
+    #[inline]
+    pub fn typed<T: Element, B: AsMut<[T]> + ?Sized>(elements: &'a mut B) -> Self {
+        let is_only_capacity = typeid::of::<B>() == TypeId::of::<Vec<T>>() && {
+            // SAFETY: `B` is `Vec<T>`, as was just compared.
+            let vector = unsafe { &*std::ptr::from_ref(elements).cast::<Vec<T>>() };
+            vector.is_empty() && vector.capacity() > 0
+        };
+        let elements = elements.as_mut();
+        // Any bytes are a valid `T`, so the operation may write what it likes.
+        let data = Data::flat(Region::host(elements.as_mut_ptr().cast(), size_of_val(elements)));
+        Self { data, element_size: element_size::<T>(), is_only_capacity, _borrow: PhantomData }
+    }
+
+    /// The bytes that a get fills. An empty vector with capacity is refused, since its caller expects bytes to come.
+    #[inline(always)]
+    pub(crate) fn for_get(self) -> Result<Data> {
+        if self.is_only_capacity { Err(get_into_capacity()) } else { Ok(self.data) }
     }
 
     /// The pieces, filled one after another.
     pub fn scatter(pieces: &'a mut [IoSliceMut<'_>]) -> Self {
-        Self(Data::list(pieces.iter_mut().map(|piece| Region::host(piece.as_mut_ptr(), piece.len()))), PhantomData)
+        Self::of_bytes(Data::list(pieces.iter_mut().map(|piece| Region::host(piece.as_mut_ptr(), piece.len()))))
     }
 
     /// Hands the bytes to `unpacker`.
@@ -126,7 +188,7 @@ impl<'a> Target<'a> {
         let len = unpacker.capacity();
         // SAFETY: only the lifetime changes, and `Target<'a>` keeps the borrow that it stood for.
         let unpacker = unsafe { std::mem::transmute::<NonNull<dyn Unpack + 'a>, NonNull<dyn Unpack>>(unpacker.into()) };
-        Self(Data::indirect(len, Layout::Unpack(unpacker)), PhantomData)
+        Self::of_bytes(Data::indirect(len, Layout::Unpack(unpacker)))
     }
 
     /// The `len` bytes at `start`, which need not be initialised.
@@ -135,8 +197,15 @@ impl<'a> Target<'a> {
     /// They are valid for writes, and nothing else uses them during `'a`. With no bytes, any pointer will do.
     #[inline]
     pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
-        Self(Data::flat(Region::host(start, len)), PhantomData)
+        Self::of_bytes(Data::flat(Region::host(start, len)))
     }
+}
+
+#[cold]
+fn get_into_capacity() -> Error {
+    let message = "a get reads as many bytes as its buffer's length, and this Vec has capacity but a length of 0; give \
+                   it a length, as with `vec![0; n]` or `resize`, or pass a slice if no bytes are wanted";
+    Error::new(ErrorKind::Argument, message)
 }
 
 impl<'a, B: AsRef<[u8]> + ?Sized> From<&'a B> for Source<'a> {
@@ -151,9 +220,7 @@ impl<'a, B: AsRef<[u8]> + ?Sized> From<&'a B> for Source<'a> {
 impl<'a, B: AsMut<[u8]> + ?Sized> From<&'a mut B> for Target<'a> {
     #[inline]
     fn from(bytes: &'a mut B) -> Self {
-        let bytes = bytes.as_mut();
-        // SAFETY: the slice is borrowed exclusively for `'a`.
-        unsafe { Self::from_raw_parts(bytes.as_mut_ptr(), bytes.len()) }
+        Self::typed(bytes)
     }
 }
 
@@ -162,6 +229,8 @@ enum Layout {
     List(Vec<(usize, Region)>),
     /// Contiguous bytes of a `Memory`, which others may write meanwhile, so that no slice of them is ever made.
     Shared,
+    /// Contiguous bytes of a receive whose message must be a multiple of this size. The fast paths pass them by.
+    Elements(usize),
     Pack(NonNull<dyn Pack>),
     Unpack(NonNull<dyn Unpack>),
 }
@@ -214,12 +283,22 @@ impl Data {
         }
     }
 
+    /// The same contiguous bytes, for a message that must be a multiple of `size` bytes.
+    pub fn with_element_size(self, size: usize) -> Self {
+        if size > 1 { Self { layout: Some(Box::new(Layout::Elements(size))), ..self } } else { self }
+    }
+
+    #[inline]
+    pub fn element_size(&self) -> usize {
+        if let Some(&Layout::Elements(size)) = self.layout.as_deref() { size } else { 1 }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.whole.len
     }
 
-    /// The bytes, if they are contiguous and nobody else touches them.
+    /// The bytes, if they are contiguous, nobody else touches them, and any length that fits will do.
     #[inline]
     pub fn contiguous(&self) -> Option<Region> {
         self.layout.is_none().then_some(self.whole)
@@ -228,13 +307,13 @@ impl Data {
     /// The bytes, if they are contiguous. They may be shared, as may a `run`.
     #[inline]
     pub fn region(&self) -> Option<Region> {
-        matches!(self.layout.as_deref(), None | Some(Layout::Shared)).then_some(self.whole)
+        matches!(self.layout.as_deref(), None | Some(Layout::Shared | Layout::Elements(_))).then_some(self.whole)
     }
 
     /// The contiguous memory from `offset` on, at most `limit` bytes of it; `None` for callbacks.
     pub fn run(&self, offset: usize, limit: usize) -> Option<Region> {
         match self.layout.as_deref() {
-            None | Some(Layout::Shared) => Some(self.whole.part(offset, limit)),
+            None | Some(Layout::Shared | Layout::Elements(_)) => Some(self.whole.part(offset, limit)),
             Some(Layout::List(pieces)) => {
                 let (start, piece) = pieces[pieces.partition_point(|piece| piece.0 <= offset) - 1];
                 Some(piece.part(offset - start, limit))
@@ -327,6 +406,6 @@ impl std::fmt::Debug for Source<'_> {
 
 impl std::fmt::Debug for Target<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Target of {} bytes", self.0.len())
+        write!(f, "Target of {} bytes", self.data.len())
     }
 }

@@ -1,5 +1,6 @@
 //! How a message is addressed, and how a receive chooses one.
 
+use crate::element::{Element, element_size};
 use crate::index::PeerIx;
 use crate::matching::{Filter, Key, PLAIN};
 
@@ -29,6 +30,8 @@ pub struct StreamId(pub u32);
 
 /// A message of the plain space whose tag has this bit is a write to the stream that the tag's low half names.
 const STREAM: u64 = 1 << 63;
+/// A message of the plain space whose tag has this bit, and not `STREAM`, belongs to the collective space.
+const COLLECTIVE: u64 = 1 << 62;
 
 /// What travels with a message besides its payload.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -127,6 +130,15 @@ impl<'h> SendOptions<'h> {
         Self { header: &[], label: Label { space: Space::Plain, ..Label::default() }, mode: SendMode::Standard }
     }
 
+    /// A message in the collective space, which only [`Pattern::collective`] receives. The space is for the crate
+    /// `weftline-collectives`, whose messages a program's own receives must never take. Only the low 62 bits of the tag
+    /// are sent.
+    #[inline]
+    pub fn collective(tag: Tag) -> Self {
+        let label = Label { tag: COLLECTIVE | tag.0 & !STREAM, user_data: None, space: Space::Plain };
+        Self { header: &[], label, mode: SendMode::Standard }
+    }
+
     /// A write to a [byte stream](crate::Stream).
     #[inline]
     pub fn stream(id: StreamId) -> Self {
@@ -203,10 +215,16 @@ impl Pattern {
         Self { space: Space::Plain, ..Self::tagged(Tag(0)) }
     }
 
+    /// Messages of the collective space with this tag, from any peer. See [`SendOptions::collective`].
+    #[inline]
+    pub fn collective(tag: Tag) -> Self {
+        Self { tag: COLLECTIVE | tag.0 & !STREAM, ..Self::plain() }
+    }
+
     /// Compares only the bits of the tag that are set in `mask`.
     #[inline]
     pub fn mask(mut self, mask: u64) -> Self {
-        self.mask = if self.space == Space::Plain { mask | STREAM } else { mask };
+        self.mask = if self.space == Space::Plain { mask | STREAM | COLLECTIVE } else { mask };
         self
     }
 
@@ -266,6 +284,13 @@ pub struct Status {
 }
 
 impl Status {
+    /// How many whole elements of type `T` the message has.
+    #[inline]
+    #[doc(alias = "MPI_Get_count")]
+    pub fn count<T: Element>(&self) -> usize {
+        self.len / element_size::<T>()
+    }
+
     pub(crate) const UNMATCHED: Self =
         Self { peer: PeerId { index: PeerIx::new(u32::MAX as usize), check: 0 }, tag: Tag(0), len: 0, user_data: None };
 

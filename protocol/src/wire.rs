@@ -1,7 +1,7 @@
 //! The frames that two workers exchange, wire version 2.
 //!
 //! A frame is a head of little-endian 64-bit words, then a payload. The first word holds the kind (byte 0),
-//! flags (byte 1) and the sequence number (bytes 4 to 7). `docs/wire.md` lists the rest.
+//! flags (byte 1) and the sequence number (bytes 4 to 7). `docs/formats.md` lists the rest.
 
 use std::borrow::Cow;
 

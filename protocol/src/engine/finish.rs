@@ -5,6 +5,7 @@ use weftline_core::{Error, ErrorKind};
 
 use super::parts::Parts;
 use crate::agenda::Action;
+use crate::element::partial_element;
 use crate::index::{PeerIx, RequestIx};
 use crate::message::Status;
 use crate::requests::{RequestId, State};
@@ -31,16 +32,26 @@ pub fn flushed(parts: &mut Parts, peer: PeerIx, mark: u64) {
     }
 }
 
-/// The error for a message that is longer than the `room` of its receive, if it is.
+/// The error for a message that is longer than the `room` of its receive, or is not a whole number of its elements.
 #[inline]
-pub fn truncation(parts: &Parts, status: &Status, room: usize) -> Option<Error> {
-    (status.len > room).then(|| truncated(parts, status, room))
+pub fn length_error(parts: &Parts, status: &Status, room: usize, element_size: usize) -> Option<Error> {
+    if status.len > room {
+        Some(truncated(parts, status, room))
+    } else if element_size > 1 && !status.len.is_multiple_of(element_size) {
+        Some(partial_element(&parts.peers[status.peer.index], status.tag.0, status.len, element_size))
+    } else {
+        None
+    }
 }
 
 #[cold]
 fn truncated(parts: &Parts, status: &Status, room: usize) -> Error {
     let (peer, length, tag) = (&parts.peers[status.peer.index], status.len, status.tag.0);
-    let message = format!("the message from {peer} with tag {tag:#x} has {length} bytes, and the receive holds {room}");
+    let mut message =
+        format!("the message from {peer} with tag {tag:#x} has {length} bytes, and the receive holds {room}");
+    if room == 0 {
+        message += "; a borrowed Vec offers its length and an owned one its capacity, and recv_vec takes any length";
+    }
     Error::new(ErrorKind::Truncated { length }, message)
 }
 
@@ -53,8 +64,8 @@ pub unsafe fn receive(parts: &mut Parts, receive: RequestIx) {
     if record.error().is_none() {
         // SAFETY: the caller's promise.
         unsafe { record.set_received() };
-        let (status, room) = (record.status(), record.data().len());
-        let error = truncation(parts, &status, room);
+        let (status, room, element_size) = (record.status(), record.data().len(), record.data().element_size());
+        let error = length_error(parts, &status, room, element_size);
         parts.requests[receive].set_error(error);
     }
     parts.requests.finish(receive);

@@ -7,7 +7,6 @@ use weftline_core::ErrorKind;
 
 use super::parts::Parts;
 use super::{finish, flow, rndv_receive};
-use crate::buffer::Buffer;
 use crate::completion::Completion;
 use crate::credit;
 use crate::data::Data;
@@ -18,6 +17,7 @@ use crate::message::{Claim, Label, Space, Status, sender_of};
 use crate::peers::Counted;
 use crate::pool::{Incoming, Payload};
 use crate::requests::{Begun, Poster, Received};
+use crate::unwind::contain;
 use crate::wire::Frame;
 
 /// Stores a message that has found no receive.
@@ -54,7 +54,8 @@ pub fn receive(parts: &mut Parts, key: Key, message: &mut Message, mut data: Dat
     }
     let bytes = payload.bytes();
     let (len, stored) = (bytes.len(), data.len().min(bytes.len()));
-    let error = data.write(0, bytes).err().or_else(|| finish::truncation(parts, &status, stored));
+    let error =
+        data.write(0, bytes).err().or_else(|| finish::length_error(parts, &status, stored, data.element_size()));
     if let Payload::Pooled(buffer) = payload {
         parts.pool.give(std::mem::take(buffer));
     }
@@ -84,9 +85,14 @@ pub fn send_fin(parts: &mut Parts, peer: PeerIx, send: u64, epoch: u32) {
 /// Gives the message of a finished receive that nobody will look at to the next receive that fits.
 /// The completion's context is its place among such messages.
 pub fn put_back(parts: &mut Parts, completion: Completion, space: Space) {
-    let Completion { context, status, error, buffer: Some(Buffer::Vec(bytes)) } = completion else { return };
-    let has_failed = error.is_some_and(|error| !matches!(error.kind(), ErrorKind::Truncated { .. }));
-    if space == Space::Active || has_failed || parts.peers.get(status.peer).is_none() {
+    let Completion { context, status, error, buffer: Some(buffer) } = completion else { return };
+    let is_about_length = |kind| matches!(kind, ErrorKind::Truncated { .. } | ErrorKind::PartialElement { .. });
+    let has_failed = error.is_some_and(|error| !is_about_length(error.kind()));
+    // The buffer's `AsMut` and `Drop` may be the caller's code, and nobody is left to tell of a panic in them.
+    // SAFETY: a receive with no error but of its length has stored all that fits.
+    let bytes = contain(|| if has_failed { None } else { unsafe { buffer.into_message(status.len) } });
+    let Ok(Some(bytes)) = bytes else { return };
+    if space == Space::Active || parts.peers.get(status.peer).is_none() {
         return;
     }
     let peer = status.peer.index;
@@ -98,7 +104,7 @@ pub fn put_back(parts: &mut Parts, completion: Completion, space: Space) {
     };
     // The first receive may have cut the message short, so the second is first finished as if it were that short.
     let stored = bytes.len().min(parts.requests[receive].data().len());
-    let error = finish::truncation(parts, &status, stored);
+    let error = finish::length_error(parts, &status, stored, parts.requests[receive].data().element_size());
     parts.requests.matched(receive, Status { len: stored, ..status });
     let record = &mut parts.requests[receive];
     record.store(0, &bytes);

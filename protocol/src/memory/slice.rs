@@ -1,13 +1,14 @@
 //! A `Memory` as the buffer of an operation.
 
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
 use weftline_core::memory::{Access, Region};
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::{Backing, Memory};
 use crate::data::{Source, Target};
+use crate::storage::{bounds_of, resolve};
 
 /// Some bytes of a [`Memory`], to send from or to receive into. See [`Memory::slice`].
 #[derive(Clone, Copy, Debug)]
@@ -50,21 +51,8 @@ impl Memory {
     /// # Ok::<_, weftline::Error>(())
     /// ```
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<MemorySlice<'_>> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.size(),
-        };
-        if start > end || end > self.size() {
-            let message = format!("the range {start}..{end} does not lie within a memory of {} bytes", self.size());
-            return Err(Error::new(ErrorKind::OutOfBounds, message));
-        }
-        Ok(MemorySlice(self.window.region.part(start, end - start), PhantomData))
+        let range = resolve(bounds_of(range), self.size(), "a memory", "bytes")?;
+        Ok(MemorySlice(self.window.region.part(range.start, range.len()), PhantomData))
     }
 
     /// The bytes of memory that was allocated or registered with [`Access::NONE`], which no peer can reach. A program

@@ -238,6 +238,11 @@ impl Record {
         self.error = error;
     }
 
+    /// Makes a receive into contiguous bytes fail unless its message is a multiple of `size` bytes.
+    pub fn set_element_size(&mut self, size: usize) {
+        self.data = std::mem::take(&mut self.data).with_element_size(size);
+    }
+
     pub fn set_old_value(&mut self, old: u64) {
         self.status.user_data = Some(old);
     }

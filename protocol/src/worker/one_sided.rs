@@ -75,7 +75,7 @@ impl Worker {
     /// Fills `data` from the peer's memory, and blocks until it is full.
     #[inline(always)]
     pub fn get<'a>(&mut self, peer: PeerId, from: Remote<'_>, data: impl Into<Target<'a>>) -> Result<()> {
-        self.access_now((peer, from), Verb::Get, data.into().0).map(drop)
+        self.access_now((peer, from), Verb::Get, data.into().for_get()?).map(drop)
     }
 
     /// Applies an atomic operation, and blocks until it has the word's old value.
@@ -136,7 +136,7 @@ impl Worker {
     ) -> RequestId {
         let data = match (&mut buffer, verb) {
             (Some(buffer), Verb::Put) => buffer.as_source(),
-            (Some(buffer), _) => buffer.as_target_of_its_length(),
+            (Some(buffer), _) => buffer.as_get_target(),
             (None, _) => Ok(Data::default()),
         };
         let (status, error) = match data.and_then(|data| self.access(place, verb, data, poster)) {
@@ -174,7 +174,7 @@ impl Worker {
         data: impl Into<Target<'a>>,
         context: u64,
     ) -> Result<Posted<()>> {
-        self.access((peer, from), Verb::Get, data.into().0, Poster::queue(context)).map(Posted::without_value)
+        self.access((peer, from), Verb::Get, data.into().for_get()?, Poster::queue(context)).map(Posted::without_value)
     }
 
     /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first

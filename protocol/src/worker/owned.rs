@@ -1,7 +1,10 @@
 //! The owned form: the worker holds the buffer, and the completion hands it back whatever happens.
 
+use weftline_core::Result;
+
 use super::Worker;
 use crate::buffer::Buffer;
+use crate::data::Data;
 use crate::message::{PeerId, Selector, SendOptions, Status};
 use crate::requests::{Begun, Poster, Request, RequestId};
 
@@ -16,6 +19,12 @@ impl Worker {
         context: u64,
     ) -> Request {
         Request(self.send_owned_for(to, options.into(), buffer.into(), Poster::queue(context)))
+    }
+
+    /// Starts to send a message that has no payload and no completion. It travels as the worker makes progress, and only
+    /// an error that is known at once is reported.
+    pub fn send_detached<'h>(&mut self, to: PeerId, options: impl Into<SendOptions<'h>>) -> Result<()> {
+        self.engine.send(to, &options.into(), Data::default(), Poster::NOBODY).map(drop)
     }
 
     #[inline(always)]

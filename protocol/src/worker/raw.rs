@@ -57,7 +57,7 @@ impl Worker {
         data: impl Into<Target<'a>>,
         context: u64,
     ) -> Result<Posted<Completion>> {
-        Ok(match self.engine.receive(&selector.into().0, data.into().0, Poster::queue(context))? {
+        Ok(match self.receive(selector.into(), data.into(), Poster::queue(context))? {
             Begun::Done(Received { status, error, .. }) => {
                 Posted::Done(Completion { context, status, error, buffer: None })
             }
@@ -86,7 +86,8 @@ impl Worker {
     #[inline(always)]
     #[doc(alias = "spin")]
     pub fn recv_if_next<'a>(&mut self, pattern: Pattern, data: impl Into<Target<'a>>, linger: bool) -> Option<Status> {
-        self.engine.receive_if_next(&pattern, &data.into().0, linger)
+        let target = data.into();
+        if target.element_size > 1 { None } else { self.engine.receive_if_next(&pattern, &target.data, linger) }
     }
 
     /// A short cut for a caller that polls: fills raw receives with the short messages that are next from the peer that

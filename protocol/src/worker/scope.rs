@@ -117,7 +117,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     #[inline(always)]
     pub fn recv(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
         let worker = &mut *self.worker;
-        let progress = match worker.engine.receive(&selector.into().0, data.into().0, Poster::SCOPE)? {
+        let progress = match worker.receive(selector.into(), data.into(), Poster::SCOPE)? {
             Begun::Done(Received { status, error: None, .. }) => {
                 worker.count_spin();
                 Progress::Done(status)
@@ -139,7 +139,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// Starts a [`Worker::get`].
     #[inline(always)]
     pub fn get(&mut self, peer: PeerId, from: Remote<'_>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
-        self.access((peer, from), Verb::Get, data.into().0)
+        self.access((peer, from), Verb::Get, data.into().for_get()?)
     }
 
     /// Starts an atomic operation, whose [`Status::user_data`] is the old value.

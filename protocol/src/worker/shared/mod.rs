@@ -80,8 +80,8 @@ impl SharedWorker {
     }
 
     /// As [`Worker::recv_owned`].
-    pub fn recv(&self, selector: impl Into<Selector>, buffer: Vec<u8>) -> Operation {
-        let selector = selector.into();
+    pub fn recv(&self, selector: impl Into<Selector>, buffer: impl Into<Buffer>) -> Operation {
+        let (selector, buffer) = (selector.into(), buffer.into());
         self.start(true, |shared| {
             let number = shared.count_receive();
             shared.worker.start_shared_recv(selector, buffer, number)

@@ -20,8 +20,8 @@ impl Worker {
     }
 
     /// `number` counts the receives, and orders the messages that are put back.
-    pub(super) fn start_shared_recv(&mut self, selector: Selector, buffer: Vec<u8>, number: u64) -> RequestId {
-        let id = self.engine.receive_owned(&selector.0, buffer.into(), Poster::future(number));
+    pub(super) fn start_shared_recv(&mut self, selector: Selector, buffer: Buffer, number: u64) -> RequestId {
+        let id = self.engine.receive_owned(&selector.0, buffer, Poster::future(number));
         self.engine.requests_mut()[id.index()].note_space(match selector.0 {
             Selection::Matching(pattern) => pattern.space,
             Selection::Claimed(_, space) => space,
