@@ -9,6 +9,7 @@ mod raw;
 mod scope;
 mod service;
 mod shared;
+mod snapshot;
 mod spin;
 mod stream;
 mod wait;

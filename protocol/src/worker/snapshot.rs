@@ -1,0 +1,1 @@
+//! Asking a worker what it waits for.
