@@ -192,7 +192,8 @@ impl Matcher {
 
     /// Drops every message of this sender, unexpected or claimed.
     pub fn drop_messages_of(&mut self, sender: PeerId) {
-        for pattern in [Pattern::any_tag(), Pattern::plain().mask(0), Pattern::any_stream()] {
+        let any_collective = Pattern::collective(Tag(0)).mask(0);
+        for pattern in [Pattern::any_tag(), Pattern::plain().mask(0), Pattern::any_stream(), any_collective] {
             while self.take_unexpected(&pattern.source(sender)).is_some() {}
         }
         let ticket = |number| Ticket { sender: sender.index, number };
