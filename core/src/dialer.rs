@@ -264,6 +264,11 @@ impl<T, R, A> Dialer<T, R, A> {
         self.active == 0
     }
 
+    /// How many dials are active.
+    pub fn active_count(&self) -> usize {
+        self.active
+    }
+
     /// Starts a dial to `peer`, which takes over the live paths of an earlier one. Add paths, and then `put` it.
     #[must_use]
     pub fn start(&mut self, peer: WorkerId, target: T, now: Instant) -> Dial<T, R, A> {

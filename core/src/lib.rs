@@ -7,6 +7,7 @@ mod activity;
 mod address;
 mod attempts;
 mod copy;
+pub mod datagram;
 pub mod dialer;
 mod error;
 pub mod exit;

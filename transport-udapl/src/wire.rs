@@ -1,4 +1,4 @@
-//! The hint, the memory key and the layout of a message. `docs/udapl.md` describes them; numbers are little-endian.
+//! The hint, the memory key and the layout of a message. `docs/formats.md` describes them; numbers are little-endian.
 
 use std::net::SocketAddrV4;
 

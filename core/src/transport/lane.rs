@@ -42,6 +42,8 @@ pub struct LaneInfo {
     pub device: usize,
     /// Among a transport's lanes of equal bandwidth, the one with the lowest carries the messages.
     pub preference: usize,
+    /// Whether the lane carries nothing while its transport has a lane to the peer that is no spare.
+    pub is_spare: bool,
     /// Whether another lane to this peer may open, so that data is worth keeping until acknowledged.
     #[doc(alias = "multi_rail")]
     pub has_siblings: bool,
@@ -65,6 +67,7 @@ impl LaneInfo {
             bandwidth: 0,
             device: 0,
             preference: 0,
+            is_spare: false,
             has_siblings: false,
             fetchable: false,
             fetch_from: 0,

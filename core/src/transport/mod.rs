@@ -72,7 +72,7 @@ pub trait Domain: Send + Sync {
         None
     }
 
-    /// Whether its paths can die while the peer lives and a worse transport still reaches the peer.
+    /// Whether a path of this transport can fail while the peer is alive and a slower transport still reaches it.
     #[doc(alias = "failover")]
     fn fails_alone(&self) -> bool {
         false

@@ -26,8 +26,8 @@ pub trait Port: Endpoint + Send {
     /// no event need follow.
     fn connect(&mut self, peer: &Address, now: Instant);
 
-    /// Dials `peer` briefly in case it cannot dial us, and opens a lane only if it is trying to. Nothing follows
-    /// otherwise. Returns false, at next to no cost, if there is no need. Only a transport whose paths may be one-way
+    /// Dials `peer` briefly in case it cannot dial us, and opens a lane only if it is trying to. Otherwise no event
+    /// follows. Returns false, at next to no cost, if there is no need. Only a transport whose paths may be one-way
     /// implements it.
     fn offer(&mut self, _peer: &Address, _now: Instant) -> bool {
         false

@@ -11,8 +11,8 @@ pub trait Sink {
     /// A lane has opened, whichever side dialled. Returns the name for the lane's events.
     fn opened(&mut self, slot: Slot, info: LaneInfo) -> LaneId;
 
-    /// A [`connect`](super::Port::connect) has ended without a lane, and [`paths`](super::Port::paths) says why. A lane
-    /// counts until it is reported lost or is closed.
+    /// A [`connect`](super::Port::connect) has ended without a lane, and [`paths`](super::Port::paths) says why. The
+    /// port does not report this while it has a lane to the peer that is neither lost nor closed.
     fn unreachable(&mut self, peer: WorkerId);
 
     /// A frame begins with `bytes`, and `rest` more bytes follow through `more`.
@@ -46,6 +46,20 @@ pub trait Sink {
     /// | `PeerFailed` | the other end has hung up | uses its other lanes |
     /// | `Protocol` | the peer has broken the transport's protocol | fails the peer |
     fn lost(&mut self, lane: LaneId, cause: Error);
+
+    /// Asks the protocol to move its traffic off a lane that the port wants back, and on to another lane of this port.
+    /// Returns false if none can take over. The lane goes on delivering what the peer sends on it.
+    fn retiring(&mut self, _lane: LaneId) -> bool {
+        false
+    }
+
+    /// A lane that was [retiring](Self::retiring) is gone. That is no failure, and the protocol does not dial again.
+    fn retired(&mut self, _lane: LaneId) {}
+
+    /// Whether an operation waits for the lane's peer, so that the peer's death has to be noticed soon.
+    fn is_awaited(&mut self, _lane: LaneId) -> bool {
+        true
+    }
 
     /// The further events of a transport whose lanes are byte streams.
     fn as_stream(&mut self) -> &mut dyn StreamSink;

@@ -1,4 +1,5 @@
-//! What a transport adds whose lanes are byte streams that the kernel buffers and retransmits.
+//! What a transport adds whose lanes are streams that software buffers and retransmits: the kernel for TCP, or the port
+//! itself for datagrams.
 
 use super::lane::{LaneId, Slot};
 use crate::memory::Region;

@@ -28,6 +28,14 @@ pub enum Stage {
     Closing,
 }
 
+/// How a lane compares with the others of its transport, worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Retiring,
+    Spare,
+    Full,
+}
+
 /// How a port is told which lane is meant.
 #[derive(Clone, Copy)]
 pub struct Route {
@@ -81,6 +89,8 @@ pub struct Lane {
     wanted: bool,
     /// Whether the peer's hello has come on this lane, and has said that the peer retains its frames.
     can_take_over: bool,
+    /// Whether its port wants it back, so that it only receives.
+    is_retiring: bool,
     reassembly: Reassembly,
     /// The newest mark that the port has reported as flushed.
     flushed: u64,
@@ -104,6 +114,7 @@ impl Lane {
             first_frame: None,
             wanted: false,
             can_take_over: false,
+            is_retiring: false,
             reassembly: Reassembly::default(),
             flushed: 0,
             flights: VecDeque::new(),
@@ -155,7 +166,21 @@ impl Lane {
     }
 
     pub fn can_take_over(&self) -> bool {
-        self.can_take_over
+        self.can_take_over && !self.is_retiring
+    }
+
+    pub fn retire(&mut self) {
+        self.is_retiring = true;
+    }
+
+    pub fn standing(&self) -> Standing {
+        if self.is_retiring {
+            Standing::Retiring
+        } else if self.info.is_spare {
+            Standing::Spare
+        } else {
+            Standing::Full
+        }
     }
 
     pub fn stall(&self) -> Option<&str> {

@@ -133,9 +133,9 @@ impl IndexMut<LaneIx> for LaneTable {
     }
 }
 
-/// A lane's worth by its nature: its transport, then its link's speed, and then its transport's preference.
+/// A lane's worth by its nature: its transport, its standing there, its link's speed, and its transport's preference.
 fn rank(lane: &Lane) -> impl Ord + use<> {
-    (Reverse(lane.route().port), lane.info().bandwidth, Reverse(lane.info().preference))
+    (Reverse(lane.route().port), lane.standing(), lane.info().bandwidth, Reverse(lane.info().preference))
 }
 
 /// One peer's lanes.
@@ -191,9 +191,11 @@ impl LaneSet {
         self.primary.is_none_or(|primary| rank(&table[lane]) > rank(&table[primary]))
     }
 
-    /// Whether the lane is of the primary's transport. Only those share large messages: TCP beside RDMA is a spare.
+    /// Whether the lane has the primary's transport and standing. Only those share large messages: TCP beside RDMA is
+    /// a spare, and so are datagrams beside a reliable connection.
     pub fn is_beside_primary(&self, lane: LaneIx, table: &LaneTable) -> bool {
-        self.primary.is_none_or(|primary| table[primary].route().port == table[lane].route().port)
+        let class = |lane: LaneIx| (table[lane].route().port, table[lane].standing());
+        self.primary.is_none_or(|primary| class(primary) == class(lane))
     }
 
     /// The active lane that is best suited to be the primary.

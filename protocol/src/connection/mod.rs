@@ -28,7 +28,7 @@ mod tx;
 pub use body::{AnyBody, Body};
 pub use epochs::Epochs;
 pub use failover::{Failover, Loss};
-pub use lane::{Route, Stage, Traffic};
+pub use lane::{Flight, Route, Stage, Traffic};
 pub use lanes::{LaneSet, LaneTable};
 pub use lifecycle::{Effect, Ending, Event, Lifecycle};
 pub use outbox::{Class, Outbox};

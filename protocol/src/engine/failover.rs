@@ -1,8 +1,9 @@
-//! Going on without a lane that has stalled or was lost, and getting it back.
+//! Going on without a lane that has stalled, was lost or is retired by its port, and getting a lost one back.
 //!
-//! Both need the connection to retain what it sends. A lost lane is closed before anything that was in it is sent
+//! All of these need the connection to retain what it sends. A lost lane is closed before anything that was in it is sent
 //! again, since the agenda's actions come first.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use weftline_core::report::{PathReport, PathState};
@@ -11,7 +12,7 @@ use weftline_core::{Error, ErrorKind};
 use super::parts::Parts;
 use super::{connect, rndv_send};
 use crate::agenda::Action;
-use crate::connection::{Event, Loss, Stage};
+use crate::connection::{Event, Flight, Loss, Stage};
 use crate::index::{LaneIx, PeerIx, PortIx};
 use crate::log::{self, Concern};
 use crate::timers::Timer;
@@ -102,6 +103,43 @@ pub fn drop_stalled_lanes(parts: &mut Parts, peer: PeerIx) {
     }
 }
 
+/// Moves a connection's traffic off a lane that its port wants back. Returns false if no other lane of that port can
+/// take over.
+pub fn start_retiring(parts: &mut Parts, lane: LaneIx) -> bool {
+    let Stage::Active(peer) = parts.lanes[lane].stage() else { return false };
+    let (connection, port) = (&parts.peers[peer].connection, parts.lanes[lane].route().port);
+    let is_heir = |&other: &LaneIx| {
+        other != lane && parts.lanes[other].route().port == port && parts.lanes[other].can_take_over()
+    };
+    if !connection.lifecycle.is_open() || !connection.tx.retains() || !connection.lanes.active().iter().any(is_heir) {
+        return false;
+    }
+    parts.lanes[lane].retire();
+    if let Some(best) = connection.lanes.best(&parts.lanes).filter(|_| connection.lanes.primary() == Some(lane)) {
+        make_primary(parts, peer, best);
+    }
+    true
+}
+
+/// Closes a lane that was retiring. It counts as lost only if the lane that took over has been lost meanwhile.
+pub fn lane_retired(parts: &mut Parts, lane: LaneIx) {
+    match parts.lanes[lane].stage() {
+        Stage::Active(peer) if parts.peers[peer].connection.lanes.primary() != Some(lane) => {
+            let flights = parts.lanes[lane].take_flights();
+            connect::close_lane(parts, peer, lane);
+            send_again(parts, peer, flights);
+        }
+        _ => lane_lost(parts, lane, Loss::PathDied, "it was retired, and the lane that took over is lost"),
+    }
+}
+
+/// Queues the unacknowledged chunks of a lane that is gone.
+fn send_again(parts: &mut Parts, peer: PeerIx, flights: VecDeque<Flight>) {
+    for flight in flights.into_iter().rev() {
+        rndv_send::queue_chunks(parts, peer, flight.send, flight.range);
+    }
+}
+
 /// The peer says that it has given up the lane with this token.
 pub fn on_lane_lost(parts: &mut Parts, peer: PeerIx, token: u64) {
     let lanes = parts.peers[peer].connection.lanes.active();
@@ -177,9 +215,7 @@ fn active_lane_lost(parts: &mut Parts, peer: PeerIx, index: LaneIx, loss: Loss, 
     if retains {
         redial_later(parts, peer);
     }
-    for flight in flights.into_iter().rev() {
-        rndv_send::queue_chunks(parts, peer, flight.send, flight.range);
-    }
+    send_again(parts, peer, flights);
     parts.send_control(peer, Frame::LaneLost { token });
     match parts.peers[peer].connection.lanes.best(&parts.lanes) {
         _ if !was_primary => {}

@@ -154,6 +154,22 @@ impl Sink for PortSink<'_> {
         failover::lane_lost(self.parts(), index(lane), Loss::of(cause.kind()), &cause.to_string());
     }
 
+    fn retiring(&mut self, lane: LaneId) -> bool {
+        failover::start_retiring(self.parts(), index(lane))
+    }
+
+    fn retired(&mut self, lane: LaneId) {
+        failover::lane_retired(self.parts(), index(lane));
+    }
+
+    fn is_awaited(&mut self, lane: LaneId) -> bool {
+        let parts = self.parts();
+        let Stage::Active(peer) = parts.lanes[index(lane)].stage() else { return true };
+        !parts.peers[peer].connection.lifecycle.is_open()
+            || !parts.requests.of(peer).all().is_empty()
+            || parts.matcher.posted_for(peer).next().is_some()
+    }
+
     fn as_stream(&mut self) -> &mut dyn StreamSink {
         self
     }
