@@ -8,7 +8,7 @@ pub const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Default)]
 pub struct Link {
     pub next: u32,
-    previous: u32,
+    pub previous: u32,
 }
 
 /// The nodes of the list that starts at `head`, in order. `next` reads a node's link.

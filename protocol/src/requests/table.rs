@@ -235,7 +235,7 @@ impl Requests {
     }
 
     /// Every place of the table. It is for the calls that concern all requests, such as dropping the worker.
-    pub fn indices(&self) -> impl Iterator<Item = RequestIx> + use<> {
+    pub fn indices(&self) -> impl ExactSizeIterator<Item = RequestIx> + use<> {
         (0..self.records.len()).map(RequestIx::new)
     }
 
