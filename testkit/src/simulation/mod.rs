@@ -4,11 +4,14 @@
 //! pause, close, abort and die, and then all links heal and the rest drains. The `model` judges what came of it.
 //! A few seeds run a costlier schedule without faults instead, which checks `fairness` or the receive `budget`.
 //! Nothing reads a clock or shares a thread, so a seed always gives the same run.
+//!
+//! [`Hosts`] offers the same network to tests that bring their own programs.
 
 mod actor;
 mod budget;
 mod cluster;
 mod fairness;
+mod hosts;
 mod model;
 mod network;
 mod port;
@@ -21,7 +24,9 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 
 use self::actor::Actor;
+pub use self::hosts::Hosts;
 use self::model::Model;
+pub use self::network::Traffic;
 use self::network::{CONNECT_TIMEOUT, Fate, Kind, Link, World};
 pub use self::tally::Tally;
 

@@ -47,8 +47,36 @@ pub enum Fate {
     Vanished,
 }
 
+/// What one host has sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Frames of any kind.
+    pub frames: usize,
+    /// Messages, whether eager or announced by an RTS. One that is sent again after a failover counts again.
+    pub messages: usize,
+    /// The lengths of those messages.
+    pub bytes: usize,
+}
+
+impl Traffic {
+    /// Counts a frame, which is `head` followed by `lent` more bytes. `docs/formats.md` has the layout.
+    pub(super) fn count(&mut self, head: &[u8], lent: usize) {
+        const EAGER: u8 = 1;
+        const RTS: u8 = 2;
+        const HAS_USER_DATA: u8 = 2;
+        self.frames += 1;
+        self.bytes += match head[0] {
+            EAGER => head.len() + lent - if head[1] & HAS_USER_DATA == 0 { 16 } else { 24 },
+            RTS => usize::from_le_bytes(*head[16..].first_chunk().expect("an RTS has a length")),
+            _ => return,
+        };
+        self.messages += 1;
+    }
+}
+
 #[derive(Default)]
 pub struct Host {
+    pub sent: Traffic,
     pub fate: Fate,
     pub address: Option<Address>,
     down: Vec<Link>,
@@ -116,7 +144,9 @@ pub struct World {
     pub hosts: Vec<Host>,
     pub wires: Vec<Wire>,
     /// The wires that some end has not closed.
-    pub live: Vec<usize>,
+    live: Vec<usize>,
+    /// All wires between each two hosts, of which the lower comes first.
+    between: HashMap<[usize; 2], Vec<usize>>,
     pub dials: Vec<Dial>,
     /// Registered memory, by its key.
     pub regions: HashMap<u64, (Region, Access)>,
@@ -141,6 +171,7 @@ impl World {
             hosts: (0..hosts).map(host).collect(),
             wires: Vec::new(),
             live: Vec::new(),
+            between: HashMap::new(),
             dials: Vec::new(),
             regions: HashMap::new(),
             keys: 0,
@@ -255,7 +286,8 @@ impl World {
 
     /// The wires on this link between `host` and `peer` that `host` has not closed, each with its place in `wires`.
     fn held(&self, host: usize, peer: usize, link: Link) -> impl Iterator<Item = (usize, &Wire)> {
-        self.live.iter().map(|&at| (at, &self.wires[at])).filter(move |(_, wire)| {
+        let wires = self.between.get(&[host.min(peer), host.max(peer)]).into_iter().flatten();
+        wires.map(|&at| (at, &self.wires[at])).filter(move |(_, wire)| {
             let is_held = |side: usize| {
                 [wire.ends[side].host, wire.ends[1 - side].host] == [host, peer] && !wire.ends[side].closed
             };
@@ -309,6 +341,7 @@ impl World {
             self.hosts[host].unopened.push(self.wires.len());
         }
         self.live.push(self.wires.len());
+        self.between.entry([hosts[0].min(hosts[1]), hosts[0].max(hosts[1])]).or_default().push(self.wires.len());
         self.wires.push(Wire { link, ends, latency, down_since: None, broken_at: None });
     }
 }

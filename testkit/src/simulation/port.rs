@@ -23,13 +23,18 @@ const CAPACITY: usize = 40 << 10;
 /// The bytes that a device reads and writes between two polls.
 const DEVICE_BYTES_PER_POLL: usize = 16 << 10;
 
-/// Makes the worker of `host`, with each transport that the world has rails for, and a receive budget in bytes.
+/// Makes the worker of `host`, with a receive budget in bytes. Dropping it does not wait.
 pub fn open_worker(world: &Arc<Mutex<World>>, host: usize, budget: usize, random: &mut Rng) -> Worker {
+    open_worker_with(world, host, &[("WEFTLINE_LINGER", "0"), ("WEFTLINE_RECEIVE_BUDGET", &budget.to_string())], random)
+}
+
+/// Makes the worker of `host`, with these settings and each transport that the world has rails for.
+pub fn open_worker_with(world: &Arc<Mutex<World>>, host: usize, settings: &[(&str, &str)], random: &mut Rng) -> Worker {
     let rails = world.lock().rails;
     let kinds = [Kind::Device, Kind::Socket].into_iter().filter(|&kind| rails[kind as usize] > 0);
     let add = |builder: Builder, kind| builder.transport(Adapter { world: world.clone(), host, kind });
-    let builder = kinds.fold(Builder::empty(), add).set("WEFTLINE_LINGER", "0");
-    let context = builder.set("WEFTLINE_RECEIVE_BUDGET", &budget.to_string()).build().unwrap();
+    let builder = kinds.fold(Builder::empty(), add);
+    let context = settings.iter().fold(builder, |builder, (name, value)| builder.set(name, value)).build().unwrap();
     weftline_protocol::simulation::seeded_worker(&context, &random.u64(..).to_le_bytes()).unwrap()
 }
 
@@ -347,6 +352,7 @@ impl Endpoint for WorldPort {
         if world.hosts[self.adapter.host].fate != Fate::Alive {
             return Outcome::Sent;
         }
+        world.hosts[self.adapter.host].sent.count(&self.room[..len], 0);
         lane.staged.push_back((self.room[..len].to_vec(), None));
         lane.marks += 1;
         if urgency != Urgency::Now && world.random.bool() {
@@ -357,10 +363,11 @@ impl Endpoint for WorldPort {
     }
 
     unsafe fn lend(&mut self, slot: Slot, head: &[u8], body: Region) -> Outcome {
-        let lane = lane(&mut self.lanes, slot);
-        if lane.is_full(&mut self.adapter.world.lock()) {
+        let (lane, world) = (lane(&mut self.lanes, slot), &mut *self.adapter.world.lock());
+        if lane.is_full(world) {
             return Outcome::Full;
         }
+        world.hosts[self.adapter.host].sent.count(head, body.len);
         lane.staged.push_back((head.to_vec(), Some(body)));
         lane.marks += 1;
         Outcome::Staged(lane.marks)
