@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::index::{PeerIx, RequestIx};
-use crate::matching::{Key, PostedQueue, UnexpectedQueue};
+use crate::matching::{Filter, Key, PostedQueue, UnexpectedQueue};
 use crate::message::{Pattern, PeerId, Status, Tag, Ticket, sender_of};
 use crate::pool::{Incoming, Payload, Pool};
 
@@ -20,6 +20,8 @@ pub enum Kind {
         /// Whether the sender waits for a FIN even after it has sent every chunk.
         wants_fin: bool,
     },
+    /// A receive timed out while the message was arriving. The envelope's `send` names the request that gathers it.
+    Interrupted,
 }
 
 /// All that is known of a message but its key and its payload.
@@ -169,6 +171,12 @@ impl Matcher {
         let taken = accept(key, message)?;
         pool.release(self.unexpected.remove(place).payload);
         Some(taken)
+    }
+
+    /// Removes the unexpected message with this key whose envelope is wanted.
+    pub fn take_unexpected_where(&mut self, key: Key, is_wanted: impl Fn(&Envelope) -> bool) -> Option<Message> {
+        let filter = Filter::new(key, Key { tag: u64::MAX, origin: u32::MAX });
+        self.unexpected.take_where(&filter, |message| is_wanted(&message.envelope))
     }
 
     /// Sets a message aside for the receive that brings the ticket.

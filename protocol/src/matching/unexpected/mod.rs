@@ -172,6 +172,34 @@ impl<T> UnexpectedQueue<T> {
         self.find(filter).map(|place| (self.at(&place).0, self.remove(place)))
     }
 
+    /// Removes a message that `filter` takes and for which `is_wanted` holds. The search goes inwards from both ends,
+    /// so the oldest and the newest are found at once.
+    pub fn take_where(&mut self, filter: &Filter, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
+        let first = self.find(filter)?.node;
+        let fits = |&node: &u32| {
+            let Node { key, message, .. } = &self.nodes[node as usize];
+            filter.fits(*key) && is_wanted(message)
+        };
+        let table = self.tables.iter().position(|table| table.mask == filter.mask);
+        let node = match table.or(self.tables.is_empty().then_some(LIST)) {
+            Some(list) => {
+                let link = |node: u32| self.nodes[node as usize].links[list];
+                let backwards = walk(link(first).previous, |node| link(node).previous);
+                walk(first, |node| link(node).next).zip(backwards).flat_map(<[u32; 2]>::from).find(fits)?
+            }
+            None => self.in_order().into_iter().find(fits)?,
+        };
+        if self.tables.is_empty() {
+            return Some(self.remove(Place { node, slot: 0 }));
+        }
+        self.remove_from_tables(node);
+        let message = self.nodes.remove(node as usize).message;
+        if self.is_empty() {
+            self.shrink();
+        }
+        Some(message)
+    }
+
     /// The message that was just found.
     #[inline(always)]
     pub fn at(&self, place: &Place) -> (Key, &T) {
