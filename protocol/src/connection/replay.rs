@@ -21,6 +21,8 @@ pub struct Replay {
     message_end: usize,
     /// While frames are being sent again: the offset of the next, and how much of it has gone in pieces.
     resend: Option<(usize, usize)>,
+    /// Whether `bytes` is freed whenever all is acknowledged. A worker may have 100,000 quiet peers.
+    is_frugal: bool,
 }
 
 impl Replay {
@@ -35,6 +37,17 @@ impl Replay {
 
     pub fn is_resending(&self) -> bool {
         self.resend.is_some()
+    }
+
+    pub fn set_frugal(&mut self, is_frugal: bool) {
+        self.is_frugal = is_frugal;
+        self.free_if_idle();
+    }
+
+    fn free_if_idle(&mut self) {
+        if self.is_frugal && self.bytes.is_empty() {
+            self.bytes = Vec::new();
+        }
     }
 
     /// Keeps a copy of the next frame. Returns false if that may have reached the limit.
@@ -64,7 +77,7 @@ impl Replay {
     fn make_room(&mut self, needed: usize) {
         self.bytes.drain(..self.start);
         self.message_end = self.message_end.saturating_sub(std::mem::take(&mut self.start));
-        self.bytes.reserve_exact(needed.max(self.bytes.len()).max(4096));
+        self.bytes.reserve_exact(needed.max(self.bytes.len()).max(if self.is_frugal { 0 } else { 4096 }));
     }
 
     /// Notes that nobody would miss the messages so far.
@@ -100,6 +113,7 @@ impl Replay {
             self.bytes.clear();
             self.start = 0;
             self.message_end = 0;
+            self.free_if_idle();
         }
         Some(len)
     }

@@ -120,6 +120,9 @@ impl Tx {
         } else {
             (usize::MAX, 0)
         };
+        if let Some(replay) = &mut self.replay {
+            replay.set_frugal(lane.is_spare);
+        }
         self.route = route;
         self.takes_short = is_ring && !self.retains();
         self.limits = Some(Limits { frame_payload, copy, lend_from, lend });
