@@ -54,8 +54,8 @@ pub use weftline_protocol::{
     ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim, Completion, Context,
     Counters, Element, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport,
     Listener, MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, OtherBuffer, Pack, PackRuns, Pattern, PeerEvent,
-    PeerId, Pending, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker, Source, Status,
-    Stream, StreamId, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
+    PeerId, Pending, PendingAtomic, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker,
+    Source, Status, Stream, StreamId, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
 };
 /// The crate whose derives make a struct an [`Element`].
 pub use zerocopy;

@@ -25,7 +25,8 @@ impl Poller {
     /// Watches `fd` for input, and for room to write if `writable`.
     pub fn add(&self, fd: impl AsFd, key: u64, writable: bool) -> Result<()> {
         epoll::add(&self.0, fd, epoll::EventData::new_u64(key), interest(writable)).map_err(|cause| match cause {
-            Errno::NOSPC => Error::new(ErrorKind::Limit, "cannot watch a descriptor: raise fs.epoll.max_user_watches"),
+            Errno::NOSPC => Error::new(ErrorKind::Limit, "cannot watch a descriptor: raise fs.epoll.max_user_watches")
+                .with_source(std::io::Error::from(cause)),
             _ => Error::system("watch a descriptor", cause),
         })
     }

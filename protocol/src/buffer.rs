@@ -12,13 +12,14 @@ use crate::data::{Data, Pack, Source, Target, Unpack};
 use crate::element::Element;
 use crate::erased;
 use crate::memory::Memory;
-use crate::storage::{Slice, Storage, bounds_of};
+use crate::storage::{Growing, Slice, Storage, bounds_of};
 
 /// A buffer that the worker owns during an operation. The operation's [`Completion`](crate::Completion) hands it back.
 ///
 /// | made from | a send or a put takes | a receive fills | a get fills |
 /// |---|---|---|---|
 /// | `Vec<u8>`, or [`Buffer::typed`] | its length | its capacity, and sets its length | its length |
+/// | [`Buffer::growing`] | its length | as much as the message needs | nothing: it has no length |
 /// | `Box<[u8]>`, or [`Buffer::slice_mut`] | all of it | all of it at most | all of it |
 /// | `Arc<[u8]>`, `Bytes`, or [`Buffer::slice`] | all of it | nothing: it is read-only | nothing: it is read-only |
 ///
@@ -63,6 +64,13 @@ impl Buffer {
     /// ```
     pub fn typed<T: Element>(elements: Vec<T>) -> Self {
         Self::other(elements)
+    }
+
+    /// A vector for a receive of a message whose length is not known. Once the receive has matched, the vector is
+    /// enlarged to hold the message, up to `most` elements. A longer message fails as
+    /// [`Truncated`](ErrorKind::Truncated), as does one for which there is no memory.
+    pub fn growing<T: Element>(vector: Vec<T>, most: usize) -> Self {
+        Self::other(Growing { vector, most })
     }
 
     /// A range of the elements of `owner`, to send or to put. The owner may be a `Vec<T>`, an `Arc<[T]>`, a `String`,
@@ -178,6 +186,7 @@ impl Buffer {
             Self::Unpack(_) => None,
             _ => {
                 let mut stored = self.as_rare_target().ok()?;
+                stored.make_room(len);
                 let mut bytes = vec![0; len.min(stored.len())];
                 stored.read(0, &mut bytes).ok().map(|()| bytes)
             }

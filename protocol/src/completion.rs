@@ -1,8 +1,9 @@
 //! A finished operation, as the caller gets it back.
 
-use weftline_core::{Error, Result};
+use weftline_core::{Error, ErrorKind, Result};
 
 use crate::buffer::Buffer;
+use crate::memory::Word;
 use crate::message::Status;
 
 /// A finished operation. Its buffer is free.
@@ -32,6 +33,16 @@ impl Completion {
     #[inline]
     pub fn status(&self) -> Option<Status> {
         Some(self.status).filter(|status| *status != Status::UNMATCHED)
+    }
+
+    /// The value that the word had before an atomic operation, or why the operation failed. It fails with
+    /// [`Argument`](ErrorKind::Argument) if the operation was on a word of another size than `W`.
+    pub fn old_value<W: Word>(&self) -> Result<W> {
+        let status = self.result()?;
+        status.user_data.filter(|_| status.len == size_of::<W>()).map(W::narrow).ok_or_else(|| {
+            let message = format!("the operation was not an atomic one on a {}", std::any::type_name::<W>());
+            Error::new(ErrorKind::Argument, message)
+        })
     }
 
     /// The buffer of an owned operation, whether or not it failed.

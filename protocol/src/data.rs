@@ -224,6 +224,12 @@ impl<'a, B: AsMut<[u8]> + ?Sized> From<&'a mut B> for Target<'a> {
     }
 }
 
+/// A buffer that is allocated when its receive has matched, and the message's length is known.
+pub(crate) trait Grow {
+    /// The bytes for a message of `len` bytes. They may be fewer.
+    fn grow(&mut self, len: usize) -> Data;
+}
+
 enum Layout {
     /// Pieces that are not empty, each with its offset in the message.
     List(Vec<(usize, Region)>),
@@ -231,6 +237,8 @@ enum Layout {
     Shared,
     /// Contiguous bytes of a receive whose message must be a multiple of this size. The fast paths pass them by.
     Elements(usize),
+    /// No bytes yet. `make_room` replaces it.
+    Growing(NonNull<dyn Grow>),
     Pack(NonNull<dyn Pack>),
     Unpack(NonNull<dyn Unpack>),
 }
@@ -280,6 +288,20 @@ impl Data {
             [] => Self::default(),
             [(_, only)] => Self::flat(only),
             _ => Self::indirect(len, Layout::List(pieces)),
+        }
+    }
+
+    /// The target of a receive that `buffer` allocates for. It stays where it is until the receive has matched.
+    pub fn growing(buffer: &mut (dyn Grow + 'static)) -> Self {
+        Self::indirect(0, Layout::Growing(buffer.into()))
+    }
+
+    /// Tells the target of a receive how long its message is.
+    #[inline]
+    pub fn make_room(&mut self, len: usize) {
+        if let Some(Layout::Growing(buffer)) = self.layout.as_deref_mut() {
+            // SAFETY: the buffer is still borrowed exclusively (see the type).
+            *self = unsafe { buffer.as_mut() }.grow(len);
         }
     }
 
@@ -383,19 +405,12 @@ fn guard(name: &str, len: usize, callback: impl FnOnce() -> Result<(), CallbackE
     if len == 0 {
         return Ok(());
     }
-    // The error's `Display` and `Drop` are the caller's code too. The error is dropped before the text is returned,
-    // since a panic at that point would leak the text.
-    let describe = |error: CallbackError| {
-        let text = error.to_string();
-        drop(error);
-        text
-    };
-    let cause = match contain(|| callback().map_err(describe)) {
-        Ok(Ok(())) => return Ok(()),
-        Ok(Err(error)) => format!("failed: {error}"),
-        Err(panic) => format!("panicked: {panic}"),
-    };
-    Err(Error::new(ErrorKind::Callback, format!("the {name} callback {cause}")))
+    let failure = |cause: std::fmt::Arguments| Error::new(ErrorKind::Callback, format!("the {name} callback {cause}"));
+    let panicked = |panic| failure(format_args!("panicked: {panic}"));
+    let Err(error) = contain(callback).map_err(panicked)? else { return Ok(()) };
+    // The error's `Display` is the caller's code too.
+    let described = contain(|| failure(format_args!("failed: {error}")));
+    Err(described.unwrap_or_else(panicked).with_source(error))
 }
 
 impl std::fmt::Debug for Source<'_> {

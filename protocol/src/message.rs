@@ -341,6 +341,15 @@ pub(crate) enum Selection {
     Claimed(Ticket, Space),
 }
 
+impl Selection {
+    #[inline(always)]
+    pub fn space(&self) -> Space {
+        match *self {
+            Self::Matching(Pattern { space, .. }) | Self::Claimed(_, space) => space,
+        }
+    }
+}
+
 impl<P: Into<Pattern>> From<P> for Selector {
     #[inline]
     fn from(pattern: P) -> Self {

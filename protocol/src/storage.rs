@@ -1,13 +1,14 @@
-//! The owners of a buffer's bytes that have no variant of `Buffer` to themselves: typed vectors, and slices of anything.
+//! The owners of a buffer's bytes that have no variant of `Buffer` to themselves: typed vectors, and slices.
 //!
 //! Each lies in a box, so its bytes stay where they are while the buffer is moved.
 
 use std::any::{Any, TypeId};
 use std::ops::{Bound, Range};
 
+use weftline_core::memory::Region;
 use weftline_core::{Error, ErrorKind, Result};
 
-use crate::data::{Data, Source, Target};
+use crate::data::{Data, Grow, Source, Target};
 use crate::element::{Element, element_size};
 
 pub trait Storage: Send {
@@ -43,10 +44,7 @@ impl<T: Element> Storage for Vec<T> {
     }
 
     fn as_target(&mut self) -> Result<Data> {
-        self.clear();
-        // SAFETY: the vector owns its capacity, and the buffer's holder leaves it alone during the receive.
-        let room = unsafe { Target::from_raw_parts(self.as_mut_ptr().cast(), self.capacity() * element_size::<T>()) };
-        Ok(room.data.with_element_size(element_size::<T>()))
+        Ok(capacity_of(self, usize::MAX))
     }
 
     unsafe fn set_received(&mut self, len: usize) {
@@ -60,6 +58,55 @@ impl<T: Element> Storage for Vec<T> {
 
     fn into_owner(self: Box<Self>) -> Box<dyn Any> {
         self
+    }
+}
+
+/// Empties a vector, and describes its capacity, up to `most` elements, for a receive.
+fn capacity_of<T: Element>(vector: &mut Vec<T>, most: usize) -> Data {
+    vector.clear();
+    let len = vector.capacity().min(most) * element_size::<T>();
+    Data::flat(Region::host(vector.as_mut_ptr().cast(), len)).with_element_size(element_size::<T>())
+}
+
+/// A vector that a receive enlarges for its message, up to `most` elements.
+pub struct Growing<T> {
+    pub vector: Vec<T>,
+    pub most: usize,
+}
+
+impl<T: Element> Grow for Growing<T> {
+    fn grow(&mut self, len: usize) -> Data {
+        // Without the memory, the receive fails as truncated.
+        let _ = self.vector.try_reserve_exact(len.div_ceil(element_size::<T>()).min(self.most));
+        capacity_of(&mut self.vector, self.most)
+    }
+}
+
+impl<T: Element> Storage for Growing<T> {
+    fn as_source(&mut self) -> Result<Data> {
+        self.vector.as_source()
+    }
+
+    fn as_get_target(&mut self) -> Result<Data> {
+        Err(Error::new(ErrorKind::Argument, "a get needs a buffer of a given length, and a growing one has none"))
+    }
+
+    fn as_target(&mut self) -> Result<Data> {
+        self.vector.clear();
+        Ok(Data::growing(self))
+    }
+
+    unsafe fn set_received(&mut self, len: usize) {
+        // SAFETY: the caller's promise, and `grow` offered no more than `most` elements.
+        unsafe { self.vector.set_received(len.min(self.most.saturating_mul(element_size::<T>()))) };
+    }
+
+    fn owner_type(&self) -> TypeId {
+        self.vector.owner_type()
+    }
+
+    fn into_owner(self: Box<Self>) -> Box<dyn Any> {
+        Box::new(self.vector)
     }
 }
 

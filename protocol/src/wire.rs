@@ -42,6 +42,7 @@ const CREDIT_RECALL: u8 = 22;
 const CREDIT_RETURN: u8 = 23;
 const KEY_REQUEST: u8 = 24;
 const KEY: u8 = 25;
+const RETRACT: u8 = 26;
 
 /// The sender keeps this frame until it is acknowledged, and may send it again.
 const RETAINED: u8 = 1;
@@ -125,6 +126,11 @@ pub enum Frame {
     /// The sender has aborted a send that has had its CTS.
     Withdrawn {
         receive: u64,
+    },
+    /// The sender has withdrawn a send that has had no CTS. Its envelope is dropped, unless a receive has taken it.
+    Retract {
+        send: u64,
+        label: Label,
     },
     /// The sender lacks the credit for a message that costs `wanted`.
     CreditRequest {
@@ -363,6 +369,7 @@ impl Frame {
             Self::Assist { send, invitation: [a, b, c] } => head(ASSIST, &[send, a, b, c]),
             Self::Fin { send } => head(FIN, &[send]),
             Self::Withdrawn { receive } => head(WITHDRAWN, &[receive]),
+            Self::Retract { send, label } => head(RETRACT, &[send]).with_label(&label),
             Self::CreditRequest { wanted } => head(CREDIT_REQUEST, &[wanted]),
             Self::Credit { bytes, is_answer } => Head::new(CREDIT, flag(is_answer, VARIANT), stamp, &[bytes]),
             Self::CreditRecall => head(CREDIT_RECALL, &[]),
@@ -421,6 +428,7 @@ impl Frame {
             ASSIST => Self::Assist { send: next()?, invitation: [next()?, next()?, next()?] },
             FIN => Self::Fin { send: next()? },
             WITHDRAWN => Self::Withdrawn { receive: next()? },
+            RETRACT => Self::Retract { send: next()?, label: label(&mut rest, flags).ok_or_else(short)? },
             CREDIT_REQUEST => Self::CreditRequest { wanted: next()? },
             CREDIT => Self::Credit { bytes: next()?, is_answer: variant },
             CREDIT_RECALL => Self::CreditRecall,

@@ -3,7 +3,7 @@
 use super::am::Handlers;
 use super::parts::Parts;
 use super::rma_target::Put;
-use super::{arrival, connect, failover, flow, hello, rma, rma_target, rndv_receive, rndv_send};
+use super::{arrival, connect, failover, flow, hello, rma, rma_target, rndv_receive, rndv_send, stored};
 use crate::connection::Order;
 use crate::events::PeerEvent;
 use crate::index::{LaneIx, PeerIx};
@@ -76,6 +76,7 @@ fn ordered(
         Frame::Assist { send, invitation } => rndv_send::on_assist(parts, peer, id(send), invitation),
         Frame::Fin { send } => rndv_send::on_fin(parts, peer, id(send)),
         Frame::Withdrawn { receive } => rndv_receive::on_withdrawn(parts, peer, id(receive)),
+        Frame::Retract { send, ref label } => stored::on_retract(parts, label.key(peer), send),
         Frame::CreditRequest { wanted } => flow::on_request(parts, peer, size(wanted)),
         Frame::Credit { bytes, is_answer } => flow::on_credit(parts, peer, size(bytes), is_answer),
         Frame::CreditRecall => flow::on_recall(parts, peer),

@@ -50,7 +50,7 @@ fn truncated(parts: &Parts, status: &Status, room: usize) -> Error {
     let mut message =
         format!("the message from {peer} with tag {tag:#x} has {length} bytes, and the receive holds {room}");
     if room == 0 {
-        message += "; a borrowed Vec offers its length and an owned one its capacity, and recv_vec takes any length";
+        message += "; a borrowed Vec offers its length, and an owned one its capacity (see also recv_vec)";
     }
     Error::new(ErrorKind::Truncated { length }, message)
 }
@@ -68,7 +68,19 @@ pub unsafe fn receive(parts: &mut Parts, receive: RequestIx) {
         let error = length_error(parts, &status, room, element_size);
         parts.requests[receive].set_error(error);
     }
+    if let Some(successor) = parts.requests[receive].successor() {
+        pass_on(parts, receive, successor);
+    }
     parts.requests.finish(receive);
+}
+
+/// Gives the whole message that was gathered for an interrupted receive to the receive that has matched it since.
+#[cold]
+fn pass_on(parts: &mut Parts, gatherer: RequestIx, successor: RequestId) {
+    let (status, bytes) = (parts.requests[gatherer].status(), parts.requests[gatherer].take_gathered());
+    if parts.requests.get_if(successor, status.peer.index, State::Placing).is_some() {
+        receive_with(parts, successor.index(), status, &bytes);
+    }
 }
 
 /// Finishes a receive that has just matched a message whose payload is here.
@@ -126,6 +138,7 @@ pub fn give_up(parts: &mut Parts, request: RequestIx, error: Error) {
         State::AwaitingAnswer => parts.agenda.mark_ready(peer),
         State::Queued | State::AwaitingCts | State::Withdrawn | State::Placing | State::AwaitingChunks => {}
     }
+    parts.requests.retire_buffer(request);
     parts.requests.fail(request, error);
     if state == State::Queued {
         sweep_send_queue(parts, peer);
@@ -156,6 +169,7 @@ pub fn stop_streaming(parts: &mut Parts, send: RequestId) {
         }
     });
     if is_lent {
+        parts.requests.retire_buffer(send.index());
         parts.agenda.push(Action::Reclaim(peer));
     }
 }

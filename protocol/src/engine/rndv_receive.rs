@@ -131,8 +131,10 @@ pub unsafe fn on_chunk(parts: &mut Parts, peer: PeerIx, receive: RequestId, rang
 }
 
 pub fn on_withdrawn(parts: &mut Parts, peer: PeerIx, receive: RequestId) {
-    if parts.requests.get_if(receive, peer, State::AwaitingChunks).is_some() {
-        let message = format!("{} aborted the send of this message", parts.peers[peer]);
-        parts.requests.fail(receive.index(), Error::new(ErrorKind::Cancelled, message));
+    let Some(record) = parts.requests.get_if(receive, peer, State::AwaitingChunks) else { return };
+    let successor = record.successor().filter(|&next| parts.requests.get_if(next, peer, State::Placing).is_some());
+    let error = Error::new(ErrorKind::Cancelled, format!("{} aborted the send of this message", parts.peers[peer]));
+    for failed in [receive].into_iter().chain(successor) {
+        parts.requests.fail(failed.index(), error.clone());
     }
 }

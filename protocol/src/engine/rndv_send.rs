@@ -45,6 +45,11 @@ pub fn on_cts(parts: &mut Parts, peer: PeerIx, send: RequestId, receive: u64, le
         parts.requests.finish(send.index());
         return Ok(());
     }
+    if parts.requests.has_ended(send) {
+        // The CTS has crossed the send's retraction.
+        parts.send_control(peer, Frame::Withdrawn { receive });
+        return Ok(());
+    }
     let record = parts.requests.get_if(send, peer, State::AwaitingCts).ok_or("a CTS that answers no RTS")?;
     let len = usize::try_from(len).ok().filter(|len| (1..=record.data().len()).contains(len));
     let len = len.ok_or("a CTS for no bytes, or for more than the message has")?;

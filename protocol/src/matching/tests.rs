@@ -13,6 +13,8 @@ enum Step {
     /// Puts back one of the messages that were taken.
     PutBack(usize),
     Naming(u32),
+    /// Removes one of the waiting messages, wherever it is.
+    Retract(usize),
 }
 
 fn key() -> impl Strategy<Value = Key> {
@@ -35,6 +37,7 @@ fn burst() -> impl Strategy<Value = Vec<Step>> {
             2 => (key(), mask()).prop_map(|(key, mask)| Step::Probe(key, mask)),
             2 => any::<usize>().prop_map(Step::Cancel),
             2 => any::<usize>().prop_map(Step::PutBack),
+            2 => any::<usize>().prop_map(Step::Retract),
             1 => (0..3u32).prop_map(Step::Naming),
         ];
         prop::collection::vec(step, 0..200)
@@ -94,7 +97,13 @@ proptest! {
                     let named = receives.iter().filter(|r| r.2.origin == u32::MAX && r.1.origin & !PLAIN == peer);
                     prop_assert_eq!(posted.naming(peer), named.map(|r| r.0).collect::<Vec<_>>());
                 }
-                Step::Cancel(_) | Step::PutBack(_) => {}
+                Step::Retract(which) if !messages.is_empty() => {
+                    let (key, wanted) = messages.remove(which % messages.len());
+                    let filter = Filter::new(key, Key { tag: u64::MAX, origin: u32::MAX });
+                    prop_assert_eq!(unexpected.take_where(&filter, |&number| number == wanted), Some(wanted));
+                    prop_assert_eq!(unexpected.take_where(&filter, |&number| number == wanted), None);
+                }
+                Step::Cancel(_) | Step::PutBack(_) | Step::Retract(_) => {}
             }
             prop_assert_eq!((posted.is_empty(), unexpected.is_empty()), (receives.is_empty(), messages.is_empty()));
         }

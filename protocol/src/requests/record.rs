@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use weftline_core::Error;
+use weftline_core::memory::Region;
 
 use super::transfer::{ReceiveTransfer, RmaTransfer, SendTransfer, Transfer, Verb};
 use crate::buffer::Buffer;
@@ -83,7 +84,9 @@ pub enum Owner {
     Future,
     /// The request that its context names, of which it is a part.
     Whole,
-    /// The completion is dropped.
+    /// Whichever receive takes the envelope that names this request. See `engine::stored`.
+    Matcher,
+    /// The completion is dropped. Only a gatherer is such a receive, and its context names its successor.
     Nobody,
 }
 
@@ -204,6 +207,36 @@ impl Record {
     /// Notes the matching space of a receive whose message may have to be put back.
     pub fn note_space(&mut self, space: Space) {
         self.space = space;
+    }
+
+    pub fn is_send(&self) -> bool {
+        self.role == Role::Send
+    }
+
+    /// The receive that waits for the message which this request gathers.
+    #[inline]
+    pub fn successor(&self) -> Option<RequestId> {
+        (self.owner == Owner::Nobody && self.role == Role::Receive).then_some(RequestId(self.context))
+    }
+
+    /// Has a matched receive go on in a vector of its own, with a copy of what has arrived. Returns false, having
+    /// changed nothing, if its buffer is too short for the message or is a callback, or if there is no memory.
+    pub fn move_to_heap(&mut self) -> bool {
+        let (len, mut bytes) = (self.status.len, Vec::new());
+        if len > self.data.len() || self.data.run(0, len).is_none() || bytes.try_reserve_exact(len).is_err() {
+            return false;
+        }
+        bytes.resize(len, 0);
+        // Only a callback can fail.
+        let _ = self.data.read(0, &mut bytes);
+        self.data = Data::flat(Region::host(bytes.as_mut_ptr(), len));
+        self.buffer = Some(Buffer::Vec(bytes));
+        true
+    }
+
+    /// Takes the vector of `move_to_heap`, once no more bytes can arrive.
+    pub fn take_gathered(&mut self) -> Vec<u8> {
+        if let Some(Buffer::Vec(bytes)) = self.buffer.take() { bytes } else { Vec::new() }
     }
 
     pub fn is_barrier(&self) -> bool {

@@ -38,6 +38,10 @@ pub struct Requests {
     scoped: Vec<RequestId>,
     /// Finished requests of futures, whose tasks have yet to be woken.
     for_futures: VecDeque<RequestId>,
+    /// The requests that the matcher owns.
+    parked: Vec<RequestIx>,
+    /// Buffers of finished requests that nobody owns, to which a lane may point until the agenda has been carried out.
+    retired: Vec<Buffer>,
 }
 
 /// Posting.
@@ -51,6 +55,8 @@ impl Requests {
             completed: VecDeque::new(),
             scoped: Vec::new(),
             for_futures: VecDeque::new(),
+            parked: Vec::new(),
+            retired: Vec::new(),
         }
     }
 
@@ -202,6 +208,15 @@ impl Requests {
         record.filter(|record| record.generation == id.generation() && record.state == state && record.peer() == peer)
     }
 
+    /// Whether `id` names a request that this table has had, and that has finished.
+    pub fn has_ended(&self, id: RequestId) -> bool {
+        let age = |generation: u32| generation.wrapping_sub(self.first_generation);
+        self.records.get(id.index().get()).is_some_and(|record| {
+            age(id.generation()) < age(record.generation)
+                || (id.generation() == record.generation && record.state == State::Finished)
+        })
+    }
+
     #[inline]
     pub fn id(&self, index: RequestIx) -> RequestId {
         RequestId::new(index, self[index].generation)
@@ -251,6 +266,7 @@ impl Requests {
     /// Notes the message that a posted receive has matched.
     pub fn matched(&mut self, receive: RequestIx, status: Status) {
         self[receive].status = status;
+        self[receive].data.make_room(status.len);
     }
 
     /// Binds a matched receive to its sender until the bytes have come: in pieces of one frame, or by `rendezvous`.
@@ -320,6 +336,23 @@ impl Requests {
         self.hand_to_owner(index);
     }
 
+    /// Keeps the buffer of a request that is about to end until `drop_retired`, if its end would drop the buffer.
+    pub fn retire_buffer(&mut self, index: RequestIx) {
+        let record = &mut self.records[index.get()];
+        if record.owner == Owner::Nobody {
+            self.retired.extend(record.buffer.take());
+        }
+    }
+
+    /// Call it when the agenda has been carried out.
+    #[inline]
+    pub fn drop_retired(&mut self) {
+        while let Some(buffer) = self.retired.pop() {
+            // Nobody is left to tell of a panic in the buffer's `Drop`, which the panic hook has reported.
+            let _ = contain(|| drop(buffer));
+        }
+    }
+
     /// As `finish`, with `error` unless the request has one.
     #[cold]
     pub fn fail(&mut self, index: RequestIx, error: Error) {
@@ -335,7 +368,7 @@ impl Requests {
         record.state = State::Finished;
         match record.owner {
             Owner::Queue => self.completed.push_back(RequestId::new(index, record.generation)),
-            Owner::Caller | Owner::Scope => {}
+            Owner::Caller | Owner::Scope | Owner::Matcher => {}
             Owner::Future | Owner::Whole | Owner::Nobody => self.hand_to_rare_owner(index),
         }
     }
@@ -365,6 +398,9 @@ impl Requests {
 
     pub fn forget(&mut self, peer: PeerIx) {
         self.by_peer.forget(peer);
+        for gatherer in std::mem::take(&mut self.parked) {
+            if self[gatherer].peer() == peer { drop(self.take(gatherer)) } else { self.parked.push(gatherer) }
+        }
     }
 
     /// Leaks the buffers that transports still hold, since a stopped peer may yet write to them.
@@ -372,6 +408,34 @@ impl Requests {
         for record in self.records.iter_mut().filter(|record| record.state == State::WithTransport) {
             std::mem::forget(record.buffer.take());
         }
+    }
+}
+
+/// Gatherers, which collect the messages of interrupted receives. See `engine::stored`.
+impl Requests {
+    /// Leaves a gatherer to the matcher, until `unpark` or until its peer is forgotten.
+    pub fn park(&mut self, gatherer: RequestIx) -> RequestId {
+        self[gatherer].owner = Owner::Matcher;
+        self.parked.push(gatherer);
+        self.id(gatherer)
+    }
+
+    pub fn unpark(&mut self, gatherer: RequestIx) {
+        self.parked.retain(|&parked| parked != gatherer);
+    }
+
+    /// Has `successor`, a receive that the matcher no longer holds, wait for the message of an unfinished gatherer.
+    pub fn follow(&mut self, gatherer: RequestIx, successor: RequestIx) {
+        self.matched(successor, self[gatherer].status);
+        self.await_bytes(successor, None);
+        self[gatherer].context = self.id(successor).to_wire();
+        self[gatherer].owner = Owner::Nobody;
+    }
+
+    /// The gatherer that a matched receive waits for, if any.
+    pub fn gatherer_for(&self, successor: RequestIx) -> Option<RequestIx> {
+        let of_sender = self.of(self[successor].peer()).all();
+        of_sender.iter().copied().find(|&request| self[request].successor() == Some(self.id(successor)))
     }
 }
 
@@ -415,6 +479,15 @@ impl Requests {
                 return Some(self.take(id.index()));
             }
         }
+    }
+
+    /// Has the completion of an unfinished send or one-sided operation dropped. Returns false for any other request.
+    pub fn disown(&mut self, index: RequestIx) -> bool {
+        let is_outgoing = matches!(self[index].role, Role::Send | Role::Rma);
+        if is_outgoing {
+            self[index].owner = Owner::Nobody;
+        }
+        is_outgoing
     }
 
     /// Takes a request of the completion queue out of its turn.

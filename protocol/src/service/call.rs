@@ -40,7 +40,7 @@ impl Call {
         let call = Self { address, exchange, connected: false, is_answer: false, lacks_key: false, note: 0, token: 0 };
         match connecting {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(call),
-            Err(cause) => Err(call.failure(ErrorKind::Unreachable, cause)),
+            Err(cause) => Err(call.unreachable(cause)),
         }
     }
 
@@ -84,18 +84,17 @@ impl Call {
     }
 
     pub(crate) fn advance(&mut self, own: &Address) -> Result<Option<Address>> {
-        self.connected = self.connected
-            || self.exchange.poll_connect().map_err(|cause| self.failure(ErrorKind::Unreachable, cause))?;
+        self.connected = self.connected || self.exchange.poll_connect().map_err(|cause| self.unreachable(cause))?;
         if !self.connected {
             return Ok(None);
         }
         self.advance_exchange(own).map_err(|error| match error.kind() {
-            ErrorKind::System | ErrorKind::Unavailable => self.failure(ErrorKind::Unreachable, error),
-            ErrorKind::Limit | ErrorKind::Refused => self.failure(ErrorKind::Refused, error),
+            ErrorKind::System | ErrorKind::Unavailable => error.restate(ErrorKind::Unreachable, self.describe(&error)),
+            ErrorKind::Limit | ErrorKind::Refused => error.restate(ErrorKind::Refused, self.describe(&error)),
             _ if self.is_answer || self.token != 0 => self.failure(ErrorKind::Unreachable, "it has hung up"),
             _ => {
                 self.lacks_key = true;
-                self.failure(ErrorKind::Unreachable, "it has another key, or is no weftline server")
+                self.failure(ErrorKind::WrongKey, "it has another key, or is no weftline server")
             }
         })
     }
@@ -111,9 +110,18 @@ impl Call {
         advance(&mut self.exchange, own, self.note)
     }
 
-    fn failure(&self, kind: ErrorKind, why: impl std::fmt::Display) -> Error {
+    fn describe(&self, why: impl std::fmt::Display) -> String {
         let what = if self.is_answer { "answer the client" } else { "call the server" };
-        Error::new(kind, format!("cannot {what} at {}: {why}", self.address))
+        format!("cannot {what} at {}: {why}", self.address)
+    }
+
+    fn failure(&self, kind: ErrorKind, why: impl std::fmt::Display) -> Error {
+        Error::new(kind, self.describe(why))
+    }
+
+    fn unreachable(&self, cause: impl Into<std::io::Error>) -> Error {
+        let cause = cause.into();
+        self.failure(ErrorKind::Unreachable, &cause).with_source(cause)
     }
 
     pub(crate) fn timed_out(&self, timeout: Duration) -> Error {

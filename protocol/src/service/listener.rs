@@ -64,7 +64,7 @@ impl Listener {
         let socket = Private::open(listen).map_err(|cause| {
             let is_taken = cause.kind() == std::io::ErrorKind::AddrInUse;
             let error = Error::system(format_args!("listen on {address}"), cause);
-            if is_taken { Error::new(ErrorKind::AddressInUse, error.to_string()) } else { error }
+            if is_taken { error.restate(ErrorKind::AddressInUse, error.to_string()) } else { error }
         })?;
         Ok(Self { acceptor: Acceptor::new([socket], poller.clone())?, address_of_key, bound, poller })
     }

@@ -1,10 +1,13 @@
 //! The view of one peer's connection: opening it, closing it, and the account of its paths.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use weftline_core::{Address, Error, ErrorKind, Result};
+use weftline_core::{Address, Error, Result};
 
 use super::Worker;
+use super::deadline::timed_out;
+use super::steps::{Closing, Connecting};
+use super::wait::NAP;
 use crate::engine::EndpointReport;
 use crate::index::PeerIx;
 use crate::peers::{Counters, Peer};
@@ -72,16 +75,10 @@ impl Endpoint<'_> {
 
     /// Connects, and blocks until the peer has answered, which takes its making progress, or no path is left.
     pub fn connect(&mut self) -> Result<()> {
-        let index = self.index;
-        self.start_connect();
-        // A peer may answer, send and leave within one poll.
-        let before = self.peer().connection.epochs.openings();
-        self.worker.wait_until(None, Duration::MAX, |worker, _| {
-            let lifecycle = &worker.engine.peers()[index].connection.lifecycle;
-            lifecycle.is_open() || lifecycle.error().is_some()
-        });
-        let connection = &self.peer().connection;
-        connection.lifecycle.error().cloned().filter(|_| connection.epochs.openings() == before).map_or(Ok(()), Err)
+        let peer = self.peer().id();
+        let connecting = Connecting::start(self.worker, peer)?;
+        let outcome = self.worker.run_steps(Duration::MAX, |worker| connecting.advance(worker));
+        outcome.unwrap_or_else(|| Err(timed_out(format_args!("{} to answer", self.peer()))))
     }
 
     /// Closes the connection in good order: waits for the sends to this peer and the matched receives from
@@ -89,24 +86,11 @@ impl Endpoint<'_> {
     ///
     /// After `WEFTLINE_LINGER` it gives up on the rest, and returns `TimedOut`.
     pub fn close(&mut self) -> Result<()> {
-        let (index, linger, start) = (self.index, self.worker.context().0.linger, Instant::now());
-        let has_finished = |worker: &mut Worker, _| worker.engine.requests().of(index).all().is_empty();
-        let finished = self.worker.wait_until(Some(linger), Duration::MAX, has_finished);
-        self.start_close();
-        let left = linger.saturating_sub(start.elapsed());
-        let arrived = self.worker.wait_for_kernel(left, |worker| worker.engine.is_settled(index));
-        if arrived {
-            self.worker.engine.note_delivered(index);
-        }
-        let peer = self.peer();
-        match peer.connection.lifecycle.error() {
-            Some(error) if error.kind() != ErrorKind::Closed => Err(error.clone()),
-            _ if finished && arrived => Ok(()),
-            _ => {
-                let message = format!(
-                    "closed the endpoint to {peer} with operations unfinished after {linger:?} (WEFTLINE_LINGER)"
-                );
-                Err(Error::new(ErrorKind::TimedOut, message))
+        let mut closing = Closing::start(self.worker, self.peer().id());
+        loop {
+            // The steps have a limit of their own, and end at the deadline too.
+            if let Some(outcome) = self.worker.run_steps(NAP, |worker| closing.advance(worker)) {
+                return outcome;
             }
         }
     }

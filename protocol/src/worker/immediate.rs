@@ -5,7 +5,8 @@ use std::time::Duration;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
-use crate::buffer::Buffer;
+use super::deadline::timed_out;
+use super::steps::Advance;
 use crate::data::{Source, Target};
 use crate::element::{Element, element_size, partial_element};
 use crate::message::{Pattern, PeerId, Selector, SendOptions, Status};
@@ -74,12 +75,14 @@ impl Worker {
     /// A receive that names its source fails if that peer does; one that names none goes on waiting.
     #[inline(always)]
     pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
-        match self.receive(selector.into(), data.into(), Poster::CALLER)? {
+        let selector = selector.into();
+        let space = selector.0.space();
+        match self.receive(selector, data.into(), Poster::CALLER)? {
             Begun::Done(Received { status, error, .. }) => {
                 self.count_spin();
                 error.map_or(Ok(status), Err)
             }
-            Begun::Pending(id) => self.finish(id.index()),
+            Begun::Pending(id) => self.finish_receive(id.index(), space),
         }
     }
 
@@ -103,17 +106,21 @@ impl Worker {
     /// ```
     #[doc(alias("receive_vec", "unknown length"))]
     pub fn recv_vec<T: Element>(&mut self, pattern: impl Into<Pattern>) -> Result<(Vec<T>, Status)> {
-        let (pattern, mut found) = (pattern.into(), Ok(None));
-        self.wait_until(None, Duration::MAX, |worker, _| {
-            found = worker.probe_arrived(pattern);
-            !matches!(found, Ok(None))
-        });
-        let room = vector_for::<T>(found?.expect("a wait without a timeout ends with a message or an error"))?;
+        let pattern = pattern.into();
+        let probed = self.run_steps(Duration::MAX, |worker| worker.probe_arrived(pattern).map(Advance::of));
+        let len = probed.ok_or_else(|| timed_out("a message"))??.len;
+        let mut elements = Vec::<T>::new();
+        elements.try_reserve_exact(len.div_ceil(element_size::<T>())).map_err(|cause| {
+            Error::new(ErrorKind::Limit, format!("cannot allocate a vector for a message of {len} bytes: {cause}"))
+        })?;
+        // SAFETY: the vector owns that much capacity, and nothing else uses it during the receive.
+        let mut target = unsafe { Target::from_raw_parts(elements.as_mut_ptr().cast(), len) };
+        target.element_size = element_size::<T>();
         // Nothing has made progress since the probe, so this receive takes the message that was probed.
-        let request = self.recv_owned(pattern, Buffer::typed(room), 0);
-        let completion = self.wait(request)?;
-        let status = completion.result()?;
-        Ok((completion.into_inner().expect("the buffer was made from such a vector"), status))
+        let status = self.recv(pattern, target)?;
+        // SAFETY: the receive has written the bytes of that many elements, and any bytes are a valid `T`.
+        unsafe { elements.set_len(status.count::<T>()) };
+        Ok((elements, status))
     }
 
     /// Starts a receive into a borrowed buffer.
@@ -135,13 +142,4 @@ impl Worker {
         }
         Ok(begun)
     }
-}
-
-/// An empty vector with room for the message that `status` describes.
-pub(super) fn vector_for<T: Element>(status: Status) -> Result<Vec<T>> {
-    let mut room = Vec::new();
-    room.try_reserve_exact(status.len.div_ceil(element_size::<T>())).map_err(|cause| {
-        Error::new(ErrorKind::Limit, format!("cannot allocate a vector for a message of {} bytes: {cause}", status.len))
-    })?;
-    Ok(room)
 }

@@ -1,6 +1,7 @@
 //! The worker: its making, its progress, and its end. Each form of operation has a file beside this one.
 
 mod batch;
+mod deadline;
 mod endpoint;
 mod immediate;
 mod one_sided;
@@ -11,13 +12,14 @@ mod service;
 mod shared;
 mod snapshot;
 mod spin;
+mod steps;
 mod stream;
 mod wait;
 
 use std::time::Instant;
 
 pub use endpoint::{Endpoint, EndpointState};
-pub use scope::{Pending, Scope};
+pub use scope::{Pending, PendingAtomic, Scope};
 pub use shared::{Operation, SharedWorker};
 pub use stream::Stream;
 pub use wait::Waker;
@@ -72,6 +74,8 @@ pub struct Worker {
     idle_polls: u32,
     /// Counts blocking waits, up to the one that polls every port.
     waits: u8,
+    /// When blocking calls time out. See `with_timeout`.
+    deadline: Option<Instant>,
     spin: spin::SpinCount,
     _listing: Listing,
     waker: Waker,
@@ -129,6 +133,7 @@ impl Worker {
             tick: 0,
             idle_polls: 0,
             waits: 0,
+            deadline: None,
             spin: spin::SpinCount::new(),
             _listing: Listing::new(&context.0.registry.workers, secret.id()),
             waker: Waker::new()?,

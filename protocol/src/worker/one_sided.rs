@@ -1,17 +1,17 @@
 //! Put, get and atomics in the immediate, owned and raw forms, and flush and fence.
 
 use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
 
 use weftline_core::Result;
 
 use super::Worker;
+use super::deadline::timed_out;
 use crate::buffer::Buffer;
 use crate::data::{Data, Source, Target};
 use crate::index::PeerIx;
 use crate::memory::{Atomic, Remote, Word};
 use crate::message::{Label, PeerId, Status};
-use crate::requests::{Begun, Posted, Poster, Request, RequestId, Verb};
+use crate::requests::{Begun, Posted, Poster, Request, RequestId, Requests, Verb};
 
 /// One-sided operations. `peer` is a worker of the context that owns the memory.
 ///
@@ -181,14 +181,15 @@ impl Worker {
     /// error of an [`atomic`](Self::atomic) or an [`inject_put`](Self::inject_put) since the last flush; other
     /// operations report their own.
     pub fn flush(&mut self) -> Result<()> {
-        self.fence();
+        self.await_one_sided(|requests| requests.unfinished_rma())?;
         self.engine.requests_mut().take_all_unreported().map_or(Ok(()), Err)
     }
 
     /// Orders every one-sided operation so far before all later operations. It waits for any that is unfinished.
     pub fn fence(&mut self) {
-        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.requests().unfinished_rma() == 0);
-        fence(Ordering::SeqCst);
+        if self.await_one_sided(|requests| requests.unfinished_rma()).is_err() {
+            self.post_fence();
+        }
     }
 
     /// A [`flush`](Self::flush) that does not block. It also waits until every earlier send has left the send queue,
@@ -206,12 +207,23 @@ impl Worker {
     }
 
     pub(super) fn fence_peer(&mut self, peer: PeerIx) {
-        self.wait_until(None, Duration::MAX, |worker, _| worker.engine.requests().of(peer).rma() == 0);
+        if self.await_one_sided(|requests| requests.of(peer).rma()).is_err() {
+            self.post_fence();
+        }
+    }
+
+    /// Waits until `unfinished` counts no operation, or until the deadline.
+    #[inline]
+    fn await_one_sided(&mut self, unfinished: impl Fn(&Requests) -> usize) -> Result<()> {
+        if !self.wait_until_deadline(|worker, _| unfinished(worker.engine.requests()) == 0) {
+            return Err(timed_out("one-sided operations, which go on"));
+        }
         fence(Ordering::SeqCst);
+        Ok(())
     }
 
     pub(super) fn flush_peer(&mut self, peer: PeerIx) -> Result<()> {
-        self.fence_peer(peer);
+        self.await_one_sided(|requests| requests.of(peer).rma())?;
         self.engine.requests_mut().take_unreported(peer).map_or(Ok(()), Err)
     }
 }

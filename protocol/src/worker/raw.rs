@@ -5,8 +5,10 @@ use std::time::Duration;
 use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
+use super::deadline::timed_out;
 use crate::completion::Completion;
 use crate::data::{Source, Target};
+use crate::index::RequestIx;
 use crate::message::{Pattern, PeerId, Selector, SendOptions, Status, Tag};
 use crate::requests::{Begun, Owner, Posted, Poster, Received, Request};
 
@@ -71,6 +73,12 @@ impl Worker {
         self.engine.requests_mut().take_oldest()
     }
 
+    /// Takes all the completions that are ready, oldest first. It makes no progress.
+    #[doc(alias("MPI_Testsome", "ibv_poll_cq"))]
+    pub fn completions(&mut self) -> impl Iterator<Item = Completion> {
+        std::iter::from_fn(|| self.next_completion())
+    }
+
     /// A short cut for a layer that counts its instructions: sends a tagged message now, if it fits one cache line of a
     /// ring in shared memory and nothing is in its way. False means only that it was not sent: send it as usual then.
     #[inline(always)]
@@ -129,7 +137,9 @@ impl Worker {
     /// It fails only if the completion was taken before.
     pub fn wait(&mut self, request: Request) -> Result<Completion> {
         self.check(request)?;
-        self.wait_for(request.0.index(), None);
+        if !self.wait_for_until_deadline(request.0.index()) {
+            return Err(timed_out("a request, which goes on"));
+        }
         Ok(self.engine.requests_mut().take_early(request.0.index()))
     }
 
@@ -146,6 +156,57 @@ impl Worker {
     /// the completion then says `Cancelled`, and otherwise the operation runs to its end.
     pub fn cancel(&mut self, request: Request) -> bool {
         self.check(request).is_ok() && self.engine.cancel(request.0.index())
+    }
+
+    /// Ends a send at once, however far it has come, and leaves the connection and all other operations as they are.
+    /// It needs nothing of the receiver. Returns false if the request has finished already or is not a send.
+    ///
+    /// The completion is then ready, and says [`Cancelled`](ErrorKind::Cancelled). If nothing had left, no message
+    /// arrives. Otherwise [`Error::is_outcome_unknown`] is true, and the receiver sees one of three things:
+    ///
+    /// - If no receive has matched the message when the receiver learns of the withdrawal, the message is dropped.
+    /// - If a receive has matched or claimed it, that receive fails with `Cancelled`.
+    /// - If all its bytes had left already, it is received whole.
+    ///
+    /// ```
+    /// # use weftline::{ErrorKind, Tag};
+    /// # let context = weftline::builder().set("WEFTLINE_TCP_IF_INCLUDE", "lo").build()?;
+    /// # let mut worker = context.worker()?;
+    /// # let peer = worker.add_peer(&worker.address().clone());
+    /// let request = worker.send_owned(peer, Tag(7), vec![0; 1 << 24], 0);
+    /// assert!(worker.withdraw(request));
+    /// assert_eq!(worker.wait(request)?.result().unwrap_err().kind(), ErrorKind::Cancelled);
+    /// # Ok::<_, weftline::Error>(())
+    /// ```
+    #[doc(alias("MPI_Cancel", "abort_send"))]
+    pub fn withdraw(&mut self, request: Request) -> bool {
+        self.check(request).is_ok() && self.withdraw_send(request.0.index())
+    }
+
+    pub(super) fn withdraw_send(&mut self, request: RequestIx) -> bool {
+        let is_unfinished_send = self.engine.requests()[request].is_send();
+        if is_unfinished_send {
+            self.engine.withdraw(request, Error::new(ErrorKind::Cancelled, "the send was withdrawn"));
+        }
+        is_unfinished_send
+    }
+
+    /// Gives up the completion of a send, a put or an atomic operation, which goes on. Its buffer is dropped when it has
+    /// finished. A failed send is then reported by nothing but its peer's event, and a failed one-sided operation by
+    /// the next [`flush`](Self::flush). A completion that is ready already is dropped, with any error in it.
+    ///
+    /// Returns false, and changes nothing, for an unfinished receive or flush.
+    #[doc(alias("MPI_Request_free", "forget", "fire and forget"))]
+    pub fn detach(&mut self, request: Request) -> bool {
+        if self.check(request).is_err() {
+            return false;
+        }
+        let (requests, index) = (self.engine.requests_mut(), request.0.index());
+        if requests.is_finished(index) {
+            drop(requests.take_early(index));
+            return true;
+        }
+        requests.disown(index)
     }
 
     fn check(&mut self, request: Request) -> Result<()> {

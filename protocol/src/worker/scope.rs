@@ -3,10 +3,12 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use weftline_core::{Error, Result};
+use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
+use super::deadline::timed_out;
 use crate::data::{Data, Source, Target};
+use crate::events::PeerEvent;
 use crate::index::RequestIx;
 use crate::memory::{Atomic, Remote, Word};
 use crate::message::{Claim, Pattern, PeerId, Selector, SendOptions, Status};
@@ -23,6 +25,11 @@ pub struct Scope<'scope, 'env> {
 /// An operation of a scope. Dropping it leaves the operation to the end of the scope.
 #[derive(Debug)]
 pub struct Pending<'scope>(Progress, PhantomData<&'scope mut &'scope ()>);
+
+/// An atomic operation of a scope, on a word of type `W`. See [`Scope::fetch_atomic`].
+#[derive(Debug)]
+#[must_use = "`Scope::wait_atomic` gives the word's old value"]
+pub struct PendingAtomic<'scope, W>(Pending<'scope>, PhantomData<W>);
 
 #[derive(Clone, Copy, Debug)]
 enum Progress {
@@ -148,6 +155,23 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         self.access((peer, word), Verb::Atomic(atomic.0), Data::default())
     }
 
+    /// Starts a [`Worker::fetch_atomic`]. [`wait_atomic`](Self::wait_atomic) gives the word's old value.
+    #[inline(always)]
+    pub fn fetch_atomic<W: Word>(
+        &mut self,
+        peer: PeerId,
+        word: Remote<'_>,
+        atomic: Atomic<W>,
+    ) -> Result<PendingAtomic<'scope, W>> {
+        Ok(PendingAtomic(self.atomic(peer, word, atomic)?, PhantomData))
+    }
+
+    /// Makes progress until the atomic operation has finished, and gives the word's old value.
+    #[inline(always)]
+    pub fn wait_atomic<W: Word>(&mut self, pending: PendingAtomic<'scope, W>) -> Result<W> {
+        Ok(W::narrow(self.wait(pending.0)?.user_data.unwrap_or_default()))
+    }
+
     #[inline(always)]
     fn access(&mut self, place: (PeerId, Remote<'_>), verb: Verb, data: Data) -> Result<Pending<'scope>> {
         let progress = match self.worker.access(place, verb, data, Poster::SCOPE)? {
@@ -166,6 +190,27 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         }
     }
 
+    /// Makes progress until any of these operations has finished, and removes that one from the list. Returns the place
+    /// that it had, and its result. The others keep their order.
+    ///
+    /// It fails if the list is empty, or at the [deadline](Worker::with_timeout). The operations then go on.
+    #[doc(alias = "MPI_Waitany")]
+    pub fn wait_any(&mut self, list: &mut Vec<Pending<'scope>>) -> Result<(usize, Result<Status>)> {
+        if list.is_empty() {
+            return Err(Error::new(ErrorKind::Argument, "cannot wait for any of no operations"));
+        }
+        let mut found = None;
+        self.worker.wait_until_deadline(|worker, _| {
+            found = list.iter().position(|pending| match pending.0 {
+                Progress::Done(_) => true,
+                Progress::Running(request) => worker.engine.requests().is_finished(request),
+            });
+            found.is_some()
+        });
+        let place = found.ok_or_else(|| timed_out("any of a scope's operations"))?;
+        Ok((place, self.wait(list.remove(place))))
+    }
+
     /// Makes progress for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&mut self, pending: &Pending<'scope>, timeout: Duration) -> bool {
         match pending.0 {
@@ -177,6 +222,32 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// As [`Worker::cancel`]. Wait for a cancelled operation, or its error becomes the scope's.
     pub fn cancel(&mut self, pending: &Pending<'scope>) -> bool {
         matches!(pending.0, Progress::Running(request) if self.worker.engine.cancel(request))
+    }
+
+    /// As [`Worker::withdraw`]. Wait for a withdrawn send, or its error becomes the scope's.
+    pub fn withdraw(&mut self, pending: &Pending<'scope>) -> bool {
+        matches!(pending.0, Progress::Running(request) if self.worker.withdraw_send(request))
+    }
+
+    /// As [`Worker::try_send`]. The data is borrowed only for this call.
+    #[inline(always)]
+    pub fn try_send<'a, 'h>(
+        &mut self,
+        to: PeerId,
+        options: impl Into<SendOptions<'h>>,
+        data: impl Into<Source<'a>>,
+    ) -> Result<bool> {
+        self.worker.try_send(to, options, data)
+    }
+
+    /// As [`Worker::flush`].
+    pub fn flush(&mut self) -> Result<()> {
+        self.worker.flush()
+    }
+
+    /// As [`Worker::next_event`].
+    pub fn next_event(&mut self) -> Option<PeerEvent> {
+        self.worker.next_event()
     }
 
     /// As [`Worker::progress`].

@@ -1,11 +1,11 @@
 //! Byte streams: ordered bytes from one peer, without the boundaries of its writes.
 
 use std::io::{self, BufRead, Read, Write};
-use std::time::Duration;
 
 use weftline_core::{ErrorKind, Result};
 
 use super::Worker;
+use super::deadline::timed_out;
 use crate::message::{Pattern, PeerId, SendOptions, StreamId};
 use crate::streams::Key;
 
@@ -78,12 +78,14 @@ impl BufRead for Stream<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let key = self.key;
         let is_over = |worker: &mut Worker, _| !matches!(Stream { worker, key }.arrived(), Ok([]));
-        self.worker.wait_until(None, Duration::MAX, is_over);
+        if !self.worker.wait_until_deadline(is_over) {
+            return Err(timed_out("the bytes of a stream").into());
+        }
         // A write that was cut off leaves its error with the stream, and that is no orderly end.
         let is_whole = self.worker.streams.fill(&mut self.worker.engine, key).is_ok();
         match self.arrived() {
             Err(error) if is_whole && error.kind() == ErrorKind::Closed => Ok(&[]),
-            bytes => bytes.map_err(io::Error::other),
+            bytes => Ok(bytes?),
         }
     }
 
@@ -103,7 +105,7 @@ impl Read for Stream<'_> {
 impl Write for Stream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let (peer, id) = self.key;
-        self.worker.send(peer, SendOptions::stream(id), bytes).map_err(io::Error::other)?;
+        self.worker.send(peer, SendOptions::stream(id), bytes)?;
         Ok(bytes.len())
     }
 

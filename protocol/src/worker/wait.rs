@@ -12,9 +12,7 @@ use weftline_core::{Error, Result};
 
 use super::Worker;
 use crate::index::RequestIx;
-use crate::message::Status;
 use crate::service::Listener;
-use crate::unwind::without_unwinding;
 
 /// Polls between looks at the clock. A poll may be a system call.
 const POLLS_PER_LOOK: u32 = 32;
@@ -28,7 +26,7 @@ const LONGEST_YIELD_INTERVAL: Duration = Duration::from_micros(64);
 /// A yield that takes this long may have let another thread run, or the system call may be that slow here.
 const SLOW_YIELD: Duration = Duration::from_micros(5);
 /// The sleep while something is awaited that no descriptor reports.
-const NAP: Duration = Duration::from_millis(1);
+pub(super) const NAP: Duration = Duration::from_millis(1);
 
 /// Any event loop can take this as a timeout.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
@@ -195,14 +193,21 @@ impl Worker {
         self.wait_until(timeout, Duration::MAX, move |worker, _| worker.engine.requests().is_finished(request))
     }
 
-    /// Waits for an operation of a blocking call or a scope, and takes its result.
+    /// As `wait_for`, until the worker's deadline.
     #[inline(always)]
-    pub(super) fn finish(&mut self, request: RequestIx) -> Result<Status> {
-        without_unwinding(
-            #[inline(always)]
-            || self.wait_for(request, None),
-        );
-        self.engine.requests_mut().take_result(request)
+    pub(super) fn wait_for_until_deadline(&mut self, request: RequestIx) -> bool {
+        self.wait_until_deadline(move |worker, _| worker.engine.requests().is_finished(request))
+    }
+
+    /// As `wait_until`, until the worker's deadline.
+    #[inline(always)]
+    pub(super) fn wait_until_deadline(&mut self, mut done: impl FnMut(&mut Self, bool) -> bool) -> bool {
+        self.wait_briefly(true, &mut done) || self.keep_waiting_until_deadline(done)
+    }
+
+    #[inline(never)]
+    fn keep_waiting_until_deadline(&mut self, done: impl FnMut(&mut Self, bool) -> bool) -> bool {
+        self.keep_waiting(self.time_left(), Duration::MAX, done)
     }
 
     /// Waits for something that only asking the kernel reveals.
@@ -218,11 +223,17 @@ impl Worker {
         longest_sleep: Duration,
         mut done: impl FnMut(&mut Self, bool) -> bool,
     ) -> bool {
+        self.wait_briefly(timeout != Some(Duration::ZERO), &mut done) || self.keep_waiting(timeout, longest_sleep, done)
+    }
+
+    /// The start of a wait, which needs no clock. Returns whether `done`.
+    #[inline(always)]
+    fn wait_briefly(&mut self, may_spin: bool, done: &mut impl FnMut(&mut Self, bool) -> bool) -> bool {
         if done(self, false) {
             self.count_spin();
             return true;
         }
-        if timeout != Some(Duration::ZERO) {
+        if may_spin {
             self.waits = (self.waits + 1) % WAITS_PER_FULL_POLL;
             // An answer takes longer than a poll, which therefore comes first.
             let moved = (self.waits == 0 && self.progress_out_of_line()) || self.engine.watch_last_sender();
@@ -230,7 +241,7 @@ impl Worker {
                 return true;
             }
         }
-        self.keep_waiting(timeout, longest_sleep, done)
+        false
     }
 
     #[inline(never)]

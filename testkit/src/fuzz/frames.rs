@@ -177,7 +177,7 @@ impl Port for Mock {
 
 /// A frame that mostly has the length and the number that its kind needs, so that it reaches its handler.
 fn frame(input: &mut Input<'_>, sequence: &mut u32, words: &[u64]) -> Vec<u8> {
-    const WORDS: [usize; 27] = [0, 1, 3, 3, 4, 1, 1, 1, 1, 1, 0, 2, 1, 5, 4, 6, 1, 3, 1, 3, 2, 2, 0, 1, 1, 1, 1];
+    const WORDS: [usize; 28] = [0, 1, 3, 3, 4, 1, 1, 1, 1, 1, 0, 2, 1, 5, 4, 6, 1, 3, 1, 3, 2, 2, 0, 1, 1, 1, 2, 1];
     let (kind, flags) = (input.below(WORDS.len()), input.any::<u8>() >> input.one_of(&[7, 3, 2, 0]));
     let (count, odd) = (WORDS[kind] + usize::from(flags & 2 != 0), input.below(16));
     let number = if odd == 15 { input.any() } else { *sequence };

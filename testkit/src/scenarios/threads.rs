@@ -220,7 +220,7 @@ fn clients_with_the_key_come_and_go(rank: &mut Rank) {
     for _ in 0..VISITS {
         rank.worker = rank.builder().build().unwrap().worker().unwrap();
         let error = rank.worker.call(address, b"another key", timeout).unwrap_err();
-        assert!(error.kind() == ErrorKind::Unreachable && error.to_string().contains("another key"), "{error}");
+        assert!(error.kind() == ErrorKind::WrongKey && error.to_string().contains("another key"), "{error}");
         let server = rank.worker.call(address, b"the key", timeout).unwrap();
         rank.worker.send(server, Tag(1), &bytes(1, 10)).unwrap();
         rank.expect(Tag(2), 2, LARGE);

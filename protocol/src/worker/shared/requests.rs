@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::buffer::Buffer;
 use crate::completion::Completion;
 use crate::memory::Remote;
-use crate::message::{PeerId, Selection, Selector, SendOptions};
+use crate::message::{PeerId, Selector, SendOptions};
 use crate::requests::{Poster, RequestId, Verb};
 use crate::worker::{IDLE_POLLS, Worker};
 
@@ -22,10 +22,7 @@ impl Worker {
     /// `number` counts the receives, and orders the messages that are put back.
     pub(super) fn start_shared_recv(&mut self, selector: Selector, buffer: Buffer, number: u64) -> RequestId {
         let id = self.engine.receive_owned(&selector.0, buffer, Poster::future(number));
-        self.engine.requests_mut()[id.index()].note_space(match selector.0 {
-            Selection::Matching(pattern) => pattern.space,
-            Selection::Claimed(_, space) => space,
-        });
+        self.engine.requests_mut()[id.index()].note_space(selector.0.space());
         id
     }
 
