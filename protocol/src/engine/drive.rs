@@ -36,7 +36,10 @@ fn pump(parts: &mut Parts, ports: &mut Ports) -> bool {
             while let Some(action) = parts.agenda.next_action() {
                 moved |= act(parts, ports, action);
             }
-            let Some(peer) = parts.agenda.next_ready() else { return moved };
+            let Some(peer) = parts.agenda.next_ready() else {
+                parts.requests.drop_retired();
+                return moved;
+            };
             moved |= transmit::to_peer(parts, ports, peer, Urgency::Now);
         }
     })
