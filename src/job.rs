@@ -3,7 +3,8 @@
 use crate::courier::Courier;
 use crate::{Context, PeerId, Result, Worker, log};
 
-/// A process's place among the ranks that were started together, by `weftline run`, `mpirun`, `mpiexec` or `srun`.
+/// This process's rank in its job, and the [`PeerId`] of every rank. A job is the ranks that `weftline run`, `mpirun`,
+/// `mpiexec` or `srun` has started together.
 #[derive(Clone, Debug)]
 pub struct Job {
     rank: usize,
@@ -14,8 +15,9 @@ impl Job {
     /// Publishes the worker's address, waits for every other rank's, and adds them all as peers.
     ///
     /// It reads `WEFTLINE_RANK`, `WEFTLINE_RANKS` and `WEFTLINE_RENDEZVOUS` from the worker's context. Without
-    /// them it asks the launcher, over PMI or PMIx, and without one the process is a job of one rank. Every rank
-    /// joins equally often. Each peer's [context](crate::Endpoint::context) becomes its rank.
+    /// them it asks the launcher, over PMI or PMIx, and without one the process is a job of one rank. It is
+    /// collective: every rank must call it the same number of times. Each peer's
+    /// [endpoint context](crate::Endpoint::context) becomes its rank.
     pub fn join(worker: &mut Worker) -> Result<Self> {
         let (settings, mut courier) = (worker.context().given_settings(), Courier::new(worker.context().clone()));
         let (rank, addresses) = weftline_bootstrap::exchange(settings, worker.address(), &mut courier)?;

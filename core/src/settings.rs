@@ -15,7 +15,7 @@ pub static CONNECT_TIMEOUT: Setting<Duration> = Setting {
     parse: timeout,
 };
 
-/// How long leaving may take.
+/// How long closing or exiting waits for finished sends to arrive.
 pub static LINGER: Setting<Duration> = Setting {
     name: "WEFTLINE_LINGER",
     default: "10s",
@@ -120,6 +120,11 @@ impl Settings {
     /// Whether [`allow_cache_thread`](Self::allow_cache_thread) was called.
     pub fn allows_cache_thread(&self) -> bool {
         self.cache_thread_allowed
+    }
+
+    /// This process's rank: the value of `WEFTLINE_RANK`, or else what a launcher has given it.
+    pub fn rank(&self) -> Option<usize> {
+        self.values.get("WEFTLINE_RANK").and_then(|rank| rank.trim().parse().ok()).or_else(crate::launch::rank)
     }
 
     /// The value of `setting`.

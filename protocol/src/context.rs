@@ -54,6 +54,28 @@ static RECEIVE_BUDGET: Setting<usize> = Setting {
     parse: |text| settings::size(text).map(|bytes| bytes.min(isize::MAX as usize / 2)),
 };
 
+pub(crate) static REPORT_AFTER: Setting<Option<Duration>> = Setting {
+    name: "WEFTLINE_REPORT_AFTER",
+    default: "off",
+    help: "Once an operation has waited this long, such as 60s, its worker logs what it waits for as a warning.",
+    parse: |text| match settings::switch(text) {
+        Ok(false) => Ok(None),
+        _ => match settings::duration(text).map_err(|why| format!("{why}, or off"))? {
+            Duration::ZERO => Ok(None),
+            time => Ok(Some(time)),
+        },
+    },
+};
+
+/// In the address's hints about the context, this stands where the directory's hint has a transport, before a rank.
+const RANK_MARK: u8 = 0;
+
+/// The rank of the process that has the worker at `address`. A 64-byte name may have no room for it.
+pub(crate) fn rank_in(address: &Address) -> Option<usize> {
+    let rank = address.hints(Address::CONTEXT_HINT).skip(1).find_map(|hint| hint.strip_prefix(&[RANK_MARK]))?;
+    Some(u32::from_le_bytes(rank.try_into().ok()?) as usize)
+}
+
 /// Chooses a context's transports and settings. `weftline::builder` gives one with the built-in transports.
 #[must_use]
 pub struct Builder {
@@ -68,7 +90,7 @@ impl Builder {
     /// No transport yet, and the settings of the environment.
     pub fn empty() -> Self {
         let declared: Vec<&dyn Declaration> =
-            vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN, &FAILOVER, &MAX_PEERS, &RECEIVE_BUDGET];
+            vec![&TRANSPORTS, &CONNECT_TIMEOUT, &LINGER, &SPIN, &FAILOVER, &MAX_PEERS, &RECEIVE_BUDGET, &REPORT_AFTER];
         Self { transports: Vec::new(), declared, product: &[], settings: Settings::from_environment() }
     }
 
@@ -94,7 +116,7 @@ impl Builder {
     /// the registrations of large buffers until the program reports their memory as gone.
     ///
     /// # Safety
-    /// If that is the setting's value, the program calls [`Context::invalidate`] before any memory that an operation
+    /// If the setting is `invalidate`, the program must call [`Context::invalidate`] before any memory that an operation
     /// has used is unmapped or given other pages: before `munmap`, `mremap`, `madvise` and heap trimming, the
     /// allocator's own included. After a missed call, the device reads and writes the old pages.
     pub unsafe fn allow_invalidate_cache(mut self) -> Self {
@@ -164,6 +186,7 @@ impl Builder {
             failover: self.settings.get(&FAILOVER)?,
             max_peers: self.settings.get(&MAX_PEERS)?,
             receive_budget: self.settings.get(&RECEIVE_BUDGET)?,
+            report_after: self.settings.get(&REPORT_AFTER)?,
             given: self.settings,
             registry: Registry::new()?,
             process: std::process::id(),
@@ -236,6 +259,7 @@ pub(crate) struct Shared {
     pub failover: bool,
     pub max_peers: usize,
     pub receive_budget: usize,
+    pub report_after: Option<Duration>,
 }
 
 /// A process's open transports and devices. Clones share them, across threads too.
@@ -285,17 +309,20 @@ impl Context {
         self.memory_domain(wire_id)?.as_shared()
     }
 
-    /// What each worker's address says of its context: the id, and then the directory's transport and key.
+    /// What each worker's address says of its context: the id, the directory's transport and key, and the rank.
     pub(crate) fn hints(&self) -> Vec<Hint> {
         let directory = self.shared_memories().next();
         let directory = directory.and_then(|(wire_id, shared)| Some([&[wire_id], shared.directory_key()?].concat()));
-        let hints = std::iter::once(self.0.registry.context_id.into()).chain(directory);
+        let rank = self.0.given.rank().and_then(|rank| u32::try_from(rank).ok());
+        let rank = rank.map(|rank| [&[RANK_MARK], &rank.to_le_bytes()[..]].concat());
+        let hints = std::iter::once(self.0.registry.context_id.into()).chain(directory).chain(rank);
         hints.map(|bytes| Hint { transport: Address::CONTEXT_HINT, bytes }).collect()
     }
 
     /// Opens the directory that a peer's address names. The outer `None` says that this address names none.
     pub(crate) fn open_directory(&self, peer: &Address) -> Option<Option<Box<dyn Directory>>> {
-        let (&wire_id, key) = peer.hints(Address::CONTEXT_HINT).nth(1)?.split_first()?;
+        let (&wire_id, key) =
+            peer.hints(Address::CONTEXT_HINT).nth(1)?.split_first().filter(|hint| *hint.0 != RANK_MARK)?;
         Some(self.shared_memory(wire_id).and_then(|shared| shared.open_directory(key)))
     }
 

@@ -30,7 +30,7 @@ pub fn warn_once_in_process(once: &Once, text: impl FnOnce() -> String) {
     once.call_once(|| warn(text));
 }
 
-fn warn(text: impl FnOnce() -> String) {
+pub fn warn(text: impl FnOnce() -> String) {
     _ = contain(|| tracing::warn!(target: "weftline", "{}", text()));
 }
 

@@ -116,6 +116,11 @@ impl Matcher {
         self.posted.remove(receive.get() as u32);
     }
 
+    /// Every posted receive, in no particular order.
+    pub fn posted(&self) -> impl Iterator<Item = (RequestIx, Filter)> {
+        self.posted.iter().map(|(filter, receive)| (RequestIx::new(receive as usize), filter))
+    }
+
     /// The posted receives that name `source`.
     pub fn posted_for(&mut self, source: PeerIx) -> impl Iterator<Item = RequestIx> + use<> {
         self.posted.naming(source.get() as u32).into_iter().map(|receive| RequestIx::new(receive as usize))
@@ -190,6 +195,15 @@ impl Matcher {
 
     pub fn take_claimed(&mut self, ticket: Ticket) -> Option<(Key, Message)> {
         self.claimed.remove(&ticket)
+    }
+
+    /// Every unexpected message, in no particular order.
+    pub fn unexpected(&self) -> impl Iterator<Item = (Key, &Message)> {
+        self.unexpected.iter()
+    }
+
+    pub fn claimed(&self) -> impl Iterator<Item = (Key, &Message)> {
+        self.claimed.values().map(|(key, message)| (*key, message))
     }
 
     /// Frees the room that a burst has left in the two queues.

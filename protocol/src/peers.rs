@@ -6,6 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
+use serde::{Deserialize, Serialize};
 use weftline_core::memory::Directory;
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
@@ -19,14 +20,15 @@ const MAX_FORGOTTEN: usize = 1024;
 
 /// What an endpoint has done since its peer was added. [`LaneReport`](crate::LaneReport) has the frames and bytes of
 /// each lane.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Counters {
     /// Sends whose envelope went ahead of their bytes, for their size or for want of credit.
     pub rendezvous_sends: u64,
     /// Messages that arrived before their receive.
     pub unexpected_messages: u64,
-    /// Times that it ran out of credit and asked for more.
+    /// How often this side ran out of credit and asked for more.
     pub credit_asks: u64,
     /// One-sided operations that were loads and stores.
     pub mapped_accesses: u64,

@@ -60,6 +60,11 @@ impl Pool {
         buffer.try_reserve_exact(capacity).is_ok().then_some(buffer)
     }
 
+    /// The bytes of the buffers that it keeps.
+    pub fn spare(&self) -> usize {
+        self.spare
+    }
+
     /// Takes back what `take` gave.
     pub fn give(&mut self, mut buffer: Vec<u8>) {
         if self.spare + buffer.capacity() <= MAX_SPARE {

@@ -11,6 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
+use weftline_core::launch::peer_credentials;
 use weftline_core::{Error, ErrorKind, Result, limits};
 
 use crate::copy::Witness;
@@ -109,17 +110,5 @@ fn hung_up() -> Error {
 
 /// The id, as we see it, of the process at the other end; 0 if it has none in our namespace.
 pub fn peer_process(socket: BorrowedFd<'_>) -> libc::pid_t {
-    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&credentials) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes to `credentials`, and nothing if it fails.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut credentials).cast(),
-            &mut len,
-        )
-    };
-    credentials.pid
+    peer_credentials(socket).map_or(0, |credentials| credentials.pid)
 }

@@ -4,6 +4,8 @@ use std::ffi::{c_char, c_uint};
 use std::fmt::Write;
 use std::sync::{Arc, Once};
 
+use weftline::snapshot::TagLayout;
+
 use crate::abi::*;
 use crate::config::Config;
 use crate::request;
@@ -17,6 +19,8 @@ pub struct Context {
     pub request_layout: request::Layout,
     /// Whether `UCX_TLS` lets a worker reach only itself.
     pub is_self_only: bool,
+    /// How the MPI that has made this context fills its tags, if one has.
+    pub tag_layout: Option<TagLayout>,
     is_shared: bool,
     name: String,
 }
@@ -98,6 +102,17 @@ fn open(translation: &Translation) -> Result<weftline::Context> {
     }
 }
 
+/// An MPI process may have further contexts, such as UCC's, whose tags are of another kind. The sender mask tells them
+/// apart.
+fn tag_layout(sender_mask: Option<u64>) -> Option<TagLayout> {
+    const OPEN_MPI_SENDER_MASK: u64 = 0x8000_00ff_ffff_ffff;
+    match sender_mask {
+        Some(OPEN_MPI_SENDER_MASK) => Some(TagLayout::OpenMpiUcx),
+        Some(_) => None,
+        None => TagLayout::of_loaded_mpi(None, Some(TagLayout::MpichUcx)),
+    }
+}
+
 fn start_log(config: &Config) -> Result<Translation> {
     static REPORTED: Once = Once::new();
     if let Err(error) = weftline::log_to_stderr_or(settings::log_level(config).map_err(settings::refuse)?) {
@@ -154,6 +169,7 @@ extern "C" fn ucp_init_version(
             inner: open(&translation)?,
             features,
             is_self_only: translation.is_self_only,
+            tag_layout: tag_layout(params.tag_sender_mask().get()),
             is_shared: params.mt_workers_shared().get().is_some_and(|shared| shared != 0),
             name: params.name().get().and_then(Text::get).unwrap_or_else(|| "weftline".into()),
         };

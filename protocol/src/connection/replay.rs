@@ -28,7 +28,12 @@ pub struct Replay {
 impl Replay {
     /// Whether a new frame may be sent.
     pub fn is_open(&self) -> bool {
-        self.resend.is_none() && self.bytes.len() - self.start < LIMIT
+        self.resend.is_none() && self.len() < LIMIT
+    }
+
+    /// The bytes that are not acknowledged.
+    pub fn len(&self) -> usize {
+        self.bytes.len() - self.start
     }
 
     pub fn is_empty(&self) -> bool {

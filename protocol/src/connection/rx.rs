@@ -74,8 +74,13 @@ impl Rx {
         &mut self.credit
     }
 
+    /// The cost of the peer's messages that have not been received.
+    pub fn held(&self) -> usize {
+        self.credit.held()
+    }
+
     pub fn holds_messages(&self) -> bool {
-        self.credit.held() > 0
+        self.held() > 0
     }
 
     #[inline(always)]

@@ -471,6 +471,11 @@ impl Tx {
         self.replay.is_some()
     }
 
+    /// The bytes of the frames that it keeps.
+    pub fn retained(&self) -> usize {
+        self.replay.as_ref().map_or(0, |replay| replay.len())
+    }
+
     /// Whether some ordered frame has not been acknowledged, on a connection that retains them.
     pub fn has_unacknowledged(&self) -> bool {
         self.replay.as_ref().is_some_and(|replay| !replay.is_empty())

@@ -6,6 +6,7 @@
 //! | layer | modules |
 //! |---|---|
 //! | the caller's calls | `barrier`, `post_rma`, `post_send`, `post_receive` |
+//! | explaining itself | `inspection`, `snapshot` |
 //! | the ports' events, and the agenda | `sink`, `inbound`, `dispatch`, `drive` |
 //! | connections | `hello`, `failover`, `connect`, `report` |
 //! | output | `transmit`, `send_queue` |
@@ -27,6 +28,7 @@ mod finish;
 mod flow;
 mod hello;
 mod inbound;
+mod inspection;
 mod parts;
 mod post_receive;
 mod post_rma;
@@ -38,6 +40,7 @@ mod rndv_receive;
 mod rndv_send;
 mod send_queue;
 mod sink;
+mod snapshot;
 mod step;
 mod stored;
 mod transmit;
@@ -54,6 +57,7 @@ use weftline_core::transport::Urgency;
 use weftline_core::{Address, Result};
 
 use self::am::Handler;
+use self::inspection::Inspection;
 use self::parts::Parts;
 use self::sink::Protocols;
 use crate::buffer::Buffer;
@@ -67,17 +71,19 @@ use crate::message::{Claim, HandlerId, Pattern, PeerId, Selection, SendOptions, 
 use crate::peers::PeerTable;
 use crate::ports::{Local, Ports};
 use crate::requests::{Begun, Poster, Received, RequestId, Requests, State, Verb};
+use crate::snapshot::{Snapshot, TagLayout};
 use crate::unwind::without_unwinding;
 
 pub struct Engine {
     /// Dropped before the requests, whose buffers they may be lent.
     ports: Ports,
     protocols: Protocols,
+    inspection: Box<Inspection>,
 }
 
 impl Engine {
     pub fn new(local: Local, ports: Ports) -> Self {
-        Self { ports, protocols: Protocols::new(Parts::new(local)) }
+        Self { inspection: Box::new(Inspection::new(&local)), ports, protocols: Protocols::new(Parts::new(local)) }
     }
 
     #[inline(always)]
@@ -179,11 +185,15 @@ impl Engine {
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Result<Option<Status>> {
-        post_receive::probe(&mut self.protocols.parts, &mut self.ports, pattern)
+        let found = post_receive::probe(&mut self.protocols.parts, &mut self.ports, pattern);
+        self.inspection.note_probe(pattern, matches!(found, Ok(None)));
+        found
     }
 
     pub fn claim(&mut self, pattern: &Pattern) -> Result<Option<Claim>> {
-        post_receive::claim(&mut self.protocols.parts, &mut self.ports, pattern)
+        let found = post_receive::claim(&mut self.protocols.parts, &mut self.ports, pattern);
+        self.inspection.note_probe(pattern, matches!(found, Ok(None)));
+        found
     }
 
     #[inline(always)]
@@ -268,6 +278,14 @@ impl Engine {
         report::carried(&self.protocols.parts)
     }
 
+    pub fn snapshot(&self) -> Snapshot {
+        self.inspection.snapshot(&self.protocols.parts, &self.ports)
+    }
+
+    pub fn set_tag_layout(&mut self, layout: TagLayout) {
+        self.inspection.set_tag_layout(layout);
+    }
+
     #[inline]
     pub fn next_event(&mut self) -> Option<PeerEvent> {
         let Parts { events, peers, .. } = &mut self.protocols.parts;
@@ -296,7 +314,9 @@ impl Engine {
         without_unwinding(|| {
             let moved = self.protocols.poll_each(&mut self.ports, |port, sink| port.maintain(now, sink));
             drive::maintain(&mut self.protocols.parts, &mut self.ports, now);
-            moved | drive::catch_up(&mut self.protocols.parts, &mut self.ports)
+            let moved = moved | drive::catch_up(&mut self.protocols.parts, &mut self.ports);
+            self.inspection.maintain(&self.protocols.parts, &self.ports, now);
+            moved
         })
     }
 
@@ -307,7 +327,7 @@ impl Engine {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.ports.iter().filter_map(|port| port.descriptor())
+        self.ports.iter().filter_map(|port| port.descriptor()).chain(self.inspection.descriptor())
     }
 
     /// Prepares the ports for a sleep, and says for how long it may last. `nap` is the sleep while something is
@@ -316,6 +336,7 @@ impl Engine {
         let parts = &self.protocols.parts;
         let naps = parts.agenda.has_actions() || parts.lanes.is_refusing();
         let own = if naps { nap } else { parts.timers.next_timeout(now, nap) };
+        let own = own.min(self.inspection.arm(parts, &self.ports, now));
         self.ports.iter_mut().map(|(_, port)| port.arm(now)).fold(own, Duration::min)
     }
 

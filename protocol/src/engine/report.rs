@@ -30,7 +30,7 @@ pub struct LaneReport {
     pub transport: &'static str,
     /// The device and the two ends.
     pub path: String,
-    /// Whether small messages go this way.
+    /// Whether this is the primary lane, which carries small messages.
     pub primary: bool,
     /// The device's nominal speed in bytes a second, where it has one.
     pub link_bandwidth: Option<u64>,
@@ -47,7 +47,7 @@ pub struct LaneReport {
 }
 
 /// What an active lane has sent and received.
-fn traffic(parts: &Parts, peer: PeerIx, index: LaneIx) -> (Traffic, Traffic) {
+pub fn traffic(parts: &Parts, peer: PeerIx, index: LaneIx) -> (Traffic, Traffic) {
     let (lane, connection) = (&parts.lanes[index], &parts.peers[peer].connection);
     if connection.lanes.primary() == Some(index) {
         (lane.sent().plus(connection.tx.traffic()), lane.received().plus(connection.rx.ring_traffic()))
@@ -140,6 +140,12 @@ fn unused_paths(parts: &Parts, ports: &Ports, peer: PeerIx) -> Vec<PathReport> {
         paths.extend(found.into_iter().filter(|path| !was_lane(path)));
     }
     paths
+}
+
+/// What has become of each path that was tried for the peer, in words.
+pub fn tried_paths(parts: &Parts, ports: &Ports, peer: PeerIx) -> String {
+    let tried = unused_paths(parts, ports, peer).into_iter().filter(|path| path.state != PathState::Rejected);
+    tried.map(|path| path.to_string()).collect::<Vec<_>>().join("; ")
 }
 
 /// The error for a peer that no port could reach.

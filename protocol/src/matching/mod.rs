@@ -68,8 +68,13 @@ impl Filter {
         key.under(self.mask) == self.key
     }
 
+    /// What it was made from.
+    pub fn key_and_mask(&self) -> (Key, Key) {
+        (self.key, self.mask)
+    }
+
     /// The peer that the filter names, unless it takes any source.
-    fn source(&self) -> Option<u32> {
+    pub fn source(&self) -> Option<u32> {
         if self.mask.origin | PLAIN == u32::MAX { Some(self.key.origin & !PLAIN) } else { None }
     }
 }

@@ -11,7 +11,7 @@ mod table;
 mod transfer;
 
 pub use handle::{Begun, Posted, Request};
-pub use record::{Owner, Poster, RequestId, State};
+pub use record::{Owner, Poster, Record, RequestId, State};
 pub use table::{Received, Requests};
 pub use transfer::{MatchedRts, ReceiveTransfer, Rma, RmaTransfer, Verb};
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 
 use weftline::Worker;
+use weftline::snapshot::TagLayout;
 use weftline_core::settings::LINGER;
 
 use super::lookup::Lookups;
@@ -188,6 +189,9 @@ pub unsafe extern "C" fn open(domain: &Object<Domain>, info: &Info, out: *mut *m
             ));
         }
         let (mut worker, mut peers) = (domain.shared.context.worker()?, Peers::default());
+        if let Some(layout) = TagLayout::of_loaded_mpi(Some(TagLayout::OpenMpiOfi), Some(TagLayout::MpichOfi)) {
+            worker.set_tag_layout(layout);
+        }
         let name = match domain.shared.format {
             Format::Own => Name::Own(worker.address().clone()),
             format => {

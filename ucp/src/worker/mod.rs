@@ -143,6 +143,9 @@ extern "C" fn ucp_worker_create(
             return Err(Status::INVALID_PARAM.because(format_args!("the alignment {alignment} is no power of two")));
         }
         let mut inner = context.inner.worker()?;
+        if let Some(layout) = context.tag_layout {
+            inner.set_tag_layout(layout);
+        }
         let (address, waker) = (inner.address().clone(), inner.waker());
         let mut state = State {
             inbox: Inbox::listen(&mut inner, alignment),

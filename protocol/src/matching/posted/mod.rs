@@ -106,6 +106,11 @@ impl PostedQueue {
         list.filter(|(filter, _)| filter.source() == Some(peer)).map(|&(_, receive)| receive).collect()
     }
 
+    /// Every receive with its filter, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (Filter, u32)> {
+        self.list.as_slice().iter().copied().chain(self.tables.iter())
+    }
+
     /// Frees the room of a burst of which few receives are left. Call it now and then.
     pub fn trim(&mut self) {
         if self.list.capacity() > KEPT_ROOM.max(8 * self.list.as_slice().len()) {

@@ -175,17 +175,23 @@ impl Tables {
         }
     }
 
+    /// Every receive with its filter, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (Filter, u32)> {
+        let heads = self.first.iter().chain(self.later.values()).flat_map(Index::heads);
+        let receives = heads.flat_map(|head| walk(head, |node| self.nodes[node as usize].link.next));
+        receives.map(|receive| (self.nodes[receive as usize].filter, receive))
+    }
+
     /// The receives that name this source, oldest first.
     pub fn naming(&mut self, peer: u32) -> Vec<u32> {
-        let by_source = self.by_source.get_or_insert_with(|| {
-            let heads = self.first.iter().chain(self.later.values()).flat_map(Index::heads);
-            let mut receives: Vec<u32> =
-                heads.flat_map(|head| walk(head, |node| self.nodes[node as usize].link.next)).collect();
+        let by_source = self.by_source.take().unwrap_or_else(|| {
+            let mut receives: Vec<u32> = self.iter().map(|(_, receive)| receive).collect();
             receives.sort_unstable_by_key(|&receive| self.nodes[receive as usize].order);
             let mut by_source = BySource { index: Index::new(Key { tag: 0, origin: !PLAIN }, 0), links: Vec::new() };
             receives.into_iter().for_each(|receive| by_source.add(&self.nodes, receive));
             by_source
         });
+        let by_source = self.by_source.insert(by_source);
         let found = by_source.index.locate(&self.nodes, Key { tag: 0, origin: peer });
         walk(found.map_or(NONE, |(head, _)| head), |node| by_source.links[node as usize].next).collect()
     }

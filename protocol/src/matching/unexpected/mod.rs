@@ -123,6 +123,11 @@ impl<T> UnexpectedQueue<T> {
         self.extra.insert(&self.nodes, node, |mask| self.returned.predecessor(&self.nodes, node, mask));
     }
 
+    /// Every message, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
+        self.nodes.iter().map(|(_, node)| (node.key, &node.message))
+    }
+
     /// All nodes, oldest first. It follows links, since the slab may be mostly vacant after a burst.
     fn in_order(&self) -> Vec<u32> {
         let next = |node: u32| self.nodes[node as usize].links[0].next;
