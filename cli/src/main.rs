@@ -5,11 +5,15 @@ mod check;
 mod completions;
 mod exec;
 mod info;
+mod inspect;
+mod json_file;
 mod manual;
+mod matrix;
 mod output;
 mod pattern;
 mod perf;
 mod run;
+mod words;
 
 use std::process::ExitCode;
 use std::sync::LazyLock;
@@ -22,6 +26,7 @@ const EXAMPLES: &str = "Examples:
   weftline perf                  # how fast it is
   mpirun weftline check          # whether a cluster works
   weftline exec -- mpirun ./app  # an MPI program, over weftline
+  weftline inspect               # why a job hangs
   weftline run -n 4 -- ./solver
 
 Settings are WEFTLINE_* variables; `weftline info` lists them.";
@@ -44,6 +49,8 @@ enum Command {
     Info(info::Arguments),
     /// Connect every rank to every other, verify what they exchange, and sum up the paths
     Check(check::Arguments),
+    /// Show what running workers wait for, and name the likely cause of a hang
+    Inspect(inspect::Arguments),
     /// Start local ranks of a program, and end them all when one fails
     Run(run::Arguments),
     /// Print the script with which a shell completes this command
@@ -96,6 +103,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Perf(arguments) => perf::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
         Command::Check(arguments) => check::main(&arguments),
+        Command::Inspect(arguments) => inspect::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),
         Command::Completions(arguments) => completions::main(&arguments),
     }

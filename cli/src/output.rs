@@ -26,6 +26,11 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
+/// Empties a terminal. If that fails, so does the next `print`.
+pub fn clear_screen() {
+    let _ = io::stdout().write_all(b"\x1b[H\x1b[2J");
+}
+
 pub fn complain(text: &str) {
     // There is nowhere left to report a failure to.
     let _ = io::stderr().write_all(lines(text).as_bytes());

@@ -6,8 +6,9 @@ mod gather;
 mod summary;
 mod trade;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -17,6 +18,7 @@ use self::account::Account;
 use self::gather::{Round, gather};
 use self::summary::Summary;
 use self::trade::{Trade, others};
+use crate::matrix::{Figure, Matrix};
 use crate::{Exit, output, run};
 
 const CONNECTED: Round = Round { report: Tag(3), verdict: Tag(4) };
@@ -37,7 +39,7 @@ const EXAMPLES: &str = "Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Start no job, and try each RDMA port of this host: doorbells, revoked keys, flush ordering, XGVMI and speed
-    #[arg(long, conflicts_with_all = ["local", "rank", "ranks", "rendezvous", "bytes", "verbose"])]
+    #[arg(long, conflicts_with_all = ["local", "rank", "ranks", "rendezvous", "bytes", "verbose", "plot"])]
     adapter: bool,
     /// Start this many ranks on this host [default: 2, unless this is a rank of a job]
     #[arg(short = 'n', value_name = "N", conflicts_with_all = ["rank", "ranks", "rendezvous"])]
@@ -60,6 +62,9 @@ pub struct Arguments {
     /// Print one JSON object for each peer of each rank, or for each port, and no summary
     #[arg(long)]
     json: bool,
+    /// Draw the bandwidth between each two ranks, coloured by transport
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
@@ -81,6 +86,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         passed.extend(arguments.bytes.map(|bytes| format!("--bytes={bytes}").into()));
         passed.extend(arguments.verbose.then(|| "--verbose".into()));
         passed.extend(arguments.json.then(|| "--json".into()));
+        passed.extend(arguments.plot.iter().map(|path| [OsStr::new("--plot"), path.as_ref()].join("=".as_ref())));
         let ranks = arguments.local.map_or(2, usize::from);
         return run::launch(ranks, std::env::current_exe()?.as_os_str(), &passed, None);
     }
@@ -109,6 +115,7 @@ fn take_part(worker: &mut Worker, job: &Job, arguments: &Arguments) -> Result<()
 
     // Nobody leaves before the verdict, so the paths are all still there.
     let (mut summary, mut details) = (Summary::of_rank(job.rank()), String::new());
+    summary.matrix = arguments.plot.is_some().then(|| Matrix::new(Figure::MegabytesPerSecond, job.size()));
     for (rank, peer) in others(job) {
         let (mut trade, endpoint) = (std::mem::take(&mut trades[rank]), worker.endpoint(peer)?);
         if let EndpointState::Ended(error) = endpoint.state() {
@@ -131,12 +138,17 @@ fn take_part(worker: &mut Worker, job: &Job, arguments: &Arguments) -> Result<()
     } else {
         summary.details.insert(job.rank(), details);
     }
-    let mut has_concluded = false;
+    let (mut has_concluded, mut drawn) = (false, Ok(()));
     let is_ok = gather(worker, job, TRADED, summary, (!all_connected).then(deadline), |summary| {
         has_concluded = true;
         let text = if arguments.json { String::new() } else { summary.as_text(job.size(), bytes) };
         printed = summary.details.values().chain([&text]).try_for_each(|text| output::print(text));
         output::complain(&summary.failures());
+        // Ranks that are cut off from rank 0 would overwrite its picture.
+        if let (Some(matrix), Some(path), 0) = (&summary.matrix, &arguments.plot, job.rank()) {
+            let title = format!("Bandwidth between ranks, with {} each way", output::size(bytes));
+            drawn = matrix.draw(path, &title, |rank| rank.to_string());
+        }
     })? && all_connected;
     if is_started_alone && !has_concluded && !arguments.json {
         let verdict = if is_ok { "ok" } else { "FAILED" };
@@ -144,7 +156,7 @@ fn take_part(worker: &mut Worker, job: &Job, arguments: &Arguments) -> Result<()
             printed.and(output::print(&format!("rank {}: {verdict}; a lower rank has the summary\n", job.rank())));
     }
     if is_ok {
-        return printed;
+        return drawn.and(printed);
     }
     std::thread::sleep(TO_PRINT);
     Err(Exit { status: 1, message: has_concluded.then(|| "the check has failed".into()) }.into())

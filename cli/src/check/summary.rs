@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 use weftline::PathState;
 
 use super::account::{Account, state_name};
+use crate::matrix::Matrix;
 use crate::output;
+use crate::words::{self, count, first_few};
 
-/// How many hosts, slow paths, runs of ranks and further paths are named.
+/// How many hosts, slow paths and further paths are named.
 const HOSTS: usize = 8;
 const SLOWEST: usize = 3;
-const RUNS: usize = 6;
 const PATHS: usize = 4;
 
 /// Findings that differ only in their numbers and addresses.
@@ -48,6 +49,8 @@ pub struct Summary {
     failures: Groups,
     /// What `--verbose` or `--json` prints for each rank.
     pub details: BTreeMap<usize, String>,
+    /// The bandwidths, if `--plot` asks for them.
+    pub matrix: Option<Matrix>,
 }
 
 /// `text` without the words that hold a number, an address or a worker's id.
@@ -55,28 +58,6 @@ fn without_numbers(text: &str) -> String {
     let is_id = |word: &str| word.chars().filter(char::is_ascii_hexdigit).count() == 8 && word.len() <= 10;
     let varies = |word: &&str| word.contains(|character: char| character.is_ascii_digit()) || is_id(word);
     text.split_whitespace().filter(|word| !varies(word)).collect::<Vec<_>>().join(" ")
-}
-
-/// `rank 3`, or `ranks 0-7, 9`.
-fn list(ranks: &BTreeSet<usize>) -> String {
-    let all: Vec<usize> = ranks.iter().copied().collect();
-    let runs = all.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    format!("rank{} {}", if all.len() == 1 { "" } else { "s" }, first_few(runs.collect(), RUNS))
-}
-
-fn first_few(mut items: Vec<String>, most: usize) -> String {
-    if items.len() > most {
-        items[most] = format!("and {} more", items.len() - most);
-        items.truncate(most + 1);
-    }
-    items.join(", ")
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 impl Groups {
@@ -120,6 +101,9 @@ impl Summary {
         *self.pairs.entry(format!("{}{rails}", lane.transport)).or_default() += usize::from(rank < peer);
         if account.trade.verified > 0 {
             let path = format!("{} {}", lane.transport, lane.path);
+            if let Some(matrix) = &mut self.matrix {
+                matrix.add(peer, rank, lane.transport, account.bandwidth());
+            }
             self.add_speeds(vec![Speed { megabytes_per_s: account.bandwidth(), rank, peer, path }]);
         }
         for path in &report.unused {
@@ -146,6 +130,9 @@ impl Summary {
         self.unused.merge(other.unused);
         self.failures.merge(other.failures);
         self.details.extend(other.details);
+        if let Some((matrix, other)) = self.matrix.as_mut().zip(other.matrix) {
+            matrix.merge(other);
+        }
     }
 
     fn ranks(&self) -> usize {
@@ -164,7 +151,7 @@ impl Summary {
     /// All but the failures. `bytes` is what each rank has sent to each other.
     pub fn as_text(&self, job_size: usize, bytes: usize) -> String {
         let part = if self.ranks() < job_size { format!(" of {job_size}") } else { String::new() };
-        let hosts = self.hosts.iter().map(|(host, ranks)| format!("{host} ({})", list(ranks))).collect();
+        let hosts = self.hosts.iter().map(|(host, ranks)| format!("{host} ({})", words::ranks(ranks))).collect();
         let (ranks, count_of_hosts) = (count(self.ranks(), "rank"), count(self.hosts.len(), "host"));
         let mut text = format!("{ranks}{part} on {count_of_hosts}: {}\n", first_few(hosts, HOSTS));
         for (transport, &pairs) in self.pairs.iter().filter(|(_, pairs)| **pairs > 0) {
@@ -185,7 +172,7 @@ impl Summary {
             text += "not in use:\n";
         }
         for group in self.unused.0.values() {
-            _ = writeln!(text, "  {} ({})", group.text, list(&group.ranks));
+            _ = writeln!(text, "  {} ({})", group.text, words::ranks(&group.ranks));
         }
         if self.is_ok(job_size) {
             let pairs = count(job_size * (job_size - 1) / 2, "pair");
@@ -199,7 +186,12 @@ impl Summary {
         let mut text = String::new();
         for group in self.failures.0.values() {
             let place = self.place(group.ranks.first().copied().unwrap_or_default());
-            _ = writeln!(text, "FAILED between {} and {}; {place} says:", list(&group.ranks), list(&group.peers));
+            _ = writeln!(
+                text,
+                "FAILED between {} and {}; {place} says:",
+                words::ranks(&group.ranks),
+                words::ranks(&group.peers)
+            );
             _ = writeln!(text, "  {}", group.text.replace('\n', "\n  "));
             for path in group.paths.iter().filter(|path| !group.text.contains(*path)) {
                 _ = writeln!(text, "  likewise on {path}");

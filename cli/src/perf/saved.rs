@@ -1,18 +1,15 @@
 //! Files of results, for `--load` and `--compare`: reading one, and finding in it the result to compare with.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Deserializer, Value};
+use anyhow::{Result, ensure};
 
 use super::row::{Row, Setup};
-use crate::{Usage, output};
+use crate::{Usage, json_file};
 
 /// More than any run prints, so that a wrong file is not read for ever.
-const LONGEST_FILE: u64 = 16 << 20;
+const LONGEST_FILE: usize = 16 << 20;
 
 /// Reads the file that `flag` names.
 pub fn load(flag: &str, path: &Path) -> Result<Vec<Row>> {
@@ -20,41 +17,10 @@ pub fn load(flag: &str, path: &Path) -> Result<Vec<Row>> {
 }
 
 fn read(path: &Path) -> Result<Vec<Row>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LONGEST_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LONGEST_FILE, "it is longer than {}", output::size(LONGEST_FILE as usize));
-    let (text, encoding, damaged) = encoding_rs::UTF_8.decode(&bytes);
-    if damaged {
-        let line = line_at(&text, text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
-        bail!("line {line} is not {} text; save the file as UTF-8", encoding.name());
-    }
-    // Files that `cat` has joined keep their byte order marks.
-    let rows = parse(&text.replace("\n\u{feff}", "\n"))?;
+    let parse = |text: &str| Row::from_json(serde_json::from_str(text)?);
+    let rows = json_file::read(path, LONGEST_FILE, "result of `perf --json`", parse)?;
     ensure!(!rows.is_empty(), "it holds no results; `weftline perf --json` prints them");
     Ok(rows)
-}
-
-/// Takes objects one after another or in an array, on one line each or indented, as `jq` and Python rewrite them.
-fn parse(text: &str) -> Result<Vec<Row>> {
-    let mut values = Deserializer::from_str(text).into_iter::<Value>();
-    let mut rows = Vec::new();
-    loop {
-        let start = text.len() - text[values.byte_offset()..].trim_ascii_start().len();
-        let refusal = || format!("line {} is no result of `perf --json`", line_at(text, start));
-        match values.next().transpose().context("it is not one whole JSON object").with_context(refusal)? {
-            None => return Ok(rows),
-            Some(Value::Array(items)) => {
-                for (number, item) in (1..).zip(items) {
-                    rows.push(Row::from_json(item).with_context(|| format!("item {number} of {}", refusal()))?);
-                }
-            }
-            Some(object) => rows.push(Row::from_json(object).with_context(refusal)?),
-        }
-    }
-}
-
-fn line_at(text: &str, offset: usize) -> usize {
-    text[..offset].matches('\n').count() + 1
 }
 
 /// The results to compare with, indexed by what they measured.
