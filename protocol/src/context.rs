@@ -101,6 +101,13 @@ impl Builder {
         self
     }
 
+    /// As [`transport`](Self::transport), but ranks it above all that have been added so far, the built-in ones too.
+    pub fn preferred_transport(self, transport: impl Transport + 'static) -> Self {
+        let mut builder = self.transport(transport);
+        builder.transports.rotate_right(1);
+        builder
+    }
+
     /// The names of the transports that have been added, best first.
     pub fn transport_names(&self) -> Vec<&'static str> {
         self.transports.iter().map(|transport| transport.name()).collect()

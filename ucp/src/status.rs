@@ -85,7 +85,7 @@ impl Status {
                 Self::INVALID_ADDR
             }
             ErrorKind::Limit => Self::EXCEEDS_LIMIT,
-            ErrorKind::Refused | ErrorKind::Unreachable => Self::UNREACHABLE,
+            ErrorKind::Refused | ErrorKind::Unreachable | ErrorKind::WrongKey => Self::UNREACHABLE,
             ErrorKind::Closed | ErrorKind::PeerFailed => Self::CONNECTION_RESET,
             ErrorKind::TimedOut => Self::ENDPOINT_TIMEOUT,
             ErrorKind::Unavailable => Self::NO_DEVICE,
