@@ -48,15 +48,19 @@ pub use offers::Offers;
 pub use weftline_core::memory::Access;
 pub use weftline_core::report::{DeviceInfo, PathReport, PathState};
 pub use weftline_core::settings::{IgnoredVariable, SettingInfo};
+pub use weftline_core::transport::Transport;
 pub use weftline_core::{Address, Error, ErrorKind, Result};
 pub use weftline_protocol::snapshot;
 pub use weftline_protocol::{
-    ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim, Completion, Context,
-    Counters, Element, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport,
-    Listener, MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, OtherBuffer, Pack, PackRuns, Pattern, PeerEvent,
-    PeerId, Pending, PendingAtomic, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker,
-    Source, Status, Stream, StreamId, Tag, Target, TransportInfo, Unpack, Waker, Word, Worker,
+    ActiveMessage, Atomic, AtomicOperation, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim,
+    Completion, Context, Counters, Element, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory,
+    InOrder, LaneReport, Listener, MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, OtherBuffer, Pack, PackRuns,
+    Pattern, PeerEvent, PeerId, Pending, PendingAtomic, Posted, Remote, RemoteKey, Request, Scope, Selector,
+    SendOptions, SharedWorker, Source, Status, Stream, StreamId, Tag, Target, TransportInfo, Unpack, Waker, Word,
+    Worker,
 };
+#[cfg(feature = "tokio")]
+pub use weftline_protocol::{AsyncListener, AsyncStream};
 /// The crate whose derives make a struct an [`Element`].
 pub use zerocopy;
 

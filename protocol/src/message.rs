@@ -30,6 +30,8 @@ pub struct StreamId(pub u32);
 
 /// A message of the plain space whose tag has this bit is a write to the stream that the tag's low half names.
 const STREAM: u64 = 1 << 63;
+/// A write to a stream whose tag has this bit is empty, and is the stream's last.
+pub(crate) const END_OF_STREAM: u64 = 1 << 32;
 /// A message of the plain space whose tag has this bit, and not `STREAM`, belongs to the collective space.
 const COLLECTIVE: u64 = 1 << 62;
 
@@ -144,6 +146,13 @@ impl<'h> SendOptions<'h> {
     pub fn stream(id: StreamId) -> Self {
         let label = Label { tag: STREAM | u64::from(id.0), user_data: None, space: Space::Plain };
         Self { header: &[], label, mode: SendMode::Standard }
+    }
+
+    /// The empty write that ends a stream.
+    pub(crate) fn end_of_stream(id: StreamId) -> Self {
+        let mut options = Self::stream(id);
+        options.label.tag |= END_OF_STREAM;
+        options
     }
 
     /// Adds 64 bits that the receiver finds in [`Status::user_data`].

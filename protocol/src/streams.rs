@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use weftline_core::{Error, ErrorKind};
 
 use crate::engine::Engine;
-use crate::message::{Claim, Pattern, PeerId, Selector, StreamId};
+use crate::message::{Claim, END_OF_STREAM, Pattern, PeerId, Selector, StreamId};
 use crate::requests::{Poster, RequestId};
 
 pub type Key = (PeerId, StreamId);
@@ -28,6 +28,8 @@ struct Incoming {
     claimed: VecDeque<Claim>,
     /// Why the write after the ready ones was lost. Nothing behind it is ever read.
     error: Option<Error>,
+    /// Whether the writer has shut the stream down, after the ready writes.
+    has_ended: bool,
     is_in_news: bool,
 }
 
@@ -102,11 +104,12 @@ impl Streams {
             stream.coming.pop_front();
             let completion = requests.take(request.index());
             stream.error = stream.error.take().or(completion.result().err().map(explain));
+            stream.has_ended |= completion.status.tag.0 & END_OF_STREAM != 0;
             match completion.into_vec().filter(|bytes| stream.error.is_none() && !bytes.is_empty()) {
                 Some(bytes) => stream.ready.push_back(bytes),
                 None => self.held -= len + OVERHEAD,
             }
-            is_news |= len > 0;
+            is_news |= len > 0 || stream.has_ended;
         }
         if !stream.coming.is_empty() {
             self.fetching.push(key);
@@ -141,12 +144,18 @@ impl Streams {
                 Some(Incoming { error: Some(error), .. }) => return Err(error.clone()),
                 Some(stream) if !stream.coming.is_empty() => return Ok(true),
                 Some(stream) if !stream.claimed.is_empty() => self.fetch(engine, key),
+                Some(stream) if stream.has_ended => return Ok(false),
                 _ => {
                     self.all.remove(&key);
                     return Ok(false);
                 }
             }
         }
+    }
+
+    /// Whether the writer has shut the stream down.
+    pub fn has_ended(&self, key: Key) -> bool {
+        self.all.get(&key).is_some_and(|stream| stream.has_ended)
     }
 
     /// The unread bytes of the stream's oldest ready write.

@@ -181,6 +181,7 @@ pub fn is_absence(error: &Error) -> bool {
 
 /// Gives up the requests that name `peer` and whose state is `chosen`. Patient receives outlast an absence.
 pub fn fail_requests_of(parts: &mut Parts, peer: PeerIx, error: &Error, chosen: impl Fn(State) -> bool) {
+    parts.requests.note_ended_peer(parts.peers[peer].id());
     for request in requests_of(parts, peer) {
         let record = &parts.requests[request];
         let waits_on = record.state() == State::Posted && record.is_patient() && is_absence(error);

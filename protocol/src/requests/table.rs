@@ -42,6 +42,8 @@ pub struct Requests {
     parked: Vec<RequestIx>,
     /// Buffers of finished requests that nobody owns, to which a lane may point until the agenda has been carried out.
     retired: Vec<Buffer>,
+    /// The peers whose connections have ended since the last `take_ended_peers`. None is noted before its first call.
+    ended_peers: Option<Vec<PeerId>>,
 }
 
 /// Posting.
@@ -57,6 +59,7 @@ impl Requests {
             for_futures: VecDeque::new(),
             parked: Vec::new(),
             retired: Vec::new(),
+            ended_peers: None,
         }
     }
 
@@ -394,6 +397,17 @@ impl Requests {
     /// As `take_unreported` for all peers. It gives one error, and drops the others.
     pub fn take_all_unreported(&mut self) -> Option<Error> {
         self.by_peer.take_all_unreported()
+    }
+
+    /// Notes that all requests of this peer are being ended, for those who wait for it without a request.
+    pub fn note_ended_peer(&mut self, peer: PeerId) {
+        if let Some(ended) = &mut self.ended_peers {
+            ended.push(peer);
+        }
+    }
+
+    pub fn take_ended_peers(&mut self) -> Vec<PeerId> {
+        self.ended_peers.replace(Vec::new()).unwrap_or_default()
     }
 
     pub fn forget(&mut self, peer: PeerIx) {

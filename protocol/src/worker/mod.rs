@@ -20,7 +20,9 @@ use std::time::Instant;
 
 pub use endpoint::{Endpoint, EndpointState};
 pub use scope::{Pending, PendingAtomic, Scope};
-pub use shared::{Operation, SharedWorker};
+#[cfg(feature = "tokio")]
+pub use shared::{AsyncListener, AsyncStream};
+pub use shared::{AtomicOperation, Operation, SharedWorker};
 pub use stream::Stream;
 pub use wait::Waker;
 use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use weftline_core::{ErrorKind, Result};
+use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
 use super::deadline::timed_out;
@@ -58,9 +58,28 @@ impl Stream<'_> {
     pub fn arrived(&mut self) -> Result<&[u8]> {
         let Worker { streams, engine, .. } = &mut *self.worker;
         if !streams.fill(engine, self.key)? {
+            if streams.has_ended(self.key) {
+                return Err(Error::new(ErrorKind::Closed, "the stream's writer has shut it down"));
+            }
             engine.probe(&Pattern::any_stream().source(self.key.0))?;
         }
         Ok(streams.ready(self.key))
+    }
+
+    /// What a read gives without waiting: the next bytes, an empty slice at the stream's end, or `None` for nothing yet.
+    pub(super) fn try_fill(&mut self) -> Result<Option<&[u8]>> {
+        // A write that was cut off leaves its error with the stream, and that is no orderly end.
+        let is_whole = self.worker.streams.fill(&mut self.worker.engine, self.key).is_ok();
+        match self.arrived() {
+            Err(error) if is_whole && error.kind() == ErrorKind::Closed => Ok(Some(&[])),
+            bytes => Ok(Some(bytes?).filter(|bytes| !bytes.is_empty())),
+        }
+    }
+
+    /// Ends this worker's direction of the stream. The peer reads the end of the file after all that was written, and can
+    /// still write. Write nothing to this stream afterwards.
+    pub fn shutdown(&mut self) -> Result<()> {
+        self.worker.send(self.key.0, SendOptions::end_of_stream(self.key.1), &[])
     }
 
     /// Whether any bytes are here or on their way, without connecting.
@@ -77,16 +96,8 @@ impl Stream<'_> {
 impl BufRead for Stream<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let key = self.key;
-        let is_over = |worker: &mut Worker, _| !matches!(Stream { worker, key }.arrived(), Ok([]));
-        if !self.worker.wait_until_deadline(is_over) {
-            return Err(timed_out("the bytes of a stream").into());
-        }
-        // A write that was cut off leaves its error with the stream, and that is no orderly end.
-        let is_whole = self.worker.streams.fill(&mut self.worker.engine, key).is_ok();
-        match self.arrived() {
-            Err(error) if is_whole && error.kind() == ErrorKind::Closed => Ok(&[]),
-            bytes => Ok(bytes?),
-        }
+        self.worker.wait_until_deadline(|worker, _| !matches!(Stream { worker, key }.arrived(), Ok([])));
+        Ok(self.try_fill()?.ok_or_else(|| timed_out("the bytes of a stream"))?)
     }
 
     fn consume(&mut self, len: usize) {

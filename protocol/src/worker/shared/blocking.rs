@@ -2,7 +2,7 @@
 //! ports if it is the leader, and parks if it is not.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_utils::sync::Parker;
 
@@ -15,11 +15,19 @@ use crate::worker::Worker;
 impl SharedWorker {
     /// Blocks this thread, and makes progress, until `done` gives a value. It is asked, with the lock held,
     /// whenever anything has happened to the worker. It [panics](Self#panics) if `done` uses this `SharedWorker`.
-    pub fn wait_until<T>(&self, mut done: impl FnMut(&mut Worker) -> Option<T>) -> T {
-        let outcome = self.block(self.0.lock(), None, |locked| {
+    pub fn wait_until<T>(&self, done: impl FnMut(&mut Worker) -> Option<T>) -> T {
+        self.wait_until_timeout(Duration::MAX, done).expect("a wait without a deadline ends with a value")
+    }
+
+    /// As [`wait_until`](Self::wait_until), but gives `None` once `timeout` has passed.
+    pub fn wait_until_timeout<T>(
+        &self,
+        timeout: Duration,
+        mut done: impl FnMut(&mut Worker) -> Option<T>,
+    ) -> Option<T> {
+        let outcome = self.block(self.0.lock(), None, Instant::now().checked_add(timeout), |locked| {
             // `done` may post or poll, after which the ports must be armed again.
-            locked.wake_leader();
-            locked.wake_driver();
+            locked.wake_sleepers();
             let moved = locked.progress();
             // A panic is carried out of the loop like a value, so that another thread takes over as the leader.
             let (outcome, moved_in_done) =
@@ -29,33 +37,44 @@ impl SharedWorker {
             }
             (outcome, moved || moved_in_done)
         });
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        outcome.map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
-    pub(super) fn wait_for_request<'a>(&'a self, locked: Locked<'a>, id: RequestId) -> Completion {
-        self.block(locked, Some(id), |locked| {
+    pub(super) fn wait_for_request<'a>(
+        &'a self,
+        locked: Locked<'a>,
+        id: RequestId,
+        deadline: Option<Instant>,
+    ) -> Option<Completion> {
+        self.block(locked, Some(id), deadline, |locked| {
             let moved = !locked.worker.is_finished_shared(id) && locked.progress();
             (locked.try_take(id), moved)
         })
     }
 
-    /// Calls `poll` until it gives a value. `poll` also says whether anything moved. Once parked, the thread is woken
+    /// Calls `poll` until it gives a value or the deadline passes. `poll` also says whether anything moved. Once parked, the thread is woken
     /// when `request` finishes or, if there is none, by any change.
     fn block<'a, T>(
         &'a self,
         mut locked: Locked<'a>,
         request: Option<RequestId>,
+        deadline: Option<Instant>,
         mut poll: impl FnMut(&mut Locked<'_>) -> (Option<T>, bool),
-    ) -> T {
+    ) -> Option<T> {
         let ticket = locked.waiters.enter();
         let mut idle_since = None;
         loop {
             let (value, moved) = poll(&mut locked);
-            if let Some(value) = value {
+            if value.is_some() {
                 locked.leave(ticket);
                 return value;
             }
             let now = Instant::now();
+            let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+            if left.is_zero() {
+                locked.leave(ticket);
+                return None;
+            }
             if moved {
                 idle_since = Some(now);
                 drop(locked);
@@ -63,7 +82,7 @@ impl SharedWorker {
                 drop(locked);
                 std::thread::yield_now();
             } else if locked.waiters.try_lead(ticket) {
-                let limit = locked.arm_for_leader();
+                let limit = locked.arm_for_leader().min(left);
                 drop(locked);
                 self.0.leader_bed.sleep(limit);
                 locked = self.0.lock();
@@ -82,6 +101,12 @@ impl SharedWorker {
                     locked.waiters.park_for_change(ticket, thread);
                 }
                 drop(locked);
+                if let Some(deadline) = deadline {
+                    parker.park_deadline(deadline);
+                    locked = self.0.lock();
+                    locked.waiters.unpark(ticket);
+                    continue;
+                }
                 parker.park();
             }
             locked = self.0.lock();

@@ -1,4 +1,4 @@
-//! The future that makes progress for tasks. It sleeps apart from the waiting threads, with an waker of its own.
+//! The future that makes progress for tasks. It sleeps apart from the waiting threads, with a waker of its own.
 
 use std::future::Future;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -44,15 +44,21 @@ impl SharedWorker {
     }
 
     /// Polls for a while. Returns for how long to sleep, if it is time to.
-    fn drive_once(&self, idle_since: &mut Instant, may_sleep: bool) -> Option<Duration> {
+    pub(super) fn drive_once(&self, idle_since: &mut Instant, may_sleep: bool) -> Option<Duration> {
         let mut locked = self.0.lock();
         locked.driver_woke();
+        let mark = locked.worker.maintenance_mark();
         let moved = (0..DRIVER_POLLS).any(|_| locked.worker.progress());
         if moved {
             *idle_since = Instant::now();
             locked.changed();
         }
-        if may_sleep && !moved && idle_since.elapsed() >= locked.worker.spin_time() {
+        let sleeps = may_sleep && !moved && idle_since.elapsed() >= locked.worker.spin_time();
+        // Maintenance can change the worker though nothing moves, as when a dial times out.
+        if locked.watchers.take_due_alarm() || sleeps || locked.worker.maintenance_mark() != mark {
+            locked.wake_watchers();
+        }
+        if sleeps {
             return Some(locked.arm_for_driver());
         }
         // The polls have disarmed the ports.

@@ -6,7 +6,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::sync::Unparker;
@@ -15,6 +15,7 @@ use weftline_core::Result;
 
 use super::requests::slot_of;
 use super::waiters::{Ticket, Waiters};
+use super::watchers::{Readers, Watchers};
 use crate::completion::Completion;
 use crate::requests::RequestId;
 use crate::unwind::contain;
@@ -45,6 +46,8 @@ pub struct Inner {
 pub struct Shared {
     pub worker: Worker,
     pub waiters: Waiters,
+    pub watchers: Watchers,
+    pub readers: Readers,
     /// Counts the receives, so that messages which are put back keep their order.
     receives: u64,
     /// By the slot of each unfinished request.
@@ -89,6 +92,8 @@ impl Inner {
         let shared = Mutex::new(Shared {
             worker,
             waiters: Waiters::default(),
+            watchers: Watchers::default(),
+            readers: Readers::default(),
             receives: 0,
             interests: Vec::new(),
             ready_waits: 0,
@@ -98,7 +103,7 @@ impl Inner {
         Ok(Self { shared, holder: AtomicUsize::new(NO_THREAD), dropped: SegQueue::new(), leader_bed, driver_bed })
     }
 
-    fn is_held_by_this_thread(&self) -> bool {
+    pub fn is_held_by_this_thread(&self) -> bool {
         self.holder.load(Ordering::Relaxed) == this_thread()
     }
 
@@ -123,6 +128,13 @@ impl Inner {
     /// Gives up a request, at once or, if this thread holds the lock, when it unlocks.
     pub fn abandon(&self, request: Abandoned) {
         if self.is_held_by_this_thread() { self.dropped.push(request) } else { self.lock().abandon(request) }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // A driver that does not keep the worker alive may be asleep, and ends when it wakes.
+        self.driver_bed.waker.wake();
     }
 }
 
@@ -156,7 +168,7 @@ pub struct Locked<'a> {
 }
 
 impl Locked<'_> {
-    /// Says that something has happened to the worker. The unlock wakes the leader, the driver and each `wait_until`.
+    /// Says that something has happened to the worker. The unlock wakes all who do not wait for one particular thing.
     #[inline]
     pub fn changed(&mut self) {
         self.changed = true;
@@ -165,10 +177,22 @@ impl Locked<'_> {
     #[inline]
     fn announce_change(&mut self) {
         if std::mem::take(&mut self.changed) {
-            self.wake_leader();
-            self.wake_driver();
+            self.wake_sleepers();
+            self.wake_watchers();
             self.shared.waiters.worker_changed(&mut self.wakeups.threads);
         }
+    }
+
+    /// Wakes the leader and the driver, so that they arm the ports again.
+    #[inline]
+    pub fn wake_sleepers(&mut self) {
+        self.wake_leader();
+        self.wake_driver();
+    }
+
+    #[inline]
+    pub fn wake_watchers(&mut self) {
+        self.shared.watchers.wake_all(&mut self.wakeups.tasks);
     }
 
     #[inline]
@@ -201,7 +225,8 @@ impl Locked<'_> {
     /// Arms the ports for the driver's sleep, and says for how long that may last.
     pub fn arm_for_driver(&mut self) -> Duration {
         self.shared.driver_asleep = true;
-        self.inner.driver_bed.arm(&mut self.shared.worker)
+        let limit = self.inner.driver_bed.arm(&mut self.shared.worker);
+        self.shared.watchers.alarm().map_or(limit, |alarm| limit.min(alarm.saturating_duration_since(Instant::now())))
     }
 
     /// Ends the driver's sleep.
@@ -306,6 +331,8 @@ impl Drop for Locked<'_> {
                 break;
             }
         }
+        let Shared { worker, readers, .. } = &mut *self.shared;
+        readers.wake_ready(worker, &mut self.wakeups.tasks);
         self.announce_change();
         self.inner.holder.store(NO_THREAD, Ordering::Relaxed);
     }

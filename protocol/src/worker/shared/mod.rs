@@ -1,25 +1,33 @@
 //! A worker behind a lock, for threads and for futures.
 //!
-//! `lock` decides whom to wake at each unlock, `waiters` records which thread sleeps for what, `blocking` is a waiting
-//! thread's loop and `driver` is a task's. Only `requests` reaches into the worker.
+//! `lock` decides whom to wake at each unlock. `waiters` records which thread sleeps for what, and `watchers` which
+//! task does. `blocking` is a waiting thread's loop, and `driver` makes progress for tasks. Only `requests` reaches into
+//! the worker.
 
 mod blocking;
 mod driver;
+mod futures;
 mod lock;
 mod operation;
 mod requests;
+#[cfg(feature = "tokio")]
+mod tokio;
 mod waiters;
+mod watchers;
 
 use std::sync::Arc;
 
-use weftline_core::Result;
+use weftline_core::{Address, Result};
 
 use self::lock::{Inner, Shared};
-pub use self::operation::Operation;
-use super::Worker;
+pub use self::operation::{AtomicOperation, Operation};
+#[cfg(feature = "tokio")]
+pub use self::tokio::{AsyncListener, AsyncStream};
+use super::{Endpoint, Worker};
 use crate::buffer::Buffer;
+use crate::element::Element;
 use crate::memory::{Atomic, Remote, Word};
-use crate::message::{PeerId, Selector, SendOptions};
+use crate::message::{PeerId, Selector, SendOptions, Status};
 use crate::requests::{RequestId, Verb};
 
 /// A handle to a worker that threads and tasks share, from [`Worker::into_shared`].
@@ -88,6 +96,23 @@ impl SharedWorker {
         })
     }
 
+    /// Starts a receive into a new vector of just the message's length, and gives a future of that vector. Dropping the
+    /// future is like dropping an [`Operation`].
+    ///
+    /// The sender decides how much is allocated. To set a bound, or to wait in a thread, pass a
+    /// [`Buffer::growing`] to [`recv`](Self::recv).
+    pub fn recv_vec<T: Element>(
+        &self,
+        selector: impl Into<Selector>,
+    ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
+        let receive = self.recv(selector, Buffer::growing(Vec::<T>::new(), usize::MAX));
+        async move {
+            let completion = receive.await;
+            let status = completion.result()?;
+            Ok((completion.into_inner().expect("the buffer was made from such a vector"), status))
+        }
+    }
+
     /// As [`Worker::put_owned`].
     pub fn put(&self, peer: PeerId, to: Remote<'_>, buffer: impl Into<Buffer>) -> Operation {
         self.access((peer, to), Verb::Put, Some(buffer.into()))
@@ -101,6 +126,31 @@ impl SharedWorker {
     /// As [`Worker::post_atomic`].
     pub fn atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Operation {
         self.access((peer, word), Verb::Atomic(atomic.0), None)
+    }
+
+    /// Starts a [`Worker::fetch_atomic`], whose result is the word's old value.
+    pub fn fetch_atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> AtomicOperation<W> {
+        AtomicOperation::new(self.atomic(peer, word, atomic))
+    }
+
+    /// As [`Worker::post_flush`]. The operation finishes when every earlier one-sided operation, to any peer, has.
+    pub fn flush(&self) -> Operation {
+        self.start(false, |shared| shared.worker.start_shared_flush(None))
+    }
+
+    /// As [`flush`](Self::flush), for one peer.
+    pub fn flush_peer(&self, peer: PeerId) -> Operation {
+        self.start(false, |shared| shared.worker.start_shared_flush(Some(peer)))
+    }
+
+    /// As [`Worker::add_peer`].
+    pub fn add_peer(&self, address: &Address) -> PeerId {
+        self.with(|worker| worker.add_peer(address))
+    }
+
+    /// As [`Endpoint::forget`](crate::Endpoint::forget). It does nothing if the peer has been forgotten already.
+    pub fn forget(&self, peer: PeerId) {
+        let _ = self.with(|worker| worker.endpoint(peer).map(Endpoint::forget));
     }
 
     fn access(&self, place: (PeerId, Remote<'_>), verb: Verb, buffer: Option<Buffer>) -> Operation {

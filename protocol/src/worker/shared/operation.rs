@@ -1,12 +1,17 @@
 //! One operation of a shared worker, to wait for, await or drop.
 
 use std::future::Future;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{self, Poll};
+use std::time::{Duration, Instant};
+
+use weftline_core::Result;
 
 use super::SharedWorker;
 use super::lock::{Abandoned, Interest};
 use crate::completion::Completion;
+use crate::memory::Word;
 use crate::requests::RequestId;
 
 const AWAITED_BEFORE: &str = "the operation was awaited to its end before";
@@ -30,15 +35,31 @@ impl Operation {
 
     /// Blocks this thread, and makes progress, until the operation has finished.
     pub fn wait(mut self) -> Completion {
-        let mut locked = self.worker.0.lock();
-        let id = self.id.take().expect(AWAITED_BEFORE);
-        match locked.try_take(id) {
+        self.wait_until(None).expect("a wait without a deadline ends with a completion")
+    }
+
+    /// As [`wait`](Self::wait), for at most `timeout`. After that it gives back the operation, which goes on. Wait for
+    /// it again, [withdraw](Self::withdraw) it, or drop it.
+    pub fn wait_timeout(mut self, timeout: Duration) -> Result<Completion, Self> {
+        self.wait_until(Instant::now().checked_add(timeout)).ok_or(self)
+    }
+
+    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Completion> {
+        let (id, mut locked) = (self.id.expect(AWAITED_BEFORE), self.worker.0.lock());
+        let completion = match locked.try_take(id) {
             Some(completion) => {
                 locked.count_ready_wait();
                 completion
             }
-            None => self.worker.wait_for_request(locked, id),
-        }
+            None => self.worker.wait_for_request(locked, id, deadline)?,
+        };
+        self.id = None;
+        Some(completion)
+    }
+
+    /// As [`Worker::withdraw`](crate::Worker::withdraw). The send's completion, with its buffer, is then ready.
+    pub fn withdraw(&self) -> bool {
+        self.id.is_some_and(|id| self.worker.with(|worker| worker.withdraw_send(id.index())))
     }
 }
 
@@ -71,5 +92,34 @@ impl Drop for Operation {
 impl std::fmt::Debug for Operation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}
+
+/// An [`Operation`] whose result is the old value of a word, from [`SharedWorker::fetch_atomic`].
+#[derive(Debug)]
+#[must_use = "its result is the word's old value"]
+pub struct AtomicOperation<W>(Operation, PhantomData<fn() -> W>);
+
+impl<W: Word> AtomicOperation<W> {
+    pub(super) fn new(operation: Operation) -> Self {
+        Self(operation, PhantomData)
+    }
+
+    /// As [`Operation::wait`].
+    pub fn wait(self) -> Result<W> {
+        self.0.wait().old_value()
+    }
+
+    /// As [`Operation::wait_timeout`].
+    pub fn wait_timeout(self, timeout: Duration) -> Result<Result<W>, Self> {
+        self.0.wait_timeout(timeout).map(|completion| completion.old_value()).map_err(Self::new)
+    }
+}
+
+impl<W: Word> Future for AtomicOperation<W> {
+    type Output = Result<W>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<W>> {
+        Pin::new(&mut self.0).poll(context).map(|completion| completion.old_value())
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::buffer::Buffer;
 use crate::completion::Completion;
 use crate::memory::Remote;
-use crate::message::{PeerId, Selector, SendOptions};
-use crate::requests::{Poster, RequestId, Verb};
+use crate::message::{PeerId, Selector, SendOptions, Status};
+use crate::requests::{Begun, Poster, RequestId, Verb};
 use crate::worker::{IDLE_POLLS, Worker};
 
 /// A small number that no other request has until this one is taken.
@@ -33,6 +33,25 @@ impl Worker {
         buffer: Option<Buffer>,
     ) -> RequestId {
         self.access_owned(place, verb, buffer, Poster::future(0))
+    }
+
+    /// Starts a flush of one peer, or of all.
+    pub(super) fn start_shared_flush(&mut self, peer: Option<PeerId>) -> RequestId {
+        let poster = Poster::future(0);
+        let known = peer.map_or(Ok(()), |peer| self.engine.peers().resolve(peer).map(drop));
+        match known.and_then(|()| self.engine.flush(peer, poster)) {
+            Ok(Begun::Pending(id)) => id,
+            outcome => self.engine.requests_mut().add_finished(poster, Status::UNMATCHED, outcome.err(), None),
+        }
+    }
+
+    pub(super) fn take_ended_peers(&mut self) -> Vec<PeerId> {
+        self.engine.requests_mut().take_ended_peers()
+    }
+
+    /// A value that changes with each maintenance that the clock brings about.
+    pub(super) fn maintenance_mark(&self) -> u64 {
+        self.tick
     }
 
     /// The next request that has finished and has not been taken. Each is given once.

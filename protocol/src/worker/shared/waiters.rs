@@ -40,6 +40,12 @@ impl Waiters {
         self.for_change.insert(ticket, thread);
     }
 
+    /// Notes that a thread has woken by itself, so that it is not named as the next leader after it has left.
+    pub fn unpark(&mut self, ticket: Ticket) {
+        self.for_operation.remove(&ticket);
+        self.for_change.remove(&ticket);
+    }
+
     /// The thread to unpark now that this call's operation has finished, if it is still parked.
     pub fn operation_finished(&mut self, ticket: Ticket) -> Option<Unparker> {
         self.for_operation.remove(&ticket)
