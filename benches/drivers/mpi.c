@@ -33,3 +33,9 @@ void post_recv(int from, int tag, void *buffer, size_t size) {
 }
 
 void wait_all(void) { MPI_Waitall(posted, requests, MPI_STATUSES_IGNORE), posted = 0; }
+
+void barrier_all(void) { MPI_Barrier(MPI_COMM_WORLD); }
+
+void broadcast_all(int root, void *buffer, size_t size) { MPI_Bcast(buffer, size, MPI_BYTE, root, MPI_COMM_WORLD); }
+
+void sum_all(double *values, size_t count) { MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD); }

@@ -1,4 +1,5 @@
-// One rank of a peer in the race: the tagged tests of `weftline perf`, step for step, over the stack it is linked with.
+// One rank of another stack in the race: the tagged tests of `weftline perf` and the tests of race-collectives.rs, step
+// for step, over the stack that it is linked with.
 // Usage: PROGRAM SOCKET RANKS [RANK]. Rank 0 leads on CPU 0, and all others share CPU 1.
 // race.py sends "TEST SIZE COUNT WINDOW TOUCH" on the socket, and each rank answers with its seconds. It then makes
 // progress until an empty line says that all have finished, and sleeps until the next trial.
@@ -136,9 +137,37 @@ static void unexpected(long count) {
     }
 }
 
+static void barrier(long count) {
+    for (long n = 0; n < count; n++) barrier_all();
+}
+
+static void allreduce(long count) {
+    double *values = (double *)buffers[0], *last = values + size / sizeof *values - 1;
+    for (long n = 0; n < count; n++) {
+        *last = n + rank;
+        sum_all(values, size / sizeof *values);
+        need(*last == 2 * n + 1, "checking a sum");
+    }
+}
+
+static void broadcast_from(int roots, long count) {
+    double *last = (double *)(buffers[0] + size) - 1;
+    for (long n = 0; n < count; n++) {
+        if (rank == n % roots) *last = n;
+        broadcast_all(n % roots, buffers[0], size);
+        need(*last == n, "checking a broadcast");
+    }
+    barrier_all();
+}
+
+// The two ranks take turns as the root, so each broadcast has arrived before the next begins.
+static void broadcast(long count) { broadcast_from(2, count); }
+static void broadcast_stream(long count) { broadcast_from(1, count); }
+
 static const struct { const char *name; void (*run)(long); } TESTS[] = {
     {"tag-latency", latency}, {"tag-stream", stream}, {"tag-exchange", exchange},
     {"tag-fan-in", fan_in},   {"tag-posted", posted}, {"tag-unexpected", unexpected},
+    {"barrier", barrier},     {"allreduce", allreduce}, {"broadcast", broadcast}, {"broadcast-stream", broadcast_stream},
 };
 
 static double round_of(void (*run)(long), long count) {

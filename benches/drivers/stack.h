@@ -20,3 +20,8 @@ void post_send(int to, int tag, void *buffer, size_t size);
 void post_recv(int from, int tag, void *buffer, size_t size);
 // Waits for everything that was posted.
 void wait_all(void);
+
+// The collectives of all ranks, which only mpi.c has.
+__attribute__((weak)) void barrier_all(void);
+__attribute__((weak)) void broadcast_all(int root, void *buffer, size_t size);
+__attribute__((weak)) void sum_all(double *values, size_t count);

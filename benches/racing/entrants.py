@@ -31,7 +31,7 @@ numbers = itertools.count(13400)
 
 
 class Failed(Exception):
-    """A peer did not finish a row."""
+    """Another stack did not finish a row."""
 
 
 class Entrant(Protocol):
@@ -120,21 +120,22 @@ class BareVerbs(NamedTuple):
 
 
 class Crew:
-    """The ranks of drivers/patterns.c over one tuning of one peer. They sleep between their turns."""
+    """The ranks of a driver over one tuning of one stack. They sleep between their turns. `folder` takes their socket and log."""
 
-    def __init__(self, prefix: Path, program: Path, settings: Settings, ranks: int) -> None:
+    def __init__(self, prefix: Path, program: Path, folder: Path, settings: Settings, ranks: int) -> None:
         self.prefix, self.program, self.settings, self.size = prefix, program, settings, ranks
+        self.log = folder / f"{program.name}.log"
         self.processes: list[subprocess.Popen[bytes]] = []
         self.ranks: list[socket.socket] = []
 
     def start(self) -> None:
-        path = f"{self.program}.{next(numbers)}"
+        path = str(self.log.with_suffix(f".{next(numbers)}"))
         line = [str(self.program), path, str(self.size)]
         commands = [[*line, str(rank)] for rank in range(self.size)]
         if self.program.name == "mpi":
             launch = f"--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle {int(self.size > 2)}"
             commands = [[str(self.prefix / "bin/mpirun"), *launch.split(), "-n", str(self.size), *line]]
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, open(f"{self.program}.log", "a") as log:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, self.log.open("a") as log:
             listener.bind(path)
             listener.listen()
             listener.settimeout(PATIENCE)
@@ -155,7 +156,7 @@ class Crew:
             rank.settimeout(PATIENCE)
         answers = [rank.recv(8192) for rank in self.ranks]
         if not all(answers):
-            raise ConnectionError(f"a rank ended: {Path(f'{self.program}.log').read_text()[-200:].strip()}")
+            raise ConnectionError(f"a rank ended: {self.log.read_text()[-200:].strip()}")
         return answers
 
     def us(self, row: Row, count: int) -> float:

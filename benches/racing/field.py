@@ -19,20 +19,22 @@ class Field:
     """Builds and starts what the rows ask for. `built` is an empty folder, and `cleanup` ends what was started."""
 
     def __init__(self, weftline: str, prefix: Path, built: Path, devices: list[str], gid: str, cleanup: ExitStack) -> None:
-        self.weftline, self.prefix, self.devices, self.gid, self.cleanup = weftline, prefix, devices, gid, cleanup
+        self.weftline, self.prefix, self.built, self.devices, self.gid, self.cleanup = weftline, prefix, built, devices, gid, cleanup
         self.perftest, self.key_file = prefix / "bin/ucx_perftest", {"WEFTLINE_KEY_FILE": str(built / "key")}
         self.program: Callable[[str], Path] = cache(lambda name: install.build(name, prefix, built))
-        self.crews: dict[tuple[str, int, frozenset[tuple[str, str]]], Crew] = {}
+        self.crews: dict[tuple[Path, int, frozenset[tuple[str, str]]], Crew] = {}
 
     def of(self, row: Row) -> Entrants:
+        if row.is_collective:
+            return self.in_collectives(row)
         if row.route:
             return self.under_mpi(row)
         return {"rails": self.on_rails, "verbs": self.on_verbs}.get(row.transport, self.on_this_host)(row)
 
-    def crew(self, driver: str, settings: tunings.Settings, ranks: int = 2) -> Crew:
+    def crew(self, driver: Path, settings: tunings.Settings, ranks: int = 2) -> Crew:
         key = (driver, ranks, frozenset(settings.items()))
         if key not in self.crews:
-            self.crews[key] = Crew(self.prefix, self.program(driver), settings, ranks)
+            self.crews[key] = Crew(self.prefix, driver, self.built, settings, ranks)
             self.cleanup.callback(self.crews[key].stop)
         return self.crews[key]
 
@@ -45,13 +47,21 @@ class Field:
                 entrants[PERFTEST, tuning] = UcxPerftest(self.perftest, ends)
         ranks = 1 + SENDERS if row.test == "tag-fan-in" else 2
         for peer, driver in PEERS.items() if row.test.startswith("tag") else []:
-            entrants |= {(peer, name): self.crew(driver, settings, ranks) for name, settings in tunings.TUNINGS[peer, row.transport].items()}
+            tuned = tunings.TUNINGS[peer, row.transport]
+            entrants |= {(peer, name): self.crew(self.program(driver), settings, ranks) for name, settings in tuned.items()}
         return entrants
 
     def under_mpi(self, row: Row) -> Entrants:
         ours = tunings.through_route(row.route, row.medium, Path(self.weftline).parent)
         stacks = {OURS: ours} | tunings.UNDER_MPI[row.medium]
-        return {(stack, "default"): self.crew("mpi", settings) for stack, settings in stacks.items()}
+        return {(stack, "default"): self.crew(self.program("mpi"), settings) for stack, settings in stacks.items()}
+
+    def in_collectives(self, row: Row) -> Entrants:
+        driver = Path(self.weftline).with_name(tunings.COLLECTIVES_DRIVER)
+        entrants: Entrants = {(OURS, "default"): self.crew(driver, {"WEFTLINE_TRANSPORTS": "tcp"} if row.transport == "tcp" else {})}
+        for name, settings in tunings.mpi_collectives(row.test, row.transport).items():
+            entrants["Open MPI", name] = self.crew(self.program("mpi"), settings)
+        return entrants
 
     def on_rails(self, row: Row) -> Entrants:
         def weftline(devices: str) -> Weftline:

@@ -33,6 +33,8 @@ def load(path: Path) -> tuple[dict[str, Any], list[Result]]:
 
 
 def size(row: Row) -> str:
+    if not row.size:
+        return ""
     unit, name = next(pair for pair in [(MIB, "MiB"), (KIB, "KiB"), (1, "B")] if row.size % pair[0] == 0)
     return f"{row.size // unit} {name}"
 
@@ -70,6 +72,11 @@ def against_peers(result: Result, places: list[float]) -> list[str]:
     return start(result, list(PEERS), places) + verdict
 
 
+def in_collectives(result: Result, places: list[float]) -> list[str]:
+    ratio = result.ratio("Open MPI")
+    return [*start(result, ["Open MPI"], places), result.tunings["Open MPI"], marked(f"{ratio:.2f}x", ratio < LEVEL)]
+
+
 def against_limit(result: Result, places: list[float]) -> list[str]:
     return [*start(result, [LIMIT], places), f"`{result.tunings[LIMIT]}`", f"{result.ratio(LIMIT):.0%}"]
 
@@ -85,7 +92,7 @@ def sections(tables: dict[str, str]) -> str:
 def figures(about: dict[str, Any], results: list[Result]) -> str:
     first, places = ["test", "size", OURS], placements(results)
     heading = [*first, *PEERS, "ratio to the best", *(f"at {place} ns" for place in places)]
-    driven = [result for result in results if result.best in PEERS]
+    driven = [result for result in results if result.best in PEERS and not result.row.is_collective]
     peers = ", ".join(f"{peer} {version}" for peer, version in about["peers"].items())
     level = sum(result.best is not None and result.ratio(result.best) >= LEVEL for result in results)
     text = f"{about['rounds']} rounds on {about['machine']}, against {peers}.\n"
@@ -95,8 +102,12 @@ def figures(about: dict[str, Any], results: list[Result]) -> str:
     text += f"Times are microseconds for each message, with the CPUs {places[0]} ns apart, as they mostly were.\n"
     return text + sections(
         {
-            "Against the peers": table(heading, [against_peers(result, places) for result in driven if not result.row.route]),
+            "Against the other stacks": table(heading, [against_peers(result, places) for result in driven if not result.row.route]),
             "Under Open MPI": table(heading, [against_peers(result, places) for result in driven if result.row.route]),
+            "Collectives on two ranks": table(
+                [*first, "Open MPI", "its best tuning", "ratio"],
+                [in_collectives(result, places) for result in results if result.row.is_collective and result.best],
+            ),
             "Against ucx_perftest": table(
                 [*first, PERFTEST, "ratio"], [against_perftest(result, places) for result in results if PERFTEST in result.times]
             ),

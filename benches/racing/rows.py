@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
 SENDERS = 4
-# weftline's buffers are in library memory, and the peers run their plain stream.
+# weftline's buffers are in library memory, and the other stacks run their plain stream.
 LIBRARY_STREAM = "tag-library-stream"
+# Sums of doubles in place; broadcasts whose root alternates; broadcasts from one root, which may run ahead.
+SIZED_COLLECTIVES = ["allreduce", "broadcast", "broadcast-stream"]
 
 
 class Row(NamedTuple):
@@ -26,6 +28,10 @@ class Row(NamedTuple):
         return self.transport.rpartition("-")[2]
 
     @property
+    def is_collective(self) -> bool:
+        return self.test in ("barrier", *SIZED_COLLECTIVES)
+
+    @property
     def curve(self) -> str:
         return f"{self.transport}/{self.test}{'+touch' * self.touch}"
 
@@ -37,7 +43,7 @@ class Row(NamedTuple):
     def window(self) -> int:
         """The defaults of `weftline perf`."""
         most, room = (4096, 16 * MIB) if self.test in ("tag-posted", "tag-unexpected") else (64, MIB)
-        return 1 if self.test.endswith("latency") else max(2, min(most, room // self.size))
+        return 1 if self.test.endswith("latency") or self.is_collective else max(2, min(most, room // self.size))
 
     @property
     def messages_each(self) -> int:
@@ -46,7 +52,9 @@ class Row(NamedTuple):
         return SENDERS if self.test == "tag-fan-in" else 2 if twice else 1
 
     def fits(self, wanted: str) -> bool:
-        """`wanted` is a name, the first parts of one, or a glob."""
+        """`wanted` is a name, the first parts of one, a glob, or the word `collectives`."""
+        if wanted == "collectives":
+            return self.is_collective
         return fnmatch(self.name, wanted) or fnmatch(self.name, wanted.rstrip("/") + "/*")
 
 
@@ -124,4 +132,11 @@ TAGGED_ROWS = [
     for size in sizes
 ]
 OTHER_ROWS = [row for row in PERFTEST_TARGETS if row not in TAGGED_ROWS]
-ROWS = [*TAGGED_ROWS, LIBRARY_ROW, *OTHER_ROWS, *MPI_ROWS, RAILS_ROW, *VERBS_ROWS]
+COLLECTIVE_CURVE = [8, 64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB]
+COLLECTIVE_ROWS = [
+    Row(transport, test, size)
+    for transport in CURVES
+    for test, sizes in [("barrier", [0]), *((test, COLLECTIVE_CURVE) for test in SIZED_COLLECTIVES)]
+    for size in sizes
+]
+ROWS = [*TAGGED_ROWS, LIBRARY_ROW, *OTHER_ROWS, *MPI_ROWS, *COLLECTIVE_ROWS, RAILS_ROW, *VERBS_ROWS]

@@ -18,7 +18,7 @@ MPI_SHM = prefixed("OMPI_MCA_", pml="ob1", btl="sm,self")
 MPI_TCP = prefixed("OMPI_MCA_", pml="ob1", btl="tcp,self", btl_tcp_if_include="lo")
 FABRIC_SHM = prefixed("FI_", PROVIDER="shm", SHM_TX_SIZE=8192, SHM_RX_SIZE=8192)
 FABRIC_TCP = prefixed("FI_", PROVIDER="tcp", TCP_IFACE="lo", TCP_MAX_SAVED=8192)
-# Every tuning of a peer runs, and a row counts its best.
+# Every tuning of a stack runs, and a row counts its best.
 TUNINGS: dict[tuple[str, str], dict[str, Settings]] = {
     ("UCX", "shm"): {
         "default": UCX_SHM,
@@ -63,9 +63,42 @@ UNDER_MPI: dict[str, dict[str, Settings]] = {
 }
 # What each route loads, beside the command.
 ROUTE_LIBRARIES = {"ucp": "libweftline_ucp.so", "ofi": "libweftline_fi.so"}
+# weftline's driver for the collectives, which also lies beside the command.
+COLLECTIVES_DRIVER = "race-collectives"
 UCX_RAILS = prefixed("UCX_", TLS="tcp", NET_DEVICES="eth0,eth1", MAX_RNDV_RAILS=2)
 RAILS_TUNINGS = {"default": UCX_RAILS, "large segments": UCX_RAILS | UCX_SEGMENTS}
 VERBS_TUNINGS: dict[str, Settings] = {"default": {}, "writes": {"UCX_RNDV_SCHEME": "put_zcopy"}, "all eager": {"UCX_RNDV_THRESH": "inf"}}
+
+
+def forced(**values: int) -> Settings:
+    return prefixed("OMPI_MCA_coll_tuned_", use_dynamic_rules=1, **values)
+
+
+# The algorithms that Open MPI runs beside its own choice. On two ranks, its others send the same messages as one of these.
+MPI_BROADCASTS = {"one message": forced(bcast_algorithm=1), "pipeline": forced(bcast_algorithm=3, bcast_algorithm_segmentsize=32 * KIB)}
+MPI_ALGORITHMS: dict[str, dict[str, Settings]] = {
+    "barrier": {},
+    "allreduce": {
+        "recursive doubling": forced(allreduce_algorithm=3),
+        "segmented ring": forced(allreduce_algorithm=5, allreduce_algorithm_segmentsize=256 * KIB),
+        "Rabenseifner": forced(allreduce_algorithm=6),
+    },
+    "broadcast": MPI_BROADCASTS,
+    "broadcast-stream": MPI_BROADCASTS,
+}
+
+
+def mpi_collectives(test: str, medium: str) -> dict[str, Settings]:
+    """Each algorithm over each tuning of Open MPI's transports and over UCX, and its other components for collectives."""
+    over_ucx = UNDER_MPI[medium]["UCX"]
+    transports = TUNINGS["Open MPI", medium] | {"UCX": over_ucx}
+    tunings = transports | {
+        f"{transport}, {algorithm}": below | above for transport, below in transports.items() for algorithm, above in MPI_ALGORITHMS[test].items()
+    }
+    tunings["UCC"] = over_ucx | prefixed("OMPI_MCA_coll_ucc_", enable=1, priority=100)
+    if medium == "shm":
+        tunings["coll sm"] = MPI_SHM | {"OMPI_MCA_coll_sm_priority": "100"}
+    return tunings
 
 
 def through_route(route: str, medium: str, folder: Path) -> Settings:
