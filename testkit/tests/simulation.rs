@@ -23,7 +23,8 @@ fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
     }
     println!("{total:?}");
     assert!(failed.is_empty(), "seeds {failed:?} fail");
-    if number(end) < number(first) + USUAL_SEEDS {
+    // From the millionth on, all schedules are of one kind.
+    if number(end).min(1_000_000) < number(first) + USUAL_SEEDS {
         return;
     }
     let cases = [
@@ -40,6 +41,10 @@ fn every_operation_ends_and_each_message_arrives_once_whole_and_in_order() {
         ("a sender that runs out of credit", total.exhaustions),
         ("a sender that leaves messages behind", total.departures),
         ("a sender that is refused for those", total.refusals),
+        ("a datagram that is lost", total.lost_datagrams),
+        ("a datagram that overtakes another", total.overtaking_datagrams),
+        ("a promotion", total.promotions),
+        ("a connection that is taken back", total.retirements),
     ];
     for (case, count) in cases {
         assert!(count > 0, "no schedule has {case}");

@@ -4,26 +4,18 @@
 use std::cmp::Reverse;
 use std::hash::BuildHasher;
 use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 
-use weftline_core::fork::Private;
-
 use crate::device::Device;
-use crate::host;
-
-/// A worker's turn on a port: the name of a socket, which the kernel frees with the worker or its process.
-pub struct Turn(#[expect(dead_code, reason = "it is kept for its name")] Private<UnixDatagram>);
+use crate::host::{self, HeldName};
 
 /// Takes the first free turn on one of the ports, and gives that port's place.
-fn take_turn(equals: &[Arc<Device>]) -> Option<(usize, Turn)> {
+fn take_turn(equals: &[Arc<Device>]) -> Option<(usize, HeldName)> {
     for turn in 0.. {
         let (round, place) = (turn / equals.len(), turn % equals.len());
         let port = foldhash::fast::FixedState::default().hash_one((&equals[place].adapter.folder, equals[place].port));
-        let name = SocketAddr::from_abstract_name(format!("weftline-rail-{port:x}-{round}")).ok()?;
-        match Private::open(|| UnixDatagram::bind_addr(&name)) {
-            Ok(socket) => return Some((place, Turn(socket))),
+        match host::hold_name(&format!("weftline-rail-{port:x}-{round}")) {
+            Ok(name) => return Some((place, name)),
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
             Err(_) => break,
         }
@@ -32,7 +24,7 @@ fn take_turn(equals: &[Arc<Device>]) -> Option<(usize, Turn)> {
 }
 
 /// Sorts the ports for a worker on this thread's CPU. The worker keeps the turn.
-pub fn sort(devices: &mut [Arc<Device>]) -> Option<Turn> {
+pub fn sort(devices: &mut [Arc<Device>]) -> Option<HeldName> {
     if devices.len() < 2 {
         return None;
     }

@@ -50,6 +50,8 @@ pub struct Device {
     pub reads: u8,
     pub atomics: ibv_atomic_cap::Type,
     pub has_paging: bool,
+    /// The QPs that all users of its adapter may have together.
+    pub max_qps: usize,
     pub max_completions: usize,
     pub max_receives: usize,
     pub tuning: Tuning,
@@ -104,6 +106,7 @@ impl Device {
             atomics: limits.atomic_cap,
             has_paging: all.odp_caps.general_caps & 1 != 0
                 && all.odp_caps.per_transport_caps.rc_odp_caps & paged.0 == paged.0,
+            max_qps: limits.max_qp as usize,
             max_completions: limits.max_cqe as usize,
             max_receives: limits.max_srq_wr as usize,
             tuning,
@@ -176,6 +179,11 @@ impl Device {
         }
     }
 
+    /// The speed of a lane to a port that has this `bandwidth`, which is 0 if it reports none.
+    pub fn shared_bandwidth(&self, bandwidth: u64) -> u64 {
+        if bandwidth == 0 { self.bandwidth } else { self.bandwidth.min(bandwidth) }
+    }
+
     /// What to add to the report of a failure.
     pub fn port_error(&self) -> String {
         match self.adapter.port(self.port) {
@@ -203,6 +211,7 @@ impl Device {
             ("MTU", mtu_bytes(self.mtu).to_string()),
             ("speed", format!("{} Gb/s", self.bandwidth as f64 / 125e6)),
             ("QPs for reads and writes", format!("{} for each peer", self.rma_qps)),
+            ("QPs of the adapter", self.max_qps.to_string()),
             ("traffic class", self.traffic_class(self.origins[0].location.kind).to_string()),
             ("relaxed ordering", if self.tuning.relaxed_ordering { "yes" } else { "no" }.into()),
             ("longest transfer", format!("{} bytes", self.max_transfer)),

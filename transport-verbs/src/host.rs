@@ -1,7 +1,11 @@
 //! What sysfs and the processor say about a port's surroundings. Where they say nothing, the answer is the plain one.
 
-use std::fs;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
+use std::{fs, io};
+
+use weftline_core::fork::Private;
 
 /// RoCE v2's customary class for lossless traffic: DSCP 26, with the bit that asks for congestion marks.
 const LOSSLESS_CLASS: u8 = 106;
@@ -44,6 +48,20 @@ pub fn prefers_relaxed_ordering() -> bool {
     return is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("sha");
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+/// The host's CPUs, whichever of them this process may use.
+pub fn cpus() -> usize {
+    // SAFETY: it reads no memory of ours.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
+}
+
+/// A name that one worker of the host holds. It is that of a socket, which the kernel frees with the worker's process.
+pub struct HeldName(#[expect(dead_code, reason = "it is kept for its name")] Private<UnixDatagram>);
+
+/// Fails with `AddrInUse` if another worker holds the name.
+pub fn hold_name(name: &str) -> io::Result<HeldName> {
+    Private::open(|| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)).map(HeldName)
 }
 
 #[cfg(test)]

@@ -16,14 +16,22 @@ use crate::wr::Local;
 
 /// Buffers go back to the device this many at a time, or when the rail is idle.
 pub const REFILL: usize = 16;
-/// An inbox for messages gains this many buffers at a time.
-const GROWTH: usize = 64;
 /// This bit marks the ids of an inbox for datagrams.
 pub const DATAGRAM_ID: u16 = 1 << 15;
-/// Our longest datagram, with the 40 bytes that the device leaves before it.
-pub const DATAGRAM_ROOM: usize = 256;
-/// The longest that a port can receive.
-const LONGEST_DATAGRAM: usize = 4096 + 40;
+
+/// What an inbox's buffers are for.
+#[derive(Clone, Copy)]
+struct Shape {
+    buffer_len: usize,
+    /// The inbox gains this many buffers at a time.
+    growth: usize,
+    first_id: u16,
+}
+
+const MESSAGES: Shape = Shape { buffer_len: BUFFER, growth: 64, first_id: 0 };
+/// A datagram that overflows its buffer stops the QP. So each has room for the greatest MTU, and for the 40 bytes that
+/// the device leaves before a datagram.
+const DATAGRAMS: Shape = Shape { buffer_len: 4096 + 64, growth: 32, first_id: DATAGRAM_ID };
 
 pub struct Inbox {
     /// By id, less `DATAGRAM_ID`.
@@ -35,6 +43,7 @@ pub struct Inbox {
     pub direct: Option<mlx5::ReceiveQueue>,
     /// The most buffers that it may have.
     capacity: usize,
+    shape: Shape,
     pub srq: Arc<Srq>,
     slabs: Vec<Slab>,
     access: ibv_access_flags,
@@ -45,50 +54,45 @@ pub struct Inbox {
 unsafe impl Send for Inbox {}
 
 impl Inbox {
-    fn new(device: &Device, capacity: usize) -> Result<Self> {
+    /// An inbox with its first buffers, which grows as far as `capacity`.
+    fn new(device: &Device, capacity: usize, shape: Shape) -> Result<Self> {
         let srq = Arc::new(Srq::new(&device.adapter, capacity)?);
-        Ok(Self {
+        let mut inbox = Self {
             buffers: Vec::new(),
             unposted: 0,
             plain: plain::Receives::default(),
             #[cfg(feature = "mlx5")]
             direct: device.mlx5.as_ref().and_then(|extras| extras.receives(&srq)).transpose()?,
             capacity,
+            shape,
             srq,
             slabs: Vec::new(),
             access: device.relaxed_ordering(),
             adapter: device.adapter.clone(),
-        })
-    }
-
-    /// An inbox with its first buffers, which grows as far as `capacity`.
-    pub fn for_messages(device: &Device, capacity: usize) -> Result<Self> {
-        let mut inbox = Self::new(device, capacity)?;
+        };
         inbox.grow()?;
         Ok(inbox)
     }
 
-    /// A datagram that overflows its buffer stops the QP, so each buffer has room for the longest. The buffers
-    /// overlap, as ours are short: a stranger's long one only spoils a few others, which their senders repeat.
+    pub fn for_messages(device: &Device, capacity: usize) -> Result<Self> {
+        Self::new(device, capacity, MESSAGES)
+    }
+
+    /// It starts with room for the requests of many peers, which may all dial while this worker computes.
     pub fn for_datagrams(device: &Device, capacity: usize) -> Result<Self> {
-        let mut inbox = Self::new(device, capacity)?;
-        let slab = Slab::new(&inbox.adapter, capacity * DATAGRAM_ROOM + LONGEST_DATAGRAM, inbox.access)?;
-        inbox.buffers.extend((0..capacity).map(|index| slab.part(index * DATAGRAM_ROOM, LONGEST_DATAGRAM)));
-        inbox.slabs.push(slab);
-        for index in 0..capacity as u16 {
-            inbox.recycle(DATAGRAM_ID | index);
-        }
-        inbox.refill();
+        let mut inbox = Self::new(device, capacity, DATAGRAMS)?;
+        inbox.grow_to(capacity / 8);
         Ok(inbox)
     }
 
     fn grow(&mut self) -> Result<()> {
-        let (first, count) = (self.buffers.len(), GROWTH.min(self.capacity - self.buffers.len()));
-        let slab = Slab::new(&self.adapter, count * BUFFER, self.access)?;
-        self.buffers.extend((0..count).map(|index| slab.part(index * BUFFER, BUFFER)));
+        let (Shape { buffer_len, growth, first_id }, first) = (self.shape, self.buffers.len());
+        let count = growth.min(self.capacity - first);
+        let slab = Slab::new(&self.adapter, count * buffer_len, self.access)?;
+        self.buffers.extend((0..count).map(|index| slab.part(index * buffer_len, buffer_len)));
         self.slabs.push(slab);
-        for id in first..first + count {
-            self.recycle(id as u16);
+        for index in first..first + count {
+            self.recycle(first_id | index as u16);
         }
         self.refill();
         Ok(())
@@ -107,10 +111,15 @@ impl Inbox {
         self.capacity
     }
 
-    /// Where the receive with this id has put its bytes.
+    /// The `len` bytes that the receive with this id has put in its buffer.
+    ///
+    /// # Safety
+    /// The receive has completed, and the slice is not used after the buffer is recycled.
     #[inline(always)]
-    pub fn start_of(&self, id: u16) -> *const u8 {
-        self.buffers[usize::from(id & !DATAGRAM_ID)].start
+    pub unsafe fn received<'a>(&self, id: u16, len: u32) -> &'a [u8] {
+        let buffer = self.buffers[usize::from(id & !DATAGRAM_ID)];
+        // SAFETY: the device has finished with the buffer, and the caller's promise.
+        unsafe { std::slice::from_raw_parts(buffer.start, buffer.len.min(len as usize)) }
     }
 
     /// Takes back the buffer of a completion.

@@ -1,9 +1,9 @@
-//! One connection with a peer: a QP for messages, *channels* for our reads, writes and atomics, and a *responder* for
+//! One reliable connection with a peer: a QP for messages, *channels* for our reads, writes and atomics, and a *responder* for
 //! each channel of the peer's.
 //!
 //! A device that refuses an access breaks the connection that carried it, at both ends. With QPs of their own, our
-//! accesses take nothing else with them, and the two ends make those QPs anew. A lane starts with one channel each way,
-//! and gets further ones in the same manner.
+//! accesses take nothing else with them, and the two ends make those QPs anew. A direct peer's lane starts with one
+//! channel each way, and a promoted peer's with none. Either gets further ones in the same manner.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,10 +15,12 @@ use weftline_core::{Address, Error, ErrorKind, Result};
 use crate::device::Device;
 use crate::ibv::{AddressHandle, RcAttributes, Role};
 use crate::outbox::{Outbox, Record, kind};
+use crate::permits::Permit;
+use crate::promotion::Retirement;
 use crate::rail::{Owner, Qp, Rail};
 use crate::rma::{Channel, Gauge, Jobs, Site};
 use crate::settings::MAX_RMA_QPS;
-use crate::setup::{ConnectParams, Name, Seal};
+use crate::setup::{ConnectParams, Name, Purpose, Seal};
 use crate::sys::ibv_access_flags;
 
 /// The number that a reply gives for a responder that could not be made.
@@ -27,7 +29,7 @@ const NO_RESPONDER: u32 = 0;
 const MAX_CONTROLS: usize = 4 * MAX_RMA_QPS;
 
 pub enum Stage {
-    /// We have replied to a request, at this time. The caller has proven nothing fresh yet.
+    /// We have replied to a request, at this time. Its sender has proven nothing fresh yet.
     Replied(Instant),
     /// We dialled, and sent our introduction this many rounds ago.
     Introduced(u32),
@@ -36,17 +38,30 @@ pub enum Stage {
     Halted(Instant, Error),
 }
 
-/// The three QPs of a lane that is being set up.
-pub struct LaneQps([Qp; 3]);
+/// The QPs of a lane that is being set up.
+pub struct LaneQps {
+    messages: Qp,
+    /// The first channel and the first responder.
+    one_sided: Option<(Qp, Qp)>,
+    permit: Permit,
+}
 
 impl LaneQps {
-    pub fn new(rail: &mut Rail, device: &Device) -> Result<Self> {
+    pub fn new(rail: &mut Rail, device: &Device, purpose: Purpose) -> Result<Self> {
+        let permit = rail.connections.take();
         let mut create = |role| rail.create_qp(device, role);
-        Ok(Self([create(Role::Messages)?, create(Role::Initiator)?, create(Role::Responder)?]))
+        let messages = create(Role::Messages)?;
+        let one_sided = match purpose {
+            Purpose::Direct => Some((create(Role::Initiator)?, create(Role::Responder)?)),
+            _ => None,
+        };
+        Ok(Self { messages, one_sided, permit })
     }
 
     pub fn numbers(&self) -> [u32; 3] {
-        self.0.each_ref().map(|qp| qp.handle.number)
+        let numbers = |(initiator, responder): &(Qp, Qp)| (initiator.handle.number, responder.handle.number);
+        let (initiator, responder) = self.one_sided.as_ref().map(numbers).unwrap_or_default();
+        [self.messages.handle.number, initiator, responder]
     }
 }
 
@@ -61,6 +76,14 @@ pub struct Lane {
     pub address: Option<Address>,
     /// Whether anything has arrived since the last round.
     pub heard: bool,
+    /// The rounds since anything has.
+    pub idle_rounds: u32,
+    pub is_direct: bool,
+    pub retirement: Retirement,
+    /// With `Promotion::Churn`, whether it has been left in use for one maintenance.
+    pub has_had_a_turn: bool,
+    /// Whether its first channel has been connected, and it has not stopped for its retirement.
+    pub takes_pieces: bool,
     pub mark: u64,
     /// Whether it is in the port's list of lanes with something to post or to report.
     pub listed: bool,
@@ -69,6 +92,7 @@ pub struct Lane {
     /// Our own records, which wait for room and go ahead of frames.
     pub control_queue: VecDeque<(u8, Vec<u8>)>,
     pub channels: Vec<Channel>,
+    max_transfer: usize,
     /// The channel that had the last piece of a bulk job.
     last_channel: usize,
     responders: Vec<Option<Qp>>,
@@ -84,6 +108,7 @@ pub struct Lane {
     pub ah: Arc<AddressHandle>,
     pub attributes: RcAttributes,
     pub path: String,
+    _permit: Permit,
 }
 
 /// The body of a request or a reply for a channel.
@@ -100,7 +125,8 @@ impl Lane {
         (ah, path): (Arc<AddressHandle>, String),
         stage: Stage,
     ) -> Result<Self> {
-        let (own_qps, LaneQps([messages, initiator, responder])) = (qps.numbers(), qps);
+        let (own_qps, LaneQps { messages, one_sided, permit }) = (qps.numbers(), qps);
+        let (initiator, responder) = one_sided.unzip();
         let attributes = device.attributes(params.mtu.into(), params.reads, params.token as u32);
         // A reply has proven the peer, as it covers our fresh token. A request may be a replay.
         let is_proven = matches!(stage, Stage::Introduced(_));
@@ -114,15 +140,21 @@ impl Lane {
             stage,
             address: None,
             heard: true,
+            idle_rounds: 0,
+            is_direct: params.purpose == Purpose::Direct,
+            retirement: Retirement::InUse,
+            has_had_a_turn: false,
+            takes_pieces: false,
             mark: 0,
             listed: false,
             is_blocked: false,
             control_queue: VecDeque::new(),
-            channels: vec![Channel::new(Some(initiator), max_transfer, params.flush)],
+            channels: initiator.map(|qp| Channel::new(Some(qp), max_transfer, params.flush)).into_iter().collect(),
+            max_transfer,
             last_channel: 0,
-            responders: vec![Some(responder)],
+            responders: vec![responder],
             gauge: Gauge::default(),
-            bandwidth: if params.bandwidth == 0 { device.bandwidth } else { device.bandwidth.min(params.bandwidth) },
+            bandwidth: device.shared_bandwidth(params.bandwidth),
             peer: params.name,
             params,
             own_qps,
@@ -130,6 +162,7 @@ impl Lane {
             ah,
             attributes,
             path,
+            _permit: permit,
         })
     }
 
@@ -161,10 +194,12 @@ impl Lane {
             self.outbox.qp.handle.set_access(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
         }
         self.outbox.may_write = true;
-        if let Some(qp) = &self.responders[0] {
+        if let (Some(qp), Some(channel)) = (&self.responders[0], self.channels.first_mut()) {
             qp.handle.connect(&self.ah, initiator, &self.attributes, self.attributes.every_access())?;
+            channel.connect(&self.ah, responder, &self.attributes)?;
+            self.takes_pieces = true;
         }
-        self.channels[0].connect(&self.ah, responder, &self.attributes)
+        Ok(())
     }
 
     /// Notes a packet of the peer's by its first record. Returns whether a packet of credits is due.
@@ -243,13 +278,20 @@ impl Lane {
         Ok(())
     }
 
-    /// Asks for the further channels that the port needs. The lane does without one that cannot be made.
+    /// Asks for channels until the lane in `slot` has `count`. It does without one that cannot be made.
     #[cold]
-    pub fn add_channels(&mut self, rail: &mut Rail, device: &Device) {
-        for channel in self.channels.len()..device.rma_qps {
-            self.channels.push(Channel::new(None, self.channels[0].max_transfer(), self.params.flush));
+    pub fn add_channels(&mut self, count: usize, (rail, device): (&mut Rail, &Device), slot: usize) {
+        for channel in self.channels.len()..count {
+            self.channels.push(Channel::new(None, self.max_transfer, self.params.flush));
             _ = self.request_channel(rail, device, channel);
         }
+        self.enlist(rail, slot);
+        self.send_controls(rail);
+    }
+
+    /// Whether no channel has a piece in flight, or waits for its responder.
+    pub fn are_channels_idle(&self) -> bool {
+        self.channels.iter().all(Channel::is_idle)
     }
 
     /// The caller enlists the lane again.
@@ -261,11 +303,13 @@ impl Lane {
         initiator: u32,
     ) -> Result<()> {
         self.responders.resize_with(self.responders.len().max(channel + 1), || None);
+        // The jobs that wait for a lane's first channel to be renewed have no other way.
+        let is_dispensable = channel > 0 || self.responders[channel].is_none();
         if let Some(old) = self.responders[channel].take() {
             rail.destroy(old, 0);
         }
         let qp = match rail.create_qp(device, Role::Responder) {
-            Err(_) if channel > 0 => return self.answer(kind::CHANNEL_REPLY, channel_record(channel, NO_RESPONDER)),
+            Err(_) if is_dispensable => return self.answer(kind::CHANNEL_REPLY, channel_record(channel, NO_RESPONDER)),
             made => made?,
         };
         let (attributes, number) = (self.attributes_for(initiator), qp.handle.number);
@@ -278,9 +322,10 @@ impl Lane {
         let waiting = self.channels.get(channel).filter(|waiting| !waiting.is_ready()).and_then(Channel::qp_number);
         match waiting.map(|initiator| self.attributes_for(initiator)) {
             Some(attributes) if responder != NO_RESPONDER => {
+                self.takes_pieces |= channel == 0;
                 self.channels[channel].connect(&self.ah, responder, &attributes)
             }
-            Some(_) if channel > 0 => {
+            Some(_) if channel > 0 || !self.takes_pieces => {
                 self.channels[channel].dismantle(rail);
                 Ok(())
             }

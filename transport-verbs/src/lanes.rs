@@ -1,4 +1,4 @@
-//! A port's lanes, by slot and by peer, and those that need attention.
+//! A port's reliable connections, by slot and by peer, and those that need attention.
 
 use std::collections::HashMap;
 
@@ -70,9 +70,9 @@ impl Lanes {
         self.to(peer).filter(|(_, lane)| lane.is_open())
     }
 
-    /// The slot of one open lane for each peer that has any.
-    pub fn one_for_each_peer(&self) -> Vec<usize> {
-        self.by_peer.keys().filter_map(|&peer| Some(self.open_to(peer).next()?.0)).collect()
+    /// The slot of one open lane for each direct peer that has any.
+    pub fn one_for_each_direct_peer(&self) -> Vec<usize> {
+        self.by_peer.keys().filter_map(|&peer| Some(self.open_to(peer).find(|(_, lane)| lane.is_direct)?.0)).collect()
     }
 
     /// Calls `visit` with each open lane to the peer. It returns whether to list the lane.
@@ -98,8 +98,8 @@ impl Lanes {
     }
 
     #[inline(always)]
-    pub fn has_listed(&self) -> bool {
-        !self.listed.is_empty()
+    pub fn listed_count(&self) -> usize {
+        self.listed.len()
     }
 
     pub fn listed(&self) -> impl Iterator<Item = &Lane> {

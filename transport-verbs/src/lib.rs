@@ -6,6 +6,7 @@
 mod affinity;
 mod buffers;
 mod credits;
+mod datagram;
 mod device;
 mod devices;
 mod discover;
@@ -21,11 +22,13 @@ mod mlx5;
 mod neighbor;
 mod outbox;
 mod partition;
+mod permits;
 mod plain;
 mod port;
 mod port_address;
 mod port_changes;
 mod progress;
+mod promotion;
 mod rail;
 mod rma;
 mod settings;
@@ -91,8 +94,7 @@ impl VerbsDomain {
 impl Domain for VerbsDomain {
     fn capabilities(&self) -> Vec<(&'static str, String)> {
         let registrar = &self.memory.0;
-        let tuning = registrar.devices.tuning;
-        let retry_time = settings::timeout_of(tuning.timeout) * (u32::from(tuning.retries) + 1);
+        let retry_time = registrar.devices.tuning.retry_time();
         let mut large_messages = format!("read by the receiver's device, from {} bytes", registrar.register_from());
         let mut one_sided = "puts and gets by the device; atomics as each port says".to_string();
         if let Some(why) = registrar.why_no_keys() {

@@ -24,6 +24,8 @@ const MAX_HELD: usize = 32;
 
 /// The kinds of record.
 pub mod kind {
+    use weftline_core::{Error, ErrorKind};
+
     pub const FRAME: u8 = 0;
     pub const INTRODUCTION: u8 = 1;
     pub const WELCOME: u8 = 2;
@@ -39,6 +41,18 @@ pub mod kind {
     pub const SURRENDER: u8 = 7;
     /// The sender's ports have changed, and these are their hints, each padded to the longest.
     pub const PORTS: u8 = 8;
+    /// The sender would like to take the connection back. Like the next three, it is empty.
+    pub const RETIRE_REQUEST: u8 = 9;
+    /// Refuses that.
+    pub const KEEP: u8 = 10;
+    /// The sender has stopped using the connection.
+    pub const RETIRE: u8 = 11;
+    /// On a datagram lane, it only asks for an acknowledgement.
+    pub const PROBE: u8 = 12;
+
+    pub fn out_of_turn(kind: u8) -> Error {
+        Error::new(ErrorKind::Protocol, format!("it sent a record of kind {kind} out of turn"))
+    }
 }
 
 pub struct Record<'a> {

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use weftline_core::exit::Lingering;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
+use weftline_core::transport::stream::StreamEndpoint;
 use weftline_core::transport::{Endpoint, Native, Outcome, Port, Sink, Slot, Urgency};
 use weftline_core::{Address, Result, WorkerId};
 
+use crate::datagram::is_datagram_slot;
 use crate::local_port::addresses_of;
 use crate::memory::Registrar;
 use crate::outbox::kind;
@@ -33,6 +35,9 @@ impl VerbsPort {
 impl Endpoint for VerbsPort {
     fn reserve(&mut self, Slot(slot): Slot, len: usize) -> Option<&mut [u8]> {
         self.state.lend(|state| {
+            if is_datagram_slot(slot) {
+                return state.reserve_datagrams(slot, len);
+            }
             let lane = state.lanes.get_mut(slot).filter(|lane| lane.is_open() && lane.control_queue.is_empty())?;
             lane.outbox.reserve(&mut state.rails[lane.rail], len)
         })
@@ -40,7 +45,7 @@ impl Endpoint for VerbsPort {
 
     fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
         let state = &mut *self.state.turn();
-        let lane = state.lanes.get_mut(slot).expect("it has just given room");
+        let Some(lane) = state.lanes.get_mut(slot) else { return state.commit_datagrams(slot, len) };
         let full = lane.outbox.commit(kind::FRAME, len);
         if full || urgency == Urgency::Now {
             lane.outbox.post(&mut state.rails[lane.rail]);
@@ -55,7 +60,8 @@ impl Endpoint for VerbsPort {
 
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
         let mut state = self.state.turn();
-        let Some(peer) = state.lanes.get(slot).map(|lane| lane.peer) else { return false };
+        let peer = state.lanes.get(slot).map(|lane| lane.peer).or_else(|| Some(state.datagrams.get(slot)?.peer));
+        let Some(peer) = peer else { return false };
         Job::new(peer, key, offset, operation, token).is_some_and(|job| state.start_job(peer, job))
     }
 
@@ -70,6 +76,16 @@ impl Endpoint for VerbsPort {
     fn close(&mut self, Slot(slot): Slot) {
         self.state.turn().close(slot);
     }
+
+    fn as_stream(&mut self) -> Option<&mut dyn StreamEndpoint> {
+        if self.state.turn().datagrams.is_empty() { None } else { Some(self) }
+    }
+}
+
+impl StreamEndpoint for VerbsPort {
+    fn sends_at_once(&mut self, Slot(slot): Slot, _len: usize) -> bool {
+        !is_datagram_slot(slot) || self.state.turn().lets_try_send(slot)
+    }
 }
 
 impl Port for VerbsPort {
@@ -82,7 +98,7 @@ impl Port for VerbsPort {
     }
 
     fn connect(&mut self, peer: &Address, now: Instant) {
-        self.state.turn().dial(peer, &[], now);
+        self.state.turn().connect(peer, now);
     }
 
     fn stop_connecting(&mut self, peer: WorkerId) {

@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv6Addr};
 pub const MAX_RAILS: usize = 8;
 
 /// How packets find a port. Only addresses of one kind reach each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     /// InfiniBand within a subnet. The GID field holds the IPv4 address of its beacon, if it has one.
     Lid = 0,
@@ -32,7 +32,7 @@ impl Kind {
 }
 
 /// One address of a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Location {
     pub kind: Kind,
     pub lid: u16,

@@ -1,7 +1,7 @@
 //! A worker's rails: making them, and following the ports that come up, change their address or die.
 //!
-//! A worker's address holds its ports as they were at first. So after a change it tells the peers to which it has a
-//! lane, and dials them from the ports that it has now.
+//! A worker's address holds its ports as they were at first. So after a change it tells its direct peers, and dials them
+//! from the ports that it has now. Any other peer whose lane that change has ended is dialled by the protocol.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,8 +12,10 @@ use weftline_core::{Error, ErrorKind, Result};
 use crate::device::Device;
 use crate::local_port::{LocalPort, addresses_of};
 use crate::outbox::kind;
-use crate::port_address::PortAddress;
+use crate::port_address::{Location, PortAddress};
 use crate::rail::Rail;
+use crate::setup::Purpose;
+use crate::setup::dial::Scope;
 use crate::state::State;
 
 /// The poller's key for the adapters' events.
@@ -58,7 +60,7 @@ impl State {
         self.add_rails(&late, poller);
         if has_changed {
             self.has_new_ports = true;
-            for slot in self.lanes.one_for_each_peer() {
+            for slot in self.lanes.one_for_each_direct_peer() {
                 self.tell_ports(slot);
                 self.dial_again(slot, &[], now);
             }
@@ -70,19 +72,25 @@ impl State {
         let device = self.ports[rail].device.clone();
         if device.adapter.is_dead() {
             poller.remove(self.rails[rail].cq.descriptor());
-            for slot in self.lanes.select(|lane| lane.rail == rail) {
-                self.fail(slot, Error::new(ErrorKind::Unreachable, format!("{} has had a fatal error", device.name)));
-            }
+            self.fail_lanes_of(rail, &format!("{} has had a fatal error", device.name), |_| true);
             return false;
         }
         let Some(origins) = device.current_origins() else { return false };
         let now_at = origins[0].location;
         let has_changed = self.ports[rail].set_origins(origins, &mut self.beacon, poller);
-        // A connection that was made for the old LID gets no packet any more.
-        for slot in self.lanes.select(|lane| lane.rail == rail && lane.params.to.location.lid != now_at.lid) {
-            self.fail(slot, Error::new(ErrorKind::Unreachable, format!("{} now has LID {}", device.name, now_at.lid)));
-        }
+        // A lane that was made for the old LID gets no packet any more.
+        self.fail_lanes_of(rail, &format!("{} now has LID {}", device.name, now_at.lid), |own| own.lid != now_at.lid);
         has_changed
+    }
+
+    /// Gives up the rail's lanes of either kind whose own address `is_lost`.
+    fn fail_lanes_of(&mut self, rail: usize, why: &str, is_lost: impl Fn(Location) -> bool) {
+        for slot in self.lanes.select(|lane| lane.rail == rail && is_lost(lane.params.to.location)) {
+            self.fail(slot, Error::new(ErrorKind::Unreachable, why));
+        }
+        for slot in self.datagrams.select(|lane| lane.rail == rail && is_lost(self.routes.origin(lane.route))) {
+            self.end_datagram_lane(slot, Error::new(ErrorKind::Unreachable, why));
+        }
     }
 
     /// Sends the addresses that our ports have now.
@@ -99,10 +107,11 @@ impl State {
         self.dial_again(slot, &ports, Instant::now());
     }
 
-    /// Dials a lane's peer on the rails that have no lane, at these ports and at those of its address.
+    /// Dials a direct peer on the rails that have no lane, at these ports and at those of its address.
     fn dial_again(&mut self, slot: usize, ports: &[PortAddress], now: Instant) {
-        if let Some(address) = self.lanes.get(slot).and_then(|lane| lane.address.clone()) {
-            self.dial(&address, ports, now);
+        if let Some(address) = self.lanes.get(slot).filter(|lane| lane.is_direct).and_then(|lane| lane.address.clone())
+        {
+            self.dial(&address, ports, (Purpose::Direct, Scope::AllRails), now);
         }
     }
 }

@@ -1,13 +1,13 @@
 //! A port's poll: handing completions to their lanes, and posting what has gathered since the last one.
 
+use std::collections::VecDeque;
+
 use crate::sys::ibv_wc_status::*;
 use weftline_core::exit::Settle;
-use weftline_core::memory::copy_shared;
 use weftline_core::transport::{LaneId, Sink};
 use weftline_core::{Error, ErrorKind};
 
 use crate::ibv::status_text;
-use crate::inbox::DATAGRAM_ROOM;
 use crate::lane::Lane;
 use crate::outbox::{RECORD_HEAD, Record, first_record, kind};
 use crate::rail::Owner;
@@ -34,8 +34,14 @@ impl State {
                 moved = true;
             }
         }
-        // After the receives, so that the credits for those leave within this poll.
-        moved |= self.lanes.has_listed() && self.post_listed(sink);
+        // One test for all four keeps an idle poll short.
+        let lanes = self.lanes.listed_count() | self.datagrams.listed_count();
+        if lanes | self.jobs.waiting.len() | self.jobs.ended.len() == 0 {
+            return moved;
+        }
+        // After the receives, so that the credits and the acknowledgements for those leave within this poll.
+        moved |= self.lanes.listed_count() > 0 && self.post_listed(sink);
+        moved |= self.datagrams.listed_count() > 0 && self.attend_datagram_lanes(sink);
         if !self.jobs.waiting.is_empty() || !self.jobs.ended.is_empty() {
             moved |= self.advance_jobs(sink);
         }
@@ -123,12 +129,10 @@ impl State {
     #[cold]
     fn received_otherwise(&mut self, rail: usize, owner: Option<Owner>, done: &Completion) {
         match (owner, done.status) {
-            (Some(Owner::Datagrams), IBV_WC_SUCCESS) if done.len as usize <= DATAGRAM_ROOM => {
-                // The buffers overlap, so the device may be writing to this one.
-                let (start, mut datagram) = (self.rails[rail].datagram_inbox.start_of(done.id), [0; DATAGRAM_ROOM]);
-                // SAFETY: the buffer is at least this long, and is the rail's.
-                unsafe { copy_shared(start, datagram.as_mut_ptr(), DATAGRAM_ROOM) };
-                self.on_datagram(rail, &datagram[..done.len as usize]);
+            (Some(Owner::Datagrams), IBV_WC_SUCCESS) => {
+                // SAFETY: the buffer is recycled below.
+                let datagram = unsafe { self.rails[rail].datagram_inbox.received(done.id, done.len) };
+                self.on_datagram(rail, datagram);
             }
             (None | Some(Owner::Datagrams), _) => {}
             (Some(Owner::Channel { slot, .. } | Owner::Responder { slot }), IBV_WC_SUCCESS) => {
@@ -151,7 +155,8 @@ impl State {
                 self.lanes.get_mut(slot).filter(|lane| !lane.is_halted())?.outbox.completed(rail, done.id)
             }
             (Owner::Channel { slot, channel }, IBV_WC_SUCCESS) => {
-                let Lane { id, channels, gauge, .. } = self.lanes.get_mut(slot)?;
+                let Lane { id, channels, gauge, heard, .. } = self.lanes.get_mut(slot)?;
+                *heard = true;
                 let carried = self.jobs.completed(&mut channels[usize::from(channel)], rail, gauge, done.id);
                 return Some(((*id)?, carried));
             }
@@ -220,30 +225,36 @@ impl State {
 
     /// Starts a job, or returns false if no lane to its peer can carry it.
     pub fn start_job(&mut self, peer: Name, job: Job) -> bool {
-        let mut is_carried = false;
+        let (mut is_carried, mut is_direct) = (false, true);
         self.lanes.visit_open(peer, |slot, lane| {
+            if !job.suits(lane.remote_rail()) || lane.retirement.has_begun() {
+                return false;
+            }
+            is_carried |= lane.takes_pieces;
+            is_direct = lane.is_direct;
             let (rail, device) = (&mut self.rails[lane.rail], &self.ports[lane.rail].device);
-            let suits = job.suits(lane.remote_rail());
-            is_carried |= suits;
-            let needs_channels = suits && job.is_bulk() && lane.channels.len() < device.rma_qps;
+            let channels = if job.is_bulk() { device.rma_qps } else { 1 };
+            let needs_channels = lane.channels.len() < channels;
             if needs_channels {
-                lane.add_channels(rail, device);
-                lane.enlist(rail, slot);
-                lane.send_controls(rail);
+                lane.add_channels(channels, (rail, device), slot);
             }
             needs_channels
         });
-        if is_carried {
-            self.jobs.add(job);
-            self.post_pieces(peer);
+        if !is_direct {
+            self.widen(peer, job.len());
         }
-        is_carried
+        if !is_carried {
+            return self.keep_for_connection(peer, job);
+        }
+        self.jobs.add(job);
+        self.post_pieces(peer);
+        true
     }
 
     /// Gives the peer's waiting pieces to its lanes, one each in turn. Returns whether any was taken.
     fn post_pieces(&mut self, peer: Name) -> bool {
         let mut shares = Shares::default();
-        for (_, lane) in self.lanes.open_to(peer) {
+        for (_, lane) in self.lanes.open_to(peer).filter(|(_, lane)| lane.takes_pieces) {
             shares.add(lane.remote_rail(), lane.bandwidth, &lane.gauge);
         }
         let (mut moved, mut has_posted) = (false, true);
@@ -257,7 +268,7 @@ impl State {
                     shares: &shares,
                     registrar: &self.registrar,
                 };
-                has_posted |= lane.post_pieces(&mut self.jobs, &mut site);
+                has_posted |= lane.takes_pieces && lane.post_pieces(&mut self.jobs, &mut site);
                 lane.has_unflushed_writes()
             });
             moved |= has_posted;
@@ -284,6 +295,7 @@ impl State {
     pub fn reap_sends(&mut self) {
         for rail in 0..self.rails.len() {
             while self.rails[rail].pull() {}
+            // One at a time, since a failure marks the later completions of its QP as stale.
             while let Some(at) = self.rails[rail].pending.iter().position(|done| !done.received) {
                 let done = self.rails[rail].pending.remove(at);
                 let owner = done.and_then(|done| self.rails[rail].owners.get(&done.queue_pair).copied());
@@ -294,8 +306,28 @@ impl State {
         }
     }
 
-    /// Whether the peer's device has all that the lane took. If not, a completion will say when it does.
+    /// Handles the datagrams that have arrived, and leaves all else for a poll.
+    pub fn read_datagrams(&mut self) {
+        for rail in 0..self.rails.len() {
+            while self.rails[rail].pull() {}
+            let is_datagram = |done: &Completion| done.received && done.queue_pair == self.ports[rail].ud_qp.number;
+            let (datagrams, others): (VecDeque<_>, _) = self.rails[rail].pending.drain(..).partition(is_datagram);
+            self.rails[rail].pending = others;
+            for done in datagrams {
+                self.received_otherwise(rail, Some(Owner::Datagrams), &done);
+            }
+            self.rails[rail].refill();
+        }
+    }
+
+    /// Whether the peer's device has all that the lane took, or its worker if that went as datagrams.
+    /// If not, a completion will say when it does.
     pub fn is_settled(&mut self, slot: usize) -> bool {
+        if let Some(lane) = self.datagrams.get(slot) {
+            // A connection that is retiring may still have finished sends.
+            let (is_settled, others) = (lane.is_settled(), self.lanes.open_to(lane.peer).map(|(other, _)| other));
+            return is_settled && others.collect::<Vec<_>>().into_iter().all(|other| self.is_settled(other));
+        }
         let Some(lane) = self.lanes.get_mut(slot).filter(|lane| lane.is_open()) else { return true };
         lane.outbox.post_out_of_line(&mut self.rails[lane.rail]);
         lane.outbox.ask_for_completion(&mut self.rails[lane.rail]);
@@ -306,6 +338,7 @@ impl State {
 impl Settle for State {
     fn settle(&mut self) -> bool {
         self.reap_sends();
-        self.lanes.select(|_| true).into_iter().filter(|&slot| !self.is_settled(slot)).count() == 0
+        let unsettled = self.lanes.select(|_| true).into_iter().filter(|&slot| !self.is_settled(slot)).count();
+        unsettled == 0 && self.settle_datagram_lanes()
     }
 }

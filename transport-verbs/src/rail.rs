@@ -16,6 +16,7 @@ use crate::ibv::{self, Cq, QueuePair, Role};
 use crate::inbox::{DATAGRAM_ID, Inbox, REFILL};
 #[cfg(feature = "mlx5")]
 use crate::mlx5;
+use crate::permits::Permits;
 use crate::plain;
 use crate::sys::ibv_access_flags;
 use crate::wr::{Completion, Local, Wr, WrId};
@@ -23,7 +24,9 @@ use crate::wr::{Completion, Local, Wr, WrId};
 /// Requests in flight on one queue pair.
 pub const DEPTH: usize = 64;
 const MOST_RECEIVES: usize = 4095;
-const MOST_DATAGRAMS: usize = 511;
+const MOST_DATAGRAMS: usize = 1023;
+/// The completions that are kept for send WRs, at least.
+const LEAST_SENDS: usize = 512;
 const LEAST_COMPLETIONS: usize = 2047;
 /// No queue pair has this number.
 pub const NOBODY: u32 = u32::MAX;
@@ -57,7 +60,9 @@ pub struct Rail {
     pub cq: Arc<Cq>,
     pub inbox: Inbox,
     pub windows: Windows,
-    /// The UD QP has its own, since nothing limits what callers send.
+    /// One for each reliable connection that has its QPs, or is being dialled.
+    pub connections: Permits,
+    /// The UD QP has its own, since no credit limits what is sent to it.
     pub datagram_inbox: Inbox,
     pub pool: Pool,
     /// Empty until a long read or write is copied.
@@ -69,13 +74,14 @@ impl Rail {
     pub fn new(device: &Device) -> Result<Self> {
         // Under a locked-memory limit most of it is left for the other rails, the other workers and the user.
         let affordable = ibv::lock_limit().map_or(MOST_RECEIVES, |limit| limit as usize / 8 / BUFFER);
-        let allowed = MOST_RECEIVES.min(device.max_receives).min(device.max_completions / 2);
+        let allowed = MOST_RECEIVES.min(device.max_receives).min(device.max_completions / 4);
         Self::with_receives(device, affordable.max(2 * REFILL).min(allowed))
     }
 
     pub fn with_receives(device: &Device, receives: usize) -> Result<Self> {
         let datagrams = receives.min(MOST_DATAGRAMS);
-        let completions = (2 * receives + 1).max(LEAST_COMPLETIONS).min(device.max_completions);
+        let completions =
+            (receives + (receives + 1).max(datagrams + LEAST_SENDS)).max(LEAST_COMPLETIONS).min(device.max_completions);
         let cq = Arc::new(Cq::new(&device.adapter, completions)?);
         let mut rail = Self {
             pending: VecDeque::new(),
@@ -88,6 +94,7 @@ impl Rail {
             cq,
             inbox: Inbox::for_messages(device, receives)?,
             windows: Windows::default(),
+            connections: Permits::default(),
             datagram_inbox: Inbox::for_datagrams(device, datagrams)?,
             pool: Pool::new(device, BUFFER),
             bulk: Pool::new(device, BULK),
@@ -222,9 +229,8 @@ impl Rail {
     /// The slice is not used after the buffer is recycled.
     #[inline(always)]
     pub unsafe fn unhandled<'a>(&self, done: &Completion) -> &'a [u8] {
-        // SAFETY: the device has finished with the buffer, and the caller's promise.
-        let whole = unsafe { std::slice::from_raw_parts(self.inbox.start_of(done.id), BUFFER.min(done.len as usize)) };
-        whole.get(done.handled as usize..).unwrap_or_default()
+        // SAFETY: the caller's promise.
+        unsafe { self.inbox.received(done.id, done.len) }.get(done.handled as usize..).unwrap_or_default()
     }
 
     /// Takes back the buffer of a receive of either kind.

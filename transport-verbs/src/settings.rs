@@ -13,6 +13,14 @@ use crate::partition::FULL_MEMBER;
 /// The most QPs that a lane has each way for reads and writes.
 pub const MAX_RMA_QPS: usize = 8;
 
+/// The values of `WEFTLINE_VERBS_PROMOTION`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Promotion {
+    Auto,
+    Busy,
+    Churn,
+}
+
 pub static DEVICES: Setting<Vec<String>> = Setting {
     name: "WEFTLINE_VERBS_DEVICES",
     default: "all",
@@ -71,6 +79,27 @@ static RMA_QPS: Setting<Option<u8>> = Setting {
     parse: |text| auto_or(text, |text| number(text, 1..=MAX_RMA_QPS as u8)),
 };
 
+pub static CONNECTIONS: Setting<Option<usize>> = Setting {
+    name: "WEFTLINE_VERBS_CONNECTIONS",
+    default: "auto",
+    help: "The most reliable connections that a worker holds on each port. Its other peers use datagrams, and with 0 \
+           all do. By default it is the worker's share of the adapter's QPs, and at most 256.",
+    parse: |text| auto_or(text, |text| text.parse().map_err(|_| "expected a number".into())),
+};
+
+static PROMOTION: Setting<Promotion> = Setting {
+    name: "WEFTLINE_VERBS_PROMOTION",
+    default: "auto",
+    help: "When a peer gets a reliable connection: auto (a worker's first 16 peers at once, and the others when they \
+           are busy), busy (each when it is busy) or churn (for tests: it is made and taken back all the time).",
+    parse: |text| match text.to_lowercase().as_str() {
+        "auto" => Ok(Promotion::Auto),
+        "busy" => Ok(Promotion::Busy),
+        "churn" => Ok(Promotion::Churn),
+        _ => Err("expected auto, busy or churn".into()),
+    },
+};
+
 static TIMEOUT: Setting<Duration> = Setting {
     name: "WEFTLINE_VERBS_TIMEOUT",
     default: "500ms",
@@ -120,7 +149,7 @@ static CACHE_SIZE: Setting<usize> = Setting {
 static BEACON: Setting<bool> = Setting {
     name: "WEFTLINE_VERBS_BEACON",
     default: "yes",
-    help: "Whether a worker listens on its ports' IP addresses, or else the host's, so that a caller on another \
+    help: "Whether a worker listens on its ports' IP addresses, or else the host's, so that a peer on another \
            host can tell that it is busy rather than gone. No data passes there.",
     parse: settings::switch,
 };
@@ -134,6 +163,8 @@ pub fn all() -> Vec<&'static dyn Declaration> {
         &TRAFFIC_CLASS,
         &RELAXED_ORDERING,
         &RMA_QPS,
+        &CONNECTIONS,
+        &PROMOTION,
         &TIMEOUT,
         &RETRIES,
         &MAX_TRANSFER,
@@ -162,6 +193,8 @@ pub struct Tuning {
     pub traffic_class: Option<u8>,
     pub relaxed_ordering: bool,
     pub rma_qps: Option<usize>,
+    pub connections: Option<usize>,
+    pub promotion: Promotion,
     /// As the device takes it: see [`timeout_of`].
     pub timeout: u8,
     pub retries: u8,
@@ -188,6 +221,8 @@ impl Tuning {
             traffic_class: settings.get(&TRAFFIC_CLASS)?,
             relaxed_ordering: settings.get(&RELAXED_ORDERING)?.unwrap_or_else(host::prefers_relaxed_ordering),
             rma_qps: settings.get(&RMA_QPS)?.map(usize::from),
+            connections: settings.get(&CONNECTIONS)?,
+            promotion: settings.get(&PROMOTION)?,
             timeout: step_for(settings.get(&TIMEOUT)?),
             retries: settings.get(&RETRIES)?,
             max_transfer: settings.get(&MAX_TRANSFER)?,
@@ -196,6 +231,11 @@ impl Tuning {
             connect_timeout: settings.get(&CONNECT_TIMEOUT)?,
             linger: settings.get(&LINGER)?,
         })
+    }
+
+    /// How long a path may be silent before it is given up.
+    pub fn retry_time(&self) -> Duration {
+        timeout_of(self.timeout) * (u32::from(self.retries) + 1)
     }
 }
 

@@ -11,29 +11,32 @@ use weftline_core::poller::Poller;
 use weftline_core::transport::Sink;
 use weftline_core::{Address, Error, ErrorKind, Result, WorkerId};
 
-use crate::affinity::{self, Turn};
+use crate::affinity;
+use crate::datagram::{DatagramLanes, Liveness, Routes, is_datagram_slot};
+use crate::host::HeldName;
 use crate::lane::{Lane, Stage};
 use crate::lanes::Lanes;
 use crate::local_port::LocalPort;
 use crate::memory::Registrar;
 use crate::outbox::kind;
+use crate::permits::Permits;
 use crate::port_changes::EVENTS;
+use crate::promotion::Promotions;
 use crate::rail::Rail;
 use crate::rma::Jobs;
-use crate::setup::Name;
 use crate::setup::beacon::{Beacon, PROBED};
 use crate::setup::dial::{self, Dialer};
+use crate::setup::queue::DialQueue;
+use crate::setup::{Name, REPLY_LIFETIME};
 
-/// A lane that has shown no life for this long is probed. Nothing else reveals a dead peer that we only wait for.
-const KEEPALIVE: Duration = Duration::from_millis(250);
+/// The time between two rounds. Each probes quiet lanes, since nothing else reveals a dead peer that we only wait for.
+pub const ROUND: Duration = Duration::from_millis(250);
 /// The probes of a lane that awaits its welcome use up a busy peer's receives. They thin out to one in this many rounds.
 const RAREST_PROBES: u32 = 32;
 /// How long a halted QP waits for its last-WQE event.
 const LAST_WQE_TIMEOUT: Duration = Duration::from_millis(500);
 /// The same where none will come: from a dead adapter, or from soft-RoCE before Linux 6.4.
 const LAST_COMPLETIONS: Duration = Duration::from_millis(2);
-/// How long a reply to a request is remembered. A caller that was busy for longer dials again.
-const REPLY_LIFETIME: Duration = Duration::from_secs(20);
 /// The sleep while something is awaited that no descriptor reports.
 const NAP: Duration = Duration::from_millis(5);
 
@@ -42,11 +45,18 @@ pub struct State {
     pub lanes: Lanes,
     pub jobs: Jobs,
     halted: Vec<usize>,
+    pub datagrams: DatagramLanes,
+    pub routes: Routes,
+    /// Where the protocol writes a frame for a datagram lane.
+    pub frame_room: Vec<u8>,
+    pub liveness: Liveness,
+    pub promotions: Promotions,
     pub dialer: Dialer,
+    pub dial_queue: DialQueue,
+    /// One for each request that probes a beacon.
+    pub dial_probes: Permits,
     /// The peers that have lost a lane to silence, for as long as the protocol goes on dialling them.
     pub silent_peers: HashSet<Name>,
-    /// The lanes at `Stage::Replied`, as of the last round, whose callers have no other.
-    pub unproven: usize,
     /// One for each rail, in the order in which this worker prefers them.
     pub ports: Vec<LocalPort>,
     pub rails: Vec<Rail>,
@@ -57,7 +67,9 @@ pub struct State {
     /// Whether the worker's address no longer holds its ports as they are.
     pub has_new_ports: bool,
     pub beacon: Beacon,
-    _turn: Option<Turn>,
+    _turn: Option<HeldName>,
+    /// How many rounds there have been.
+    pub round: u32,
     next_round: Instant,
     pub transport: &'static str,
     pub name: Name,
@@ -74,9 +86,15 @@ impl State {
             lanes: Lanes::default(),
             jobs: Jobs::default(),
             halted: Vec::new(),
+            datagrams: DatagramLanes::default(),
+            routes: Routes::default(),
+            frame_room: Vec::new(),
+            liveness: Liveness::default(),
+            promotions: Promotions::new(&registrar.devices),
             dialer: Dialer::new(dial::POLICY),
+            dial_queue: DialQueue::default(),
+            dial_probes: Permits::default(),
             silent_peers: HashSet::new(),
-            unproven: 0,
             ports: Vec::new(),
             rails: Vec::new(),
             missing_rails: Vec::new(),
@@ -84,6 +102,7 @@ impl State {
             has_new_ports: false,
             beacon: Beacon::default(),
             _turn: affinity::sort(&mut devices),
+            round: 0,
             next_round: Instant::now(),
             transport,
             name,
@@ -118,7 +137,7 @@ impl State {
     #[cold]
     pub fn fail(&mut self, slot: usize, cause: Error) {
         let Some(lane) = self.lanes.get_mut(slot).filter(|lane| !lane.is_halted()) else { return };
-        let (peer, rail) = (lane.peer, &mut self.rails[lane.rail]);
+        let (peer, is_direct, rail) = (lane.peer, lane.is_direct, &mut self.rails[lane.rail]);
         let why = format!("{} {}: {cause}", self.transport, lane.path);
         for channel in &mut lane.channels {
             self.jobs.broken(channel, rail, &why, true);
@@ -126,11 +145,17 @@ impl State {
         lane.halt(rail, cause.clone());
         self.halted.push(slot);
         self.introduction_ended(peer, slot, Err(cause));
-        let left: Vec<_> = self.lanes.open_to(peer).map(|(_, lane)| lane.remote_rail()).collect();
-        self.jobs.strand(peer, |job| left.iter().any(|&rail| job.suits(rail)));
+        // A promoted peer's jobs may get another connection.
+        if is_direct {
+            let left: Vec<_> = self.lanes.open_to(peer).map(|(_, lane)| lane.remote_rail()).collect();
+            self.jobs.strand(peer, |job| left.iter().any(|&rail| job.suits(rail)));
+        }
     }
 
     pub fn close(&mut self, slot: usize) {
+        if is_datagram_slot(slot) {
+            return self.close_datagram_lane(slot);
+        }
         self.announce_close(slot);
         self.fail(slot, Error::new(ErrorKind::Closed, "the lane was closed"));
         match self.lanes.get_mut(slot) {
@@ -157,10 +182,12 @@ impl State {
         }
         lane.outbox.destroy(&mut self.rails[lane.rail]);
         match (lane.id, lane.stage) {
+            (Some(id), _) if lane.retirement.has_stopped() => sink.retired(id),
             (Some(id), Stage::Halted(_, cause)) => {
                 if cause.kind() == ErrorKind::Unreachable {
                     self.silent_peers.insert(lane.peer);
                 }
+                self.expect_finished_sends(lane.peer);
                 sink.lost(id, cause);
             }
             _ => self.lanes.free(slot),
@@ -181,8 +208,10 @@ impl State {
         }
         let drained = self.take_drained(now);
         let mut moved = !drained.is_empty();
-        // Replies are read before a dial times out, and requests before a probe tells their senders that we have run.
-        if moved || probed || !self.dialer.is_idle() {
+        let is_round_due = now >= self.next_round;
+        let has_timeout = is_round_due || self.datagrams.next_timeout().is_some_and(|timeout| timeout <= now);
+        // Answers are read before anything times out, and requests before a probe tells their senders that we have run.
+        if moved || probed || has_timeout || !self.dialer.is_idle() {
             moved |= self.drain(sink);
         }
         for slot in drained {
@@ -192,13 +221,20 @@ impl State {
             self.beacon.answer(poller);
         }
         self.advance_dials(now, sink);
+        self.repeat_datagrams(now);
+        self.look_at_watched(now);
+        self.advance_retirements(sink);
+        self.connect_waiting_jobs();
         self.rails.iter_mut().for_each(Rail::refill);
-        if now >= self.next_round {
-            self.next_round = now + KEEPALIVE;
-            moved |= self.unproven > 0 && self.drain(sink);
+        if is_round_due {
+            self.next_round = now + ROUND;
+            self.round = self.round.wrapping_add(1);
             self.make_round(now);
+            self.expire_datagram_replies(now);
+            self.probe_quiet_peers(sink);
+            self.ask_for_idle_connections();
         }
-        moved
+        moved | (self.datagrams.listed_count() > 0 && self.attend_datagram_lanes(sink))
     }
 
     fn make_round(&mut self, now: Instant) {
@@ -220,16 +256,22 @@ impl State {
                         lane.outbox.probe(rail);
                     }
                 }
-                Stage::Open if std::mem::take(&mut lane.heard) => lane.outbox.ask_for_completion(rail),
-                Stage::Open => lane.outbox.probe(rail),
+                Stage::Open => {
+                    lane.idle_rounds =
+                        if std::mem::take(&mut lane.heard) { 0 } else { lane.idle_rounds.saturating_add(1) };
+                    // A peer that has a datagram lane is probed through that.
+                    if lane.idle_rounds > 0 && (lane.is_direct || self.datagrams.open_to(lane.peer).is_none()) {
+                        lane.outbox.probe(rail);
+                    } else {
+                        lane.outbox.ask_for_completion(rail);
+                    }
+                }
                 _ => {}
             }
             if let Some(cause) = lane.outbox.refusal.take() {
                 self.fail(slot, Error::new(ErrorKind::Unreachable, format!("cannot post a send: {cause}")));
             }
         }
-        let is_unproven = |lane: &Lane| self.lanes.open_to(lane.peer).next().is_none();
-        self.unproven = self.lanes.select(|lane| matches!(lane.stage, Stage::Replied(_)) && is_unproven(lane)).len();
     }
 
     /// Asks the peers that have sent nothing for a round to give credits back, on each rail that is short of them.
@@ -252,19 +294,31 @@ impl State {
     }
 
     pub fn arm(&mut self, now: Instant) -> Duration {
-        let has_posts = self.lanes.listed().any(|lane| !lane.is_blocked);
+        let has_posts = self.lanes.listed().any(|lane| !lane.is_blocked) || self.datagrams.listed_count() > 0;
         if has_posts || !self.jobs.ended.is_empty() || !self.rails.iter_mut().all(Rail::arm) {
             return Duration::ZERO;
         }
         let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.are_starved();
-        let chores = if starved || !self.halted.is_empty() {
+        let has_lanes = !self.lanes.is_empty() || !self.datagrams.is_empty();
+        let chores = if starved || !self.halted.is_empty() || self.has_retirement_to_advance() {
             NAP
-        } else if self.lanes.is_empty() && self.dialer.is_idle() && !self.beacon.is_paused() {
+        } else if !has_lanes && self.dialer.is_idle() && self.dial_queue.is_empty() && !self.beacon.is_paused() {
             Duration::MAX
         } else {
             self.next_round.saturating_duration_since(now)
         };
-        self.dialer.next_timeout(now).min(chores)
+        let timers = self.datagrams.next_timeout().into_iter().chain(self.liveness.next_look());
+        timers
+            .map(|time| time.saturating_duration_since(now))
+            .fold(self.dialer.next_timeout(now).min(chores), Duration::min)
+    }
+
+    /// Gives the last datagrams a moment to leave.
+    pub fn wait_for_ud_qps(&mut self) {
+        let start = Instant::now();
+        while !self.ports.iter().all(|port| port.ud_qp.is_idle()) && start.elapsed() < NAP {
+            self.reap_sends();
+        }
     }
 }
 
@@ -272,11 +326,10 @@ impl Drop for State {
     fn drop(&mut self) {
         for slot in self.lanes.select(|_| true) {
             self.announce_close(slot);
-            self.reap_sends();
         }
-        let start = Instant::now();
-        while !self.ports.iter().all(|port| port.ud_qp.is_idle()) && start.elapsed() < NAP {
-            self.reap_sends();
+        for slot in self.datagrams.select(|_| true) {
+            self.close_datagram_lane(slot);
         }
+        self.wait_for_ud_qps();
     }
 }

@@ -146,6 +146,11 @@ impl Sequencer {
         self.queue.is_empty()
     }
 
+    /// Whether each record that has not been acknowledged is in flight.
+    pub fn has_sent_all(&self) -> bool {
+        self.in_flight == self.queue.len()
+    }
+
     /// Whether [`write_next`](Self::write_next) has a datagram to write.
     pub fn has_output(&self) -> bool {
         self.owed != Owed::Nothing || self.next_segment().is_some()

@@ -237,7 +237,11 @@ pub fn redial(parts: &mut Parts, peer: PeerIx) {
     let mut ports = shared_ports(parts, peer);
     let connection = &mut parts.peers[peer].connection;
     if !connection.lanes.are_all_stalled(&parts.lanes) {
-        ports.retain(|&port| connection.failover().is_some_and(|failover| failover.misses_lane_of(port)));
+        // A port that has a spare lane opens its other lanes when the traffic asks for them.
+        let lanes = || connection.lanes.active().iter().map(|&lane| &parts.lanes[lane]);
+        let has_spare = |port| lanes().any(|lane| lane.route().port == port && lane.info().is_spare);
+        let is_missed = |port| connection.failover().is_some_and(|failover| failover.misses_lane_of(port));
+        ports.retain(|&port| is_missed(port) && !has_spare(port));
     }
     if ports.is_empty() || !connection.may_fail_over() {
         return;

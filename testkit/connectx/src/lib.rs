@@ -12,15 +12,16 @@
 
 mod sysfs;
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString, c_void};
 use std::fs::{self, File};
 use std::io::Read;
+use std::mem::transmute;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, io};
 
 use tempfile::TempDir;
-pub use weftline_connectx_ledger::{Counters, Device, Fault, Incident, Objects};
+pub use weftline_connectx_ledger::{Counters, Device, Fault, Holdings, Incident, Objects};
 use weftline_connectx_ledger::{FILE, FOLDER_VARIABLE, Ledger, MAX_DEVICES, Settings};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -164,12 +165,27 @@ pub fn counters() -> io::Result<Counters> {
 /// # Panics
 /// If the process is on no fabric.
 pub fn inject(device: u8, incident: Incident) {
-    // SAFETY: the name is a C string, and the device's shared object defines the function with this type.
-    let inject = unsafe {
-        let function = libc::dlsym(libc::RTLD_DEFAULT, c"connectx_inject".as_ptr());
-        std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn(u8, Incident)>>(function)
-    };
-    inject.expect("this process is on a software ConnectX")(device, incident);
+    // SAFETY: the device's shared object defines the function with this type.
+    let inject = unsafe { transmute::<*mut c_void, extern "C" fn(u8, Incident)>(device_function(c"connectx_inject")) };
+    inject(device, incident);
+}
+
+/// What this process holds on a device of the fabric that it runs on.
+///
+/// # Panics
+/// If the process is on no fabric.
+pub fn holdings(device: u8) -> Holdings {
+    // SAFETY: the device's shared object defines the function with this type.
+    let holdings =
+        unsafe { transmute::<*mut c_void, extern "C" fn(u8) -> Holdings>(device_function(c"connectx_holdings")) };
+    holdings(device)
+}
+
+fn device_function(name: &CStr) -> *mut c_void {
+    // SAFETY: the name is a C string.
+    let function = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    assert!(!function.is_null(), "this process is on no software ConnectX");
+    function
 }
 
 fn read_counters(folder: &Path) -> io::Result<Counters> {

@@ -87,7 +87,8 @@ fn a_target_that_computes_is_reached_wherever_its_worker_is_not_needed(rank: &mu
     }
     rank.settle(rank.peer);
     let lane = rank.worker.endpoint(rank.peer).unwrap().report().lanes.remove(0);
-    let needs_no_worker = ["verbs", "mlx5"].contains(&lane.transport) || lane.path.contains("direct copies for");
+    let is_direct = ["verbs", "mlx5"].contains(&lane.transport) && !lane.path.ends_with("datagrams");
+    let needs_no_worker = is_direct || lane.path.contains("direct copies for");
     if rank.me == 0 {
         rank.progress_until("computing");
         for key in &keys {

@@ -37,7 +37,8 @@ fn calls_that_cross_make_one_connection(rank: &mut Rank) {
     assert_eq!(arrived, others.iter().map(|&peer| format!("{:?}", PeerEvent::Arrived(peer))).collect::<Vec<_>>());
     for &peer in &others {
         let lanes = rank.worker.endpoint(peer).unwrap().report().lanes;
-        assert!(lanes.len() == 1 || !rank.is_process(), "{lanes:?}");
+        let spares = lanes.iter().filter(|lane| lane.path.ends_with("datagrams")).count();
+        assert!((spares <= 1 && lanes.len() - spares <= 1) || !rank.is_process(), "{lanes:?}");
     }
     rank.signal(&format!("looked-{}", rank.me));
     (0..rank.peers.len()).for_each(|other| rank.progress_until(&format!("looked-{other}")));

@@ -10,6 +10,7 @@
 mod actor;
 mod budget;
 mod cluster;
+mod datagrams;
 mod fairness;
 mod hosts;
 mod model;
@@ -36,9 +37,18 @@ const MOST_ROUNDS: usize = 100_000;
 /// The networks to choose from: how many rails there are of each [`Kind`].
 const RAILS: [[usize; 2]; 8] = [[1, 0], [2, 0], [0, 1], [0, 2], [1, 1], [1, 1], [2, 1], [1, 2]];
 
+/// The same for a schedule whose first device rail carries datagrams. Its other rails come and go with the traffic.
+const RAILS_WITH_DATAGRAMS: [[usize; 2]; 4] = [[1, 0], [2, 0], [3, 0], [2, 1]];
+
+/// A quarter of the first million schedules have datagram lanes, and all later ones.
+fn has_datagrams(seed: u64) -> bool {
+    seed % 4 == 2 || seed >= 1_000_000
+}
+
 /// Runs the schedule of `seed`, and panics if a promise is broken. With `trace`, it prints each step.
 pub fn run(seed: u64, trace: bool) -> Tally {
     match seed % 400 {
+        _ if seed >= 1_000_000 => run_with_faults(seed, trace),
         199 | 399 => fairness::run(seed, trace),
         398 => budget::run(seed, trace),
         _ => run_with_faults(seed, trace),
@@ -72,8 +82,12 @@ impl Schedule {
     fn new(seed: u64, trace: bool) -> Self {
         let mut random = Rng::with_seed(seed);
         let count = if random.u8(..16) == 0 { random.usize(4..=12) } else { random.usize(2..=3) };
-        let rails = RAILS[random.usize(..RAILS.len())];
+        let networks = if has_datagrams(seed) { &RAILS_WITH_DATAGRAMS[..] } else { &RAILS };
+        let rails = networks[random.usize(..networks.len())];
         let world = Arc::new(Mutex::new(World::new(count, rails, random.fork())));
+        if has_datagrams(seed) {
+            world.lock().mishap_percent = [1, 5, 20][random.usize(..3)];
+        }
         world.lock().tracing = trace;
         let mut actors: Vec<_> = (0..count).map(|host| Actor::new(host, &world, &mut random)).collect();
         let cards: Vec<_> = actors.iter().map(Actor::card).collect();
@@ -85,7 +99,8 @@ impl Schedule {
         // In a calm schedule one link is down in short outages alone and nobody leaves, so nothing may fail.
         let calm = random.bool();
         frail.drain(..usize::from(calm));
-        let model = Model::new(count, calm, trace);
+        let mut model = Model::new(count, calm, trace);
+        model.has_datagrams = has_datagrams(seed);
         model.trace(format_args!("{count} workers, rails {rails:?}, calm: {calm}"));
         Self { random, world, actors, model, frail }
     }

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use weftline::{Completion, EndpointReport, Error, ErrorKind, PathState};
+use weftline::{Completion, EndpointReport, Error, ErrorKind, PathReport, PathState};
 
 use super::Tally;
 
@@ -63,6 +63,7 @@ struct Operation {
 
 pub struct Model {
     pub calm: bool,
+    pub has_datagrams: bool,
     pub now: Duration,
     tracing: bool,
     operations: Vec<Operation>,
@@ -81,6 +82,7 @@ impl Model {
     pub fn new(hosts: usize, calm: bool, tracing: bool) -> Self {
         Self {
             calm,
+            has_datagrams: false,
             now: Duration::ZERO,
             tracing,
             operations: Vec::new(),
@@ -216,11 +218,13 @@ impl Model {
         assert!((added..=added + doubtful).contains(&counter), "{host} counted {counter} of {added} additions");
     }
 
-    /// Once the links have healed, each lane that a calm connection lost is back.
+    /// Once the links have healed, each lane that a calm connection lost is back, but for those that come with traffic.
     pub fn check_lanes(&mut self, host: usize, peer: usize, report: &EndpointReport) {
         let has = |name| report.lanes.iter().any(|lane| lane.transport == name);
         self.tally.failovers += u64::from(has("device") && has("socket"));
-        let is_whole = report.unused.iter().all(|path| path.state != PathState::Failed);
+        let is_promoted =
+            |path: &PathReport| self.has_datagrams && path.transport == "device" && !path.path.contains("rail: 0");
+        let is_whole = report.unused.iter().all(|path| path.state != PathState::Failed || is_promoted(path));
         assert!(is_whole || !self.calm, "{host} has not got a lane to {peer} back: {report:?}");
     }
 

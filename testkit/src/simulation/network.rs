@@ -153,6 +153,9 @@ pub struct World {
     pub keys: u64,
     /// A new wire's latency is a power of two of microseconds, with an exponent below this.
     pub latency_bits: u32,
+    /// The chance that a datagram is lost, that it is duplicated, and that it overtakes others. With 0, no rail carries
+    /// datagrams.
+    pub mishap_percent: u8,
     /// Whether every link is down.
     outage: bool,
     /// The network's part of the schedule's tally.
@@ -176,6 +179,7 @@ impl World {
             regions: HashMap::new(),
             keys: 0,
             latency_bits: 13,
+            mishap_percent: 0,
             outage: false,
             tally: Tally::default(),
             tracing: false,
@@ -199,6 +203,10 @@ impl World {
 
     pub fn links(&self, kind: Kind) -> impl Iterator<Item = Link> + use<> {
         (0..self.rails[kind as usize]).map(move |rail| Link { kind, rail })
+    }
+
+    pub fn carries_datagrams(&self, link: Link) -> bool {
+        self.mishap_percent > 0 && link == Link { kind: Kind::Device, rail: 0 }
     }
 
     pub fn is_up(&self, link: Link, hosts: [usize; 2]) -> bool {
@@ -325,6 +333,18 @@ impl World {
             }
         }
         self.wires.len() > laid
+    }
+
+    /// Lays a wire beside the datagram lane between two hosts, on a rail that is up and free, if there is one.
+    pub fn promote(&mut self, hosts: [usize; 2]) {
+        let is_free = |link: Link| {
+            self.held(hosts[0], hosts[1], link).chain(self.held(hosts[1], hosts[0], link)).next().is_none()
+        };
+        let link = self.links(Kind::Device).skip(1).find(|&link| self.is_up(link, hosts) && is_free(link));
+        if let Some(link) = link.filter(|_| self.hosts[hosts[1]].fate == Fate::Alive) {
+            self.tally.promotions += 1;
+            self.lay(link, hosts);
+        }
     }
 
     fn lay(&mut self, link: Link, hosts: [usize; 2]) {

@@ -8,12 +8,14 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use weftline::{Address, Builder, Error, ErrorKind, Result, Worker};
 use weftline_core::WorkerId;
+use weftline_core::datagram::Sequencer;
 use weftline_core::memory::{Access, MemoryDomain, Region, Registration};
 use weftline_core::settings::Settings;
 use weftline_core::transport::{
     Accessed, Domain, Endpoint, LaneId, LaneInfo, Native, Outcome, Port, Sink, Slot, Transport, Urgency,
 };
 
+use super::datagrams;
 use super::network::{CONNECT_TIMEOUT, Dial, Fate, Kind, World};
 use crate::sim::deliver_piece;
 
@@ -114,6 +116,14 @@ impl MemoryDomain for Adapter {
     }
 }
 
+/// How far a lane beside a datagram lane is on its way out. An empty frame says that its sender has stopped using it.
+#[derive(Default)]
+struct Retirement {
+    has_moved: bool,
+    has_stopped: bool,
+    has_peer_stopped: bool,
+}
+
 struct Lane {
     wire: usize,
     side: usize,
@@ -123,6 +133,9 @@ struct Lane {
     partial: Option<(Vec<u8>, usize)>,
     stalled: bool,
     lost: bool,
+    /// Present if its wire carries datagrams.
+    sequencer: Option<Sequencer>,
+    retirement: Retirement,
 }
 
 impl Lane {
@@ -143,8 +156,45 @@ impl Lane {
         }
     }
 
+    /// The next frame that has arrived.
+    fn next_frame(&mut self, world: &mut World) -> Option<Vec<u8>> {
+        if let Some(sequencer) = &mut self.sequencer {
+            return datagrams::next_frame(sequencer, world, self.wire, self.side);
+        }
+        let end = &mut world.wires[self.wire].ends[self.side];
+        if end.arrived.front().is_some_and(Vec::is_empty) {
+            end.arrived.pop_front();
+            self.retirement.has_peer_stopped = true;
+        }
+        end.arrived.pop_front().inspect(|frame| end.bytes -= frame.len())
+    }
+
+    /// Takes a step of a retirement, or now and then begins one. Returns whether it did.
+    fn retire(&mut self, has_jobs: bool, world: &Mutex<World>, sink: &mut dyn Sink) -> bool {
+        let Retirement { has_moved, has_stopped, has_peer_stopped } = self.retirement;
+        if !has_moved {
+            let is_due = has_peer_stopped || world.lock().random.u8(..16) == 0;
+            self.retirement.has_moved = is_due && sink.retiring(self.id);
+            return self.retirement.has_moved;
+        }
+        if !has_stopped && !has_jobs {
+            self.staged.push_back((Vec::new(), None));
+            self.transmit(&mut world.lock());
+            self.retirement.has_stopped = true;
+            return true;
+        }
+        let is_settled = world.lock().wires[self.wire].ends[1 - self.side].flying.is_empty();
+        self.lost = has_stopped && has_peer_stopped && is_settled && self.partial.is_none();
+        if self.lost {
+            world.lock().tally.retirements += 1;
+            sink.retired(self.id);
+        }
+        self.lost
+    }
+
     fn is_full(&self, world: &mut World) -> bool {
         world.random.u8(..32) == 0
+            || self.sequencer.as_ref().is_some_and(|sequencer| !sequencer.has_room())
             || self.staged.len() > 8
             || world.wires[self.wire].ends[1 - self.side].bytes > CAPACITY
     }
@@ -232,11 +282,14 @@ impl WorldPort {
             wire.ends[side].closed = true;
             return true;
         }
-        let peer = wire.ends[1 - side].host;
+        let (peer, link) = (wire.ends[1 - side].host, wire.link);
         let address = world.hosts[peer].address.clone().expect("its port has started");
-        let mut info = LaneInfo::new(address, at as u64, format!("{:?}", wire.link), self.adapter.max_reserve());
-        info.has_siblings = world.rails[kind as usize] > 1;
+        let mut info = LaneInfo::new(address, at as u64, format!("{link:?}"), self.adapter.max_reserve());
+        info.is_spare = world.carries_datagrams(link);
+        info.has_siblings = world.rails[kind as usize] > 1 || info.is_spare;
+        let sequencer = info.is_spare.then(Sequencer::default);
         match kind {
+            Kind::Device if info.is_spare => {}
             Kind::Device => (info.fetchable, info.fetch_from) = (true, 8000),
             Kind::Socket => (info.lend_from, info.eager_limit) = (2000, 20_000),
         }
@@ -254,6 +307,8 @@ impl WorldPort {
             partial: None,
             stalled: false,
             lost: false,
+            sequencer,
+            retirement: Retirement::default(),
         }));
         true
     }
@@ -308,17 +363,19 @@ impl WorldPort {
         }
         drop(world);
         sink.flushed(lane.id, lane.marks);
-        let next = |lane: &mut Lane| {
-            let mut world = adapter.world.lock();
-            let end = &mut world.wires[lane.wire].ends[lane.side];
-            end.arrived.pop_front().inspect(|frame| end.bytes -= frame.len()).map(|frame| (frame, 0))
-        };
+        let next = |lane: &mut Lane| lane.next_frame(&mut adapter.world.lock()).map(|frame| (frame, 0));
         for _ in 0..if gave_up || hung_up { usize::MAX } else { random.usize(1..20) } {
             let Some(frame) = lane.partial.take().or_else(|| next(lane)) else { break };
             (lane.partial, moved) = (deliver_piece(lane.id, frame, &mut random, sink), true);
         }
+        if let Some(sequencer) = &mut lane.sequencer {
+            moved |= datagrams::transmit(sequencer, &mut adapter.world.lock(), lane.wire, 1 - lane.side);
+            moved |= std::mem::replace(&mut lane.marks, sequencer.acknowledged()) != lane.marks;
+            sink.flushed(lane.id, lane.marks);
+        }
         lane.lost = gave_up || hung_up;
         match (hung_up, gave_up, adapter.kind) {
+            _ if lane.lost && lane.retirement.has_stopped => sink.retired(lane.id),
             (true, _, Kind::Socket) if was_reset => sink.lost(lane.id, Error::new(ErrorKind::Closed, "it was reset")),
             (true, ..) => sink.lost(lane.id, Error::new(ErrorKind::PeerFailed, "the other end has gone")),
             (_, true, Kind::Device) => sink.lost(lane.id, Error::new(ErrorKind::Unreachable, "the retries ran out")),
@@ -353,6 +410,14 @@ impl Endpoint for WorldPort {
             return Outcome::Sent;
         }
         world.hosts[self.adapter.host].sent.count(&self.room[..len], 0);
+        if let Some(sequencer) = &mut lane.sequencer {
+            let mark = datagrams::push(sequencer, &self.room[..len]);
+            datagrams::transmit(sequencer, world, lane.wire, 1 - lane.side);
+            if world.random.u8(..16) == 0 {
+                world.promote([self.adapter.host, world.wires[lane.wire].ends[1 - lane.side].host]);
+            }
+            return Outcome::Staged(mark);
+        }
         lane.staged.push_back((self.room[..len].to_vec(), None));
         lane.marks += 1;
         if urgency != Urgency::Now && world.random.bool() {
@@ -378,12 +443,19 @@ impl Endpoint for WorldPort {
     }
 
     unsafe fn access(&mut self, slot: Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
-        self.start_job(slot, key, (offset as usize, operation), token);
-        true
+        let lane = lane(&mut self.lanes, slot);
+        let has_device = lane.sequencer.is_none() && !lane.retirement.has_moved;
+        if has_device {
+            self.start_job(slot, key, (offset as usize, operation), token);
+        }
+        has_device
     }
 
     fn is_settled(&mut self, slot: Slot) -> bool {
         let lane = lane(&mut self.lanes, slot);
+        if let Some(sequencer) = &lane.sequencer {
+            return sequencer.is_idle();
+        }
         lane.staged.is_empty() && self.adapter.world.lock().wires[lane.wire].ends[1 - lane.side].flying.is_empty()
     }
 
@@ -437,12 +509,16 @@ impl Port for WorldPort {
         }
         let mut moved = world.answer(self.adapter.host, self.adapter.kind);
         let setting_up = !world.dials.is_empty() || !world.hosts[self.adapter.host].unopened.is_empty();
+        let retires = self.adapter.kind == Kind::Device && world.mishap_percent > 0;
         drop(world);
         while setting_up && self.open_one(sink) {
             moved = true;
         }
         for lane in self.lanes.iter_mut().flatten().filter(|lane| !lane.lost) {
             moved |= Self::poll_lane(&self.adapter, lane, sink);
+            if retires && lane.sequencer.is_none() && !lane.lost {
+                moved |= lane.retire(self.jobs.iter().any(|job| job.wire == lane.wire), &self.adapter.world, sink);
+            }
         }
         let mut allowance = DEVICE_BYTES_PER_POLL;
         self.jobs.retain_mut(|job| {

@@ -34,6 +34,14 @@ pub struct Tally {
     pub departures: u64,
     /// Senders that were refused a new connection for such messages.
     pub refusals: u64,
+    /// Datagrams that the network has lost.
+    pub lost_datagrams: u64,
+    /// Datagrams that have overtaken others.
+    pub overtaking_datagrams: u64,
+    /// Wires that were laid beside a datagram lane.
+    pub promotions: u64,
+    /// Lanes that their ports have taken back.
+    pub retirements: u64,
     /// Depends on when and how each operation ended.
     pub digest: u64,
 }
@@ -55,6 +63,10 @@ impl std::ops::AddAssign for Tally {
         self.exhaustions += other.exhaustions;
         self.departures += other.departures;
         self.refusals += other.refusals;
+        self.lost_datagrams += other.lost_datagrams;
+        self.overtaking_datagrams += other.overtaking_datagrams;
+        self.promotions += other.promotions;
+        self.retirements += other.retirements;
         self.digest ^= other.digest;
     }
 }

@@ -79,6 +79,11 @@ impl Channel {
         self.is_ready
     }
 
+    /// Whether it has no piece in flight, and waits for no responder.
+    pub fn is_idle(&self) -> bool {
+        self.pieces.is_empty() && (self.is_ready || self.qp.is_none())
+    }
+
     pub fn is_unflushed(&self) -> bool {
         self.is_unflushed
     }

@@ -20,6 +20,7 @@ use weftline_core::transport::{Accessed, AtomicCode, Native};
 
 use crate::device::Device;
 use crate::memory::{Key, Lease, Registrar};
+use crate::port_address::MAX_RAILS;
 use crate::rail::Rail;
 use crate::setup::Name;
 use crate::wr::{Local, Remote, Verb, Wr, WrId};
@@ -43,6 +44,8 @@ pub struct Job {
     failure: Option<Accessed>,
     /// That of the last piece, which may cover the next.
     lease: Option<Lease>,
+    /// Whether a connection has been dialled for it.
+    has_dialled: bool,
 }
 
 /// A job that is over: its token, and how it went.
@@ -76,7 +79,18 @@ impl Job {
             _ => return None,
         }
         let unposted = std::iter::once(0..len).collect();
-        Some(Self { token, peer, operation, key, unposted, in_flight: 0, value: 0, failure: None, lease: None })
+        Some(Self {
+            token,
+            peer,
+            operation,
+            key,
+            unposted,
+            in_flight: 0,
+            value: 0,
+            failure: None,
+            lease: None,
+            has_dialled: false,
+        })
     }
 
     /// Whether a lane to this rail of the peer can carry it.
@@ -86,7 +100,16 @@ impl Job {
 
     /// Whether it is long enough to be worth a lane's further channels.
     pub fn is_bulk(&self) -> bool {
-        bytes_of(self.operation).len >= BULK_JOB
+        self.len() >= BULK_JOB
+    }
+
+    pub fn len(&self) -> usize {
+        bytes_of(self.operation).len
+    }
+
+    /// Whether it is an atomic that some port of the peer's carries out.
+    pub fn is_device_atomic(&self) -> bool {
+        matches!(self.operation, Native::Atomic(..)) && (0..MAX_RAILS).any(|rail| self.suits(rail))
     }
 }
 
@@ -303,6 +326,16 @@ impl Jobs {
                 None => {}
             }
         }
+    }
+
+    /// Whether one of the peer's waiting atomics needs a connection, and none has been dialled for it. The caller dials.
+    pub fn claim_dial(&mut self, peer: Name, carried: impl Fn(&Job) -> bool) -> bool {
+        let mut needs_dial = false;
+        for &index in self.waiting.get(&peer).into_iter().flatten() {
+            let job = &mut self.jobs[index];
+            needs_dial |= job.is_device_atomic() && !carried(job) && !std::mem::replace(&mut job.has_dialled, true);
+        }
+        needs_dial
     }
 
     /// Gives up the peer's waiting jobs that no lane which is left can carry.

@@ -1,8 +1,8 @@
 //! Dialling a peer: which paths to try, and when.
 //!
-//! Until the peer has answered, only the best path has QPs and sends requests. If that stays silent and the peer is not
+//! Until the peer has answered, only the best path sends requests. If that stays silent and the peer is not
 //! known to be busy, the other paths are pinged, one after the other, and one that gets its pong goes on to a request.
-//! Once a lane is open, the best paths of the other rails send requests at once.
+//! Once a connection is open, the best paths of the other rails send requests at once. One datagram lane is enough.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,9 +13,10 @@ use weftline_core::{Address, Error, ErrorKind, Result, WorkerId, random};
 
 use super::beacon::{Probe, Sign, remote_address};
 use super::packet::Subject;
-use super::{ConnectParams, Name, Seal, port_addresses_of};
+use super::{ConnectParams, Name, Purpose, Seal, port_addresses_of};
 use crate::ibv::AddressHandle;
 use crate::lane::LaneQps;
+use crate::permits::Permit;
 use crate::port_address::{Pairing, PortAddress, pairings};
 use crate::state::State;
 
@@ -34,13 +35,43 @@ const NEIGHBOR_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a peer that has had a lane is dialled although its host refuses our probes, which a firewall may do too.
 const LAST_CHANCE: Duration = Duration::from_millis(600);
 
+/// The most requests that probe a beacon at once. Each takes a descriptor.
+const MAX_PROBES: usize = 256;
+/// Each dial adds this to the longest pause of every request, which bounds the rate at which the worker repeats them.
+const REPEAT_SPACING: Duration = Duration::from_millis(1);
+
 pub type Dialer = dialer::Dialer<Target, Pairing, Attempt>;
 pub(super) type Dial = dialer::Dial<Target, Pairing, Attempt>;
 
+/// The paths that a dial may use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    AllRails,
+    /// Those from one of our rails to one address of the peer's.
+    OnePath {
+        rail: usize,
+        remote: PortAddress,
+    },
+}
+
 pub struct Target {
     pub address: Address,
+    pub purpose: Purpose,
+    scope: Scope,
     /// When the next path may send its first ping.
     next_ping: Instant,
+}
+
+impl Target {
+    pub fn is_direct(&self) -> bool {
+        self.purpose == Purpose::Direct
+    }
+}
+
+/// Our part of the lane that a request asks for.
+pub enum Offer {
+    Datagrams,
+    Connection(LaneQps),
 }
 
 pub enum Attempt {
@@ -51,13 +82,15 @@ pub enum Attempt {
 }
 
 pub struct Request {
-    /// Without them, its datagrams are pings.
-    pub qps: Option<LaneQps>,
+    /// Without one, its datagrams are pings.
+    pub offer: Option<Offer>,
     pub has_pong: bool,
     pub params: ConnectParams,
     pub ah: Arc<AddressHandle>,
     /// Only one path probes each of the peer's beacons.
     probe: Option<Probe>,
+    /// Lets `probe` have a socket.
+    permit: Option<Permit>,
     /// When to send the next datagram.
     due: Instant,
     /// The last pause; zero before the first datagram.
@@ -87,7 +120,7 @@ impl Request {
 #[derive(Clone, Copy)]
 struct Findings {
     is_peer_busy: bool,
-    /// Whether a best path may make QPs: a lane is open, or no other path has any.
+    /// Whether a best path may send requests: a connection is open, or no other path sends any.
     may_request: bool,
 }
 
@@ -105,17 +138,18 @@ fn requests(dial: &Dial) -> impl Iterator<Item = &Request> {
     })
 }
 
-/// Whether a path that shares a port with this one is a lane, or is about to be.
+/// Whether a path that rules this one out is a lane, or is about to be: one that shares a port with it, or any if the
+/// dial is for a datagram lane.
 pub(super) fn has_rival(dial: &Dial, path: usize) -> bool {
     let own = dial.paths()[path].route;
     dial.paths().iter().enumerate().any(|(place, other)| {
         let is_ahead = match &other.state {
-            PathStage::Connecting(Attempt::Requesting(request)) => request.has_pong && request.qps.is_some(),
+            PathStage::Connecting(Attempt::Requesting(request)) => request.has_pong && request.offer.is_some(),
             PathStage::Connecting(Attempt::Introduced(_)) | PathStage::Finished => true,
             _ => false,
         };
         let shares_port = other.route.rail == own.rail || other.route.port_address.rail == own.port_address.rail;
-        place != path && is_ahead && shares_port
+        place != path && is_ahead && (shares_port || dial.target.purpose == Purpose::Datagrams)
     })
 }
 
@@ -146,9 +180,12 @@ fn give_up_if_peer_is_gone(dial: &mut Dial, had_a_lane: bool, now: Instant) {
 impl State {
     /// Dials the peer at `ports` and at those of its address. Attempts that are under way go on, and the others start
     /// afresh unless one of their ports has a lane.
-    pub fn dial(&mut self, peer: &Address, ports: &[PortAddress], now: Instant) {
+    pub fn dial(&mut self, peer: &Address, ports: &[PortAddress], (purpose, scope): (Purpose, Scope), now: Instant) {
+        if self.dialer.active(peer.id()).is_some_and(|dial| dial.target.purpose != purpose) {
+            self.abandon_dial(peer.id());
+        }
         let next_ping = self.dialer.active(peer.id()).map_or(now + HEAD_START, |dial| dial.target.next_ping);
-        let dial = self.dialer.start(peer.id(), Target { address: peer.clone(), next_ping }, now);
+        let dial = self.dialer.start(peer.id(), Target { address: peer.clone(), purpose, scope, next_ping }, now);
         self.dialer.put(peer.id(), dial);
         self.add_paths(peer.id().bits(), &[ports, &port_addresses_of(peer)].concat(), now);
         self.advance_dial(peer.id(), now);
@@ -159,7 +196,16 @@ impl State {
         let rails = self.ports.iter().map(|port| (port.device.index, port.origins()));
         let ends = |pairing: &Pairing| (pairing.rail, pairing.origin.location, pairing.port_address);
         self.dialer.update(WorkerId::from_bits(name), |dial| {
-            for pairing in pairings(rails, remotes) {
+            let pairings = match dial.target.scope {
+                Scope::AllRails => pairings(rails, remotes),
+                Scope::OnePath { rail, remote } => {
+                    let only = rails
+                        .enumerate()
+                        .map(|(at, (number, origins))| (number, if at == rail { origins } else { &[] }));
+                    pairings(only, &[remote])
+                }
+            };
+            for pairing in pairings {
                 match dial.paths().iter().position(|path| ends(&path.route) == ends(&pairing)) {
                     Some(path) => dial.route_mut(path).preferred |= pairing.preferred,
                     None => dial.add(pairing, now),
@@ -171,6 +217,11 @@ impl State {
 
     pub fn stop_dialling(&mut self, peer: WorkerId) {
         self.silent_peers.remove(&peer.bits());
+        self.dial_queue.remove(peer);
+        self.abandon_dial(peer);
+    }
+
+    fn abandon_dial(&mut self, peer: WorkerId) {
         let Some(mut dial) = self.dialer.take(peer) else { return };
         for path in 0..dial.paths().len() {
             if let Some(&Attempt::Introduced(slot)) = dial.paths()[path].attempt() {
@@ -187,14 +238,24 @@ impl State {
     /// Brings each dial that is due further, and reports those that have ended without a lane.
     pub fn advance_dials(&mut self, now: Instant, sink: &mut dyn Sink) {
         for peer in self.dialer.due(now) {
-            self.advance_dial(peer, now);
-            if self.dialer.active(peer).is_some_and(Dial::is_exhausted) {
-                self.dialer.stop(peer);
-                // A halted lane counts until it is reported lost, after its last frames, which may say why.
-                if self.lanes.to(peer.bits()).all(|(_, lane)| lane.id.is_none()) {
-                    sink.unreachable(peer);
-                }
-            }
+            self.advance_or_end_dial(peer, now, sink);
+        }
+        self.start_queued_dials(now);
+    }
+
+    pub fn advance_or_end_dial(&mut self, peer: WorkerId, now: Instant, sink: &mut dyn Sink) {
+        self.advance_dial(peer, now);
+        if !self.dialer.active(peer).is_some_and(Dial::is_exhausted) {
+            return;
+        }
+        self.dialer.stop(peer);
+        // A lane that has failed counts until it is reported lost, after its last frames, which may say why.
+        let datagram_lane = self.datagrams.of(peer.bits()).and_then(|slot| self.datagrams.get(slot));
+        if datagram_lane.is_some_and(|lane| lane.id.is_some()) {
+            // Its paths would double what a quiet peer costs.
+            self.dialer.forget(peer);
+        } else if self.lanes.to(peer.bits()).all(|(_, lane)| lane.id.is_none()) && !self.dial_queue.holds(peer) {
+            sink.unreachable(peer);
         }
     }
 
@@ -218,10 +279,11 @@ impl State {
 
     fn findings(&self, dial: &Dial) -> Findings {
         let awaits_welcome = dial.find(|attempt| matches!(attempt, Attempt::Introduced(_))).is_some();
-        let has_qps = awaits_welcome || requests(dial).any(|request| request.qps.is_some());
+        let has_offer = awaits_welcome || requests(dial).any(|request| request.offer.is_some());
+        let has_connection = self.lanes.open_to(dial.target.address.id().bits()).next().is_some();
         Findings {
             is_peer_busy: awaits_welcome || requests(dial).any(|request| request.sign() == Sign::Busy),
-            may_request: !has_qps || self.lanes.open_to(dial.target.address.id().bits()).next().is_some(),
+            may_request: !has_offer || (has_connection && dial.target.purpose != Purpose::Datagrams),
         }
     }
 
@@ -231,19 +293,27 @@ impl State {
         let mut lanes = self.lanes.open_to(name).map(|(_, lane)| (lane.rail, lane.params.port_address));
         let rival = lanes.find(|(own, theirs)| *own == rail || theirs.rail == remote.rail);
         drop(lanes);
-        match rival {
+        let is_direct = self.lanes.open_to(name).any(|(_, lane)| lane.is_direct);
+        let has_datagram_lane = self.datagrams.open_to(name).is_some();
+        let is_superseded = match dial.target.purpose {
+            Purpose::Datagrams => is_direct || has_datagram_lane,
+            Purpose::Direct => !is_direct && has_datagram_lane,
+            Purpose::Promotion | Purpose::Necessity => !has_datagram_lane,
+        };
+        match rival.filter(|_| dial.target.purpose != Purpose::Datagrams) {
+            _ if is_superseded => reject(dial, path, "it was no longer needed", now),
             Some(ends) if ends == (rail, remote) => drop(dial.finish(path)),
             Some(_) => reject(dial, path, "one of its ports has a lane already", now),
             None if dial.is_due(path, now) => self.begin_if_its_turn(dial, path, findings, now)?,
             None => {}
         }
         let Some(request) = request_on(dial, path) else { return Ok(()) };
-        if request.qps.is_none() && (request.has_pong || (pairing.preferred && findings.may_request)) {
+        if request.offer.is_none() && (request.has_pong || (pairing.preferred && findings.may_request)) {
             // The end of the rival's attempt wakes the dial.
             if has_rival(dial, path) {
                 return Ok(());
             }
-            self.make_qps(dial, path, now)?;
+            self.make_offer(dial, path, now)?;
         }
         self.repeat_if_due(dial, path, findings, now)
     }
@@ -277,11 +347,12 @@ impl State {
             other.probe.is_some() && remote_address(&other.params.to) == remote_address(&port_address)
         };
         let request = Request {
-            qps: None,
+            offer: None,
             has_pong: false,
             params: self.params(rail, own, port_address, u64::from_le_bytes(random()?)),
             ah: Arc::new(ah),
             probe: (!requests(dial).any(is_probed)).then(Probe::default),
+            permit: None,
             due: now,
             pause: Duration::ZERO,
             unanswered: Duration::ZERO,
@@ -291,11 +362,27 @@ impl State {
     }
 
     /// Has a path go from pings to requests.
-    fn make_qps(&mut self, dial: &mut Dial, path: usize, now: Instant) -> Result<()> {
-        let rail = dial.paths()[path].route.rail;
+    fn make_offer(&mut self, dial: &mut Dial, path: usize, now: Instant) -> Result<()> {
+        let (rail, name) = (dial.paths()[path].route.rail, dial.target.address.id().bits());
+        if !self.has_room_for(rail, dial.target.purpose) {
+            return Err(Error::new(ErrorKind::Cancelled, "this worker holds as many connections there as it may"));
+        }
+        let offer = match dial.target.purpose {
+            Purpose::Datagrams => Offer::Datagrams,
+            purpose => match LaneQps::new(&mut self.rails[rail], &self.ports[rail].device, purpose) {
+                Err(_) if self.may_fall_back(name, purpose) => {
+                    dial.target.purpose = Purpose::Datagrams;
+                    Offer::Datagrams
+                }
+                made => Offer::Connection(made?),
+            },
+        };
+        let purpose = dial.target.purpose;
         let Some(request) = request_on(dial, path) else { return Ok(()) };
-        let qps = request.qps.insert(LaneQps::new(&mut self.rails[rail], &self.ports[rail].device)?);
-        request.params.qps = qps.numbers();
+        request.params.purpose = purpose;
+        if let Offer::Connection(qps) = request.offer.insert(offer) {
+            request.params.qps = qps.numbers();
+        }
         request.probe.get_or_insert_default();
         request.due = now;
         request.pause = Duration::ZERO;
@@ -317,6 +404,9 @@ impl State {
             let over_ip = device.tuning.beacon;
             let is_peer_busy =
                 if request.probe.is_some() { request.sign() == Sign::Busy } else { findings.is_peer_busy };
+            if is_repeat && request.probe.is_some() && self.dial_probes.taken() < MAX_PROBES {
+                request.permit.get_or_insert_with(|| self.dial_probes.take());
+            }
             // More datagrams would only use up a busy peer's buffers.
             if !is_peer_busy || !is_repeat {
                 if request.unanswered >= device.tuning.connect_timeout {
@@ -328,16 +418,22 @@ impl State {
                     let message = format!("no answer in {waited:.1?} (WEFTLINE_CONNECT_TIMEOUT): {why}{port_error}");
                     return Err(Error::new(ErrorKind::Unreachable, message));
                 }
-                let subject = if request.qps.is_some() { Subject::Request } else { Subject::Ping };
+                let subject = if request.offer.is_some() { Subject::Request } else { Subject::Ping };
                 let datagram = Seal::of(secret).datagram(subject, &request.params);
                 self.send_datagram(rail, &request.ah, &datagram, &request.params.to);
-                request.unanswered += request.pause;
+                // Until its probe has a socket, the peer may be computing for all that is known.
+                if request.probe.is_none() || request.permit.is_some() {
+                    request.unanswered += request.pause;
+                }
                 request.pause = POLICY.backoff.after(request.pause);
+                if request.pause == POLICY.backoff.longest {
+                    request.pause = request.pause.max(REPEAT_SPACING * self.dialer.active_count() as u32);
+                }
                 if subject == Subject::Ping {
                     request.pause = request.pause.max(ping_pause);
                 }
             }
-            if let Some(probe) = request.probe.as_mut().filter(|_| is_repeat) {
+            if let Some(probe) = request.probe.as_mut().filter(|_| is_repeat && request.permit.is_some()) {
                 if probe.finds_queue_full(&request.params.to) {
                     request.unanswered = Duration::ZERO;
                 }

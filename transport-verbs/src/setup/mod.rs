@@ -1,25 +1,27 @@
 //! Setting lanes up from an address alone: the called side, and what both sides share. See `packet` for the messages.
 //!
-//! Only the caller repeats anything. So the called side may ignore any request, and does while it has a lane between
+//! Only the dialling side repeats anything. So the called side may ignore any request, and does while it has a lane between
 //! the same two ports, or leads and is dialling there itself.
 
 pub mod beacon;
 pub mod dial;
 mod packet;
+pub mod queue;
 mod replies;
 mod report;
 pub mod ud_qp;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-pub use packet::{ConnectParams, Seal};
+pub use packet::{ConnectParams, Purpose, Seal};
 use packet::{Subject, Unchecked};
 use weftline_core::handshake::WIRE_VERSION;
 use weftline_core::transport::{LaneInfo, Sink, Slot};
 use weftline_core::{Address, Error, ErrorKind, Result, random};
 
 use crate::WIRE_ID;
+use crate::datagram::is_of_a_lane;
 use crate::device::mtu_bytes;
 use crate::ibv::AddressHandle;
 use crate::lane::{Lane, LaneQps, Stage};
@@ -32,8 +34,21 @@ use crate::state::State;
 /// A worker's id, which a request claims before it is proven.
 pub type Name = u128;
 
-/// New callers' requests are ignored while this many have had a reply and no introduction has followed.
-const MAX_UNPROVEN: usize = 1024;
+/// How long a reply to a request is remembered. A dialler that was busy for longer dials again.
+pub const REPLY_LIFETIME: Duration = Duration::from_secs(20);
+
+/// What a request gets.
+enum Answer {
+    /// A lane for this purpose, with its salt and its QPs.
+    Reply(Purpose, u64, [u32; 3]),
+    Reject,
+    Silence,
+}
+
+/// The error for an introduction or a welcome that is not proven.
+pub fn stranger() -> Error {
+    Error::new(ErrorKind::Protocol, "something answered, but it does not know the address's secret")
+}
 
 fn port_addresses_of(address: &Address) -> Vec<PortAddress> {
     address.hints(WIRE_ID).filter_map(PortAddress::decode).collect()
@@ -49,6 +64,7 @@ impl State {
             to,
             token,
             salt: 0,
+            purpose: Purpose::Direct,
             qps: [0; 3],
             mtu: device.mtu as u8,
             reads: device.reads,
@@ -58,12 +74,16 @@ impl State {
         }
     }
 
-    fn path(&self, rail: usize, origin: &Origin, to: &PortAddress) -> String {
+    pub fn path(&self, rail: usize, origin: &Origin, to: &PortAddress) -> String {
         format!("{} {} -> {}", self.ports[rail].device.name, origin.location, to.location)
     }
 
+    /// A datagram that finds no room is as good as lost.
     fn send_datagram(&mut self, rail: usize, ah: &Arc<AddressHandle>, datagram: &[u8], to: &PortAddress) {
-        self.ports[rail].ud_qp.send(&mut self.rails[rail], ah, to.queue_pair, datagram);
+        self.ports[rail].ud_qp.send(&mut self.rails[rail], (ah, to.queue_pair), |room| {
+            room[..datagram.len()].copy_from_slice(datagram);
+            datagram.len()
+        });
     }
 
     /// Our end of the path on which a proven datagram has come, and the AH for an answer. While the kernel is looking
@@ -74,10 +94,13 @@ impl State {
         Some((origin, self.params(rail, own, theirs.port_address, theirs.token), Arc::new(ah)))
     }
 
-    /// Anything that is not a sealed datagram of ours is dropped without a word.
-    #[cold]
+    /// Anything that is neither a lane's datagram nor a sealed one of the set-up is dropped without a word.
     pub fn on_datagram(&mut self, rail: usize, bytes: &[u8]) {
-        let Some(datagram) = bytes.get(ud_qp::GLOBAL_HEADER..).and_then(Unchecked::read) else { return };
+        let bytes = bytes.get(ud_qp::GLOBAL_HEADER..).unwrap_or_default();
+        if is_of_a_lane(bytes) {
+            return self.on_lane_datagram(bytes);
+        }
+        let Some(datagram) = Unchecked::read(bytes) else { return };
         let (theirs, seal) = (datagram.params, Seal::of(self.address().secret()));
         match datagram.subject {
             Subject::Ping | Subject::Request if !datagram.is_sealed_with(seal) => {}
@@ -93,6 +116,8 @@ impl State {
                 let found = self.lanes.to(theirs.name).find(|(_, lane)| is_closed(lane));
                 if let Some((slot, _)) = found {
                     self.fail(slot, Error::new(ErrorKind::PeerFailed, "the peer closed the lane"));
+                } else if datagram.is_sealed_with(seal) {
+                    self.withdraw_datagram_reply(theirs.name, theirs.token);
                 }
             }
         }
@@ -102,49 +127,76 @@ impl State {
         let theirs = request.params;
         let known = self.lanes.to(theirs.name).find(|(_, lane)| match lane.stage {
             Stage::Replied(_) => lane.params.token == theirs.token,
+            _ if theirs.purpose == Purpose::Datagrams => false,
             _ => (lane.rail, lane.remote_rail()) == (rail, theirs.port_address.rail),
         });
-        let is_new_caller = self.lanes.open_to(theirs.name).next().is_none();
-        let replied = match known {
-            Some((_, lane @ Lane { stage: Stage::Replied(_), .. })) => Some((lane.params.salt, lane.own_qps)),
+        let earlier = match known {
+            Some((_, lane @ Lane { stage: Stage::Replied(_), .. })) => {
+                Some(Answer::Reply(lane.params.purpose, lane.params.salt, lane.own_qps))
+            }
             Some(_) => return,
-            None if is_new_caller && self.unproven >= MAX_UNPROVEN => return,
-            None => None,
+            None => self.datagram_salt_of(&theirs).map(|salt| Answer::Reply(Purpose::Datagrams, salt, [0; 3])),
         };
         let Some((origin, ours, ah)) = self.way_back(rail, &theirs) else { return };
-        let accepted = match replied {
-            Some(_) => replied,
-            None if request.version() != WIRE_VERSION => None,
-            None if self.yields_to(rail, &theirs) => {
-                let accepted = self.accept(rail, &origin, (theirs, seal), &ah).ok();
-                self.unproven += usize::from(is_new_caller && accepted.is_some());
-                accepted
+        let answer = match earlier {
+            Some(answer) => answer,
+            None if request.version() != WIRE_VERSION => Answer::Reject,
+            None => self.consider((rail, &origin, &ah), theirs, seal),
+        };
+        let datagram = match answer {
+            Answer::Reply(purpose, salt, qps) => {
+                seal.datagram(Subject::Reply, &ConnectParams { purpose, salt, qps, ..ours })
             }
-            None => return,
+            Answer::Reject => seal.datagram(Subject::Reject, &ours),
+            Answer::Silence => return,
         };
-        let answer = match accepted {
-            Some((salt, qps)) => seal.datagram(Subject::Reply, &ConnectParams { salt, qps, ..ours }),
-            None => seal.datagram(Subject::Reject, &ours),
-        };
-        self.send_datagram(rail, &ah, &answer, &theirs.port_address);
+        self.send_datagram(rail, &ah, &datagram, &theirs.port_address);
     }
 
-    /// Makes the lane for a request, and returns its salt and its QPs.
+    /// Makes the lane for a new request. A new peer that cannot be direct gets a datagram lane.
+    fn consider(&mut self, way: (usize, &Origin, &Arc<AddressHandle>), theirs: ConnectParams, seal: Seal) -> Answer {
+        let ((rail, origin, ah), as_datagrams) = (way, ConnectParams { purpose: Purpose::Datagrams, ..theirs });
+        if theirs.purpose == Purpose::Direct && !self.admit_direct(theirs.name) {
+            return self.consider(way, as_datagrams, seal);
+        }
+        if !self.yields_to(rail, &theirs) {
+            return Answer::Silence;
+        }
+        if theirs.purpose == Purpose::Datagrams {
+            let salt = self.accept_datagrams((rail, origin, ah.clone()), (theirs, seal));
+            return salt.map_or(Answer::Silence, |salt| Answer::Reply(Purpose::Datagrams, salt, [0; 3]));
+        }
+        let lacks_spare = theirs.purpose != Purpose::Direct && self.datagrams.open_to(theirs.name).is_none();
+        if lacks_spare || !self.has_room_for(rail, theirs.purpose) {
+            return Answer::Reject;
+        }
+        match self.accept(way, theirs, seal) {
+            Ok(answer) => answer,
+            Err(_) if self.may_fall_back(theirs.name, theirs.purpose) => self.consider(way, as_datagrams, seal),
+            Err(_) => Answer::Reject,
+        }
+    }
+
+    /// Whether a connection whose QPs cannot be made would have been a peer's first lane, so that datagrams must do.
+    fn may_fall_back(&self, peer: Name, purpose: Purpose) -> bool {
+        purpose == Purpose::Direct && self.lanes.to(peer).next().is_none()
+    }
+
+    /// Makes the reliable connection for a request.
     fn accept(
         &mut self,
-        rail: usize,
-        origin: &Origin,
-        (theirs, seal): (ConnectParams, Seal),
-        ah: &Arc<AddressHandle>,
-    ) -> Result<(u64, [u32; 3])> {
+        (rail, origin, ah): (usize, &Origin, &Arc<AddressHandle>),
+        theirs: ConnectParams,
+        seal: Seal,
+    ) -> Result<Answer> {
         let (salt, device) = (u64::from_le_bytes(random()?), &*self.ports[rail].device);
-        let qps = LaneQps::new(&mut self.rails[rail], device)?;
+        let qps = LaneQps::new(&mut self.rails[rail], device, theirs.purpose)?;
         let route = (ah.clone(), self.path(rail, origin, &theirs.port_address));
         let proof = (ConnectParams { salt, ..theirs }, seal);
         let lane = Lane::new((rail, device), qps, proof, route, Stage::Replied(Instant::now()))?;
-        let own_qps = lane.own_qps;
+        let answer = Answer::Reply(theirs.purpose, salt, lane.own_qps);
         self.add_lane(lane);
-        Ok((salt, own_qps))
+        Ok(answer)
     }
 
     /// Handles a record that is not a frame of an open lane.
@@ -155,8 +207,6 @@ impl State {
         match (&lane.stage, kind, bytes) {
             (Stage::Halted(..), ..) => return Ok(()),
             (Stage::Replied(_), kind::INTRODUCTION, _) | (Stage::Introduced(_), kind::WELCOME, _) => {
-                let stranger =
-                    || Error::new(ErrorKind::Protocol, "something answered, but it does not know the address's secret");
                 let peer = lane.seal.unwrap(kind, &lane.params, bytes).ok_or_else(stranger)?;
                 lane.allow_access()?;
                 self.open(slot, peer, sink);
@@ -178,7 +228,10 @@ impl State {
                 self.jobs.repaired(&mut lane.channels[usize::from(channel)]);
             }
             (Stage::Open, kind::PORTS, _) => self.on_ports(slot, bytes),
-            _ => return Err(Error::new(ErrorKind::Protocol, format!("it sent a record of kind {kind} out of turn"))),
+            (Stage::Open, kind::RETIRE_REQUEST | kind::KEEP | kind::RETIRE, []) if !lane.is_direct => {
+                self.on_retirement_record(slot, kind, sink)?;
+            }
+            _ => return Err(kind::out_of_turn(kind)),
         }
         self.lanes.list(slot);
         Ok(())
@@ -200,29 +253,30 @@ impl State {
     fn open(&mut self, slot: usize, peer: Address, sink: &mut dyn Sink) {
         let port_addresses = port_addresses_of(&peer);
         let Some(lane) = self.lanes.get_mut(slot) else { return };
-        let (name, rail) = (lane.peer, lane.rail);
-        let is_caller = matches!(std::mem::replace(&mut lane.stage, Stage::Open), Stage::Introduced(_));
+        let (name, rail, is_direct) = (lane.peer, lane.rail, lane.is_direct);
+        let is_dialler = matches!(std::mem::replace(&mut lane.stage, Stage::Open), Stage::Introduced(_));
         let path = format!("{}, MTU {}, {}", lane.path, mtu_bytes(lane.attributes.mtu), self.rails[rail].path());
         lane.address = Some(peer.clone());
         let mut info = LaneInfo::new(peer, lane.params.token, path, MAX_RECORD);
         info.bandwidth = lane.bandwidth;
         info.device = self.ports[rail].device.index;
         info.preference = rail;
-        info.has_siblings = self.rails.len() > 1 && port_addresses.iter().any(|port_address| port_address.rail > 0);
+        let has_rails = self.rails.len() > 1 && port_addresses.iter().any(|port_address| port_address.rail > 0);
+        info.has_siblings = has_rails || !is_direct;
         (info.fetchable, info.fetch_from) = (true, CACHE_FROM);
         lane.id = Some(sink.opened(Slot(slot), info));
-        if is_caller {
+        if is_dialler {
             self.introduction_ended(name, slot, Ok(()));
         } else {
             self.send_proof(slot, kind::WELCOME);
-            self.unproven = self.unproven.saturating_sub(1);
         }
-        if self.has_new_ports && self.lanes.open_to(name).count() == 1 {
+        self.forget_demand(name);
+        if is_direct && self.has_new_ports && self.lanes.open_to(name).count() == 1 {
             self.tell_ports(slot);
         }
         // The address that was dialled may have held only some of the peer's ports, and this lane may take another
         // path's.
-        self.add_paths(name, if is_caller { &port_addresses } else { &[] }, Instant::now());
+        self.add_paths(name, if is_dialler { &port_addresses } else { &[] }, Instant::now());
     }
 
     /// Tells the peer that a lane is closed, which it would otherwise learn from a timeout.

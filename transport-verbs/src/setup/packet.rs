@@ -2,18 +2,19 @@
 //!
 //! | message | from | over | holds |
 //! |---|---|---|---|
-//! | ping, pong | caller, called | datagram | the two ports, and a token. They find a path that works, and make no QP |
-//! | request | caller | datagram | its parameters, with a fresh token |
+//! | ping, pong | dialler, called | datagram | the two ports, and a token. They find a path that works, and make no QP |
+//! | request | dialler | datagram | its parameters, with a fresh token |
 //! | reply or reject | called | datagram | its parameters, with the token and a fresh salt |
-//! | introduction | caller | the lane | its address, enciphered |
+//! | introduction | dialler | the lane | its address, enciphered |
 //! | welcome | called | the lane | its whole address, enciphered |
 //! | close | either | datagram | the token |
 //!
 //! Each is sealed with a key from the called worker's secret. A request can be replayed, and so opens nothing: the
-//! introduction, which covers the salt, is the caller's proof.
+//! introduction, which covers the salt, is the dialler's proof.
 //!
 //! A datagram keeps its layout in every release, and its sender's wire version follows that layout. So even a peer of
-//! another release replies, and its version is proven. After the version comes the port's speed, in 8 bytes.
+//! another release replies, and its version is proven. After the version come the port's speed, in 8 bytes, and the
+//! lane's purpose, in 1.
 
 use weftline_core::handshake::WIRE_VERSION;
 use weftline_core::{Address, Secret};
@@ -21,21 +22,35 @@ use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::Name;
+use crate::outbox::kind;
 use crate::port_address::PortAddress;
 use crate::wr::Remote;
 
 const MAGIC: [u8; 5] = *b"wfrc\x01";
 const PROOF: usize = 32;
+const PURPOSES: [Purpose; 4] = [Purpose::Direct, Purpose::Datagrams, Purpose::Promotion, Purpose::Necessity];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Request,
     Reply,
-    /// The called worker could not make its queue pairs, or has another wire version.
+    /// The called worker has no room for the connection, could not make its QPs, or has another wire version.
     Reject,
     Close,
     Ping,
     Pong,
+}
+
+/// What kind of lane a request asks for, or a reply gives. A request for a direct one may get a datagram lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A reliable connection that has its channels from the start, and is never taken back.
+    Direct,
+    Datagrams,
+    /// A reliable connection beside a datagram lane, for a peer that is busy.
+    Promotion,
+    /// The same for what datagrams cannot do. It is made even by a worker that holds as many as it may.
+    Necessity,
 }
 
 /// One end of a lane.
@@ -47,7 +62,8 @@ pub struct ConnectParams {
     pub to: PortAddress,
     pub token: u64,
     pub salt: u64,
-    /// For messages, for its accesses, and for the other end's.
+    pub purpose: Purpose,
+    /// For messages, for its accesses, and for the other end's. A QP that the lane starts without is 0.
     pub qps: [u32; 3],
     pub mtu: u8,
     pub reads: u8,
@@ -97,6 +113,9 @@ impl<'a> Unchecked<'a> {
             to: PortAddress::decode(&packet.port_addresses[1])?,
             token: packet.token.get(),
             salt: packet.salt.get(),
+            purpose: *PURPOSES
+                .get(after_version.get(8).map_or(0, |&purpose| usize::from(purpose)))
+                .unwrap_or(&PURPOSES[0]),
             qps: packet.qps.map(U32::get),
             mtu: packet.mtu,
             reads: packet.reads,
@@ -137,7 +156,14 @@ impl Seal {
             flush_address: params.flush.address.into(),
             flush_key: params.flush.key.into(),
         };
-        self.0.sign(b"datagram", &[packet.as_bytes(), &[WIRE_VERSION], &params.bandwidth.to_le_bytes()].concat())
+        let parts = [packet.as_bytes(), &[WIRE_VERSION], &params.bandwidth.to_le_bytes(), &[params.purpose as u8]];
+        self.0.sign(b"datagram", &parts.concat())
+    }
+
+    /// What starts each datagram of the datagram lane that has this token and salt.
+    pub fn tag(&self, params: &ConnectParams) -> u64 {
+        let proof = self.0.sign(&Self::label(kind::FRAME, params), &[]);
+        u64::from_le_bytes(*proof.first_chunk().expect("a proof is longer than a tag"))
     }
 
     /// The label of a lane's record of this kind, which no other record has.
@@ -171,6 +197,7 @@ mod tests {
                 to: port_address,
                 token: 1,
                 salt: 2,
+                purpose: Purpose::Promotion,
                 qps: [3, 4, 5],
                 mtu: 5,
                 reads: 6,
@@ -201,7 +228,8 @@ mod tests {
     fn a_datagram_of_any_release_is_read_and_names_its_version() {
         let seal = Seal::of(Secret::from_key(b"called"));
         let ours = seal.datagram(Subject::Reply, &sample().1);
-        for (tail, version) in [(&[][..], 1), (&[WIRE_VERSION, 8, 0, 0, 0, 0, 0, 0, 0], WIRE_VERSION), (&[9, 0, 0], 9)]
+        for (tail, version) in
+            [(&[][..], 1), (&[WIRE_VERSION, 8, 0, 0, 0, 0, 0, 0, 0, 2], WIRE_VERSION), (&[9, 0, 0], 9)]
         {
             let bytes = seal.0.sign(b"datagram", &[&ours[..size_of::<Packet>()], tail].concat());
             let read = Unchecked::read(&bytes).unwrap();

@@ -14,6 +14,7 @@ impl State {
     pub fn paths(&self, peer: &Address) -> Vec<PathReport> {
         let missing = self.missing_rails.iter();
         let mut paths: Vec<_> = missing.map(|(name, error)| PathReport::failed(self.transport, name, error)).collect();
+        paths.extend(self.why_no_connection(peer));
         let Some(dial) = self.dialer.get(peer.id()) else { return paths };
         if dial.paths().is_empty() {
             let theirs: Vec<_> = port_addresses_of(peer).iter().map(|remote| remote.location.to_string()).collect();

@@ -1,8 +1,9 @@
-//! A rail's UD QP, which carries the set-up of lanes. A datagram that cannot be sent is as good as lost, and its sender
-//! repeats it.
+//! A rail's UD QP, which carries the set-up of lanes and the records of datagram lanes. A datagram that a broken QP
+//! cannot send is as good as lost, and its sender repeats it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use weftline_core::Result;
 
@@ -21,32 +22,73 @@ pub struct UdQp {
     in_flight: VecDeque<(Buffer, Arc<AddressHandle>)>,
     /// A send has failed, which stops the QP.
     broken: bool,
+    /// A wait for room has timed out, and no send has completed since.
+    is_stuck: bool,
 }
 
 impl UdQp {
     pub fn new(rail: &mut Rail, device: &Device) -> Result<Self> {
         let qp = rail.create_qp(device, Role::Datagrams)?;
         rail.owners.insert(qp.handle.number, Owner::Datagrams);
-        Ok(Self { number: qp.handle.number, qp: Some(qp), in_flight: VecDeque::new(), broken: false })
+        Ok(Self { number: qp.handle.number, qp: Some(qp), in_flight: VecDeque::new(), broken: false, is_stuck: false })
     }
 
-    pub fn send(&mut self, rail: &mut Rail, ah: &Arc<AddressHandle>, to: u32, bytes: &[u8]) {
-        let Some(qp) = self.qp.as_mut().filter(|_| !self.broken && rail.has_room(self.in_flight.len())) else {
-            return;
-        };
-        let Some(mut buffer) = rail.pool.take(self.in_flight.is_empty()) else { return };
-        // SAFETY: the buffer is free, and stays in flight with the AH. There is room.
-        unsafe {
-            buffer.bytes()[..bytes.len()].copy_from_slice(bytes);
-            let local = buffer.first(bytes.len());
-            rail.post(qp, Wr { verb: Verb::Datagram(ah, to), local, inline: false, signalled: true });
+    /// Has `write` fill a datagram and return its length, and sends that to a QP. Returns false, without the call,
+    /// if there is no room now.
+    pub fn send(
+        &mut self,
+        rail: &mut Rail,
+        (ah, to): (&Arc<AddressHandle>, u32),
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> bool {
+        if !self.has_room(rail) {
+            return false;
         }
+        let Some(mut buffer) = rail.pool.take(self.in_flight.is_empty()) else { return false };
+        // SAFETY: the buffer is the rail's, and is free.
+        let len = write(unsafe { buffer.bytes() });
+        let Some(qp) = self.qp.as_mut().filter(|_| !self.broken) else {
+            rail.pool.give(buffer);
+            return true;
+        };
+        let wr = Wr { verb: Verb::Datagram(ah, to), local: buffer.first(len), inline: false, signalled: true };
+        // SAFETY: there is room, and the buffer stays in flight with the AH.
+        unsafe { rail.post(qp, wr) };
         self.in_flight.push_back((buffer, ah.clone()));
         self.broken = rail.ring(qp).is_err();
+        true
+    }
+
+    /// A datagram completes as soon as it has left, so a full queue is first rid of those that have.
+    fn has_room(&mut self, rail: &mut Rail) -> bool {
+        let fits = |ud_qp: &Self, rail: &Rail| ud_qp.broken || rail.has_room(ud_qp.in_flight.len());
+        if !fits(self, rail) {
+            while rail.pull() {}
+            let mut pending = std::mem::take(&mut rail.pending);
+            pending.retain(|done| {
+                let is_ours = !done.received && done.queue_pair == self.number;
+                if is_ours {
+                    self.completed(rail, done.status);
+                }
+                !is_ours
+            });
+            rail.pending = pending;
+        }
+        fits(self, rail)
+    }
+
+    /// For a datagram that no later poll will send.
+    pub fn wait_for_room(&mut self, rail: &mut Rail, timeout: Duration) {
+        let start = Instant::now();
+        while !self.has_room(rail) && !self.is_stuck {
+            self.is_stuck = start.elapsed() > timeout;
+            std::thread::yield_now();
+        }
     }
 
     pub fn completed(&mut self, rail: &mut Rail, status: u32) {
         self.broken |= status != 0;
+        self.is_stuck = false;
         if let Some((buffer, _)) = self.in_flight.pop_front() {
             rail.completed(1);
             rail.pool.give(buffer);

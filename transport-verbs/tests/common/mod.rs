@@ -24,6 +24,11 @@ pub fn is_emulated() -> bool {
     ports().iter().any(|port| port.starts_with("rxe")) || weftline_connectx::counters().is_ok()
 }
 
+/// Whether the environment leaves a worker's first peers their connections, as the defaults do.
+pub fn has_direct_peers() -> bool {
+    ["WEFTLINE_VERBS_CONNECTIONS", "WEFTLINE_VERBS_PROMOTION"].iter().all(|name| std::env::var_os(name).is_none())
+}
+
 pub fn skip() {
     weftline_testkit::skip("there is no RDMA device; ci/rdma runs this on soft-RoCE");
 }

@@ -3,6 +3,7 @@
 mod adapter;
 #[path = "../common/mod.rs"]
 mod common;
+mod datagrams;
 mod events;
 mod flow;
 mod memory;
@@ -43,6 +44,10 @@ fn is_on(fabric: weftline_connectx::Builder) -> bool {
 
 fn counters() -> Counters {
     weftline_connectx::counters().unwrap()
+}
+
+fn queue_pairs() -> u64 {
+    counters().live.queue_pairs
 }
 
 fn lanes(end: &mut End) -> Vec<LaneReport> {

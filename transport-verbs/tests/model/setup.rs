@@ -7,15 +7,13 @@ use weftline::{Access, EndpointState, RemoteKey};
 use weftline_connectx::{Device, Fabric, Incident, inject};
 
 use crate::common::{End, check_carry, ends, fact};
-use crate::{across, callers, connect, counters, direct, is_on, lanes, log, primary, progress_for, until, with_tcp};
-
-fn queue_pairs() -> u64 {
-    counters().live.queue_pairs
-}
+use crate::{
+    across, callers, connect, counters, direct, is_on, lanes, log, primary, progress_for, queue_pairs, until, with_tcp,
+};
 
 #[test]
 fn callers_of_a_late_peer_hold_three_qps_each_and_end_up_with_every_rail() {
-    const CALLERS: u64 = 24;
+    const CALLERS: u64 = 16;
     if !is_on(Fabric::builder().devices(8)) {
         return;
     }
@@ -87,14 +85,19 @@ fn a_port_that_needs_a_global_header_meets_one_that_does_not() {
 }
 
 #[test]
-fn an_adapter_that_is_out_of_qps_says_so() {
+fn a_worker_whose_adapter_is_out_of_qps_uses_datagrams_or_says_so_if_it_cannot_have_even_those() {
     if !is_on(Fabric::builder().with_devices(&[3, 100].map(|max_qp| Device { max_qp, ..Device::default() }))) {
         return;
     }
+    let hopeful = |port| direct(port).set("WEFTLINE_VERBS_CONNECTIONS", "64").set("WEFTLINE_LINGER", "0");
     for ports in [["mlx5_0", "mlx5_1"], ["mlx5_1", "mlx5_0"]] {
-        let error = crate::common::carry(&mut ends(ports.map(direct)), &[]).unwrap_err();
-        assert!(error.to_string().contains("max_qp"), "{error}");
+        let mut ends = ends(ports.map(hopeful));
+        check_carry(&mut ends, 8);
+        assert!(primary(&mut ends[0]).ends_with("datagrams"));
     }
+    let context = direct("mlx5_0").build().unwrap();
+    let error = (0..4).map(|_| context.worker()).collect::<Result<Vec<_>, _>>().unwrap_err();
+    assert!(error.to_string().contains("max_qp"), "{error}");
 }
 
 #[test]
@@ -134,7 +137,7 @@ fn a_pair_that_began_on_tcp_says_why_and_moves_to_rdma_once_that_works() {
 }
 
 /// Moves this thread to a network namespace of its own, where no other's Unix sockets are.
-fn become_a_host(script: &str) {
+pub fn become_a_host(script: &str) {
     // SAFETY: the call takes only a flag, and changes only the namespace of the sockets that this thread opens next.
     assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0, "it needs root");
     configure(script);

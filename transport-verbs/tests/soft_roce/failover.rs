@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use weftline::{Access, Atomic, Tag};
 use weftline_testkit::bytes;
 
-use crate::common::{End, check_carry, ends, on};
+use crate::common::{End, check_carry, ends, has_direct_peers, on};
 use crate::{Undo, change, cut_the_first_link, in_the_vm, lose_all_on_the_first_link, with_tcp};
 
 /// Joins rxe2 and rxe3, in the subnet 10.78.0.
@@ -21,12 +21,16 @@ fn add_a_second_link() -> Undo {
     change(script, "rdma link delete rxe2; rdma link delete rxe3; ip link delete veth2")
 }
 
-/// Makes progress until each end's verbs lanes are in just these subnets.
+/// Makes progress until each end's verbs lanes are in just these subnets. A peer that is not direct needs only one.
 fn await_rails(ends: &mut [End; 2], subnets: &[&str]) {
     let has_them = |end: &mut End| {
         let rails: Vec<_> = end.paths().into_iter().filter(|path| path.starts_with("rxe")).collect();
-        rails.len() == subnets.len()
-            && subnets.iter().all(|&net| rails.iter().any(|path| path.matches(net).count() == 2))
+        let is_in = |path: &String, net: &str| path.matches(net).count() == 2;
+        if !has_direct_peers() {
+            let is_wanted = |path| subnets.iter().any(|net| is_in(path, net));
+            return rails.is_empty() == subnets.is_empty() && rails.iter().all(is_wanted);
+        }
+        rails.len() == subnets.len() && subnets.iter().all(|net| rails.iter().any(|path| is_in(path, net)))
     };
     let start = Instant::now();
     while !ends.iter_mut().all(has_them) {
@@ -46,7 +50,8 @@ fn check_that_both_links_carry(ends: &mut [End; 2]) {
     let before = ["veth0", "veth2"].map(sent);
     check_carry(ends, 4 << 20);
     let shares = [sent("veth0") - before[0], sent("veth2") - before[1]];
-    assert!(shares.iter().all(|&share| share > 1 << 19), "{shares:?}");
+    let sharing = shares.iter().filter(|&&share| share > 1 << 19).count();
+    assert!(sharing >= if has_direct_peers() { 2 } else { 1 }, "{shares:?}");
 }
 
 /// Messages of each kind go both ways, and each must arrive once and in order although `fault` strikes among them.

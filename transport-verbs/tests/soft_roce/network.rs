@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use weftline::{EndpointState, ErrorKind, Pattern, Tag};
 
-use crate::common::{End, check_carry, ends, fact, on};
+use crate::common::{End, check_carry, ends, fact, has_direct_peers, on};
 use crate::{across, assert_has, change, cut_the_first_link, in_the_vm, lose_all_on_the_first_link, shell};
 
 #[test]
@@ -14,7 +14,11 @@ fn a_link_that_goes_down_ends_both_sides_operations_and_serves_again_once_it_is_
     let down = cut_the_first_link();
     for (End { worker, peer }, port) in ends.iter_mut().zip(["rxe0:1", "rxe1:1"]) {
         let error = worker.recv(Pattern::any_tag().source(*peer), &mut []).unwrap_err();
-        assert_has(&error, ErrorKind::PeerFailed, &[port, "(status ", "is down"]);
+        assert_has(
+            &error,
+            ErrorKind::PeerFailed,
+            &[port, if has_direct_peers() { "(status " } else { "no other path" }, "is down"],
+        );
     }
     assert_has(&on("rxe1").build().unwrap().worker().unwrap_err(), ErrorKind::Unavailable, &["rxe1:1", "not active"]);
     drop(down);

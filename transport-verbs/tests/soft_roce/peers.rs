@@ -8,7 +8,7 @@ use weftline::{Address, Builder, ErrorKind, Pattern, PeerId, Tag, Worker};
 use weftline_core::{Hint, Secret};
 use weftline_testkit::bytes;
 
-use crate::common::{self, check_carry, on};
+use crate::common::{self, check_carry, has_direct_peers, on};
 use crate::{across, assert_has, change, in_the_vm, lose_all_on_the_first_link, with_tcp};
 
 /// More than a worker has receive buffers for.
@@ -56,7 +56,8 @@ fn a_killed_peer_is_named_with_the_device_and_the_status_where_only_receives_are
     let victim = Other::meet(&mut ends[0].worker);
     ends[0].worker.endpoint(victim.1).unwrap().set_context(7);
     let error = victim.kill(&mut ends[0].worker);
-    assert_has(&error, ErrorKind::PeerFailed, &["peer 7", "rxe0:1", "retry counter exceeded (status 12)"]);
+    let evidence = if has_direct_peers() { "retry counter exceeded (status 12)" } else { "nothing listens" };
+    assert_has(&error, ErrorKind::PeerFailed, &["peer 7", "rxe0:1", evidence]);
     check_carry(&mut ends, 1 << 20);
 }
 
@@ -65,7 +66,11 @@ fn the_search_for_a_killed_peer_ends_when_its_host_says_that_it_is_gone() {
     if in_the_vm() && !plays_the_other(with_tcp) {
         let mut worker = with_tcp(on("rxe0")).set("WEFTLINE_CONNECT_TIMEOUT", "1h").build().unwrap().worker().unwrap();
         let error = Other::meet(&mut worker).kill(&mut worker);
-        assert_has(&error, ErrorKind::PeerFailed, &["rxe0:1", "no other path"]);
+        assert_has(
+            &error,
+            ErrorKind::PeerFailed,
+            &["rxe0:1", if has_direct_peers() { "no other path" } else { "nothing listens" }],
+        );
     }
 }
 
@@ -99,7 +104,7 @@ fn a_stopped_peer_outlasts_every_timeout() {
         let reply = worker.recv_owned(Pattern::tagged(Tag(3)).source(peer), vec![], 0);
         assert!(worker.wait_timeout(reply, Duration::from_secs(4)).unwrap().is_none());
         let lanes = worker.endpoint(peer).unwrap().report().lanes;
-        assert!(matches!(&lanes[..], [lane] if lane.transport == "verbs"), "{lanes:?}");
+        assert!(!lanes.is_empty() && lanes.iter().all(|lane| lane.transport == "verbs"), "{lanes:?}");
         kill_process(Pid::from_child(&child), Signal::CONT).unwrap();
         worker.wait(reply).unwrap().result().unwrap();
         drop(worker);

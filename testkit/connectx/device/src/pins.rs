@@ -10,10 +10,12 @@ use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 
 use rustix::io::Errno;
+use weftline_connectx_ledger::Holdings;
 
 use crate::fabric::{Fabric, Owner};
 use crate::keys::{Backing, ON_DEMAND};
 use crate::memory::{self, Span};
+use crate::shared;
 use crate::wqe::BLOCK;
 use crate::{Outcome, fatal};
 
@@ -83,6 +85,13 @@ impl Sample {
     }
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn connectx_holdings(device: u8) -> Holdings {
+    let (fabric, pid) = (shared::lock(), std::process::id());
+    let queue_pairs = fabric.qps.select(|owner, _| (owner.device, owner.process.pid) == (device, pid)).len() as u64;
+    Holdings { queue_pairs, pinned_bytes: fabric.pinned_bytes(device, pid) }
+}
+
 impl Fabric {
     /// Fails if `bytes` more would take the caller's process past its locked-memory limit on the device.
     pub fn check_locked_memory(&self, caller: Owner, bytes: u64) -> Outcome {
@@ -90,15 +99,19 @@ impl Fabric {
         if limit == u64::MAX {
             return Ok(());
         }
+        let total = self.pinned_bytes(caller.device, caller.process.pid) + bytes.next_multiple_of(PAGE);
+        if total <= limit { Ok(()) } else { Err(Errno::NOMEM) }
+    }
+
+    fn pinned_bytes(&self, device: u8, pid: u32) -> u64 {
         let pinned_keys = self.keys.iter().filter(|(_, _, key)| key.rights & ON_DEMAND == 0);
         let mrs = pinned_keys.filter(|(_, _, key)| matches!(key.backing, Backing::Memory { .. }));
         let pinned = (mrs.map(|(_, owner, key)| (owner, key.length)))
             .chain(self.cqs.iter().map(|(_, owner, cq)| (owner, u64::from(cq.entries * cq.entry_size))))
             .chain(self.srqs.iter().map(|(_, owner, srq)| (owner, u64::from(srq.entries * srq.stride))))
             .chain(self.qps.iter().map(|(_, owner, qp)| (owner, u64::from(qp.send_blocks) * BLOCK as u64)));
-        let own = pinned.filter(|(owner, _)| (owner.device, owner.process) == (caller.device, caller.process));
-        let total = own.map(|(_, bytes)| bytes).chain([bytes]).map(|bytes| bytes.next_multiple_of(PAGE)).sum::<u64>();
-        if total <= limit { Ok(()) } else { Err(Errno::NOMEM) }
+        let own = pinned.filter(|(owner, _)| (owner.device, owner.process.pid) == (device, pid));
+        own.map(|(_, bytes)| bytes.next_multiple_of(PAGE)).sum()
     }
 
     /// Counts what a transfer, which has just moved these spans, has met in their MRs.

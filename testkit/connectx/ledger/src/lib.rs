@@ -120,6 +120,16 @@ impl Settings {
     }
 }
 
+/// What one process holds on one device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Holdings {
+    /// Its QPs of any kind.
+    pub queue_pairs: u64,
+    /// The whole pages of its MRs and its queues.
+    pub pinned_bytes: u64,
+}
+
 /// Numbers of objects, by kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
