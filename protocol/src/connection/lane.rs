@@ -79,12 +79,20 @@ pub struct Flight {
     mark: u64,
 }
 
+/// What a lane keeps once it has carried chunks that are acknowledged.
+#[derive(Default)]
+struct Striping {
+    flights: VecDeque<Flight>,
+    gauge: Gauge,
+}
+
+/// A worker may have 100,000 of these, so the parts that a quiet one lacks are boxed.
 pub struct Lane {
     stage: Stage,
     route: Route,
     info: LaneInfo,
     /// A hello or a refusal that has to leave before any other frame.
-    first_frame: Option<Frame>,
+    first_frame: Option<Box<Frame>>,
     /// Whether our last hello asked for a connection.
     wanted: bool,
     /// Whether the peer's hello has come on this lane, and has said that the peer retains its frames.
@@ -94,8 +102,7 @@ pub struct Lane {
     reassembly: Reassembly,
     /// The newest mark that the port has reported as flushed.
     flushed: u64,
-    flights: VecDeque<Flight>,
-    gauge: Gauge,
+    striping: Option<Box<Striping>>,
     /// Chunks that came on this lane and that we have not acknowledged.
     chunks_to_acknowledge: u64,
     /// The port's evidence, while the network does not deliver on this lane.
@@ -106,7 +113,8 @@ pub struct Lane {
 
 /// Whose it is.
 impl Lane {
-    pub(super) fn new(stage: Stage, route: Route, info: LaneInfo) -> Self {
+    pub(super) fn new(stage: Stage, route: Route, mut info: LaneInfo) -> Self {
+        info.path.shrink_to_fit();
         Self {
             stage,
             route,
@@ -117,8 +125,7 @@ impl Lane {
             is_retiring: false,
             reassembly: Reassembly::default(),
             flushed: 0,
-            flights: VecDeque::new(),
-            gauge: Gauge::default(),
+            striping: None,
             chunks_to_acknowledge: 0,
             stall: None,
             sent: Traffic::default(),
@@ -146,11 +153,11 @@ impl Lane {
 
     pub fn queue_hello(&mut self, hello: Hello) {
         self.wanted = hello.wanted;
-        self.first_frame = Some(Frame::Hello(hello));
+        self.first_frame = Some(Box::new(Frame::Hello(hello)));
     }
 
     pub(super) fn queue_refusal(&mut self, bound: Bound, limit: usize) {
-        self.first_frame = Some(Frame::Refused { bound, limit: limit as u64 });
+        self.first_frame = Some(Box::new(Frame::Refused { bound, limit: limit as u64 }));
     }
 
     pub fn has_said_hello(&self) -> bool {
@@ -196,7 +203,7 @@ impl Lane {
 impl Lane {
     /// Sends the frame that must precede all others, if there is one. Returns false if it has to wait for room.
     pub fn send_first_frame(&mut self, ports: &mut Ports) -> bool {
-        if let Some(frame) = self.first_frame {
+        if let Some(&frame) = self.first_frame.as_deref() {
             let outcome = self.write(ports, frame.encode(Stamp::UNORDERED).bytes(), AnyBody::Empty, Urgency::Now);
             self.first_frame.take_if(|_| !matches!(outcome, Ok(Outcome::Full)));
         }
@@ -240,41 +247,52 @@ impl Lane {
 
     /// Notes a chunk that the peer will acknowledge.
     pub fn launch(&mut self, send: RequestId, range: Range<usize>, staged: Option<u64>, now: Instant) {
-        self.gauge.sent(range.len(), now);
-        let mark = staged.or(self.flights.back().map(|flight| flight.mark)).unwrap_or(0);
-        self.flights.push_back(Flight { send, range, sent: now, mark });
+        let Striping { flights, gauge } = &mut **self.striping.get_or_insert_default();
+        gauge.sent(range.len(), now);
+        let mark = staged.or(flights.back().map(|flight| flight.mark)).unwrap_or(0);
+        flights.push_back(Flight { send, range, sent: now, mark });
     }
 
     /// Takes the acknowledgement of the oldest `chunks`. Returns their bytes, or `None` if fewer are in flight.
     pub fn land(&mut self, chunks: u64, now: Instant) -> Option<usize> {
-        let chunks = usize::try_from(chunks).ok().filter(|&chunks| chunks <= self.flights.len())?;
+        let Striping { flights, gauge } = self.striping.as_deref_mut()?;
+        let chunks = usize::try_from(chunks).ok().filter(|&chunks| chunks <= flights.len())?;
         let mut bytes = 0;
-        for flight in self.flights.drain(..chunks) {
-            self.gauge.acknowledged(flight.range.len(), flight.sent, now);
+        for flight in flights.drain(..chunks) {
+            gauge.acknowledged(flight.range.len(), flight.sent, now);
             bytes += flight.range.len();
         }
         Some(bytes)
     }
 
     pub fn has_flights(&self) -> bool {
-        !self.flights.is_empty()
+        self.striping.as_ref().is_some_and(|striping| !striping.flights.is_empty())
     }
 
     /// Whether the port may still read a chunk from the buffer of `send`.
     pub fn holds_chunk_of(&self, send: RequestId) -> bool {
-        self.flights.iter().rev().take_while(|flight| flight.mark > self.flushed).any(|flight| flight.send == send)
+        let newest_first = self.striping.iter().flat_map(|striping| striping.flights.iter().rev());
+        newest_first.take_while(|flight| flight.mark > self.flushed).any(|flight| flight.send == send)
     }
 
     pub fn take_flights(&mut self) -> VecDeque<Flight> {
-        std::mem::take(&mut self.flights)
+        self.striping.as_mut().map(|striping| std::mem::take(&mut striping.flights)).unwrap_or_default()
     }
 
     pub fn gauge(&self) -> &Gauge {
-        &self.gauge
+        self.striping.as_ref().map_or(&Gauge::UNUSED, |striping| &striping.gauge)
     }
 
     pub fn refresh_gauge(&mut self, now: Instant) {
-        self.gauge.refresh(now);
+        if let Some(striping) = &mut self.striping {
+            striping.gauge.refresh(now);
+        }
+    }
+
+    /// Frees what the lane has needed for long messages, as far as they have ended.
+    pub(super) fn trim(&mut self) {
+        self.striping.take_if(|striping| striping.flights.is_empty());
+        self.reassembly.trim();
     }
 }
 

@@ -174,6 +174,7 @@ impl LaneSet {
 
     pub fn activate(&mut self, lane: LaneIx, peer: PeerIx, table: &mut LaneTable) {
         self.pending.retain(|&other| other != lane);
+        self.pending.shrink_to_fit();
         table[lane].set_stage(Stage::Active(peer));
         self.active.push(lane);
     }

@@ -123,6 +123,15 @@ impl Connection {
         true
     }
 
+    /// Frees the memory that a quiet peer does not need now. A peer is quiet if its primary lane is a spare, and a
+    /// worker may have 100,000 such peers.
+    pub fn trim(&mut self, table: &mut LaneTable) {
+        if let Some(primary) = self.lanes.primary().filter(|&primary| table[primary].info().is_spare) {
+            table[primary].trim();
+            self.outbox.trim();
+        }
+    }
+
     pub fn failover(&self) -> Option<&Failover> {
         self.failover.as_deref()
     }

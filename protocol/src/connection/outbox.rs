@@ -158,6 +158,13 @@ impl Outbox {
         self.controls.len()
     }
 
+    /// Frees the memory of the queues that are empty.
+    pub(super) fn trim(&mut self) {
+        if self.controls.is_empty() && self.gets.is_empty() && self.streams.is_empty() {
+            (self.controls, self.gets, self.streams) = Default::default();
+        }
+    }
+
     pub fn pop_control(&mut self) {
         self.answers -= usize::from(matches!(self.controls.pop_front(), Some(Frame::RmaAnswer { .. })));
     }

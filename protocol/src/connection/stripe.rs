@@ -30,11 +30,15 @@ pub struct Gauge {
 
 impl Default for Gauge {
     fn default() -> Self {
-        Self { in_flight: 0, ramp: FIRST_WINDOW, bytes: 0.0, busy: 0.0, shortest_trip: 1.0, since: None }
+        Self::UNUSED
     }
 }
 
 impl Gauge {
+    /// That of a lane that has carried no chunk.
+    pub const UNUSED: Self =
+        Self { in_flight: 0, ramp: FIRST_WINDOW, bytes: 0.0, busy: 0.0, shortest_trip: 1.0, since: None };
+
     pub fn sent(&mut self, len: usize, now: Instant) {
         if self.in_flight == 0 {
             self.since = Some(now);

@@ -130,6 +130,7 @@ fn look_at(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, now: Instant) {
     if connection.rx.tick() | connection.outbox.tick() {
         parts.timers.watch(peer);
     }
+    connection.trim(&mut parts.lanes);
     parts.agenda.mark_ready(peer);
     let is_settled = connection.lifecycle.has_heard_both_goodbyes() && connection.is_settled(ports);
     failover::prefer_the_fastest(parts, peer, now);

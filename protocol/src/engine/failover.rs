@@ -77,6 +77,9 @@ pub fn on_ack(parts: &mut Parts, peer: PeerIx, lane: LaneIx, next: Stamp, chunks
         let is_drained = !in_flight && !connection.tx.has_unacknowledged() && connection.outbox.stream_bytes() == 0;
         connection.failover_mut().delivered(bytes, is_drained);
     }
+    if now.is_none() && !connection.tx.has_unacknowledged() {
+        connection.trim(&mut parts.lanes);
+    }
     if let Some(now) = now {
         prefer_the_fastest(parts, peer, now);
     }
