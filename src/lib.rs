@@ -1,7 +1,8 @@
 //! Tagged messages, active messages and one-sided operations for HPC, over shared memory, TCP and RDMA.
 //!
-//! A process opens a [`Context`], and makes a [`Worker`] for each thread that communicates. Workers meet through
-//! [`Job::join`], or trade their [`Address`]es by other means. Nothing moves unless a worker is called.
+//! A process opens a [`Context`], and makes a [`Worker`] for each thread that communicates. Workers find each other
+//! through [`Job::join`], through a [listener](Worker::listen), or by exchanging their [`Address`]es by other means.
+//! The library runs no thread, so nothing moves unless a worker makes progress, which every blocking call does.
 //!
 //! ```
 //! use weftline::{Job, Tag};
@@ -9,26 +10,30 @@
 //! let mut worker = weftline::context()?.worker()?;
 //! let job = Job::join(&mut worker)?;
 //! worker.send(job.peers()[(job.rank() + 1) % job.size()], Tag(7), b"hello")?;
-//! let mut room = [0; 64];
-//! let status = worker.recv(Tag(7), &mut room)?;
-//! assert_eq!(&room[..status.len], b"hello");
+//! let mut buffer = [0; 64];
+//! let status = worker.recv(Tag(7), &mut buffer)?;
+//! assert_eq!(&buffer[..status.len], b"hello");
 //! # Ok::<_, weftline::Error>(())
 //! ```
 //!
 //! | to | see the example of |
 //! |---|---|
 //! | send and receive | [`Worker::send`], [`Worker::scope`], [`Worker::recv_owned`], [`Worker::post_recv`] |
-//! | receive a message of unknown length | [`Worker::claim`] |
+//! | send numbers and structs | [`Source::typed`], [`Buffer::typed`], [`Element`] |
+//! | receive a message of unknown length | [`Worker::recv_vec`], [`Worker::claim`] |
+//! | give up on a call or a send | [`Worker::with_timeout`], [`Worker::withdraw`] |
 //! | send from several pieces | [`Source::gather`] |
 //! | read and write a byte stream | [`Stream`] |
 //! | accept or reject clients | [`Listener`] |
 //! | run a handler at the peer | [`Worker::set_handler`] |
 //! | read and write a peer's memory | [`Worker::put`], [`Worker::fetch_atomic`] |
-//! | share a worker among threads or tasks | [`Worker::into_shared`] |
+//! | share a worker among threads | [`Worker::into_shared`] |
+//! | use it from tokio | `Worker::into_tokio`, `AsyncListener`, `AsyncStream` |
 //! | see warnings | [`log_to_stderr`] |
 //!
-//! The features `shm` and `tcp` are on by default; `verbs`, `mlx5` and `udapl` add the RDMA transports. The manual
-//! is in this package's `docs/` folder.
+//! The features `shm` and `tcp` are on by default. `verbs`, `mlx5` and `udapl` add the RDMA transports, `tokio` adds
+//! the support for that runtime, and `bytes` lets a `Bytes` be a buffer. Barriers, broadcasts and reductions are in the
+//! crate `weftline-collectives`. The manual is in this package's `docs/` folder.
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -86,16 +91,17 @@ pub fn builder() -> Builder {
     builder
 }
 
-/// The key that this user's processes share, for [`Worker::listen`] and [`Worker::call`].
+/// The listener key that this user's processes share, for [`Worker::listen`] and [`Worker::call`].
 ///
-/// It is read from the private file `~/.weftline/key`, which is made on first use. The environment, and no
-/// [`Builder`], can choose otherwise: `WEFTLINE_KEY_FILE` names another file, and `WEFTLINE_ADMIT=everyone` gives a
-/// key that is no secret.
+/// It is read from the private file `~/.weftline/key`, which is made on first use. `WEFTLINE_KEY_FILE` names another
+/// file, and `WEFTLINE_ADMIT=everyone` gives a key that is no secret. Both are read from the environment, and never
+/// from a [`Builder`].
 pub fn user_key() -> Result<Vec<u8>> {
     weftline_core::user_key::load(&Settings::from_environment())
 }
 
-/// What to tell a caller that was refused with [`user_key`]: which file to copy, or what to set.
+/// Advice for a user whose client failed with [`WrongKey`](ErrorKind::WrongKey) while it used [`user_key`]: which file
+/// to copy, or what to set.
 pub fn user_key_advice() -> String {
     weftline_core::user_key::advice(&Settings::from_environment())
 }

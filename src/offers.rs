@@ -11,9 +11,10 @@ const LONGEST_ROUND: Duration = Duration::from_secs(6);
 /// In a small job, offers are this far apart. Each lasts half a second at most.
 const LONGEST_INTERVAL: Duration = Duration::from_millis(125);
 
-/// Goes round a job's addresses with [`Worker::offer_connection`] while the worker has nothing else to do.
+/// Calls [`Worker::offer_connection`] for each address of a job in turn, while the worker has nothing else to do.
 ///
-/// A peer that cannot dial us, as behind NAT, waits for our dial, and a receive from any source makes none.
+/// A peer that cannot dial this worker, as behind NAT, waits for this worker to dial. A receive from any source dials
+/// nobody, so without offers the two would wait for each other.
 #[derive(Debug, Default)]
 pub struct Offers {
     /// The caller's count of operations at the last look, and when the next offer is due if that stays.
@@ -22,10 +23,10 @@ pub struct Offers {
 }
 
 impl Offers {
-    /// Makes the offers that are due, and says how long it is until the next. Call it while such receives wait.
+    /// Makes the offers that are due, and returns the time until the next. Call it while receives from any source wait.
     ///
-    /// `operations` changes whenever the worker has finished one. The job has `count` places, of which `address` gives
-    /// those that are in use.
+    /// `operations` is any count that changes whenever the worker has finished an operation. `address` is called with
+    /// numbers below `count`, and gives the address of each rank that has one.
     pub fn make_if_idle(
         &mut self,
         worker: &mut Worker,

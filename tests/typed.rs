@@ -5,7 +5,7 @@ mod common;
 use std::sync::Arc;
 
 use weftline::zerocopy::{FromBytes, Immutable, IntoBytes};
-use weftline::{Access, Buffer, ErrorKind, Pattern, Posted, Result, Source, Status, Tag, Target};
+use weftline::{Access, Atomic, Buffer, ErrorKind, Pattern, Posted, Result, Source, Status, Tag, Target};
 
 use self::common::{LARGE, Pair, over_each_transport};
 
@@ -189,6 +189,53 @@ fn a_get_fills_a_length_and_refuses_mere_capacity() {
             assert!(error.kind() == ErrorKind::Argument && error.to_string().contains("capacity"), "{error}");
         }
     });
+}
+
+#[test]
+fn memory_holds_elements_and_atomics_give_their_type() {
+    over_each_transport(|Pair { worker, peer, other, .. }| {
+        let (context, values) = (other.with(|other| other.context().clone()), vec![1u32, 2, 3]);
+        let address = values.as_ptr();
+        let memory = context.register_typed(values, Access::ALL).unwrap();
+        let key = worker.context().unpack_key(&memory.pack_key()).unwrap();
+        memory.write_typed(8, &[30u32]).unwrap();
+        let old = worker.scope(|scope| {
+            let pending = scope.fetch_atomic(*peer, key.at(8), Atomic::add(5u32))?;
+            scope.wait_atomic(pending)
+        });
+        let mut last_two = [0u32; 2];
+        memory.read_typed(4, &mut last_two).unwrap();
+        assert_eq!((old.unwrap(), last_two), (30, [2, 35]));
+        let values = memory.into_typed::<u64>().unwrap_err().into_typed::<u32>().unwrap();
+        assert_eq!((values.as_ptr(), &values[..]), (address, &[1, 2, 35][..]));
+
+        let mut memory = context.allocate(16, Access::NONE).unwrap();
+        memory.typed_mut::<f64>().unwrap()[1] = 0.5;
+        assert_eq!(memory.typed_mut::<Particle>().unwrap_err().kind(), ErrorKind::Misaligned);
+        assert_eq!(memory.into_typed::<f64>().unwrap(), [0.0, 0.5]);
+    });
+}
+
+#[test]
+fn a_scope_waits_for_whichever_operation_finishes() {
+    let Pair { worker, peer, other, back, .. } = &mut Pair::over("tcp");
+    let (mut first, mut second, long) = ([0u16], [0u16], vec![0; LARGE]);
+    let outcome = worker.scope(|scope| {
+        assert_eq!(scope.wait_any(&mut Vec::new()).unwrap_err().kind(), ErrorKind::Argument);
+        let mut list = vec![
+            scope.send(*peer, TAG, &long)?,
+            scope.recv(Tag(1), Target::typed(&mut first))?,
+            scope.recv(Tag(2), Target::typed(&mut second))?,
+        ];
+        for tag in [2, 1] {
+            other.send(*back, Tag(tag), Buffer::typed(vec![tag as u16])).wait().result()?;
+            let (place, result) = scope.wait_any(&mut list)?;
+            assert_eq!((place as u64, result?.tag), (tag, Tag(tag)));
+        }
+        assert!(scope.withdraw(&list[0]));
+        scope.wait_any(&mut list)?.1
+    });
+    assert_eq!((outcome.unwrap_err().kind(), first, second), (ErrorKind::Cancelled, [1], [2]));
 }
 
 #[test]

@@ -142,7 +142,7 @@ pub fn trade(
     let address = |other| {
         let found =
             if other == rank { Ok(own.clone()) } else { store.fetch(other, &key).and_then(|text| text.parse()) };
-        found.map_err(|why| Error::new(why.kind(), format!("cannot get the address of rank {other}: {why}")))
+        found.map_err(|why| why.restate(why.kind(), format!("cannot get the address of rank {other}: {why}")))
     };
     Ok((rank, (0..ranks).map(address).collect::<Result<_>>()?))
 }

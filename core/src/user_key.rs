@@ -56,7 +56,7 @@ pub fn load(settings: &Settings) -> Result<Vec<u8>> {
     }
     let path = locate(settings)?;
     read_or_create(&path, rustix::process::geteuid().as_raw())
-        .map_err(|why| Error::new(ErrorKind::Setting, format!("cannot use the key file {}: {why}", path.display())))
+        .map_err(|why| why.restate(ErrorKind::Setting, format!("cannot use the key file {}: {why}", path.display())))
 }
 
 /// What to tell a caller that was refused with the key of [`load`]: what to copy or set. It opens no file.
@@ -92,7 +92,11 @@ fn elsewhere() -> String {
     format!("set {} to a file of your own, in a folder that every host shares", KEY_FILE.name)
 }
 
-fn read_or_create(path: &Path, user: u32) -> Result<Vec<u8>, String> {
+fn unusable(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Setting, why)
+}
+
+fn read_or_create(path: &Path, user: u32) -> Result<Vec<u8>> {
     // Without O_NONBLOCK, opening a FIFO would wait for a writer.
     let open = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     let file = match open() {
@@ -101,11 +105,11 @@ fn read_or_create(path: &Path, user: u32) -> Result<Vec<u8>, String> {
             // link that it has made.
             let created = create(path);
             open().map_err(|cause| match created {
-                Ok(()) => format!("{cause}; {}", elsewhere()),
-                Err(cause) => format!("it cannot be made: {cause}; {}", elsewhere()),
+                Ok(()) => unusable(format!("{cause}; {}", elsewhere())).with_source(cause),
+                Err(cause) => unusable(format!("it cannot be made: {cause}; {}", elsewhere())).with_source(cause),
             })?
         }
-        opened => opened.map_err(|cause| format!("{cause}; {}", elsewhere()))?,
+        opened => opened.map_err(|cause| unusable(format!("{cause}; {}", elsewhere())).with_source(cause))?,
     };
     read(file, path, user)
 }
@@ -126,31 +130,36 @@ fn create(path: &Path) -> io::Result<()> {
     Ok(file.into_temp_path().persist_noclobber(path)?)
 }
 
-fn read(file: File, path: &Path, user: u32) -> Result<Vec<u8>, String> {
+fn read(file: File, path: &Path, user: u32) -> Result<Vec<u8>> {
     const REPLACE: &str = "copy it again from the other host, or remove it to have a new key made";
-    let metadata = file.metadata().map_err(|cause| cause.to_string())?;
+    let unreadable = |cause: io::Error| unusable(cause.to_string()).with_source(cause);
+    let metadata = file.metadata().map_err(unreadable)?;
     if !metadata.is_file() {
-        return Err(format!("it is not a regular file; {}", elsewhere()));
+        return Err(unusable(format!("it is not a regular file; {}", elsewhere())));
     }
     if metadata.uid() != user {
-        return Err(format!("it belongs to user {}, and this is user {user}; {}", metadata.uid(), elsewhere()));
+        return Err(unusable(format!(
+            "it belongs to user {}, and this is user {user}; {}",
+            metadata.uid(),
+            elsewhere()
+        )));
     }
     if metadata.mode() & 0o066 != 0 {
-        return Err(format!(
+        return Err(unusable(format!(
             "other users can read or change it (mode {:o}); run `chmod 600 {}`, or remove it to have a new key made",
             metadata.mode() & 0o777,
             path.display()
-        ));
+        )));
     }
     let mut bytes = Vec::new();
-    file.take(LONGEST_FILE as u64 + 1).read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
+    file.take(LONGEST_FILE as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     if bytes.len() > LONGEST_FILE {
-        return Err(format!("it has over {LONGEST_FILE} bytes, and so is no key; {}", elsewhere()));
+        return Err(unusable(format!("it has over {LONGEST_FILE} bytes, and so is no key; {}", elsewhere())));
     }
     let key = without_byte_order_mark(&bytes).trim_ascii().to_vec();
     match key.len() {
-        0 => Err(format!("it is empty; {REPLACE}")),
-        len @ ..SHORTEST_KEY => Err(format!("its key has {len} bytes, and needs {SHORTEST_KEY}; {REPLACE}")),
+        0 => Err(unusable(format!("it is empty; {REPLACE}"))),
+        len @ ..SHORTEST_KEY => Err(unusable(format!("its key has {len} bytes, and needs {SHORTEST_KEY}; {REPLACE}"))),
         _ => Ok(key),
     }
 }
@@ -251,7 +260,7 @@ mod tests {
         }
         save(&path, KEY.as_bytes(), 0o600);
         let another_user = path.metadata().unwrap().uid() + 1;
-        assert!(read_or_create(&path, another_user).unwrap_err().contains("it belongs to user"));
+        assert!(read_or_create(&path, another_user).unwrap_err().to_string().contains("it belongs to user"));
     }
 
     #[test]

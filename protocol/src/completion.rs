@@ -17,19 +17,19 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// The value that was given when the operation was posted.
+    /// The request context: the number that was given when the operation was started.
     #[inline]
     pub fn context(&self) -> u64 {
         self.context
     }
 
-    /// The facts of the message, or why the operation failed.
+    /// The message's peer, tag and length, or why the operation failed.
     #[inline(always)]
     pub fn result(&self) -> Result<Status> {
         self.error.clone().map_or(Ok(self.status), Err)
     }
 
-    /// The facts of the message, even if the operation failed; `None` for a receive that never matched.
+    /// The message's peer, tag and length, even if the operation failed. It is `None` for a receive that never matched.
     #[inline]
     pub fn status(&self) -> Option<Status> {
         Some(self.status).filter(|status| *status != Status::UNMATCHED)

@@ -105,7 +105,7 @@ impl<'a> Source<'a> {
         Self::from(zerocopy::IntoBytes::as_bytes(elements))
     }
 
-    /// The pieces, one after another. The list itself is copied.
+    /// A buffer of several pieces, which are sent one after another. The list is copied, and the bytes are not.
     ///
     /// ```
     /// # use weftline::{Source, Tag, Target};
@@ -125,7 +125,7 @@ impl<'a> Source<'a> {
         Self(Data::list(regions), PhantomData)
     }
 
-    /// Whatever `packer` produces.
+    /// A buffer whose bytes `packer` produces.
     pub fn packed(packer: &'a mut dyn Pack) -> Self {
         let len = packer.packed_len();
         // SAFETY: only the lifetime changes, and `Source<'a>` keeps the borrow that it stood for.
@@ -178,12 +178,12 @@ impl<'a> Target<'a> {
         if self.is_only_capacity { Err(get_into_capacity()) } else { Ok(self.data) }
     }
 
-    /// The pieces, filled one after another.
+    /// A buffer of several pieces, which are filled one after another.
     pub fn scatter(pieces: &'a mut [IoSliceMut<'_>]) -> Self {
         Self::of_bytes(Data::list(pieces.iter_mut().map(|piece| Region::host(piece.as_mut_ptr(), piece.len()))))
     }
 
-    /// Hands the bytes to `unpacker`.
+    /// A buffer that passes the bytes to `unpacker`.
     pub fn unpacked(unpacker: &'a mut dyn Unpack) -> Self {
         let len = unpacker.capacity();
         // SAFETY: only the lifetime changes, and `Target<'a>` keeps the borrow that it stood for.

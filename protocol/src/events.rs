@@ -9,24 +9,24 @@ use crate::message::{HandlerId, PeerId};
 /// Events that nobody reads are dropped, oldest first, beyond this many.
 const MAX_EVENTS: usize = 1 << 16;
 
-/// News of a peer, from [`Worker::next_event`](crate::Worker::next_event).
+/// An event that concerns one peer, from [`Worker::next_event`](crate::Worker::next_event).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum PeerEvent {
-    /// A connection opened, on either side's call.
+    /// A connection opened, whichever side dialled.
     #[doc(alias = "connected")]
     Arrived(PeerId),
     /// One side closed the endpoint or dropped its worker.
     Closed(PeerId),
-    /// The peer died or could not be reached. It follows `Closed` if the path died before the closing was through.
+    /// The peer died or could not be reached. It follows `Closed` if the path died before the closing had finished.
     Failed(PeerId, Error),
     /// The peer sent an active message for a handler that this worker lacks. It was dropped.
     #[doc(alias = "no local handler")]
     NoHandlerHere(PeerId, HandlerId),
-    /// The peer dropped an active message of ours, as it lacks this handler.
+    /// The peer dropped an active message from this worker, because it has no such handler.
     #[doc(alias = "no remote handler")]
     NoHandlerThere(PeerId, HandlerId),
-    /// A handler panicked, with this text, on a message of the peer's. It stays in place.
+    /// A handler panicked, with this text, on a message from the peer. The handler stays installed.
     HandlerPanicked(PeerId, HandlerId, String),
 }
 

@@ -13,15 +13,16 @@ pub trait PackRuns: Send {
     /// The message's length.
     fn packed_len(&self) -> usize;
 
-    /// Writes as many of the bytes from `offset` on as suit it to `out`, and returns how many. After 0 it is given more
-    /// room. `offset` is where an earlier run ended, and is that of the last run unless a lane was lost.
+    /// Writes the next run, which starts at `offset`, to `out`, and returns its length. The packer chooses that length.
+    /// If it returns 0, it is called again with a longer `out`. `offset` is where the last run ended, or where an
+    /// earlier one did if bytes must be sent again after a failover.
     fn pack_run(&mut self, offset: usize, out: &mut [u8]) -> Result<usize, CallbackError>;
 }
 
-/// Serves the ranges that a transfer asks for, in any order, from a callback that works in order: a [`Pack`] over a
-/// [`PackRuns`], or an [`Unpack`] over one that needs each range to follow the last.
+/// Adapts a callback that works through a message in order to transfers, which ask for ranges in any order. Around a
+/// [`PackRuns`] it is a [`Pack`]. Around an [`Unpack`] it passes on each range only after those before it.
 ///
-/// It holds one run of a packer, and those pieces for an unpacker that have overtaken another on a faster rail.
+/// It buffers one run of a packer, or the pieces for an unpacker that have arrived early on a faster rail.
 #[derive(Debug)]
 #[doc(alias("generic datatype", "convertor"))]
 pub struct InOrder<C> {

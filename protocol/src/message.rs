@@ -4,8 +4,8 @@ use crate::element::{Element, element_size};
 use crate::index::PeerIx;
 use crate::matching::{Filter, Key, PLAIN};
 
-/// A peer of one worker. It is stable: the same address always gives the same id, before, during and
-/// after any connection, until the peer is [forgotten](crate::Endpoint::forget).
+/// Names a peer within one worker. The same address always gives the same id, before, during and after any connection,
+/// until the peer is [forgotten](crate::Endpoint::forget).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId {
     pub(crate) index: PeerIx,
@@ -20,7 +20,7 @@ impl PeerId {
     }
 }
 
-/// The 64 bits that a message is matched by. The source travels apart from them.
+/// The 64 bits by which a message is matched. The source is matched apart from them, so all are the program's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(pub u64);
 
@@ -110,8 +110,9 @@ impl<'h> SendOptions<'h> {
     /// The longest header of an active message.
     pub const MAX_HEADER: usize = 256;
 
-    /// An active message, for the peer's `handler`. The header is copied at once. Handlers run in the order in
-    /// which one sender posted its messages, and a synchronous one finishes once its payload is taken or dropped.
+    /// An active message for the peer's `handler`. The header is copied when the send starts. The handlers of one
+    /// sender's messages run in the order in which it sent them. A synchronous active message finishes once its payload
+    /// has been received or dropped.
     #[inline]
     pub fn active(handler: HandlerId, header: &'h [u8]) -> Self {
         let label =
@@ -119,13 +120,13 @@ impl<'h> SendOptions<'h> {
         Self { header, label, mode: SendMode::Standard }
     }
 
-    /// A message in the tagged space.
+    /// A message with a tag.
     #[inline]
     pub fn tagged(tag: Tag) -> Self {
         Self { header: &[], label: Label { tag: tag.0, ..Label::default() }, mode: SendMode::Standard }
     }
 
-    /// A message in the plain space, which only [`Pattern::plain`] receives.
+    /// A plain message, which has no tag. Only [`Pattern::plain`] receives it.
     #[inline]
     #[doc(alias = "untagged")]
     pub fn plain() -> Self {
@@ -162,7 +163,7 @@ impl<'h> SendOptions<'h> {
         self
     }
 
-    /// Completes the send only once a receive has taken the message.
+    /// Finishes the send only once a receive has taken the message.
     #[inline]
     #[doc(alias = "MPI_Ssend")]
     pub fn synchronous(mut self) -> Self {
@@ -170,8 +171,8 @@ impl<'h> SendOptions<'h> {
         self
     }
 
-    /// Completes the send only once the peer's worker has all its bytes. An eager message then need not have a receive.
-    /// It replaces [`synchronous`](Self::synchronous).
+    /// Finishes the send only once the peer's worker has all its bytes. A short message needs no receive for that while
+    /// the sender has credit, and a long one may wait for its receive. It replaces [`synchronous`](Self::synchronous).
     #[inline]
     #[doc(alias = "FI_DELIVERY_COMPLETE")]
     pub fn delivered(mut self) -> Self {
@@ -217,7 +218,7 @@ impl Pattern {
         Self::tagged(Tag(0)).mask(0)
     }
 
-    /// Messages of the plain space, from any peer.
+    /// Plain messages, which have no tag, from any peer.
     #[inline]
     #[doc(alias = "untagged")]
     pub fn plain() -> Self {
@@ -249,8 +250,8 @@ impl Pattern {
         self
     }
 
-    /// Goes on waiting while the source has closed or cannot be called, as MPI expects of a receive that may yet
-    /// be cancelled. It still fails if a connection with the source breaks.
+    /// Keeps the receive posted if its source has closed or cannot be reached, as MPI expects of a receive that may yet
+    /// be cancelled. The receive still fails if an open connection with the source breaks.
     #[inline]
     #[doc(alias = "keep posted")]
     pub fn patient(mut self) -> Self {
@@ -278,17 +279,17 @@ impl From<Tag> for Pattern {
     }
 }
 
-/// The facts of a message.
+/// A message's peer, tag and length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
     /// The source of a received message, or the destination of a sent one.
     pub peer: PeerId,
-    /// Its whole tag; for an active message, its handler's id.
+    /// The message's whole tag, whatever the receive's mask. For an active message, it is the handler's id.
     pub tag: Tag,
-    /// Its true length in bytes, even where the receive was shorter.
+    /// The message's length in bytes, even if the receive's buffer was shorter. See also [`count`](Self::count).
     pub len: usize,
-    /// What the sender gave to [`SendOptions::user_data`]; for an atomic operation, the word's old value.
+    /// What the sender gave to [`SendOptions::user_data`]. For an atomic operation, it is the word's old value.
     pub user_data: Option<u64>,
 }
 
@@ -334,7 +335,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// The facts of the message.
+    /// The message's peer, tag and length.
     pub fn status(&self) -> Status {
         self.status
     }

@@ -28,9 +28,10 @@ pub type Handler = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
 
 /// A message that has reached its handler.
 ///
-/// A short payload is [here](Self::payload). A long one, or one whose sender was out of credit, is still with
-/// the sender: [`receive_into`](Self::receive_into) says where it should land, and [`keep`](Self::keep) leaves
-/// that for later. If the handler does neither, the payload is dropped, and the send finishes as usual.
+/// A short payload has arrived with it: see [`payload`](Self::payload). A long payload, or one whose sender was out of
+/// credit, is still with the sender. [`receive_into`](Self::receive_into) fetches it into a buffer, and
+/// [`keep`](Self::keep) leaves that for later. If the handler calls neither, the payload is dropped, and the send
+/// finishes as usual.
 pub struct ActiveMessage<'a> {
     parts: &'a mut Parts,
     key: Key,
@@ -48,7 +49,7 @@ impl<'a> ActiveMessage<'a> {
         self.parts.peers[sender_of(self.key)].id()
     }
 
-    /// The header, which is always here.
+    /// The header, which always arrives with the message.
     #[inline]
     pub fn header(&self) -> &'a [u8] {
         self.header
@@ -71,11 +72,11 @@ impl<'a> ActiveMessage<'a> {
         self.envelope.user_data()
     }
 
-    /// Sends the sender an active or a tagged message, as soon as the handlers of this poll have run.
-    /// No completion follows; if the peer fails, its event says so.
+    /// Sends an active or a tagged message to the sender, as soon as the handlers of this poll have run. No completion
+    /// follows. If the peer fails, its event says so.
     ///
-    /// It fails with [`Limit`](ErrorKind::Limit) while earlier replies to this peer, which it has not taken, hold
-    /// 128 MiB, or four times `WEFTLINE_RECEIVE_BUDGET` if that is more.
+    /// It fails with [`Limit`](ErrorKind::Limit) while earlier replies that this peer has not taken hold too much
+    /// memory. A larger `WEFTLINE_RECEIVE_BUDGET` raises that limit.
     pub fn reply<'h>(&mut self, options: impl Into<SendOptions<'h>>, payload: impl Into<Buffer>) -> Result<()> {
         let (to, options, mut buffer) = (self.peer(), options.into(), payload.into());
         let (data, parts) = (buffer.as_source()?, &mut *self.parts);
@@ -88,8 +89,8 @@ impl<'a> ActiveMessage<'a> {
         Ok(())
     }
 
-    /// Keeps the payload, or the right to fetch it, for any receive or for [`discard`](crate::Worker::discard).
-    /// Until then it counts against the sender's credit, and a send that is not eager stays unfinished.
+    /// Sets the message aside. Give the claim to any receive, or to [`discard`](crate::Worker::discard). Until then the
+    /// message counts against its sender's credit, and a long send stays unfinished.
     pub fn keep(mut self) -> Claim {
         let message = self.take();
         stored::claim(self.parts, self.key, Space::Active, message)

@@ -1,7 +1,6 @@
 //! Lending memory to another function of the same adapter, such as its DPU.
 //!
-//! Version 1 of an exported key is: the version (1 byte), the rights (1), the transport's wire id (1), the length (8),
-//! that transport's key, a checksum (4).
+//! `docs/formats.md` has the layout of an exported key.
 
 use weftline_core::memory::{Access, Region, Registration};
 use weftline_core::{Error, ErrorKind, Result, checksum, random};
@@ -77,8 +76,8 @@ impl ImportedMemory {
         self.size
     }
 
-    /// As [`Memory::pack_key`], for the importer's peers. No worker can serve this memory, so it takes just the
-    /// contiguous puts and gets, without notification, that come through the importer's first RDMA port.
+    /// As [`Memory::pack_key`], for the importer's peers. No worker can serve this memory. It therefore takes only
+    /// contiguous puts and gets without notification, which must come through the importer's first RDMA port.
     pub fn pack_key(&self) -> Vec<u8> {
         self.packed.clone()
     }

@@ -1,9 +1,4 @@
-//! Remote keys and their packed form.
-//!
-//! Version 1 is: the version (1 byte), the rights (1), the memory's address modulo 8 (1), the number of transport
-//! keys (1), the region's id (8), its length (8), those keys, a checksum (4). A transport key is the transport's wire
-//! id (1), whether it maps the memory or reaches it through a device (1), its length (1) and its bytes.
-//! A key that has a device's part also has one under the id 0, which holds the id of its context.
+//! Remote keys and their packed form, whose layout is in `docs/formats.md`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,7 +21,8 @@ pub(super) struct Part<'a> {
     pub key: &'a [u8],
 }
 
-/// The right to reach a peer's [`Memory`](super::Memory), from any worker.
+/// The right to reach a peer's [`Memory`](super::Memory), from [`Context::unpack_key`]. Any worker of this context can
+/// use it.
 #[derive(Clone)]
 #[doc(alias = "rkey")]
 pub struct RemoteKey {
@@ -52,8 +48,8 @@ pub struct Remote<'a> {
 }
 
 impl Remote<'_> {
-    /// Makes a put call the peer's handler once its bytes are in place, and not if it fails. The active
-    /// message's header is `value`, little-endian. Gets and atomics ignore this.
+    /// Makes a put run the peer's handler once its bytes are in place. A put that fails runs no handler. The active
+    /// message's header is `value`, in little-endian order. Gets and atomics ignore this.
     pub fn notify(self, handler: HandlerId, value: u64) -> Self {
         Self { notify: Some((handler, value)), ..self }
     }
@@ -136,8 +132,8 @@ impl Context {
 }
 
 impl RemoteKey {
-    /// The key of whatever a peer has registered with [`Context::register_numbered`] under `number`. It knows neither
-    /// size nor rights, so it is the target's side that checks each access.
+    /// The remote key of the memory that a peer has registered with [`Context::register_numbered`] under `number`. The
+    /// key holds neither a size nor rights, so the target checks each access.
     #[doc(alias = "requested key")]
     pub fn numbered(number: u64) -> Self {
         let window = Window { region: Region::host(std::ptr::null_mut(), usize::MAX), access: Access::ALL };
@@ -159,8 +155,8 @@ impl RemoteKey {
         Remote { key: self, offset, notify: None }
     }
 
-    /// Where the memory is mapped in this process, if it is. The pointer is good for the key's rights while the key
-    /// lives.
+    /// Where the memory is mapped in this process, if it is. The pointer may be used within the key's rights, for as
+    /// long as the key lives.
     pub fn local_pointer(&self) -> Option<*mut u8> {
         self.mapping.as_ref().map(|_| self.window.region.start)
     }

@@ -9,6 +9,7 @@ pub(crate) mod mapped;
 mod slice;
 mod word;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -22,26 +23,31 @@ pub use slice::MemorySlice;
 use weftline_core::memory::{Access, Mapping, MemoryDomain, Region, Registration, SharedMemory, copy_shared};
 use weftline_core::{Error, ErrorKind, Result, random};
 pub use word::{AtomicWord, Word};
+use zerocopy::IntoBytes;
 
 use self::fixed::FixedPages;
 use self::key::Part;
 use crate::context::Context;
+use crate::element::{Element, element_size};
 use crate::registry::{Devices, Serial, Window};
 
 enum Backing {
     Borrowed,
     /// The bytes lie somewhere in the vector.
     Heap(Vec<u8>),
+    /// The bytes are the elements of the `Vec<T>` in the box.
+    Typed(Box<dyn Any + Send + Sync>),
     Fixed(#[expect(dead_code, reason = "it is unmapped when it is dropped")] FixedPages),
     /// Peers can map it, through the transport with this wire id.
     Shared(u8, Arc<dyn Mapping>),
 }
 
-/// Memory that peers with its [key](Self::pack_key) can reach through any worker of its context.
-/// Dropping it revokes the key.
+/// Memory that peers can reach with its [remote key](Self::pack_key), through any worker of its context. It is like an
+/// MPI window, or a memory region of verbs. Dropping it revokes the key.
 ///
-/// Memory that peers may reach never lends a `&[u8]`. Read it after something says that their writes are over: a
-/// notification, or a message that they sent after a flush. A [`slice`](Self::slice) of it can be a message's buffer.
+/// Peers may write to it at any time, so it lends no `&[u8]`. [`read`](Self::read) it after something has said that
+/// their writes are over, such as a notification, or a message that they sent after a flush. A [`slice`](Self::slice)
+/// of it can be a message's buffer.
 #[doc(alias("MR", "memory region", "window"))]
 pub struct Memory {
     context: Context,
@@ -55,8 +61,8 @@ pub struct Memory {
 }
 
 impl Context {
-    /// Allocates `len` bytes of zeros, aligned to a cache line. Peers on this host map them, so their accesses
-    /// are loads and stores that need no progress here. Each allocation holds a descriptor and a mapping, and
+    /// Allocates `len` bytes of zeros, aligned to a cache line. Peers on this host map them, so their accesses are
+    /// loads and stores, and need no progress from the owner. Each allocation holds a descriptor and a mapping, and
     /// fails with `Limit` when the process is short of either.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
         if let Some(memory) = self.allocate_shared(access, |shared| shared.allocate(len, access))? {
@@ -114,10 +120,18 @@ impl Context {
         Ok(None)
     }
 
-    /// Registers a vector's contents, until [`Memory::into_vec`]. Puts and gets need no progress here if they come from
-    /// this host or through an RDMA device. Other accesses are served by the worker that they are sent to.
+    /// Registers a vector's contents, and holds the vector until [`Memory::into_vec`]. Puts and gets need no progress
+    /// from the owner if they come from this host or through an RDMA device. Any other access is carried out by the
+    /// worker to which it is sent.
     pub fn register(&self, mut bytes: Vec<u8>, access: Access) -> Result<Memory> {
         self.expose(Region::host(bytes.as_mut_ptr(), bytes.len()), access, Backing::Heap(bytes))
+    }
+
+    /// As [`register`](Self::register), for a vector of [elements](Element), which [`Memory::into_typed`] gives back.
+    /// Offsets into the memory still count bytes.
+    pub fn register_typed<T: Element>(&self, mut elements: Vec<T>, access: Access) -> Result<Memory> {
+        let region = Region::host(elements.as_mut_ptr().cast(), elements.len() * element_size::<T>());
+        self.expose(region, access, Backing::Typed(Box::new(elements)))
     }
 
     /// As [`register`](Self::register), for the `len` bytes at `start`.
@@ -189,14 +203,13 @@ impl Memory {
         self.window.region.start
     }
 
-    /// The bytes to send to a peer, for its [`Context::unpack_key`]; at most 1 KiB.
+    /// The remote key as bytes, at most 1 KiB. Send them to a peer, which passes them to [`Context::unpack_key`].
     pub fn pack_key(&self) -> Vec<u8> {
         self.packed.clone()
     }
 
-    /// Registers [numbered](Context::register_numbered) memory with the RDMA devices too, as far as they take it, which
-    /// pins its pages. A peer's first access to it fetches their key, and its later puts and gets need no progress
-    /// here.
+    /// Registers [numbered](Context::register_numbered) memory with each RDMA device that accepts it, which pins its
+    /// pages. A peer's first access fetches the device's rkey. Its later puts and gets need no progress from the owner.
     pub fn pin(&self) {
         let Window { region, access } = self.window;
         let moves = Access::from_bits(access.bits() & (Access::READ | Access::WRITE).bits());
@@ -212,8 +225,8 @@ impl Memory {
         regions.add_devices(self.id, self.serial, || self.context.memory_domains().filter_map(expose).collect());
     }
 
-    /// Fails every access that starts from now on, and waits for any that a worker here or a peer is copying.
-    /// A peer that has the memory mapped may still finish one that it had started.
+    /// Makes every access that starts from now on fail, and waits for any that a worker of this context or a peer is
+    /// copying. A peer that has the memory mapped may still finish an access that it had started.
     pub fn revoke(&self) {
         if let Backing::Shared(_, mapping) = &self.backing {
             mapping.generation().store(0, Ordering::SeqCst);
@@ -223,18 +236,33 @@ impl Memory {
         self.context.0.registry.regions.revoke(self.id, self.serial);
     }
 
-    /// Revokes the key, and gives back the vector that was registered, or else a copy of the bytes.
+    /// Revokes the remote key, and gives back the vector that was registered, or else a copy of the bytes.
     pub fn into_vec(mut self) -> Vec<u8> {
         self.revoke();
         match &mut self.backing {
             Backing::Heap(bytes) if bytes.len() == self.window.region.len => std::mem::take(bytes),
-            _ => {
-                let mut bytes = vec![0; self.size()];
-                // SAFETY: the memory lives as long as `self`. A peer that maps it may still be finishing a write.
-                unsafe { copy_shared(self.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
-                bytes
-            }
+            _ => self.into_typed().expect("any length is a whole number of bytes"),
         }
+    }
+
+    /// Revokes the remote key, and gives back the `Vec<T>` that was [registered](Context::register_typed), or else a copy
+    /// of the contents. If the memory is not a whole number of elements, it comes back unchanged as the error.
+    #[expect(clippy::result_large_err, reason = "the error is the argument, which was as large")]
+    pub fn into_typed<T: Element>(mut self) -> Result<Vec<T>, Self> {
+        if !self.size().is_multiple_of(element_size::<T>()) {
+            return Err(self);
+        }
+        self.revoke();
+        if let Backing::Typed(vector) = &mut self.backing
+            && let Some(elements) = vector.downcast_mut::<Vec<T>>()
+        {
+            return Ok(std::mem::take(elements));
+        }
+        let mut elements = vec![T::new_zeroed(); self.size() / element_size::<T>()];
+        // SAFETY: the memory lives as long as `self`, and any bytes are a valid `T`. A peer that maps the memory may
+        // still be finishing a write.
+        unsafe { copy_shared(self.as_ptr(), elements.as_mut_ptr().cast(), self.size()) };
+        Ok(elements)
     }
 
     /// The owner has every right.
@@ -262,6 +290,18 @@ impl Memory {
         // SAFETY: the part lies in live memory, of which no slice is lent while `self` is shared.
         unsafe { copy_shared(bytes.as_ptr(), part.start, part.len) };
         Ok(())
+    }
+
+    /// As [`read`](Self::read), into [elements](Element). `offset` counts bytes.
+    #[inline]
+    pub fn read_typed<T: Element>(&self, offset: usize, out: &mut [T]) -> Result<()> {
+        self.read(offset, out.as_mut_bytes())
+    }
+
+    /// As [`write`](Self::write), from [elements](Element). `offset` counts bytes.
+    #[inline]
+    pub fn write_typed<T: Element>(&self, offset: usize, elements: &[T]) -> Result<()> {
+        self.write(offset, elements.as_bytes())
     }
 
     /// The word at `offset`. Operations on it are atomic with those of peers, over any transport.

@@ -5,9 +5,11 @@ use std::ops::RangeBounds;
 
 use weftline_core::memory::{Access, Region};
 use weftline_core::{Error, ErrorKind, Result};
+use zerocopy::FromBytes;
 
 use super::{Backing, Memory};
 use crate::data::{Source, Target};
+use crate::element::Element;
 use crate::storage::{bounds_of, resolve};
 
 /// Some bytes of a [`Memory`], to send from or to receive into. See [`Memory::slice`].
@@ -55,8 +57,8 @@ impl Memory {
         Ok(MemorySlice(self.window.region.part(range.start, range.len()), PhantomData))
     }
 
-    /// The bytes of memory that was allocated or registered with [`Access::NONE`], which no peer can reach. A program
-    /// can compute in them, and use any part of them as a buffer, with the gains of [`slice`](Self::slice).
+    /// Lends the bytes of memory that was allocated or registered with [`Access::NONE`], which no peer can reach. A
+    /// program can compute in them. Any part of them is as fast a buffer as a [`slice`](Self::slice) is.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if self.window.access != Access::NONE || matches!(self.backing, Backing::Borrowed) {
             let why = "only memory that the library owns, and whose rights are Access::NONE, lends its bytes";
@@ -65,5 +67,14 @@ impl Memory {
         // SAFETY: the bytes are initialised and live as long as `self`, which is borrowed exclusively. No key has any
         // right to them.
         Ok(unsafe { self.window.region.bytes_mut() })
+    }
+
+    /// As [`bytes_mut`](Self::bytes_mut), as [elements](Element). It fails with [`Misaligned`](ErrorKind::Misaligned) if
+    /// the memory is not aligned for them or is not a whole number of them.
+    pub fn typed_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        let (size, name) = (self.size(), std::any::type_name::<T>());
+        <[T]>::mut_from_bytes(self.bytes_mut()?).map_err(|_| {
+            Error::new(ErrorKind::Misaligned, format!("a memory of {size} bytes is no aligned array of {name}"))
+        })
     }
 }

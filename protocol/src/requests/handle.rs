@@ -13,7 +13,7 @@ pub enum Begun<T> {
 #[doc(alias = "MPI_Request")]
 pub struct Request(pub(crate) RequestId);
 
-/// How a raw operation began.
+/// How a raw operation began: it may have finished within its call.
 #[derive(Debug)]
 #[must_use]
 pub enum Posted<T> {

@@ -13,8 +13,8 @@ use weftline_core::{Address, Error, ErrorKind, Result};
 use super::{Exchange, Round, address_of_key, advance, set_options};
 use crate::message::StreamId;
 
-/// An unfinished call to a server, from [`Worker::start_call`](crate::Worker::start_call), or a server's unfinished
-/// answer, from [`Caller::accept`](crate::Caller::accept).
+/// An unfinished exchange of addresses between a client and a listener. The client's side comes from
+/// [`Worker::start_call`](crate::Worker::start_call), and the server's from [`Caller::accept`](crate::Caller::accept).
 #[doc(alias("connect_request", "dial"))]
 pub struct Call {
     address: SocketAddr,
@@ -57,28 +57,28 @@ impl Call {
         self
     }
 
-    /// Whether the server's host has taken the call, so that only the server's making progress is awaited.
+    /// Whether the socket is connected, so that the client now waits only for the server to make progress.
     pub fn is_connected(&self) -> bool {
         self.connected
     }
 
-    /// Whether the call has failed because the server's program rejected it.
+    /// Whether the exchange has failed because the server's program rejected the client.
     pub fn was_rejected(&self) -> bool {
         self.exchange.handshake.stage() == Stage::Declined
     }
 
-    /// Whether the call has failed because the server hung up before it showed the key, as it does on a wrong one.
+    /// Whether the exchange has failed with [`WrongKey`](ErrorKind::WrongKey).
     pub fn lacks_key(&self) -> bool {
         self.lacks_key
     }
 
-    /// The two ends of the call's socket: this one, and the other.
+    /// The two ends of the socket: first this side's, then the other's.
     pub fn socket_addresses(&self) -> (Option<SocketAddr>, SocketAddr) {
         (rustix::net::getsockname(&self.exchange.socket).ok().and_then(|local| local.try_into().ok()), self.address)
     }
 
-    /// A random id that both ends give this call, which tells it from others between the same two workers. A client has
-    /// it once the call is over, and a server from the start.
+    /// A random id that is the same on both sides, and that tells this exchange from others between the same two
+    /// workers. A client has it once the exchange has finished, and a server has it from the start.
     pub fn stream_id(&self) -> StreamId {
         StreamId(self.token as u32)
     }

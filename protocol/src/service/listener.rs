@@ -12,8 +12,8 @@ use weftline_core::{Acceptor, Address, Error, ErrorKind, Result};
 
 use super::{Call, Exchange, Round, address_of_key, advance, set_options};
 
-/// Listens on a socket address, and leaves it to the program whether to accept each client, and with which worker.
-/// [`Worker::listen`](crate::Worker::listen) accepts all that have the key.
+/// Listens on a socket address, and lets the program decide whether to accept each client, and with which worker.
+/// [`Worker::listen`](crate::Worker::listen) is simpler, and accepts every client that has the listener key.
 ///
 /// Its descriptor becomes readable when [`callers`](Self::callers) has something to do.
 ///
@@ -41,7 +41,8 @@ pub struct Listener {
     poller: Arc<Poller>,
 }
 
-/// A client that has shown a [`Listener`]'s key, and waits for the verdict. Dropping it hangs up.
+/// A client that has proven that it knows a [`Listener`]'s key, and waits to be accepted or rejected. Dropping it hangs
+/// up.
 #[doc(alias = "ucp_conn_request")]
 pub struct Caller {
     exchange: Exchange,
@@ -50,7 +51,8 @@ pub struct Caller {
 }
 
 impl Listener {
-    /// Listens at `address` for clients that know `key`. See [`Worker::listen`](crate::Worker::listen) on the key.
+    /// Listens at `address` for clients that know the listener key. [`Worker::listen`](crate::Worker::listen) says how
+    /// to choose one.
     pub fn bind(address: SocketAddr, key: &[u8]) -> Result<Self> {
         let (address_of_key, poller) = (address_of_key(key)?, Arc::new(Poller::new()?));
         let mut bound = address;
@@ -74,7 +76,7 @@ impl Listener {
         self.bound
     }
 
-    /// For how long the program may sleep on the descriptor.
+    /// The longest that the program may sleep on the descriptor before it calls [`callers`](Self::callers) again.
     pub fn next_timeout(&self) -> Duration {
         self.acceptor.next_timeout()
     }
@@ -84,7 +86,7 @@ impl Listener {
         self.acceptor.poll(&ready, &self.address_of_key, now, |socket| set_options(socket).map(|()| Round::First));
     }
 
-    /// Takes every handshake as far as it goes now, and gives the clients that have come to await a verdict.
+    /// Advances every client's handshake without blocking, and returns the clients that have now proven the key.
     pub fn callers(&mut self) -> Vec<Caller> {
         self.poll(Instant::now());
         let (exchanges, mut callers) = (&mut self.acceptor.attempts, Vec::new());
@@ -126,7 +128,7 @@ impl Caller {
         Some(Self { exchange, from, worker })
     }
 
-    /// Where the call comes from.
+    /// The client's socket address.
     pub fn socket_address(&self) -> SocketAddr {
         self.from
     }
@@ -141,13 +143,14 @@ impl Caller {
         self.exchange.handshake.note()
     }
 
-    /// Accepts the client for the worker whose [`advance_call`](crate::Worker::advance_call) is given the answer.
+    /// Accepts the client. Pass the result to [`advance_call`](crate::Worker::advance_call) of the worker that is to
+    /// serve it, until the exchange of addresses has finished.
     #[must_use = "the client waits until the answer has been advanced to its end"]
     pub fn accept(self) -> Call {
         Call::answer(self.from, self.exchange)
     }
 
-    /// Fails the client's call as [`Refused`](weftline_core::ErrorKind::Refused).
+    /// Rejects the client, which gets the error [`Refused`](weftline_core::ErrorKind::Refused).
     pub fn reject(self) {
         self.exchange.handshake.decline(self.exchange.socket.as_fd());
     }

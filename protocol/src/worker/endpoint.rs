@@ -13,17 +13,18 @@ use crate::index::PeerIx;
 use crate::peers::{Counters, Peer};
 use crate::requests::{Posted, Poster};
 
-/// A worker's connection with one peer, from [`Worker::endpoint`].
+/// A worker's connection with one peer, borrowed from [`Worker::endpoint`]. To store a peer or to send to it, use its
+/// [`PeerId`](crate::PeerId).
 ///
-/// It opens by itself at the first send, the first receive that names the peer, or the peer's own call.
-/// Until then it costs under 1 KiB and no descriptor.
+/// The connection opens by itself at the first send, at the first receive that names the peer, or when the peer dials.
+/// Until then it needs no descriptor.
 #[doc(alias("ucp_ep", "connection"))]
 pub struct Endpoint<'a> {
     pub(super) worker: &'a mut Worker,
     pub(super) index: PeerIx,
 }
 
-/// How far a connection is.
+/// The state of a connection.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum EndpointState {
@@ -31,7 +32,7 @@ pub enum EndpointState {
     Idle,
     /// Paths are being tried, or the peer has not answered yet. Operations wait.
     Connecting,
-    /// It has at least one lane.
+    /// Messages can flow.
     Open,
     /// It was closed or it failed. Operations fail with this error until either side connects again.
     Ended(Error),
@@ -47,17 +48,18 @@ impl Endpoint<'_> {
         self.peer().address()
     }
 
-    /// Attaches a number of the caller's, such as a rank. Errors name the peer by it.
+    /// Attaches a number of the caller's choice to the peer, such as its rank. Errors then name the peer by that
+    /// number.
     pub fn set_context(&mut self, context: u64) {
         self.worker.engine.set_context(self.index, context);
     }
 
-    /// What [`set_context`](Self::set_context) attached.
+    /// The number that [`set_context`](Self::set_context) attached.
     pub fn context(&self) -> Option<u64> {
         self.peer().context()
     }
 
-    /// How far the connection is.
+    /// The state of the connection.
     pub fn state(&self) -> EndpointState {
         let lifecycle = &self.peer().connection.lifecycle;
         match lifecycle.error() {
@@ -73,7 +75,8 @@ impl Endpoint<'_> {
         self.worker.engine.connect(self.index);
     }
 
-    /// Connects, and blocks until the peer has answered, which takes its making progress, or no path is left.
+    /// Connects, and blocks until the peer has answered or every path has failed. The peer must make progress to
+    /// answer.
     pub fn connect(&mut self) -> Result<()> {
         let peer = self.peer().id();
         let connecting = Connecting::start(self.worker, peer)?;
@@ -81,10 +84,11 @@ impl Endpoint<'_> {
         outcome.unwrap_or_else(|| Err(timed_out(format_args!("{} to answer", self.peer()))))
     }
 
-    /// Closes the connection in good order: waits for the sends to this peer and the matched receives from
-    /// it to finish, and for what was sent to arrive. Receives that name the peer and have not matched fail.
+    /// Closes the connection in good order. It waits until the sends to this peer and the matched receives from it have
+    /// finished, and until all that was sent has arrived. Receives that name the peer and have not matched then fail.
     ///
-    /// After `WEFTLINE_LINGER` it gives up on the rest, and returns `TimedOut`.
+    /// After `WEFTLINE_LINGER`, or at the [deadline](Worker::with_timeout), it closes the connection anyway and fails
+    /// with `TimedOut`.
     pub fn close(&mut self) -> Result<()> {
         let mut closing = Closing::start(self.worker, self.peer().id());
         loop {
@@ -95,8 +99,8 @@ impl Endpoint<'_> {
         }
     }
 
-    /// Starts to close without waiting. Unfinished operations fail; sends that had finished arrive as the worker
-    /// goes on making progress, or else a [`Failed`](crate::PeerEvent::Failed) event follows.
+    /// Starts to close the connection, without waiting. Unfinished operations fail. Sends that had finished arrive as
+    /// the worker goes on making progress. If they cannot, a [`Failed`](crate::PeerEvent::Failed) event follows.
     pub fn start_close(&mut self) {
         self.worker.engine.close(self.index);
     }
@@ -139,7 +143,7 @@ impl Endpoint<'_> {
         self.worker.fence_peer(self.index);
     }
 
-    /// What this endpoint has done.
+    /// Counts of the messages, bytes and other work of this connection.
     pub fn counters(&self) -> Counters {
         let unfinished = self.worker.engine.requests().of(self.index).outgoing() as u64;
         Counters { unfinished, ..self.peer().counters() }

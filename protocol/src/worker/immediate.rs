@@ -1,4 +1,4 @@
-//! The immediate form: the buffer is borrowed for the length of the call.
+//! The blocking form: the buffer is borrowed for the length of the call.
 
 use std::time::Duration;
 
@@ -12,14 +12,15 @@ use crate::element::{Element, element_size, partial_element};
 use crate::message::{Pattern, PeerId, Selector, SendOptions, Status};
 use crate::requests::{Begun, Poster, Received};
 
-/// These never return or unwind before their operation has finished. A panic in a callback or a handler is caught,
-/// and one in weftline or a transport aborts the process.
+/// The blocking form. These calls never return or unwind while their buffer is in use. A panic in a callback or a
+/// handler is caught, and a panic in weftline or a transport aborts the process. [`with_timeout`](Self::with_timeout)
+/// gives them a deadline.
 impl Worker {
-    /// Sends a message, and blocks until its buffer is free.
+    /// Sends a message, and blocks until its buffer is free, as `MPI_Send` does.
     ///
-    /// That says nothing of the receiver, unless the send is [synchronous](SendOptions::synchronous). As in
-    /// MPI, it may block until the message is received: a large one does, and so does any once the receiver
-    /// holds its fill of unmatched messages. The first send to a peer waits for that peer to make progress.
+    /// That does not mean that the message has been received, unless the send is
+    /// [synchronous](SendOptions::synchronous). A long message blocks until a receive has matched it, and so does any
+    /// message once the sender is out of credit. The first send to a peer waits for that peer to make progress.
     ///
     /// ```
     /// # use weftline::{Pattern, Tag};
@@ -28,9 +29,9 @@ impl Worker {
     /// # let peer = worker.add_peer(&worker.address().clone());
     /// worker.send(peer, Tag(7), b"hello")?;
     ///
-    /// let mut room = [0; 64];
-    /// let status = worker.recv(Pattern::tagged(Tag(7)).source(peer), &mut room)?;
-    /// assert_eq!(&room[..status.len], b"hello");
+    /// let mut buffer = [0; 64];
+    /// let status = worker.recv(Pattern::tagged(Tag(7)).source(peer), &mut buffer)?;
+    /// assert_eq!(&buffer[..status.len], b"hello");
     /// # Ok::<_, weftline::Error>(())
     /// ```
     #[inline(always)]
@@ -46,10 +47,11 @@ impl Worker {
         }
     }
 
-    /// Sends a message of at most [`TRY_SEND_LIMIT`](Self::TRY_SEND_LIMIT) bytes if that can be done at once.
+    /// Sends a message of at most [`TRY_SEND_LIMIT`](Self::TRY_SEND_LIMIT) bytes if that needs no waiting.
     ///
-    /// `true` means that it will arrive without another call. `false` means that nothing was sent, because
-    /// the peer is not connected yet, earlier sends wait, or there is no room or credit: make progress and retry.
+    /// `true` means that the message will arrive without another call. `false` means that nothing was sent, because the
+    /// peer is not connected yet, earlier sends are waiting, the transport is full, or there is no credit. Make
+    /// progress and try again.
     #[inline(always)]
     #[doc(alias("inject", "fi_tinject"))]
     pub fn try_send<'a, 'h>(
@@ -61,18 +63,21 @@ impl Worker {
         self.engine.try_send(to, &options.into(), data.into().0)
     }
 
-    /// Whether `to` holds its fill of this worker's unmatched messages. [`try_send`](Self::try_send) then fails
-    /// until the peer receives some, while other sends still offer their envelopes.
+    /// Whether `to` has refused this worker more credit, because it holds too many unreceived messages.
+    /// [`try_send`](Self::try_send) then returns false until the peer receives some. Other sends still go, as envelopes
+    /// that wait for their receives.
     #[inline]
     #[doc(alias = "out of credit")]
     pub fn is_refused_credit(&self, to: PeerId) -> bool {
         self.engine.is_refused_credit(to)
     }
 
-    /// Blocks until a message has been received.
+    /// Blocks until a message has been received into `data`, as `MPI_Recv` does. [`Status::len`] is the message's
+    /// length.
     ///
-    /// A longer message fills the buffer and fails with [`Truncated`](weftline_core::ErrorKind::Truncated).
-    /// A receive that names its source fails if that peer does; one that names none goes on waiting.
+    /// A message that is longer than the buffer fills it, and fails with [`Truncated`](ErrorKind::Truncated). A `Vec`
+    /// counts with its length here, and not with its capacity: see [`recv_vec`](Self::recv_vec). A receive that names
+    /// its source fails if that peer fails or closes. One that names no source goes on waiting.
     #[inline(always)]
     pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
         let selector = selector.into();

@@ -49,17 +49,17 @@ fn coarse_tick() -> u64 {
     (time.tv_sec as u64) << 32 | time.tv_nsec as u64 | 1
 }
 
-/// Sends and receives messages. It owns all that the fast path touches, takes no lock and runs no thread:
-/// nothing moves unless [`progress`](Self::progress) or a blocking call runs.
+/// Sends and receives messages for one thread. It takes no lock and runs no thread of its own, so nothing moves unless
+/// [`progress`](Self::progress) or a blocking call runs.
 ///
 /// Each operation comes in four forms:
 ///
 /// | form | calls | the buffer |
 /// |---|---|---|
-/// | immediate | [`send`](Self::send), [`recv`](Self::recv), [`try_send`](Self::try_send) | is borrowed for the call |
-/// | owned | [`send_owned`](Self::send_owned), [`recv_owned`](Self::recv_owned) | comes back in the completion |
-/// | scoped | [`scope`](Self::scope) | is borrowed until the scope ends |
-/// | raw | [`post_send`](Self::post_send), [`post_recv`](Self::post_recv) | is the caller's to keep alive |
+/// | blocking | [`send`](Self::send), [`recv`](Self::recv), [`try_send`](Self::try_send) | It is borrowed for the call. |
+/// | owned | [`send_owned`](Self::send_owned), [`recv_owned`](Self::recv_owned) | It comes back in the completion. |
+/// | scoped | [`scope`](Self::scope) | It is borrowed until the scope ends. |
+/// | raw | [`post_send`](Self::post_send), [`post_recv`](Self::post_recv) | The caller keeps it alive. |
 ///
 /// Messages from one worker to another match in the order in which they were posted, whatever their sizes
 /// and forms, and the oldest receive that fits takes each. Completions may come in any order.
@@ -91,7 +91,7 @@ pub struct Worker {
 }
 
 impl Context {
-    /// Makes a worker, which peers can call from now on. It fails if no transport can be used.
+    /// Makes a worker, which peers can dial from now on. It fails if no transport can be used.
     pub fn worker(&self) -> Result<Worker> {
         Worker::new(self, Secret::generate()?)
     }
@@ -147,7 +147,7 @@ impl Worker {
         })
     }
 
-    /// What a peer needs in order to reach this worker.
+    /// This worker's address, which a peer needs in order to reach it. The address holds a secret.
     pub fn address(&self) -> &Address {
         self.engine.local().address()
     }
@@ -157,35 +157,38 @@ impl Worker {
         self.engine.local().context()
     }
 
-    /// The context's transports, with the reason for each that this worker could not open.
+    /// The context's transports. Each that this worker could not open has the reason.
     pub fn transports(&self) -> Vec<TransportInfo> {
         let mut transports = self.context().transports();
         transports.iter_mut().zip(&self.refusals).for_each(|(info, why)| info.unavailable.clone_from(why));
         transports
     }
 
-    /// The id of the worker at `address`, which may be this one. Nothing connects until it is first used.
+    /// Returns the id of the worker at `address`, which may be this worker itself. No connection opens until the id is
+    /// first used.
     pub fn add_peer(&mut self, address: &Address) -> PeerId {
         self.engine.add_peer(address)
     }
 
-    /// Gives the worker at `address` the chance to connect, in case it cannot dial this one, as behind NAT or a
-    /// firewall.
+    /// Dials the worker at `address`, in case that worker is trying to connect and cannot dial this one, as behind NAT
+    /// or a firewall.
     ///
-    /// It is for a worker whose receives name no source, and which therefore dials nobody. A connection opens only if
-    /// the other worker is dialling this one now; nothing is kept otherwise. Returns false, at next to no cost, if
-    /// there is no need: the two are connected, or the other's host is known to be able to dial. Repeat it every few
-    /// seconds while it returns true.
+    /// A worker whose receives name no source dials nobody, so such a peer would never reach it. A connection opens
+    /// only if the other worker is dialling this one now, and nothing is kept otherwise. It returns false, at almost no
+    /// cost, if the two are connected or the other's host is known to be able to dial. Repeat it every few seconds
+    /// while it returns true.
     pub fn offer_connection(&mut self, address: &Address) -> bool {
         self.engine.offer(address)
     }
 
-    /// The connection with `peer`, to open, close or inspect.
+    /// Borrows the connection with `peer`, to open, close or inspect it. It fails if the id is another worker's, or was
+    /// forgotten.
     pub fn endpoint(&mut self, peer: PeerId) -> Result<Endpoint<'_>> {
         Ok(Endpoint { index: self.engine.peers().resolve(peer)?, worker: self })
     }
 
-    /// Moves a batch of data on every transport, without blocking. Returns whether anything moved.
+    /// Polls every transport once, without blocking, and runs the handlers of active messages that have arrived.
+    /// Returns whether anything moved.
     #[inline]
     pub fn progress(&mut self) -> bool {
         // The coarse clock costs a few nanoseconds, and serves callers that poll rarely as well as those that spin.
@@ -219,8 +222,8 @@ impl Worker {
         self.engine.maintain(now)
     }
 
-    /// Calls `handler` for each active message with this id, from within the calls that make progress.
-    /// It replaces the id's earlier handler. Its panic is caught, and reported as an event.
+    /// Calls `handler` for each active message with this id. Handlers run within the calls that make progress. It
+    /// replaces any earlier handler of the id. A panic in the handler is caught, and is reported as an event.
     ///
     /// ```
     /// # use weftline::{HandlerId, SendOptions, Tag};
@@ -247,24 +250,26 @@ impl Worker {
         self.engine.set_handler(id, None);
     }
 
-    /// The oldest piece of news about a peer. Of those that are never read, the newest 65,536 are kept.
+    /// Takes the oldest [`PeerEvent`]. It makes no progress. If events are never taken, the oldest are eventually
+    /// dropped.
     pub fn next_event(&mut self) -> Option<PeerEvent> {
         self.engine.next_event()
     }
 
-    /// Makes progress, and describes the message that a receive with `pattern` would take now.
-    /// It fails if there is none and the source that the pattern names has failed or closed.
+    /// Makes progress once, and describes the message that a receive with `pattern` would take now. The message stays
+    /// where it is. If there is none, the result is `None`, or an error if the pattern's source has failed or closed.
     pub fn probe(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
         self.progress();
         self.probe_arrived(pattern)
     }
 
-    /// As [`probe`](Self::probe), among the messages that earlier progress has brought.
+    /// As [`probe`](Self::probe), without making progress first.
     pub fn probe_arrived(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Status>> {
         self.engine.probe(&pattern.into())
     }
 
-    /// As [`probe`](Self::probe), and sets the message aside for a receive that is given the claim.
+    /// As [`probe`](Self::probe), and sets the message aside. Only a receive that is given the [`Claim`] can then take
+    /// it.
     ///
     /// ```
     /// # use weftline::{Pattern, Tag};
@@ -272,7 +277,7 @@ impl Worker {
     /// # let mut worker = context.worker()?;
     /// # let peer = worker.add_peer(&worker.address().clone());
     /// # worker.send(peer, Tag(7), b"hello")?;
-    /// // Receives a message whose length is not known beforehand.
+    /// // Looks at a message's length before it allocates the buffer.
     /// let claim = loop {
     ///     match worker.claim(Pattern::any_tag())? {
     ///         Some(claim) => break claim,
@@ -290,7 +295,7 @@ impl Worker {
         self.claim_arrived(pattern)
     }
 
-    /// As [`claim`](Self::claim), among the messages that earlier progress has brought.
+    /// As [`claim`](Self::claim), without making progress first.
     pub fn claim_arrived(&mut self, pattern: impl Into<Pattern>) -> Result<Option<Claim>> {
         self.engine.claim(&pattern.into())
     }

@@ -1,4 +1,4 @@
-//! Put, get and atomics in the immediate, owned and raw forms, and flush and fence.
+//! Put, get and atomics in the blocking, owned and raw forms, and flush and fence.
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -13,17 +13,17 @@ use crate::memory::{Atomic, Remote, Word};
 use crate::message::{Label, PeerId, Status};
 use crate::requests::{Begun, Posted, Poster, Request, RequestId, Requests, Verb};
 
-/// One-sided operations. `peer` is a worker of the context that owns the memory.
+/// One-sided operations. `peer` is any worker of the context that owns the memory.
 ///
-/// **Completion.** When one has finished, its buffer is free *and* it has taken effect: a put's bytes can be
-/// seen by the target, and by anyone who hears from this worker afterwards. On mapped memory it finishes within
-/// the call, and so does a put or a get on other memory of this host. Otherwise it takes a round trip.
+/// **Completion.** When an operation has finished, its buffer is free *and* it has taken effect. A put's bytes can then
+/// be seen by the target, and by anyone who hears from this worker afterwards. An operation on mapped memory finishes
+/// within its call, and so does a put or a get on other memory of this host. Any other takes a round trip.
 ///
-/// **Order.** Each is ordered after all that had finished when it was posted, and after nothing else; see
-/// [`Endpoint::fence`](crate::Endpoint::fence). One that is refused changes nothing.
+/// **Order.** An operation is ordered after those that had finished when it was started, and after no others. See
+/// [`fence`](Self::fence). An operation that the target refuses changes nothing.
 ///
-/// **Progress.** Calls that finish at once, flushes and fences make progress now and then, and so may run handlers.
-/// A loop of them therefore serves this worker's peers, and learns of a peer's death.
+/// **Progress.** Calls that finish at once, flushes and fences make progress now and then, and so may run handlers. A
+/// loop of them therefore serves this worker's peers, and learns of a peer's death.
 impl Worker {
     /// Starts a one-sided operation of any form.
     #[inline(always)]
@@ -72,13 +72,14 @@ impl Worker {
         self.access_now((peer, to), Verb::Put, data.into().0).map(drop)
     }
 
-    /// Fills `data` from the peer's memory, and blocks until it is full.
+    /// Fills `data` from the peer's memory, and blocks until it is full. A `Vec` counts with its length. One that is
+    /// empty and has capacity is refused with [`Argument`](weftline_core::ErrorKind::Argument).
     #[inline(always)]
     pub fn get<'a>(&mut self, peer: PeerId, from: Remote<'_>, data: impl Into<Target<'a>>) -> Result<()> {
         self.access_now((peer, from), Verb::Get, data.into().for_get()?).map(drop)
     }
 
-    /// Applies an atomic operation, and blocks until it has the word's old value.
+    /// Applies an atomic operation, blocks until it has finished, and returns the word's old value.
     ///
     /// ```
     /// # use weftline::{Access, Atomic};
@@ -97,15 +98,15 @@ impl Worker {
         Ok(W::narrow(status.user_data.unwrap_or_default()))
     }
 
-    /// Starts an atomic operation whose old value is not wanted. It has finished after the next flush, which
-    /// also reports its failure, if this call does not.
+    /// Starts an atomic operation whose old value is not wanted. The next [`flush`](Self::flush) waits for it, and
+    /// reports any failure that this call does not.
     #[inline]
     pub fn atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<()> {
         self.access((peer, word), Verb::Atomic(atomic.0), Data::default(), Poster::NOBODY).map(drop)
     }
 
-    /// Starts a put whose buffer is free at once: if it cannot finish within the call, it goes from a copy. It has
-    /// finished after the next flush, which also reports its failure, if this call does not.
+    /// Starts a put whose buffer is free when the call returns. If the put cannot finish within the call, its bytes are
+    /// copied. The next [`flush`](Self::flush) waits for it, and reports any failure that this call does not.
     #[inline]
     #[doc(alias = "fi_inject_write")]
     pub fn inject_put<'a>(&mut self, peer: PeerId, to: Remote<'_>, data: impl Into<Source<'a>>) -> Result<()> {
@@ -122,7 +123,8 @@ impl Worker {
         Request(self.access_owned((peer, from), Verb::Get, Some(buffer.into()), Poster::queue(context)))
     }
 
-    /// Starts an atomic operation. Exactly one completion follows, whose [`Status::user_data`] is the old value.
+    /// Starts an atomic operation. Exactly one completion follows, whose [`old_value`](crate::Completion::old_value) is
+    /// the word's old value. Unlike the other `post_` calls it is safe, since it has no buffer.
     pub fn post_atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>, context: u64) -> Request {
         Request(self.access_owned((peer, word), Verb::Atomic(atomic.0), None, Poster::queue(context)))
     }
@@ -177,30 +179,32 @@ impl Worker {
         self.access((peer, from), Verb::Get, data.into().for_get()?, Poster::queue(context)).map(Posted::without_value)
     }
 
-    /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first
-    /// error of an [`atomic`](Self::atomic) or an [`inject_put`](Self::inject_put) since the last flush; other
-    /// operations report their own.
+    /// Blocks until every one-sided operation so far, to any peer, has finished. It fails with the first error of an
+    /// [`atomic`](Self::atomic) or an [`inject_put`](Self::inject_put) since the last flush. Other operations report
+    /// their own errors.
     pub fn flush(&mut self) -> Result<()> {
         self.await_one_sided(|requests| requests.unfinished_rma())?;
         self.engine.requests_mut().take_all_unreported().map_or(Ok(()), Err)
     }
 
-    /// Orders every one-sided operation so far before all later operations. It waits for any that is unfinished.
+    /// Orders every one-sided operation so far before all later operations, by blocking until they have finished. At
+    /// the [deadline](Self::with_timeout) it stops blocking and acts as [`post_fence`](Self::post_fence).
     pub fn fence(&mut self) {
         if self.await_one_sided(|requests| requests.unfinished_rma()).is_err() {
             self.post_fence();
         }
     }
 
-    /// A [`flush`](Self::flush) that does not block. It also waits until every earlier send has left the send queue,
-    /// though not for its receive. Later operations to a peer wait for that peer's part of it.
+    /// Starts a [`flush`](Self::flush) without blocking. The flush also waits until every earlier send has left the
+    /// send queue, though not until it has been received. Later operations to a peer wait until that peer's part of the
+    /// flush is over.
     #[doc(alias = "ucp_worker_flush_nbx")]
     pub fn post_flush(&mut self, context: u64) -> Result<Posted<()>> {
         self.engine.flush(None, Poster::queue(context)).map(Posted::without_value)
     }
 
-    /// A fence that does not block: every one-sided operation so far finishes before any later operation to the same
-    /// peer starts. Those that have to wait for that start when the worker makes progress.
+    /// A fence that does not block. Every one-sided operation so far finishes before any later operation to the same
+    /// peer starts. An operation that has to wait for that starts when the worker makes progress.
     #[doc(alias("ucp_worker_fence", "shmem_fence"))]
     pub fn post_fence(&mut self) {
         self.engine.fence();

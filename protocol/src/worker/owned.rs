@@ -9,7 +9,11 @@ use crate::message::{PeerId, Selector, SendOptions, Status};
 use crate::requests::{Begun, Poster, Request, RequestId};
 
 impl Worker {
-    /// Starts a send. Exactly one completion follows, with the buffer and with any error.
+    /// Starts a send, as `MPI_Isend` does, and takes its buffer. Exactly one [`Completion`](crate::Completion) follows,
+    /// which has the buffer, any error, and `context`, a number of the caller's choice.
+    ///
+    /// The worker keeps each completion, with its buffer, until it is taken. If it is not wanted,
+    /// [`detach`](Self::detach) the request.
     #[inline(always)]
     pub fn send_owned<'h>(
         &mut self,
@@ -49,7 +53,8 @@ impl Worker {
         }
     }
 
-    /// Starts a receive. Exactly one completion follows, with the buffer and with any error.
+    /// Starts a receive, as `MPI_Irecv` does, and takes its buffer. Exactly one [`Completion`](crate::Completion)
+    /// follows, which has the buffer, any error, and `context`, a number of the caller's choice.
     ///
     /// A `Vec` is filled up to its capacity, and comes back with the length that was received.
     ///

@@ -13,7 +13,8 @@ use crate::message::{Pattern, PeerId, Selector, SendOptions, Status, Tag};
 use crate::requests::{Begun, Owner, Posted, Poster, Received, Request};
 
 impl Worker {
-    /// Starts a send, behind all earlier ones to this peer. After an error nothing was sent.
+    /// Starts a send from a buffer that the caller keeps alive. `context` is a number of the caller's choice, which the
+    /// completion carries. After an error, nothing was sent.
     ///
     /// # Safety
     /// What `data` describes stays valid and unchanged until the send is done, its completion is ready, or
@@ -30,7 +31,8 @@ impl Worker {
         self.engine.send(to, &options.into(), data.into().0, poster).map(Posted::without_value)
     }
 
-    /// Starts a receive. After an error no message was taken.
+    /// Starts a receive into a buffer that the caller keeps alive. `context` is a number of the caller's choice, which
+    /// the completion carries. After an error, no message was taken.
     ///
     /// ```
     /// # use weftline::{Posted, Tag};
@@ -38,13 +40,13 @@ impl Worker {
     /// # let mut worker = context.worker()?;
     /// # let peer = worker.add_peer(&worker.address().clone());
     /// # worker.send(peer, Tag(7), b"hello")?;
-    /// let mut room = [0; 64];
-    /// // SAFETY: `room` is left alone until the completion is here.
-    /// let completion = match unsafe { worker.post_recv(Tag(7), &mut room, 0) }? {
+    /// let mut buffer = [0; 64];
+    /// // SAFETY: `buffer` is left alone until the completion is here.
+    /// let completion = match unsafe { worker.post_recv(Tag(7), &mut buffer, 0) }? {
     ///     Posted::Done(completion) => completion,
     ///     Posted::Pending(request) => worker.wait(request)?,
     /// };
-    /// assert_eq!(&room[..completion.result()?.len], b"hello");
+    /// assert_eq!(&buffer[..completion.result()?.len], b"hello");
     /// # Ok::<_, weftline::Error>(())
     /// ```
     ///
@@ -79,18 +81,20 @@ impl Worker {
         std::iter::from_fn(|| self.next_completion())
     }
 
-    /// A short cut for a layer that counts its instructions: sends a tagged message now, if it fits one cache line of a
-    /// ring in shared memory and nothing is in its way. False means only that it was not sent: send it as usual then.
+    /// A fast path for MPI layers. It sends a tagged message at once, if the peer is reached through shared memory, the
+    /// message fits one cache line, and no earlier send is waiting. If it returns false, nothing was sent, so send the
+    /// message as usual.
     #[inline(always)]
     pub fn send_if_short(&mut self, to: PeerId, tag: Tag, bytes: &[u8]) -> bool {
         self.engine.send_if_short(to, tag, bytes)
     }
 
-    /// A short cut for a caller that polls: receives a short message if it is the very next from the pattern's source,
-    /// and no other message or receive waits. Without a source, it tries the peer that spoke last. With `linger` it
-    /// watches for one for about a microsecond.
+    /// A fast path for MPI layers. It receives a short message if that is the next from the pattern's source, and no
+    /// other message or receive is waiting. If the pattern names no source, it tries the peer from which the last
+    /// message came. If `linger` is true, it spins for about a microsecond until a message arrives.
     ///
-    /// It makes no progress, and `None` says nothing about what has arrived: post the receive then.
+    /// It makes no progress, and takes no typed buffer. `None` says nothing about what has arrived, so post the receive
+    /// then.
     #[inline(always)]
     #[doc(alias = "spin")]
     pub fn recv_if_next<'a>(&mut self, pattern: Pattern, data: impl Into<Target<'a>>, linger: bool) -> Option<Status> {
@@ -98,43 +102,44 @@ impl Worker {
         if target.element_size > 1 { None } else { self.engine.receive_if_next(&pattern, &target.data, linger) }
     }
 
-    /// A short cut for a caller that polls: fills raw receives with the short messages that are next from the peer that
-    /// spoke last, and gives each completion straight to `complete` in place of the queue. Returns how many there were.
-    /// With `linger` it watches for one for about a microsecond.
+    /// A fast path for MPI layers. It fills posted raw receives with the short messages that are next from the peer
+    /// from which the last message came. Each completion goes to `complete` and not into the queue. It returns how many
+    /// there were. If `linger` is true, it spins for about a microsecond until a message arrives.
     ///
-    /// It serves no other peer or operation, so call [`progress`](Self::progress) when it finds nothing, and now and
-    /// then when it does. A panic in `complete` aborts the process.
+    /// It serves no other peer or operation, so call [`progress`](Self::progress) whenever it returns 0, and now and
+    /// then when it does not. A panic in `complete` aborts the process.
     #[inline(always)]
     pub fn take_arrivals(&mut self, linger: bool, complete: impl FnMut(Completion)) -> usize {
         self.engine.take_arrivals(linger, complete)
     }
 
-    /// A short cut for a caller that polls and keeps receives of its own: offers `take` the short tagged messages that
-    /// are next from the peer that spoke last, up to `most`, until it returns false. Those that it takes have been
-    /// received. With `linger` it watches for one for about a microsecond.
+    /// A fast path for MPI layers that keep a queue of receives themselves. It passes to `take` the short tagged
+    /// messages that are next from the peer from which the last message came, up to `most`, until `take` returns false.
+    /// Each message for which `take` returns true has been received.
     ///
-    /// It returns how many were taken. `None` means that matching has to go first: a receive is posted, a message
-    /// waits, or the next one is of another kind or was declined. Post the receives then, and before any
-    /// [`progress`](Self::progress). The rest is as for [`take_arrivals`](Self::take_arrivals).
+    /// It returns how many were taken. `None` means that ordinary matching must go first, because a receive is posted,
+    /// a message is waiting, or the next message is of another kind or was declined. Post the receives then, before any
+    /// [`progress`](Self::progress). `linger`, progress and panics are as for [`take_arrivals`](Self::take_arrivals).
     #[inline(always)]
     pub fn offer_arrivals(&mut self, linger: bool, most: usize, take: impl FnMut(Tag, &[u8]) -> bool) -> Option<usize> {
         self.engine.offer_arrivals(linger, most, take)
     }
 
-    /// The raw and the owned operations whose completions have not been taken, each with its context, in no order.
+    /// Lists the raw and the owned operations whose completions have not been taken, in no order. Each comes with its
+    /// request context.
     pub fn requests(&self) -> impl Iterator<Item = (Request, u64)> {
         self.engine.requests().of_queue().map(|(id, context)| (Request(id), context))
     }
 
-    /// Makes progress until a completion is ready, and takes the oldest; `None` once `timeout` has passed.
+    /// Makes progress until a completion is ready, and takes the oldest. It returns `None` once `timeout` has passed.
     #[inline(always)]
     pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
         self.wait_until(timeout, Duration::MAX, |worker, _| worker.engine.requests_mut().has_completion());
         self.next_completion()
     }
 
-    /// Makes progress until `request` has finished, and takes its completion, whatever that says.
-    /// It fails only if the completion was taken before.
+    /// Makes progress until `request` has finished, and takes its completion. The operation's own error is in the
+    /// completion. This call fails only if the completion was taken before, or at the [deadline](Self::with_timeout).
     pub fn wait(&mut self, request: Request) -> Result<Completion> {
         self.check(request)?;
         if !self.wait_for_until_deadline(request.0.index()) {
@@ -143,8 +148,8 @@ impl Worker {
         Ok(self.engine.requests_mut().take_early(request.0.index()))
     }
 
-    /// As [`wait`](Self::wait), but gives `None` once `timeout` has passed; the operation then goes on.
-    /// With a timeout of zero it polls once.
+    /// As [`wait`](Self::wait), but returns `None` once `timeout` has passed, and the operation then goes on. With a
+    /// timeout of zero it polls once, as `MPI_Test` does.
     pub fn wait_timeout(&mut self, request: Request, timeout: Duration) -> Result<Option<Completion>> {
         self.check(request)?;
         Ok(self
@@ -152,8 +157,9 @@ impl Worker {
             .then(|| self.engine.requests_mut().take_early(request.0.index())))
     }
 
-    /// Cancels a receive that has not matched, or a send of which nothing has left. Returns whether it did:
-    /// the completion then says `Cancelled`, and otherwise the operation runs to its end.
+    /// Cancels a receive that has not matched, or a send of which nothing has left. Returns whether it did. The
+    /// completion then says [`Cancelled`](ErrorKind::Cancelled). Otherwise the operation runs to its end, unless it is
+    /// a send and is [withdrawn](Self::withdraw).
     pub fn cancel(&mut self, request: Request) -> bool {
         self.check(request).is_ok() && self.engine.cancel(request.0.index())
     }

@@ -15,14 +15,14 @@ use crate::message::{Claim, Pattern, PeerId, Selector, SendOptions, Status};
 use crate::requests::{Begun, Poster, Received, Verb};
 use crate::unwind::without_unwinding;
 
-/// Posts operations on buffers that outlive `'env`. See [`Worker::scope`].
+/// Starts operations on borrowed buffers, which must outlive `'env`. See [`Worker::scope`].
 pub struct Scope<'scope, 'env> {
     pub(super) worker: &'scope mut Worker,
     /// Both are invariant: no shorter borrow passes for `'env`, and no scope or handle for another's.
     _lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
-/// An operation of a scope. Dropping it leaves the operation to the end of the scope.
+/// An operation of a [`Scope`]. If it is dropped, the end of the scope waits for the operation.
 #[derive(Debug)]
 pub struct Pending<'scope>(Progress, PhantomData<&'scope mut &'scope ()>);
 
@@ -41,11 +41,12 @@ enum Progress {
 struct Guard<'a>(&'a mut Worker);
 
 impl Worker {
-    /// Runs `body`, which may post operations on borrowed buffers, and then waits for all of them.
+    /// Runs `body`, which may start operations on borrowed buffers, and then waits for all of them. It is the safe form
+    /// of `MPI_Isend`, `MPI_Irecv` and `MPI_Waitall`.
     ///
-    /// The result is the body's, or else the first error of an operation that the body did not wait for.
-    /// If the body fails or panics, its unfinished operations are aborted instead. A receive that matches
-    /// an aborted send fails with `Cancelled`.
+    /// The result is that of `body`, or else the first error of an operation that `body` did not wait for. If `body`
+    /// fails or panics, its unfinished operations are aborted. A peer's receive that matches an aborted send fails with
+    /// [`Cancelled`](ErrorKind::Cancelled).
     ///
     /// ```
     /// # use weftline::Tag;
@@ -149,7 +150,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         self.access((peer, from), Verb::Get, data.into().for_get()?)
     }
 
-    /// Starts an atomic operation, whose [`Status::user_data`] is the old value.
+    /// As [`fetch_atomic`](Self::fetch_atomic), with the old value as a `u64` in [`Status::user_data`].
     #[inline(always)]
     pub fn atomic<W: Word>(&mut self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Result<Pending<'scope>> {
         self.access((peer, word), Verb::Atomic(atomic.0), Data::default())
@@ -211,7 +212,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         Ok((place, self.wait(list.remove(place))))
     }
 
-    /// Makes progress for at most `timeout`, and says whether [`wait`](Self::wait) would return at once.
+    /// Makes progress for at most `timeout`, and returns whether the operation has finished.
     pub fn is_finished(&mut self, pending: &Pending<'scope>, timeout: Duration) -> bool {
         match pending.0 {
             Progress::Done(_) => true,

@@ -9,10 +9,12 @@ use super::deadline::timed_out;
 use crate::message::{Pattern, PeerId, SendOptions, StreamId};
 use crate::streams::Key;
 
-/// One of the numbered byte streams between a worker and a peer, from [`Worker::stream`]. It needs no opening.
+/// An ordered stream of bytes in each direction between a worker and a peer, from [`Worker::stream`]. Two workers have
+/// a stream for each [`StreamId`], and none needs opening.
 ///
-/// [`Read`], [`BufRead`] and [`Write`] block. Without blocking, write with [`SendOptions::stream`] in any form of send,
-/// and read with [`arrived`](Self::arrived). A stream's bytes match no receive. It ends when the connection is closed.
+/// [`Read`], [`BufRead`] and [`Write`] block. To write without blocking, give [`SendOptions::stream`] to any form of
+/// send. To read without blocking, use [`arrived`](Self::arrived). No receive matches a stream's bytes. A stream ends
+/// when its writer [shuts it down](Self::shutdown), or when the connection is closed.
 ///
 /// ```
 /// # use std::io::{Read, Write};
@@ -41,10 +43,10 @@ impl Worker {
         Stream { worker: self, key: (peer, id) }
     }
 
-    /// A stream on which something has come since it was last named here. It makes no progress.
+    /// Names a stream on which something has arrived since this call last named it. It makes no progress.
     ///
-    /// This and the reads of any stream also receive long writes ahead of their readers, up to
-    /// `WEFTLINE_RECEIVE_BUDGET`, which lets those writes finish.
+    /// This call and the reads of any stream also receive long writes ahead of their readers, up to
+    /// `WEFTLINE_RECEIVE_BUDGET`. That lets those writes finish.
     #[inline]
     pub fn next_readable_stream(&mut self) -> Option<(PeerId, StreamId)> {
         self.streams.collect(&mut self.engine);
@@ -53,8 +55,9 @@ impl Worker {
 }
 
 impl Stream<'_> {
-    /// The next bytes, which stay there until they are [consumed](BufRead::consume); none if they have yet to come.
-    /// It makes no progress. It fails once all has been read and the peer has closed or failed.
+    /// Returns the next bytes that have arrived, or an empty slice. They stay until they are
+    /// [consumed](BufRead::consume). It makes no progress. It fails once all has been read and the stream has ended or
+    /// the peer has failed.
     pub fn arrived(&mut self) -> Result<&[u8]> {
         let Worker { streams, engine, .. } = &mut *self.worker;
         if !streams.fill(engine, self.key)? {
@@ -82,12 +85,12 @@ impl Stream<'_> {
         self.worker.send(self.key.0, SendOptions::end_of_stream(self.key.1), &[])
     }
 
-    /// Whether any bytes are here or on their way, without connecting.
+    /// Whether any bytes have arrived or are arriving. Unlike a read, it opens no connection.
     pub fn has_bytes(&mut self) -> bool {
         self.worker.streams.fill(&mut self.worker.engine, self.key).unwrap_or(false)
     }
 
-    /// Drops all that has come and has not been read.
+    /// Drops all that has arrived and has not been read.
     pub fn discard(&mut self) {
         self.worker.streams.discard(&mut self.worker.engine, self.key);
     }

@@ -62,8 +62,8 @@ fn yield_core(now: Instant) -> Instant {
     back
 }
 
-/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity), or the sleep on its descriptor, from another
-/// thread.
+/// Lets another thread end a worker's [`wait_for_activity`](Worker::wait_for_activity), or a sleep on its
+/// [`descriptor`](Worker::descriptor).
 #[derive(Clone, Debug)]
 pub struct Waker(Arc<WakeEvent>);
 
@@ -151,8 +151,9 @@ impl Worker {
         Ok(WaitSet::as_fd(self.wait_set.insert(wait_set)))
     }
 
-    /// Prepares to sleep on the [`descriptor`](Self::descriptor), and says for how long that may be: zero if there
-    /// is work now. Call it last before each sleep, and [`progress`](Self::progress) first after it.
+    /// Prepares for a sleep on the [`descriptor`](Self::descriptor), and returns the longest that the sleep may last.
+    /// That is zero if there is work now. Call it last before each sleep, and call [`progress`](Self::progress) first
+    /// after the sleep.
     pub fn arm(&mut self) -> Result<Duration> {
         self.descriptor()?;
         let busy = self.progress() || self.engine.requests_mut().has_completion();
@@ -178,8 +179,8 @@ impl Worker {
         self.waker.clone()
     }
 
-    /// Makes progress until a completion is ready, anything arrives, a [`Waker`] calls or `timeout` passes.
-    /// It spins for `WEFTLINE_SPIN` and then sleeps. Returns false for the timeout alone.
+    /// Makes progress until a completion is ready, anything arrives, a [`Waker`] wakes the worker, or `timeout` passes.
+    /// It polls for `WEFTLINE_SPIN` and then sleeps. It returns false only if the timeout has passed.
     #[inline(always)]
     pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> bool {
         self.wait_until(timeout, Duration::MAX, |worker, moved| {

@@ -13,7 +13,7 @@ use crate::requests::RequestId;
 use crate::worker::Worker;
 
 impl SharedWorker {
-    /// Blocks this thread, and makes progress, until `done` gives a value. It is asked, with the lock held,
+    /// Blocks this thread, and makes progress, until `done` returns a value. `done` is called with the worker locked,
     /// whenever anything has happened to the worker. It [panics](Self#panics) if `done` uses this `SharedWorker`.
     pub fn wait_until<T>(&self, done: impl FnMut(&mut Worker) -> Option<T>) -> T {
         self.wait_until_timeout(Duration::MAX, done).expect("a wait without a deadline ends with a value")

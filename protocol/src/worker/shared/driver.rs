@@ -12,14 +12,14 @@ use super::SharedWorker;
 const DRIVER_POLLS: u32 = 64;
 
 impl SharedWorker {
-    /// A future that makes progress until it is dropped, on any executor. With no reactor to sleep on, it
-    /// yields after each batch of polls and so keeps one thread busy.
+    /// A future that makes progress until it is dropped, on any executor. It never sleeps, but yields after each batch
+    /// of polls, and so keeps one thread busy.
     pub fn driver(&self) -> impl Future<Output = ()> + Send + 'static + use<> {
         self.clone().drive(None::<fn(Duration) -> std::future::Ready<()>>)
     }
 
-    /// As [`driver`](Self::driver), but after `WEFTLINE_SPIN` without news it awaits `sleep(limit)`, which
-    /// must end once [`descriptor`](Self::descriptor) is readable or `limit` has passed.
+    /// As [`driver`](Self::driver), but when nothing has moved for `WEFTLINE_SPIN`, it awaits `sleep(limit)`. That
+    /// future must end once [`descriptor`](Self::descriptor) is readable or `limit` has passed.
     pub fn driver_with<S, F>(&self, sleep: S) -> impl Future<Output = ()> + use<S, F>
     where
         S: FnMut(Duration) -> F,
@@ -28,7 +28,7 @@ impl SharedWorker {
         self.clone().drive(Some(sleep))
     }
 
-    /// What the `sleep` of [`driver_with`](Self::driver_with) waits on. One driver may use it.
+    /// The descriptor on which the `sleep` of [`driver_with`](Self::driver_with) waits. Only one driver may use it.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.0.driver_bed.as_fd()
     }

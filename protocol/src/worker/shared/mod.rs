@@ -30,10 +30,12 @@ use crate::memory::{Atomic, Remote, Word};
 use crate::message::{PeerId, Selector, SendOptions, Status};
 use crate::requests::{RequestId, Verb};
 
-/// A handle to a worker that threads and tasks share, from [`Worker::into_shared`].
+/// A handle to a worker that threads and tasks share, from [`Worker::into_shared`], or from `Worker::into_tokio` with
+/// the feature `tokio`. Clones refer to the same worker.
 ///
-/// Each operation starts at once and gives an [`Operation`], to `.await` or to [`wait`](Operation::wait) for.
-/// Awaiting needs something to make progress: spawn the [`driver`](Self::driver) or [`driver_with`](Self::driver_with).
+/// Each operation starts at once and gives an [`Operation`]. A thread [waits](Operation::wait) for it, and makes
+/// progress meanwhile. A task awaits it, which needs a *driver* to make progress. `into_tokio` spawns one. On another
+/// executor, spawn [`driver`](Self::driver) or [`driver_with`](Self::driver_with).
 ///
 /// # Panics
 ///
@@ -44,7 +46,7 @@ use crate::requests::{RequestId, Verb};
 pub struct SharedWorker(Arc<Inner>);
 
 impl Worker {
-    /// Puts this worker behind a lock.
+    /// Puts this worker behind a lock, so that threads and tasks can share it.
     ///
     /// ```
     /// # use weftline::Tag;
@@ -65,8 +67,8 @@ impl Worker {
 }
 
 impl SharedWorker {
-    /// Runs `body` with the worker to itself, for anything that has no method here. A blocking call in it
-    /// keeps all other threads waiting. It [panics](Self#panics) if `body` uses this `SharedWorker`.
+    /// Locks the worker and runs `body` with it, for anything that has no method here. A blocking call in `body` keeps
+    /// all other threads and tasks waiting. It [panics](Self#panics) if `body` uses this `SharedWorker`.
     pub fn with<T>(&self, body: impl FnOnce(&mut Worker) -> T) -> T {
         let mut locked = self.0.lock();
         locked.changed();
@@ -81,13 +83,13 @@ impl SharedWorker {
         Operation::new(self.clone(), id, is_receive)
     }
 
-    /// As [`Worker::send_owned`].
+    /// Starts a send, as [`Worker::send_owned`] does.
     pub fn send<'h>(&self, to: PeerId, options: impl Into<SendOptions<'h>>, buffer: impl Into<Buffer>) -> Operation {
         let (options, buffer) = (options.into(), buffer.into());
         self.start(false, |shared| shared.worker.start_shared_send(to, options, buffer))
     }
 
-    /// As [`Worker::recv_owned`].
+    /// Starts a receive, as [`Worker::recv_owned`] does.
     pub fn recv(&self, selector: impl Into<Selector>, buffer: impl Into<Buffer>) -> Operation {
         let (selector, buffer) = (selector.into(), buffer.into());
         self.start(true, |shared| {
@@ -113,17 +115,17 @@ impl SharedWorker {
         }
     }
 
-    /// As [`Worker::put_owned`].
+    /// Starts a put, as [`Worker::put_owned`] does.
     pub fn put(&self, peer: PeerId, to: Remote<'_>, buffer: impl Into<Buffer>) -> Operation {
         self.access((peer, to), Verb::Put, Some(buffer.into()))
     }
 
-    /// As [`Worker::get_owned`].
+    /// Starts a get, as [`Worker::get_owned`] does.
     pub fn get(&self, peer: PeerId, from: Remote<'_>, buffer: impl Into<Buffer>) -> Operation {
         self.access((peer, from), Verb::Get, Some(buffer.into()))
     }
 
-    /// As [`Worker::post_atomic`].
+    /// As [`fetch_atomic`](Self::fetch_atomic), with the old value in a [`Completion`](crate::Completion).
     pub fn atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Operation {
         self.access((peer, word), Verb::Atomic(atomic.0), None)
     }

@@ -16,10 +16,11 @@ use crate::requests::RequestId;
 
 const AWAITED_BEFORE: &str = "the operation was awaited to its end before";
 
-/// An operation of a [`SharedWorker`].
+/// An operation of a [`SharedWorker`]. Await it or [`wait`](Self::wait) for it to get its [`Completion`].
 ///
-/// Dropping it is safe. A send or a one-sided operation goes on. A receive is cancelled, or if it has matched,
-/// its message goes to the next receive that fits; one that was still arriving does so once it is whole.
+/// Dropping it is safe. A send or a one-sided operation goes on. A receive that has not matched is cancelled. If it has
+/// matched, its message goes to the next receive that fits, once the message is whole. A message that went to an
+/// [`Unpack`](crate::Unpack) callback cannot be given back.
 #[must_use = "its completion holds the result and the buffer"]
 pub struct Operation {
     worker: SharedWorker,
