@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weftline_core::{Error, ErrorKind, Result};
 
-use super::{Scope, Worker};
+use super::Worker;
 use crate::index::RequestIx;
 use crate::message::{Space, Status};
 use crate::requests::State;
@@ -32,7 +32,7 @@ impl Worker {
     /// | [`recv`](Self::recv), [`recv_vec`](Self::recv_vec) | The message is left for the next receive, even if it had begun to arrive. |
     /// | [`send`](Self::send) | The message is [withdrawn](Self::withdraw). |
     /// | [`put`](Self::put), [`get`](Self::get), [`fetch_atomic`](Self::fetch_atomic) | It is given up. [`Error::is_outcome_unknown`] says whether it may have changed the target. |
-    /// | [`Scope::wait`], the end of a [`scope`](Self::scope) | It is given up. A receive that had matched loses its message. |
+    /// | [`Scope::wait`](crate::Scope::wait), the end of a [`scope`](Self::scope) | It is given up. A receive that had matched loses its message. |
     /// | [`wait`](Self::wait), [`flush`](Self::flush), [`Endpoint::connect`](crate::Endpoint::connect) | It goes on, and can be waited for again. |
     ///
     /// Calls that take a timeout as a parameter, such as [`wait_any`](Self::wait_any), use that alone: pass them
@@ -123,13 +123,6 @@ impl Worker {
         };
         self.engine.withdraw(request, error);
         self.wait_for(request, None);
-    }
-}
-
-impl Scope<'_, '_> {
-    /// As [`Worker::time_left`].
-    pub fn time_left(&self) -> Option<Duration> {
-        self.worker.time_left()
     }
 }
 

@@ -241,6 +241,11 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         self.worker.try_send(to, options, data)
     }
 
+    /// As [`Worker::time_left`].
+    pub fn time_left(&self) -> Option<Duration> {
+        self.worker.time_left()
+    }
+
     /// As [`Worker::flush`].
     pub fn flush(&mut self) -> Result<()> {
         self.worker.flush()

@@ -1,6 +1,7 @@
 //! The promises that every transport keeps. Each scenario is one function that every rank runs.
 
 mod active;
+mod deadlines;
 mod faults;
 mod flow;
 mod forms;
@@ -74,6 +75,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         forms::ALL,
         flow::ALL,
         large::ALL,
+        deadlines::ALL,
         overlap::ALL,
         lifecycle::ALL,
         faults::ALL,
