@@ -57,12 +57,11 @@ pub use weftline_core::transport::Transport;
 pub use weftline_core::{Address, Error, ErrorKind, Result};
 pub use weftline_protocol::snapshot;
 pub use weftline_protocol::{
-    ActiveMessage, Atomic, AtomicOperation, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim,
-    Completion, Context, Counters, Element, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory,
-    InOrder, LaneReport, Listener, MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, OtherBuffer, Pack, PackRuns,
-    Pattern, PeerEvent, PeerId, Pending, PendingAtomic, Posted, Remote, RemoteKey, Request, Scope, Selector,
-    SendOptions, SharedWorker, Source, Status, Stream, StreamId, Tag, Target, TransportInfo, Unpack, Waker, Word,
-    Worker,
+    ActiveMessage, Atomic, AtomicWord, Buffer, Builder, Call, CallbackError, Caller, Claim, Completion, Context,
+    Counters, Element, Endpoint, EndpointReport, EndpointState, HandlerId, ImportedMemory, InOrder, LaneReport,
+    Listener, MAX_UNFINISHED_SENDS, Memory, MemorySlice, Operation, OtherBuffer, Pack, PackRuns, Pattern, PeerEvent,
+    PeerId, Pending, PendingAtomic, Posted, Remote, RemoteKey, Request, Scope, Selector, SendOptions, SharedWorker,
+    Source, Status, Stream, StreamId, Tag, Target, TransportInfo, TypedOperation, Unpack, Waker, Word, Worker,
 };
 #[cfg(feature = "tokio")]
 pub use weftline_protocol::{AsyncListener, AsyncStream};

@@ -22,7 +22,7 @@ pub use endpoint::{Endpoint, EndpointState};
 pub use scope::{Pending, PendingAtomic, Scope};
 #[cfg(feature = "tokio")]
 pub use shared::{AsyncListener, AsyncStream};
-pub use shared::{AtomicOperation, Operation, SharedWorker};
+pub use shared::{Operation, SharedWorker, TypedOperation};
 pub use stream::Stream;
 pub use wait::Waker;
 use weftline_core::{Address, Error, ErrorKind, Hint, Result, Secret};

@@ -20,11 +20,12 @@ use std::sync::Arc;
 use weftline_core::{Address, Result};
 
 use self::lock::{Inner, Shared};
-pub use self::operation::{AtomicOperation, Operation};
+pub use self::operation::{Operation, TypedOperation};
 #[cfg(feature = "tokio")]
 pub use self::tokio::{AsyncListener, AsyncStream};
 use super::{Endpoint, Worker};
 use crate::buffer::Buffer;
+use crate::completion::Completion;
 use crate::element::Element;
 use crate::memory::{Atomic, Remote, Word};
 use crate::message::{PeerId, Selector, SendOptions, Status};
@@ -98,21 +99,14 @@ impl SharedWorker {
         })
     }
 
-    /// Starts a receive into a new vector of just the message's length, and gives a future of that vector. Dropping the
-    /// future is like dropping an [`Operation`].
-    ///
-    /// The sender decides how much is allocated. To set a bound, or to wait in a thread, pass a
-    /// [`Buffer::growing`] to [`recv`](Self::recv).
-    pub fn recv_vec<T: Element>(
-        &self,
-        selector: impl Into<Selector>,
-    ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
-        let receive = self.recv(selector, Buffer::growing(Vec::<T>::new(), usize::MAX));
-        async move {
-            let completion = receive.await;
+    /// Starts a receive into a new vector of just the message's length. The sender decides how much is allocated. To set
+    /// a bound, pass a [`Buffer::growing`] to [`recv`](Self::recv).
+    pub fn recv_vec<T: Element>(&self, selector: impl Into<Selector>) -> TypedOperation<(Vec<T>, Status)> {
+        let result_of = |completion: Completion| {
             let status = completion.result()?;
             Ok((completion.into_inner().expect("the buffer was made from such a vector"), status))
-        }
+        };
+        TypedOperation { operation: self.recv(selector, Buffer::growing(Vec::<T>::new(), usize::MAX)), result_of }
     }
 
     /// Starts a put, as [`Worker::put_owned`] does.
@@ -125,14 +119,14 @@ impl SharedWorker {
         self.access((peer, from), Verb::Get, Some(buffer.into()))
     }
 
-    /// As [`fetch_atomic`](Self::fetch_atomic), with the old value in a [`Completion`](crate::Completion).
+    /// As [`fetch_atomic`](Self::fetch_atomic), with the old value in a [`Completion`].
     pub fn atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> Operation {
         self.access((peer, word), Verb::Atomic(atomic.0), None)
     }
 
     /// Starts a [`Worker::fetch_atomic`], whose result is the word's old value.
-    pub fn fetch_atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> AtomicOperation<W> {
-        AtomicOperation::new(self.atomic(peer, word, atomic))
+    pub fn fetch_atomic<W: Word>(&self, peer: PeerId, word: Remote<'_>, atomic: Atomic<W>) -> TypedOperation<W> {
+        TypedOperation { operation: self.atomic(peer, word, atomic), result_of: |completion| completion.old_value() }
     }
 
     /// As [`Worker::post_flush`]. The operation finishes when every earlier one-sided operation, to any peer, has.

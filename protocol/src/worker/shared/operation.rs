@@ -1,7 +1,6 @@
 //! One operation of a shared worker, to wait for, await or drop.
 
 use std::future::Future;
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
@@ -11,7 +10,6 @@ use weftline_core::Result;
 use super::SharedWorker;
 use super::lock::{Abandoned, Interest};
 use crate::completion::Completion;
-use crate::memory::Word;
 use crate::requests::RequestId;
 
 const AWAITED_BEFORE: &str = "the operation was awaited to its end before";
@@ -96,31 +94,32 @@ impl std::fmt::Debug for Operation {
     }
 }
 
-/// An [`Operation`] whose result is the old value of a word, from [`SharedWorker::fetch_atomic`].
+/// An [`Operation`] that gives a `Result<T>` in place of its completion, from [`SharedWorker::recv_vec`] or
+/// [`SharedWorker::fetch_atomic`].
 #[derive(Debug)]
-#[must_use = "its result is the word's old value"]
-pub struct AtomicOperation<W>(Operation, PhantomData<fn() -> W>);
+#[must_use = "it gives the operation's result"]
+pub struct TypedOperation<T> {
+    pub(super) operation: Operation,
+    pub(super) result_of: fn(Completion) -> Result<T>,
+}
 
-impl<W: Word> AtomicOperation<W> {
-    pub(super) fn new(operation: Operation) -> Self {
-        Self(operation, PhantomData)
-    }
-
+impl<T> TypedOperation<T> {
     /// As [`Operation::wait`].
-    pub fn wait(self) -> Result<W> {
-        self.0.wait().old_value()
+    pub fn wait(self) -> Result<T> {
+        (self.result_of)(self.operation.wait())
     }
 
     /// As [`Operation::wait_timeout`].
-    pub fn wait_timeout(self, timeout: Duration) -> Result<Result<W>, Self> {
-        self.0.wait_timeout(timeout).map(|completion| completion.old_value()).map_err(Self::new)
+    pub fn wait_timeout(self, timeout: Duration) -> Result<Result<T>, Self> {
+        let Self { operation, result_of } = self;
+        operation.wait_timeout(timeout).map(result_of).map_err(|operation| Self { operation, result_of })
     }
 }
 
-impl<W: Word> Future for AtomicOperation<W> {
-    type Output = Result<W>;
+impl<T> Future for TypedOperation<T> {
+    type Output = Result<T>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<W>> {
-        Pin::new(&mut self.0).poll(context).map(|completion| completion.old_value())
+    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<T>> {
+        Pin::new(&mut self.operation).poll(context).map(self.result_of)
     }
 }
