@@ -42,7 +42,7 @@ impl From<&Error> for Fault {
             ErrorKind::OutOfBounds | ErrorKind::NotPermitted => libc::EACCES,
             ErrorKind::Limit => libc::ENOSPC,
             ErrorKind::Refused => libc::ECONNREFUSED,
-            ErrorKind::Unreachable => libc::EHOSTUNREACH,
+            ErrorKind::Unreachable | ErrorKind::WrongKey => libc::EHOSTUNREACH,
             ErrorKind::Closed => libc::ENOTCONN,
             ErrorKind::PeerFailed => libc::ECONNRESET,
             ErrorKind::TimedOut => libc::ETIMEDOUT,

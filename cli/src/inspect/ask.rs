@@ -1,6 +1,6 @@
 //! Getting snapshots from workers, many at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -72,7 +72,11 @@ pub fn ask(processes: &[Process], wanted: impl Fn(&Worker) -> bool, timeout: Dur
     let mut unasked = workers.filter(|(_, worker)| wanted(worker));
     let (mut open, mut round) = (Vec::new(), Round { answers: Answers::new(), last_answer: None });
     // Parsing waits until the end, so that it does not use up the others' time.
-    let mut finished = Vec::new();
+    let (mut finished, mut answering) = (Vec::new(), HashSet::new());
+    // An MPI may never poll some of its workers, so a process that has answered does not get a long timeout for those.
+    let deadline = |question: &Question<'_>, answering: &HashSet<u32>| {
+        question.heard + if answering.contains(&question.process.pid) { timeout.min(OBSERVATION) } else { timeout }
+    };
     loop {
         while open.len() < BATCH
             && let Some((process, worker)) = unasked.next()
@@ -85,17 +89,21 @@ pub fn ask(processes: &[Process], wanted: impl Fn(&Worker) -> bool, timeout: Dur
                 Err(cause) => return Err(cause).with_context(|| format!("cannot ask {}", process.full_name())),
             }
         }
-        let Some(oldest) = open.iter().map(|question| question.heard).min() else { break };
+        let Some(next) = open.iter().map(|question| deadline(question, &answering)).min() else { break };
         let mut set: Vec<_> = open.iter().map(|question| PollFd::new(&question.socket, PollFlags::IN)).collect();
         // An interrupted wait is only a short one.
-        _ = rustix::event::poll(&mut set, Timespec::try_from(timeout.saturating_sub(oldest.elapsed())).ok().as_ref());
+        _ = rustix::event::poll(
+            &mut set,
+            Timespec::try_from(next.saturating_duration_since(Instant::now())).ok().as_ref(),
+        );
         let are_ready: Vec<bool> = set.iter().map(|entry| !entry.revents().is_empty()).collect();
         let now = Instant::now();
         for (mut question, is_ready) in std::mem::take(&mut open).into_iter().zip(are_ready) {
             if is_ready && question.read_to_end() {
                 round.last_answer = Some(now);
+                answering.insert(question.process.pid);
                 finished.push((question.process, question.worker, question.answer));
-            } else if now.saturating_duration_since(question.heard) >= timeout {
+            } else if now >= deadline(&question, &answering) {
                 round.answers.insert(question.worker.id.clone(), None);
             } else {
                 open.push(question);

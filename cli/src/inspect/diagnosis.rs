@@ -49,13 +49,18 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     pub fn of(graph: &Graph<'_>) -> Self {
-        let doctor = Examination::new(graph);
-        let mut findings = vec![doctor.stalled_path(), doctor.send_cycle(), doctor.tag_mismatch(), doctor.exited()];
+        let examination = Examination::new(graph);
+        let mut findings = vec![
+            examination.stalled_path(),
+            examination.send_cycle(),
+            examination.tag_mismatch(),
+            examination.exited(),
+        ];
         // Those explain the cycles that they bring about.
         if !findings.iter().flatten().any(|finding| finding.is_likely) {
-            findings.push(doctor.deadlock());
+            findings.push(examination.deadlock());
         }
-        findings.extend([doctor.computing(), doctor.idle(), doctor.not_inspected()]);
+        findings.extend([examination.computing(), examination.idle(), examination.not_inspected()]);
         let (causes, notes) = findings.into_iter().flatten().partition(|finding| finding.is_likely);
         Self { causes, notes }
     }
@@ -103,6 +108,11 @@ impl<'a> Examination<'a> {
 
     fn name(&self, member: usize) -> String {
         self.graph.job.processes[member].name()
+    }
+
+    /// `ranks 0-2 wait`.
+    fn they_wait(&self, members: &BTreeSet<usize>) -> String {
+        format!("{} {}", self.graph.job.list(members.iter().copied()), one_or_many(members.len(), "waits", "wait"))
     }
 
     fn wait_line(&self, member: usize, wait: &Edge<'_>) -> String {
@@ -153,7 +163,7 @@ impl<'a> Examination<'a> {
         let &(first, first_peer, _) = stalls.first()?;
         let text = format!("the path from {} to {} is stalled", job.processes[first].full_name(), far_end(first_peer));
         let line = |(member, peer, why): &(usize, &Peer, String)| {
-            output::one_line(&format!("{} to {}: {}", self.name(*member), peer.name, why.replace('\n', "")))
+            output::one_line(&format!("{} to {}: {}", self.name(*member), peer.name, why))
         };
         let ends = stalls.iter().flat_map(|(member, peer, _)| [Some(*member), job.member_with_worker(&peer.worker)]);
         let mut finding =
@@ -203,9 +213,9 @@ impl<'a> Examination<'a> {
     }
 
     /// Whether the sender of a message cannot be expected to send `receiver` another.
-    fn is_done_sending(&self, sender: Target<'_>, receiver: usize) -> bool {
+    fn is_done_sending(&self, sender: Target, receiver: usize) -> bool {
         let Target::Member(sender) = sender else {
-            return matches!(sender, Target::Gone(id) if self.graph.gone[id].state == PeerState::Closed);
+            return matches!(sender, Target::Gone(place) if !self.graph.gone.all[place].has_failed);
         };
         match self.graph.standings[sender] {
             Standing::Moving => false,
@@ -251,41 +261,33 @@ impl<'a> Examination<'a> {
 
     fn exited(&self) -> Option<Finding> {
         let graph = self.graph;
-        let named = graph.all_waits().filter_map(|(_, wait)| match wait.target {
-            Target::Gone(id) => Some(graph.gone[id]),
-            _ => None,
-        });
-        let (mut gone, mut waiting): (Vec<&Peer>, _) =
-            (named.collect(), graph.waiting_for(|target| matches!(target, Target::Gone(_))));
-        // Ranks may finish at different times, so one that has closed in good order is blamed only if no other can send.
+        let place_of = |target| if let Target::Gone(place) = target { Some(place) } else { None };
+        let mut places: BTreeSet<usize> = graph.all_waits().filter_map(|(_, wait)| place_of(wait.target)).collect();
+        let mut waiting = graph.waiting_for(|target| place_of(target).is_some());
+        // Ranks may finish at different times, so one that has left in good order is blamed only if no other can send.
         let of_anyone = graph.waiting_for(|target| target == Target::Anyone);
-        if gone.is_empty() && self.moving == 0 && !of_anyone.is_empty() {
+        if places.is_empty() && self.moving == 0 && !of_anyone.is_empty() {
             let is_hopeless = of_anyone.is_disjoint(&self.hopeful);
-            gone.extend(graph.gone_ranks().filter(|peer| peer.state == PeerState::Failed || is_hopeless));
+            places.extend(graph.gone.ranks().filter(|&place| graph.gone.all[place].has_failed || is_hopeless));
             waiting = of_anyone;
         }
-        gone.sort_by_key(|peer| (peer.rank, &peer.worker));
-        gone.dedup_by_key(|peer| &peer.worker);
-        let first = gone.first()?;
-        let ranks: BTreeSet<usize> = gone.iter().filter_map(|peer| peer.rank).collect();
-        let (who, count) =
-            if ranks.is_empty() { (output::one_line(&first.name), 1) } else { (words::ranks(&ranks), ranks.len()) };
-        let waiting = graph.with_waiters(waiting);
+        let gone: Vec<_> = places.into_iter().map(|place| &graph.gone.all[place]).collect();
+        let (first, ranks) = (gone.first()?, gone.iter().filter_map(|it| it.rank).collect::<BTreeSet<_>>());
+        let (waiting, count) = (graph.with_waiters(waiting), ranks.len().max(1));
         let text = format!(
-            "{who} {} exited, and {} {} for {}",
+            "{} {} {}, and {} for {}",
+            if ranks.is_empty() { first.name.clone() } else { words::ranks(&ranks) },
             one_or_many(count, "has", "have"),
-            graph.job.list(waiting.iter().copied()),
-            one_or_many(waiting.len(), "waits", "wait"),
+            match (gone.iter().all(|it| it.has_failed), graph.job.is_all_here()) {
+                (true, true) => "exited",
+                (true, false) => "exited or become unreachable",
+                (false, _) => "exited or finalized",
+            },
+            self.they_wait(&waiting),
             one_or_many(count, "it", "them")
         );
-        let line = |peer: &&Peer| {
-            output::one_line(&format!(
-                "{}: {}",
-                peer.name,
-                peer.reason.as_deref().unwrap_or_default().replace('\n', "")
-            ))
-        };
-        Some(Finding { ranks, ..self.finding(Cause::Exited, &waiting, text, first_lines(gone.iter().map(line))) })
+        let evidence = first_lines(gone.iter().map(|it| it.evidence.clone()));
+        Some(Finding { ranks, ..self.finding(Cause::Exited, &waiting, text, evidence) })
     }
 
     fn deadlock(&self) -> Option<Finding> {
@@ -316,9 +318,8 @@ impl<'a> Examination<'a> {
         let &first = awaited.first()?;
         let waiting = &graph.with_waiters(awaited.iter().copied().chain(of_anyone)) - &awaited;
         let text = format!(
-            "{} {} for {}, which {}",
-            job.list(waiting.iter().copied()),
-            one_or_many(waiting.len(), "waits", "wait"),
+            "{} for {}, which {}",
+            self.they_wait(&waiting),
             if awaited.len() == 1 { job.processes[first].full_name() } else { job.list(awaited.iter().copied()) },
             one_or_many(awaited.len(), says[0], says[1])
         );
@@ -358,9 +359,8 @@ impl<'a> Examination<'a> {
         let (first, ranks) = (unseen.first()?, unseen.iter().filter_map(rank_of).collect::<BTreeSet<_>>());
         let waiting = graph.with_waiters(graph.waiting_for(|target| matches!(target, Target::Unseen(_))));
         let text = format!(
-            "{} {} for {}, which {} not inspected; unless {} exited, gather --json from every host",
-            graph.job.list(waiting.iter().copied()),
-            one_or_many(waiting.len(), "waits", "wait"),
+            "{} for {}, which {} not inspected; unless {} exited, gather --json from every host",
+            self.they_wait(&waiting),
             if ranks.is_empty() { graph.other_end(first) } else { words::ranks(&ranks) },
             one_or_many(ranks.len().max(1), "was", "were"),
             one_or_many(ranks.len().max(1), "it has", "they have"),

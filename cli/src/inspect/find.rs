@@ -22,7 +22,8 @@ pub fn processes(chosen: &[Pid]) -> Result<Vec<Process>> {
     let namespace_of = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
     let (own_namespace, mut sockets_by_namespace) = (namespace_of("self"), HashMap::new());
     let (mut found, mut elsewhere) = (Vec::new(), BTreeSet::new());
-    for pid in candidates(chosen)? {
+    let candidates = candidates(chosen)?;
+    for &pid in &candidates {
         let namespace = namespace_of(&pid.to_string());
         let is_near = namespace == own_namespace;
         let sockets = sockets_by_namespace.entry(namespace).or_insert_with(|| listening_sockets(pid));
@@ -40,6 +41,10 @@ pub fn processes(chosen: &[Pid]) -> Result<Vec<Process>> {
         output::complain(&format!(
             "weftline: left out, as they are in another network namespace: {pids}; try `{cure}`\n"
         ));
+    }
+    for Process { job, .. } in &mut found {
+        let has_launcher = |pid: &Pid| Some(pid.as_raw_pid().unsigned_abs()) == job.launcher;
+        job.is_all_here &= elsewhere.is_empty() && (chosen.is_empty() || candidates.iter().any(has_launcher));
     }
     let names = || chosen.iter().map(Pid::to_string).collect::<Vec<_>>().join(", ");
     ensure!(chosen.is_empty() || !found.is_empty(), "process {} has no weftline worker, nor has a descendant", names());
@@ -62,14 +67,14 @@ fn candidates(chosen: &[Pid]) -> Result<Vec<Pid>> {
 /// The workers' sockets in the network namespace of a process.
 fn listening_sockets(pid: Pid) -> Sockets {
     const LISTENS: &str = "00010000";
-    let table = fs::read(format!("/proc/{pid}/net/unix")).unwrap_or_default();
+    let table = read(pid, "net/unix").unwrap_or_default();
     let socket = |line: &str| {
         let [_, _, _, LISTENS, _, _, inode, name] = line.split_ascii_whitespace().collect::<Vec<_>>()[..] else {
             return None;
         };
         Some((format!("socket:[{inode}]").into(), name.strip_prefix('@')?.strip_prefix(SOCKET_PREFIX)?.to_owned()))
     };
-    String::from_utf8_lossy(&table).lines().filter_map(socket).collect()
+    table.lines().filter_map(socket).collect()
 }
 
 fn workers_of(pid: Pid, sockets: &Sockets) -> io::Result<Vec<Worker>> {
@@ -79,12 +84,19 @@ fn workers_of(pid: Pid, sockets: &Sockets) -> io::Result<Vec<Worker>> {
     Ok(ids.collect::<BTreeSet<_>>().into_iter().map(worker).collect())
 }
 
+fn read(pid: Pid, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
+}
+
+fn program_of(pid: Pid) -> Option<String> {
+    Some(read(pid, "comm")?.trim_end_matches('\n').into())
+}
+
 /// `None` if the process has ended meanwhile.
 fn describe(pid: Pid, workers: Vec<Worker>) -> Option<Process> {
-    let read = |file: &str| Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned());
     let state_of = |thread: io::Result<fs::DirEntry>| {
         // The state follows the thread's name, which stands in parentheses and may hold any character.
-        let stat = read(&format!("task/{}/stat", thread.ok()?.file_name().display()))?;
+        let stat = read(pid, &format!("task/{}/stat", thread.ok()?.file_name().display()))?;
         Some(match stat.rsplit_once(") ")?.1.chars().next()? {
             'R' => State::Running,
             'T' | 't' => State::Stopped,
@@ -92,8 +104,8 @@ fn describe(pid: Pid, workers: Vec<Worker>) -> Option<Process> {
         })
     };
     let state = fs::read_dir(format!("/proc/{pid}/task")).ok()?.filter_map(state_of).min()?;
-    let program = read("comm")?.trim_end_matches('\n').to_owned();
-    let (rank, job) = launch_of(pid, &read("environ")?).unzip();
+    let program = program_of(pid)?;
+    let (rank, job) = launch_of(pid, &read(pid, "environ")?).unzip();
     let (host, pid, job) = (launch::host_name(), pid.as_raw_pid().unsigned_abs(), job.unwrap_or_default());
     Some(Process { host, pid, program, state, rank, job, workers })
 }
@@ -114,6 +126,10 @@ fn launch_of(pid: Pid, environment: &str) -> Option<(usize, Launch)> {
         _ => (get("PMIX_NAMESPACE").map(String::from), get("OMPI_COMM_WORLD_SIZE").or(get("SLURM_STEP_NUM_TASKS"))),
     };
     let launcher = launch::launcher_above(launch::parent_of(pid), variable, OsStr::new(rank));
+    let is_all_here = match get("OMPI_COMM_WORLD_LOCAL_SIZE").or(get("MPI_LOCALNRANKS")) {
+        _ if variable == "WEFTLINE_RANK" => launcher.and_then(program_of).is_some_and(|name| name == "weftline"),
+        local_size => local_size.is_some() && local_size == size,
+    };
     let launcher = launcher.map(|launcher| launcher.as_raw_pid().unsigned_abs());
-    Some((number(rank)?, Launch { name, launcher, size: size.and_then(number) }))
+    Some((number(rank)?, Launch { name, launcher, size: size.and_then(number), is_all_here }))
 }

@@ -85,6 +85,11 @@ impl<'a> Job<'a> {
         self.processes.iter().find_map(|process| process.job.size)
     }
 
+    /// See [`Launch::is_all_here`](super::record::Launch::is_all_here).
+    pub fn is_all_here(&self) -> bool {
+        self.processes.iter().any(|process| process.job.is_all_here)
+    }
+
     pub fn member_with_worker(&self, id: &str) -> Option<usize> {
         self.by_worker.get(id).copied()
     }

@@ -1,9 +1,11 @@
 //! `weftline inspect`: what running workers wait for, and why their job hangs.
 //!
 //! `find` finds the processes, and `ask` gets their workers' snapshots. `record` is what that gives, and what `--json`
-//! stores. `job` sorts the processes into jobs, `waits` makes each job's graph, and `diagnosis` reads the causes off it.
+//! stores. `job` sorts the processes into jobs, `departures` finds the ranks that are gone, `waits` makes each job's
+//! graph, and `diagnosis` reads the causes off it.
 
 mod ask;
+mod departures;
 mod diagnosis;
 mod find;
 mod job;

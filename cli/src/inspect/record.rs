@@ -43,6 +43,8 @@ pub struct Launch {
     /// The process that has started this host's ranks.
     pub launcher: Option<u32>,
     pub size: Option<usize>,
+    /// Whether all ranks were started on this host and were looked for, so that one that is missing has no worker.
+    pub is_all_here: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

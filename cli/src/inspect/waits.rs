@@ -2,10 +2,11 @@
 //!
 //! Only a member that has stood still counts as waiting. A busy program has unfinished operations all the time.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
-use weftline::snapshot::{Group, Kind, Matching, MpiEnvelope, Peer, PeerState, Snapshot};
+use weftline::snapshot::{Group, Kind, Matching, MpiEnvelope, Peer, Snapshot};
 
+use super::departures::Departures;
 use super::job::Job;
 use super::record::Process;
 
@@ -22,12 +23,12 @@ pub enum Standing {
 
 /// Whom an operation waits for, or whom a message is from.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Target<'a> {
+pub enum Target {
     Member(usize),
     /// Any source, or a rank of a communicator whose members are not known.
     Anyone,
-    /// A worker, by its id, that is no member's and whose connection has ended.
-    Gone(&'a str),
+    /// A place among the job's [`Departures`].
+    Gone(usize),
     /// A worker that was not inspected, with its rank if that is known.
     Unseen(Option<usize>),
 }
@@ -39,7 +40,7 @@ pub struct Edge<'a> {
     pub group: &'a Group,
     /// The connection, if the group names a peer.
     pub peer: Option<&'a Peer>,
-    pub target: Target<'a>,
+    pub target: Target,
 }
 
 pub struct Graph<'a> {
@@ -48,26 +49,16 @@ pub struct Graph<'a> {
     pub standings: Vec<Standing>,
     pub waits: Vec<Vec<Edge<'a>>>,
     pub messages: Vec<Vec<Edge<'a>>>,
-    /// The workers that are [gone](Target::Gone), each as some member saw it end.
-    pub gone: BTreeMap<&'a str, &'a Peer>,
-    gone_by_rank: HashMap<usize, &'a str>,
+    pub gone: Departures<'a>,
     /// By member: those that wait for it by name.
     waiters: Vec<Vec<usize>>,
 }
 
-pub fn has_ended(peer: &Peer) -> bool {
-    matches!(peer.state, PeerState::Closed | PeerState::Failed)
-}
-
 impl<'a> Graph<'a> {
     pub fn new(job: &'a Job<'a>) -> Self {
-        let peers = job.processes.iter().flat_map(|process| process.snapshots()).flat_map(|snapshot| &snapshot.peers);
-        let gone = peers.filter(|peer| has_ended(peer) && job.member_with_worker(&peer.worker).is_none());
-        let gone: BTreeMap<_, _> = gone.map(|peer| (peer.worker.as_str(), peer)).collect();
-        let gone_by_rank = gone.iter().filter_map(|(&id, peer)| Some((peer.rank?, id)));
-        let gone_by_rank = gone_by_rank.filter(|&(rank, _)| job.member_with_rank(rank).is_none()).collect();
+        let gone = Departures::of(job);
         let waiters = vec![Vec::new(); job.processes.len()];
-        let mut graph = Self { job, standings: vec![], waits: vec![], messages: vec![], gone, gone_by_rank, waiters };
+        let mut graph = Self { job, standings: vec![], waits: vec![], messages: vec![], gone, waiters };
         for process in &job.processes {
             graph.add_member(process);
         }
@@ -105,19 +96,15 @@ impl<'a> Graph<'a> {
         self.messages.push(messages);
     }
 
-    fn target_of(&self, group: &'a Group, peer: Option<&Peer>) -> Target<'a> {
-        match (group.peer.as_deref(), group.matching) {
-            (Some(id), _) => match self.job.member_with_worker(id) {
-                Some(member) => Target::Member(member),
-                None if self.gone.contains_key(id) => Target::Gone(id),
-                None => Target::Unseen(peer.and_then(|peer| peer.rank)),
-            },
+    fn target_of(&self, group: &Group, peer: Option<&Peer>) -> Target {
+        let (member, gone, rank) = match (group.peer.as_deref(), group.matching) {
+            (Some(id), _) => (self.job.member_with_worker(id), self.gone.with_worker(id), peer.and_then(|it| it.rank)),
             (None, Matching::Mpi(MpiEnvelope { communicator: 0, source: Some(rank), .. })) => {
-                let gone = self.gone_by_rank.get(&rank).map(|&id| Target::Gone(id));
-                self.job.member_with_rank(rank).map(Target::Member).or(gone).unwrap_or(Target::Unseen(Some(rank)))
+                (self.job.member_with_rank(rank), self.gone.with_rank(rank), Some(rank))
             }
-            (None, _) => Target::Anyone,
-        }
+            (None, _) => return Target::Anyone,
+        };
+        member.map(Target::Member).or(gone.map(Target::Gone)).unwrap_or(Target::Unseen(rank))
     }
 
     pub fn members(&self) -> std::ops::Range<usize> {
@@ -134,7 +121,7 @@ impl<'a> Graph<'a> {
     }
 
     /// The members that have a wait for such a target.
-    pub fn waiting_for(&self, is_target: impl Fn(Target<'a>) -> bool) -> BTreeSet<usize> {
+    pub fn waiting_for(&self, is_target: impl Fn(Target) -> bool) -> BTreeSet<usize> {
         self.all_waits().filter(|(_, wait)| is_target(wait.target)).map(|(member, _)| member).collect()
     }
 
@@ -142,15 +129,10 @@ impl<'a> Graph<'a> {
         !self.waiters[member].is_empty()
     }
 
-    /// The ranks of which no process is left, each with one of its workers.
-    pub fn gone_ranks(&self) -> impl Iterator<Item = &'a Peer> {
-        self.gone_by_rank.values().map(|id| self.gone[id])
-    }
-
     /// Whether each rank of the job is a member or is gone, so that no other could send to any source.
     pub fn is_whole(&self) -> bool {
         self.job.has_ranks()
-            && self.job.size().is_some_and(|size| self.standings.len() + self.gone_by_rank.len() >= size)
+            && self.job.size().is_some_and(|size| self.standings.len() + self.gone.ranks().len() >= size)
     }
 
     /// These members, and all that wait for one of them by name, directly or through others.
@@ -203,6 +185,7 @@ impl<'a> Graph<'a> {
     pub fn other_end(&self, edge: &Edge<'_>) -> String {
         match edge.target {
             Target::Member(member) => self.job.processes[member].name(),
+            Target::Gone(place) => self.gone.all[place].name.clone(),
             _ => edge.snapshot.other_end(edge.group),
         }
     }

@@ -19,6 +19,7 @@ use crate::requests::{Record, State, Verb};
 use crate::snapshot::ages::{Ages, is_waiting};
 use crate::snapshot::tags::Purpose;
 use crate::snapshot::tally::{Entry, Tally};
+use crate::snapshot::text::one_line;
 use crate::snapshot::{HeldMemory, Kind, Lane, Matching, Peer, PeerState, Snapshot, TagLayout, Wait};
 
 const MOST_PEERS: usize = 4096;
@@ -37,7 +38,8 @@ pub struct Notes {
 pub fn take(parts: &Parts, ports: &Ports, notes: &Notes) -> Snapshot {
     let (now, own) = (parts.timers.now(), parts.local.address());
     let (operations, unexpected) = (operations(parts, notes, now), unexpected(parts, notes.layout));
-    let peers = peers(parts, ports, &operations.peers().collect());
+    let peers = peers(parts, &operations.peers().collect());
+    let peers: Vec<Peer> = peers.map(|peer| describe_peer(parts, ports, peer, notes.layout)).collect();
     let id_of = |peer: PeerIx| format!("{:032x}", parts.peers[peer].address().id().bits());
     Snapshot {
         worker: format!("{:032x}", own.id().bits()),
@@ -164,7 +166,7 @@ fn state_of(parts: &Parts, peer: PeerIx) -> PeerState {
 }
 
 /// The peers that are `awaited`, then those with trouble, and then the others that have been used.
-fn peers(parts: &Parts, ports: &Ports, awaited: &HashSet<PeerIx>) -> Vec<Peer> {
+fn peers(parts: &Parts, awaited: &HashSet<PeerIx>) -> impl Iterator<Item = PeerIx> + use<> {
     let importance = |peer: PeerIx| {
         let (record, state) = (&parts.peers[peer], state_of(parts, peer));
         let is_stalled = record.connection.lanes.active().iter().any(|&lane| parts.lanes[lane].stall().is_some());
@@ -178,16 +180,24 @@ fn peers(parts: &Parts, ports: &Ports, awaited: &HashSet<PeerIx>) -> Vec<Peer> {
     };
     let mut chosen: Vec<_> = parts.peers.indices().filter_map(|peer| Some((importance(peer)?, peer))).collect();
     chosen.sort_unstable();
-    chosen.into_iter().take(MOST_PEERS).map(|(_, peer)| describe_peer(parts, ports, peer)).collect()
+    chosen.into_iter().take(MOST_PEERS).map(|(_, peer)| peer)
 }
 
-fn describe_peer(parts: &Parts, ports: &Ports, peer: PeerIx) -> Peer {
+fn describe_peer(parts: &Parts, ports: &Ports, peer: PeerIx, layout: Option<TagLayout>) -> Peer {
     let (record, state) = (&parts.peers[peer], state_of(parts, peer));
     let (id, rank) = (record.address().id(), rank_in(record.address()));
     let reason = match state {
         PeerState::Connecting | PeerState::Searching => Some(report::tried_paths(parts, ports, peer)),
         _ => record.connection.lifecycle.error().map(ToString::to_string),
     };
+    let name = match rank {
+        Some(rank) => format!("rank {rank}"),
+        // The endpoint context that the provider sets is an index of the MPI's, which would be taken for a rank.
+        None if layout.is_some() => format!("worker {id}"),
+        None => record.to_string(),
+    };
+    let reason = reason.filter(|text| !text.is_empty());
+    let reason = reason.map(|text| one_line(&text.replace(&record.to_string(), &name)));
     let describe_lane = |&index| {
         let (lane, (sent, received)) = (&parts.lanes[index], report::traffic(parts, peer, index));
         Lane {
@@ -203,9 +213,9 @@ fn describe_peer(parts: &Parts, ports: &Ports, peer: PeerIx) -> Peer {
     Peer {
         worker: format!("{:032x}", id.bits()),
         rank,
-        name: rank.map_or_else(|| record.to_string(), |rank| format!("rank {rank}")),
+        name,
         state,
-        reason: reason.filter(|text| !text.is_empty()).map(|text| text.chars().take(LONGEST_REASON).collect()),
+        reason: reason.map(|text| text.chars().take(LONGEST_REASON).collect()),
         lanes: record.connection.lanes.active().iter().map(describe_lane).collect(),
         counters: Counters { unfinished: parts.requests.of(peer).outgoing() as u64, ..record.counters() },
     }

@@ -7,7 +7,7 @@ pub(crate) mod ages;
 pub(crate) mod socket;
 pub(crate) mod tags;
 pub(crate) mod tally;
-mod text;
+pub(crate) mod text;
 
 use serde::{Deserialize, Serialize};
 

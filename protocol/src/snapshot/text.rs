@@ -22,7 +22,7 @@ impl Display for Bytes {
 }
 
 /// Text that came from a transport, on one line.
-fn one_line(text: &str) -> String {
+pub fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
@@ -95,7 +95,8 @@ impl Display for Snapshot {
         let shown = &self.peers[..self.peers.len().min(MOST_LINES)];
         shown.iter().try_for_each(|peer| write_peer(f, peer))?;
         if !shown.is_empty() && peers > shown.len() {
-            writeln!(f, "    and {} more", peers - shown.len())?;
+            let which = if shown.len() == self.peers.len() { "unused" } else { "more" };
+            writeln!(f, "    and {} {which}", peers - shown.len())?;
         }
         let HeldMemory { unreceived, receive_budget, retained, spare_buffers, requests } = self.memory;
         let [unreceived, budget, retained, spare, requests] =

@@ -25,7 +25,7 @@ pub struct Failures {
 
 fn is_loss_of_peer(error: &Error) -> bool {
     use ErrorKind::*;
-    matches!(error.kind(), PeerFailed | Unreachable | Refused | Protocol | TimedOut)
+    matches!(error.kind(), PeerFailed | Unreachable | WrongKey | Refused | Protocol | TimedOut)
 }
 
 fn end_job(why: std::fmt::Arguments<'_>) -> ! {

@@ -1,0 +1,171 @@
+//! Large jobs, long queues, bad inspectors, and what an answer may hold.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use weftline::snapshot::{Kind, SOCKET_PREFIX, Wait};
+use weftline::{Access, Pattern, SendOptions, Tag, Worker};
+
+use crate::common::weftline;
+use crate::running::{load, start};
+
+fn worker() -> Worker {
+    let builder = weftline::builder().set("WEFTLINE_TRANSPORTS", "tcp").set("WEFTLINE_TCP_IF_INCLUDE", "lo");
+    builder.build().unwrap().worker().unwrap()
+}
+
+fn connect(worker: &Worker) -> UnixStream {
+    let name = format!("{SOCKET_PREFIX}{}", worker.snapshot().worker);
+    UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap()
+}
+
+/// What the worker answers, while it waits as a program does.
+fn answer_of(worker: &mut Worker) -> String {
+    let (inspector, waker) = (connect(worker), worker.waker());
+    let (sender, answers) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        sender.send(std::io::read_to_string(inspector).unwrap()).unwrap();
+        waker.wake();
+    });
+    loop {
+        worker.wait_for_activity(None);
+        if let Ok(answer) = answers.try_recv() {
+            return answer;
+        }
+    }
+}
+
+#[test]
+fn the_summary_of_256_ranks_fits_a_screen() {
+    let job = start(256, "WEFTLINE_SPIN=0", |rank| {
+        rank.ready();
+        match rank.number {
+            100 => rank.compute(),
+            number => rank.receive((number + 1) % 256, number as u64),
+        }
+    });
+    let waiting: Vec<usize> = (0..256).filter(|&rank| rank != 100).collect();
+    let text = load(&[job.report_once(&waiting, &[100])], "");
+    assert!(text.contains("Likely cause: ranks 0-99, 101-255 wait for rank 100 on "), "{text}");
+    assert!(text.lines().count() <= 24, "{text}");
+}
+
+#[test]
+fn a_million_operations_are_all_counted_in_a_short_answer() {
+    let (mut worker, silent) = (worker(), worker());
+    let peer = worker.add_peer(silent.address());
+    for number in 0..500_000 {
+        worker.recv_owned(Tag(number), Vec::new(), 0);
+        worker.send_owned(peer, Tag(number), Vec::new(), 0);
+    }
+    let answer = answer_of(&mut worker);
+    let snapshot: weftline::snapshot::Snapshot = serde_json::from_str(&answer).unwrap();
+    for (kind, wait) in [(Kind::Receive, Wait::Message), (Kind::Send, Wait::Connection)] {
+        let groups = snapshot.operations.groups.iter().filter(|group| (group.kind, group.waits_for) == (kind, wait));
+        assert_eq!(groups.map(|group| group.count).sum::<u64>(), 500_000, "{snapshot}");
+    }
+    assert!(answer.len() < 8 << 10 && snapshot.to_string().lines().count() <= 24, "{snapshot}");
+}
+
+#[test]
+fn inspectors_that_do_not_read_or_write_nonsense_or_leave_hold_up_no_message_and_no_other_inspector() {
+    let (mut worker, silent) = (worker(), worker());
+    let own = worker.add_peer(&worker.address().clone());
+    // So many tags make an answer that is longer than a socket's buffer.
+    let peer = worker.add_peer(silent.address());
+    let strangers = (0..2000).map(|_| weftline::Address::new(weftline_core::Secret::generate().unwrap(), &[]));
+    for stranger in strangers.collect::<Vec<_>>() {
+        let stranger = worker.add_peer(&stranger);
+        worker.recv_owned(Pattern::any_tag().source(stranger).patient(), Vec::new(), 0);
+    }
+    worker.send_owned(peer, Tag(1), Vec::new(), 0);
+    let mut inspectors: Vec<_> = (0..30).map(|_| connect(&worker)).collect();
+    inspectors[..10].iter_mut().for_each(|inspector| inspector.write_all(&[0xff; 10_000]).unwrap());
+    inspectors.drain(5..15);
+    let last = inspectors.last_mut().unwrap();
+    last.set_nonblocking(true).unwrap();
+    while last.read(&mut [0]).is_err() {
+        worker.send(own, Tag(2), b"through").unwrap();
+        assert_eq!(worker.recv(Tag(2), &mut [0; 7]).unwrap().len, 7);
+    }
+    inspectors.pop();
+    let answer = answer_of(&mut worker);
+    assert!(answer.len() > 512 << 10, "{}", answer.len());
+    assert_eq!(serde_json::from_str::<Value>(&answer).unwrap()["operations"]["omitted"], json!(0));
+}
+
+#[test]
+fn an_answer_tells_what_each_operation_waits_for_and_holds_no_payload_secret_or_key() {
+    let (mut worker, mut other) = (worker(), worker());
+    let (peer, back) = (worker.add_peer(other.address()), other.add_peer(worker.address()));
+    other.send_owned(back, SendOptions::tagged(Tag(1)).user_data(0x5ec2e7_5ec2e7), b"confidential".to_vec(), 0);
+    while worker.probe(Tag(1)).unwrap().is_none() {
+        other.progress();
+    }
+    let memory = other.context().allocate(64, Access::ALL).unwrap();
+    let key = worker.context().unpack_key(&memory.pack_key()).unwrap();
+    worker.put_owned(peer, key.at(0), b"confidential".to_vec(), 0);
+    worker.send_owned(peer, SendOptions::tagged(Tag(2)).synchronous(), b"confidential".to_vec(), 0);
+    worker.recv_owned(Pattern::tagged(Tag(0x300)).mask(0xf00).source(peer), Vec::with_capacity(64), 0);
+    worker.wait_any(Some(Duration::from_millis(200)));
+
+    let (snapshot, answer) = (worker.snapshot(), answer_of(&mut worker));
+    let text = snapshot.to_string().replace(&format!("worker {}", other.address().id()), "B");
+    for line in [
+        "put of 12 B to B, waiting for an acknowledgement for ",
+        "send of 12 B to B (tag 2), waiting for its receive for ",
+        "receive of 64 B from B (tag 0x300 under mask 0xf00), waiting for a message for ",
+        "message of 12 B from B (tag 1)\n",
+        "B: open; ",
+        "tcp lo 127.0.0.1",
+    ] {
+        assert!(text.contains(line), "{line}\n{text}");
+    }
+    std::thread::sleep(Duration::from_millis(100));
+    assert!(worker.snapshot().operations.groups.iter().all(|group| group.age_ms >= Some(100)), "{text}");
+    let secrets = [&worker, &other].map(|worker| hex::encode(&worker.address().as_bytes()[1..9]));
+    let hidden = ["confidential".into(), "5ec2e7".into(), 0x5ec2e7_5ec2e7_u64.to_string()];
+    assert!(!secrets.iter().chain(&hidden).any(|secret| answer.contains(secret)), "{answer}");
+}
+
+#[test]
+fn a_long_wait_is_logged_once_by_a_worker_that_sleeps() {
+    let mut job = start(1, "WEFTLINE_REPORT_AFTER=100ms", |rank| {
+        rank.ready();
+        for tag in [8, 9] {
+            let receive = rank.worker.recv_owned(Tag(tag), Vec::new(), 0);
+            rank.worker.wait_timeout(receive, Duration::from_millis(50)).unwrap();
+            // Two whole limits pass after each report.
+            while rank.worker.snapshot().operations.groups[0].age_ms < Some(300) {
+                rank.worker.wait_timeout(receive, Duration::from_millis(300)).unwrap();
+            }
+            rank.worker.progress();
+            rank.worker.cancel(receive);
+            eprintln!("gave up tag {tag}");
+        }
+    });
+    let lines = BufReader::new(job.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let log: Vec<String> = lines.take_while(|line| line != "gave up tag 9").collect();
+    let count = |text| log.iter().filter(|line| line.contains(text)).count();
+    let report = "warning: an operation has waited for 100ms (WEFTLINE_REPORT_AFTER): worker ";
+    assert_eq!([count(report), count("any source (tag 8)"), count("any source (tag 9)")], [2, 1, 1], "{log:#?}");
+}
+
+#[test]
+fn wrong_processes_and_settings_are_refused_with_the_cause() {
+    let mut bystander = std::process::Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
+    for (line, status, cause) in [
+        (&*format!("inspect {}", bystander.id()), 1, "has no weftline worker"),
+        ("inspect 2000000000", 1, "there is no process 2000000000"),
+        ("inspect node1.json", 2, "to read files, use --load"),
+        ("WEFTLINE_REPORT_AFTER=soon info", 2, "expected a time such as 200us, 1.5s or 2min, or off"),
+    ] {
+        let output = weftline(line).output().unwrap();
+        assert!(output.status.code() == Some(status), "{line}: {output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{line}: {output:?}");
+    }
+    bystander.wait().unwrap();
+}
