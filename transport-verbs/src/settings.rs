@@ -17,6 +17,7 @@ pub const MAX_RMA_QPS: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Promotion {
     Auto,
+    Always,
     Busy,
     Churn,
 }
@@ -91,12 +92,14 @@ static PROMOTION: Setting<Promotion> = Setting {
     name: "WEFTLINE_VERBS_PROMOTION",
     default: "auto",
     help: "When a peer gets a reliable connection: auto (a worker's first 16 peers at once, and the others when they \
-           are busy), busy (each when it is busy) or churn (for tests: it is made and taken back all the time).",
+           are busy), always (each at once, while there is room), busy (each when it is busy) or churn (for tests: it \
+           is made and taken back all the time).",
     parse: |text| match text.to_lowercase().as_str() {
         "auto" => Ok(Promotion::Auto),
+        "always" => Ok(Promotion::Always),
         "busy" => Ok(Promotion::Busy),
         "churn" => Ok(Promotion::Churn),
-        _ => Err("expected auto, busy or churn".into()),
+        _ => Err("expected auto, always, busy or churn".into()),
     },
 };
 

@@ -55,7 +55,7 @@ fn send_and_leave(rank: &mut Rank) {
         return (COUNT..COUNT + 100).for_each(|seed| rank.worker.send(rank.peer, Tag(1), &bytes(seed, 900)).unwrap());
     }
     rank.progress_until("nearly-done");
-    rank.worker.send(rank.peer, Tag(2), &[0]).unwrap();
+    rank.worker.send_owned(rank.peer, Tag(2), vec![0u8], 0);
     rank.signal("unread");
     std::thread::sleep(Duration::from_millis(300));
     (0..COUNT + 100).for_each(|seed| _ = rank.expect(rank.pattern(1), seed, 900));

@@ -97,11 +97,12 @@ impl State {
             lanes.to(name).any(|(_, lane)| lane.is_direct) || dial.is_some_and(|dial| dial.target.is_direct())
         });
         let peers = self.promotions.direct.len() + self.datagrams.len();
-        let has_room = self.registrar.devices.tuning.promotion == Promotion::Auto
-            && peers < DIRECT_PEERS
-            && self.datagrams.open_to(peer).is_none()
-            && peers < self.most_connections(0) / 4;
-        if has_room {
+        let has_room = match self.registrar.devices.tuning.promotion {
+            Promotion::Auto => peers < DIRECT_PEERS && peers < self.most_connections(0) / 4,
+            Promotion::Always => self.promotions.direct.len() < self.most_connections(0),
+            Promotion::Busy | Promotion::Churn => false,
+        };
+        if has_room && self.datagrams.open_to(peer).is_none() {
             self.promotions.direct.insert(peer);
         }
         self.promotions.direct.contains(&peer)

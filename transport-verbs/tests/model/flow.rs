@@ -6,11 +6,11 @@ use weftline::Tag;
 use weftline_connectx::{Device, Fabric};
 
 use crate::common::End;
-use crate::{callers, counters, direct, is_on, primary, progress_for, until};
+use crate::{callers, counters, direct, is_on, progress_for, until};
 
-/// Connected senders, and last their receiver.
+/// Senders with reliable connections, and last their receiver.
 fn fan(senders: usize) -> Vec<End> {
-    let roomy = |port| direct(port).set("WEFTLINE_VERBS_CONNECTIONS", "256").set("WEFTLINE_LINGER", "0");
+    let roomy = |port| direct(port).set("WEFTLINE_VERBS_CONNECTIONS", "256").set("WEFTLINE_VERBS_PROMOTION", "always");
     let mut worker = roomy("mlx5_1").build().unwrap().worker().unwrap();
     let mut ends = callers(senders, roomy("mlx5_0"), &worker);
     let peer = worker.add_peer(ends[0].worker.address());
@@ -41,9 +41,7 @@ fn sixty_four_senders_never_find_their_receiver_without_a_buffer() {
         return;
     }
     let mut ends = fan(64);
-    fan_in(&mut ends, 64, 8);
-    until(&mut ends, |ends| ends.iter_mut().all(|end| !primary(end).ends_with("datagrams")));
-    fan_in(&mut ends, 136, 8);
+    fan_in(&mut ends, 200, 8);
     fan_in(&mut ends, 8, 8000);
     assert_eq!(counters().receiver_not_ready, 0);
 }
