@@ -31,9 +31,12 @@ pub fn sort(devices: &mut [Arc<Device>]) -> Option<HeldName> {
     let cpu = rustix::thread::sched_getcpu();
     let merit =
         |device: &Arc<Device>| (device.rank, Reverse(device.bandwidth), host::distance(cpu, &device.adapter.folder));
-    devices.sort_by_cached_key(merit);
-    let best = merit(&devices[0]);
-    let equals = devices.iter().take_while(|device| merit(device) == best).count();
+    let mut ranked: Vec<_> = devices.iter().map(|device| (merit(device), device.clone())).collect();
+    ranked.sort_by_key(|(merit, _)| *merit);
+    let equals = ranked.iter().take_while(|(merit, _)| *merit == ranked[0].0).count();
+    for (place, (_, device)) in devices.iter_mut().zip(ranked) {
+        *place = device;
+    }
     let (place, turn) = if equals > 1 { take_turn(&devices[..equals]) } else { None }?;
     devices[..equals].rotate_left(place);
     Some(turn)

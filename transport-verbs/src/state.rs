@@ -300,9 +300,10 @@ impl State {
         }
         let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.are_starved();
         let has_lanes = !self.lanes.is_empty() || !self.datagrams.is_empty();
-        let chores = if starved || !self.halted.is_empty() || self.has_retirement_to_advance() {
+        let has_steps = !self.halted.is_empty() || !self.dial_queue.is_empty() || self.has_retirement_to_advance();
+        let chores = if starved || has_steps {
             NAP
-        } else if !has_lanes && self.dialer.is_idle() && self.dial_queue.is_empty() && !self.beacon.is_paused() {
+        } else if !has_lanes && self.dialer.is_idle() && !self.beacon.is_paused() {
             Duration::MAX
         } else {
             self.next_round.saturating_duration_since(now)

@@ -75,9 +75,7 @@ impl State {
             let is_quiet = !std::mem::take(&mut lane.heard) && lane.sequencer.is_idle();
             // A dial waits for a lane that has no id yet.
             let is_awaited = is_quiet && lane.id.is_none_or(|id| sink.is_awaited(id));
-            if self.routes.needs_connection(lane.route) {
-                self.promote(slot, Purpose::Necessity);
-            }
+            self.check_beacon(slot);
             if is_awaited {
                 self.probe_peer(slot);
                 probes += 1;
@@ -117,12 +115,18 @@ impl State {
 
 /// Watching.
 impl State {
-    /// Has a lane that has just opened find out whether its route's beacons can be reached, unless that is known.
+    /// Has a lane find out whether its route's beacons can be reached, unless another is doing so. If they are known to be
+    /// out of reach, its peer gets a connection.
     pub(super) fn check_beacon(&mut self, slot: usize) {
-        match self.datagrams.get(slot).map(|lane| self.routes[lane.route].reach) {
-            Some(Reach::Unknown) => self.watch(slot),
-            Some(Reach::No) => _ = self.promote(slot, Purpose::Necessity),
-            Some(Reach::Yes) | None => {}
+        let Some(lane) = self.datagrams.get(slot) else { return };
+        let route = &mut self.routes[lane.route];
+        match route.reach {
+            Reach::Unknown if route.scout.and_then(|tag| self.datagrams.with_tag(tag)).is_none() => {
+                route.scout = Some(lane.tag);
+                self.watch(slot);
+            }
+            Reach::No => _ = self.promote(slot, Purpose::Necessity),
+            Reach::Unknown | Reach::Yes => {}
         }
     }
 
@@ -159,9 +163,7 @@ impl State {
     fn end_watch(&mut self, slot: usize) {
         let Some(lane) = self.datagrams.get_mut(slot) else { return };
         lane.is_watched = false;
-        if self.routes.needs_connection(lane.route) {
-            self.promote(slot, Purpose::Necessity);
-        }
+        self.check_beacon(slot);
         self.datagrams.set_timer(slot);
     }
 

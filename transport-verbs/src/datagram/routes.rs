@@ -26,6 +26,8 @@ pub enum Reach {
 pub struct Route {
     pub ah: Arc<AddressHandle>,
     pub reach: Reach,
+    /// The tag of the lane that is to find `reach` out.
+    pub scout: Option<u64>,
     ends: Ends,
     lanes: usize,
 }
@@ -39,7 +41,7 @@ pub struct Routes {
 impl Routes {
     /// Adds a lane to the route between these ends. Its AH replaces the route's, whose next hop may have changed.
     pub(super) fn join(&mut self, ends: Ends, ah: Arc<AddressHandle>) -> RouteId {
-        let new = || self.routes.insert(Route { ah: ah.clone(), reach: Reach::Unknown, ends, lanes: 0 });
+        let new = || self.routes.insert(Route { ah: ah.clone(), reach: Reach::Unknown, scout: None, ends, lanes: 0 });
         let index = *self.by_ends.entry(ends).or_insert_with(new);
         self.routes[index].ah = ah;
         self.routes[index].lanes += 1;

@@ -27,7 +27,7 @@ use crate::ibv::AddressHandle;
 use crate::lane::{Lane, LaneQps, Stage};
 use crate::memory::CACHE_FROM;
 use crate::outbox::{MAX_RECORD, kind};
-use crate::port_address::{Origin, PortAddress};
+use crate::port_address::{MAX_RAILS, Origin, PortAddress};
 use crate::settings::MAX_RMA_QPS;
 use crate::state::State;
 
@@ -36,6 +36,9 @@ pub type Name = u128;
 
 /// How long a reply to a request is remembered. A dialler that was busy for longer dials again.
 pub const REPLY_LIFETIME: Duration = Duration::from_secs(20);
+
+/// A peer that keeps to the protocol has fewer connections with one worker, open or not.
+const MAX_LANES_OF_A_PEER: usize = 4 * MAX_RAILS;
 
 /// What a request gets.
 enum Answer {
@@ -159,7 +162,7 @@ impl State {
         if theirs.purpose == Purpose::Direct && !self.admit_direct(theirs.name) {
             return self.consider(way, as_datagrams, seal);
         }
-        if !self.yields_to(rail, &theirs) {
+        if self.lanes.to(theirs.name).count() >= MAX_LANES_OF_A_PEER || !self.yields_to(rail, &theirs) {
             return Answer::Silence;
         }
         if theirs.purpose == Purpose::Datagrams {
