@@ -243,6 +243,13 @@ impl Tx {
         }
     }
 
+    /// Frees the memory of the queues, if they are empty.
+    pub(super) fn trim(&mut self) {
+        if self.queue.is_empty() && self.staged.is_empty() {
+            (self.queue, self.staged) = Default::default();
+        }
+    }
+
     /// Drops the ids of cancelled requests.
     pub fn sweep_queue(&mut self, mut is_queued: impl FnMut(RequestId) -> bool) {
         self.queue.retain(|&request| is_queued(request));
