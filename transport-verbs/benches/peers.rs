@@ -2,7 +2,7 @@
 //! the software ConnectX. The argument is the number of peers, which is 100,000 by default.
 //!
 //! Each peer is a real worker with default settings. The model has no room for all at once, so they come in processes
-//! of a few hundred, each of which is killed once its exchanges are over. No word of that reaches the worker that is
+//! of about a hundred, each of which is killed once its exchanges are over. No word of that reaches the worker that is
 //! measured, to which they stay quiet peers until its probes find them gone, at four a second.
 
 use std::io::{BufRead, BufReader};
@@ -13,7 +13,7 @@ use weftline::{Address, Context, EndpointState, Pattern, PeerId, Result, Tag, Wo
 use weftline_connectx::{Fabric, counters, holdings};
 
 const ROLE: &str = "PEERS_ROLE";
-const BATCH: usize = 250;
+const BATCH: usize = 125;
 const FEW: usize = 1000;
 /// The last acknowledgements of an exchange have been sent once nothing has moved for this long.
 const QUIET: Duration = Duration::from_millis(25);
