@@ -23,6 +23,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import inspect_suites
 import mpi4py_suite
 import netcases
 import ucp_suites
@@ -220,6 +221,10 @@ def cases_of_one_mpi(args: argparse.Namespace, name: str, mpi: Mpi) -> Iterator[
     yield f"waiting-{name}", partial(all_to_all, mpi, 24, "4")
     yield f"pending-{name}", partial(flow, mpi, "shm", "pending 400000 4")
     yield f"recipe-{name}-changes-nothing-seen", partial(recipe_changes_nothing_seen, mpi)
+    for hang in inspect_suites.HANGS:
+        yield f"inspect-{name}-{hang}", partial(inspect_suites.names_the_cause, mpi, hang)
+    yield f"inspect-{name}-healthy", partial(inspect_suites.healthy, mpi)
+    yield f"inspect-{name}-reports-unasked", partial(inspect_suites.reports_unasked, mpi)
     if mpi.route == "libfabric":
         yield f"recipe-{name}-keeps-variables", partial(recipe_keeps_variables, mpi)
         yield f"check-{name}", partial(check, f"{args.build}/weftline", [mpi.launcher])
@@ -232,6 +237,7 @@ def cases_of_one_mpi(args: argparse.Namespace, name: str, mpi: Mpi) -> Iterator[
         yield f"recipe-{name}-windows-across-hosts", partial(windows_across_hosts, mpi, cluster)
         yield f"hpcc-{name}-across-hosts", partial(hpcc_across_hosts, mpi, cluster)
     if family == "mpich":
+        yield f"inspect-{name}-across-hosts", partial(inspect_suites.across_hosts, mpi, cluster)
         yield f"network-{name}-waiting-across-hosts", partial(waiting_across_hosts, mpi, cluster)
         for title, case in networks.items():
             yield f"network-{name}-{title}", partial(network, mpi, case)
@@ -254,6 +260,7 @@ def cases(args: argparse.Namespace) -> Iterator[Case]:
             with_ucc = replace(openmpi, settings=ucp_suites.WITH_UCC)
             suite = partial(mpi4py_suite.mpi4py, args.mpi4py, args.baseline, with_ucc, mpi4py_suite.COLLECTIVES)
             yield f"ucc-mpi4py-{transport}", partial(suite, transport, 3)
+    yield "inspect-only-its-user-may-ask", partial(inspect_suites.only_its_user_may_ask, over_ucp["debian-ucp"])
     yield "installation", partial(ucp_suites.installation, list(mpis.values()))
     yield "recipe-refuses-another-mpich", other_mpich_is_refused
     for plugin in ["pmi2", "pmix"]:

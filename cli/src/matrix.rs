@@ -1,6 +1,6 @@
 //! A picture of one figure for each pair of ranks: the hue is the pair's transport, and the shade is the figure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -18,7 +18,9 @@ const MOST_CELLS: usize = 128;
 const MOST_WITH_FIGURES: usize = 10;
 /// A transport with less than this share of the cells has each of them ringed.
 const RARE: f64 = 0.03;
+/// The legend lists this many transports, and names the pairs of one that has no more than this.
 const MOST_IN_LEGEND: usize = 7;
+const MOST_NAMED: usize = 6;
 /// The grid's greatest side, its corner, and the room for the legend, in pixels.
 const SIDE: i32 = 640;
 const CORNER: (i32, i32) = (84, 104);
@@ -46,6 +48,8 @@ pub struct Matrix {
 struct Layer {
     /// Each direction counts as one.
     pairs: usize,
+    /// The sender and the receiver of some of them.
+    examples: BTreeSet<(usize, usize)>,
     /// By cell, row after row.
     cells: BTreeMap<usize, f64>,
 }
@@ -106,7 +110,8 @@ impl Matrix {
     pub fn add(&mut self, from: usize, to: usize, transport: &str, value: f64) {
         if value > 0.0 {
             let cell = from / self.ranks_a_cell() * self.cells_a_side() + to / self.ranks_a_cell();
-            self.add_layer(transport.into(), Layer { pairs: 1, cells: [(cell, value)].into() });
+            let layer = Layer { pairs: 1, examples: [(from, to)].into(), cells: [(cell, value)].into() };
+            self.add_layer(transport.into(), layer);
         }
     }
 
@@ -120,6 +125,7 @@ impl Matrix {
     fn add_layer(&mut self, transport: String, new: Layer) {
         let layer = self.transports.entry(transport).or_default();
         layer.pairs += new.pairs;
+        layer.examples.extend(new.examples.into_iter().take(MOST_NAMED - layer.examples.len()));
         for (cell, value) in new.cells {
             layer.cells.entry(cell).and_modify(|old| *old = self.figure.combine(*old, value)).or_insert(value);
         }
@@ -134,12 +140,12 @@ impl Matrix {
         let canvas = SVGBackend::with_string(&mut svg, (size.0 as u32, size.1 as u32)).into_drawing_area();
         canvas.fill(&WHITE)?;
         write(&canvas, title, 22, (20, 26), HPos::Left, BLACK)?;
-        self.draw_axes(&canvas, step, label)?;
+        self.draw_axes(&canvas, step, &label)?;
         // Where a cell has two transports, the rarer one is drawn last, and so is the one that shows.
         let mut layers: Vec<_> = self.transports.iter().collect();
         layers.sort_by_key(|(_, layer)| std::cmp::Reverse(layer.pairs));
         self.draw_cells(&canvas, step, &layers)?;
-        self.draw_legend(&canvas, CORNER.0 + side + 30, &layers)?;
+        self.draw_legend(&canvas, CORNER.0 + side + 30, &layers, &label)?;
         canvas.present()?;
         drop(canvas);
         std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
@@ -177,7 +183,7 @@ impl Matrix {
                 canvas.draw(&Rectangle::new([(left, top), (left + step - gap, top + step - gap)], colour.filled()))?;
                 if self.ranks <= MOST_WITH_FIGURES {
                     let ink = if depth > 0.6 { WHITE } else { BLACK };
-                    write(canvas, &self.figure.text(value), (step / 5).min(16), middle, HPos::Center, ink)?;
+                    write(canvas, &self.figure.text(value), (step / 6).min(16), middle, HPos::Center, ink)?;
                 } else if (layer.cells.len() as f64) < RARE * all_cells as f64 {
                     canvas.draw(&Circle::new(middle, (step * 3 / 4).max(10), hue(transport).stroke_width(3)))?;
                 }
@@ -186,7 +192,13 @@ impl Matrix {
         Ok(())
     }
 
-    fn draw_legend(&self, canvas: &Canvas<'_>, left: i32, layers: &[(&String, &Layer)]) -> Result<()> {
+    fn draw_legend(
+        &self,
+        canvas: &Canvas<'_>,
+        left: i32,
+        layers: &[(&String, &Layer)],
+        label: impl Fn(usize) -> String,
+    ) -> Result<()> {
         const SHADES: i32 = 10;
         const WIDTH: i32 = 19;
         let mut top = CORNER.1;
@@ -206,10 +218,19 @@ impl Matrix {
         let (least, most) = self.scale();
         write(canvas, &self.figure.text(least), 15, (left, top), HPos::Left, BLACK)?;
         write(canvas, &self.figure.text(most), 15, (left + SHADES * WIDTH, top), HPos::Right, BLACK)?;
-        write(canvas, "logarithmic shades", 15, (left, top + 22), HPos::Left, BLACK)?;
+        let mut lines = vec!["logarithmic shades".to_owned()];
         if self.ranks_a_cell() > 1 {
-            let text = format!("a cell is {0} by {0} ranks", self.ranks_a_cell());
-            write(canvas, &text, 15, (left, top + 42), HPos::Left, BLACK)?;
+            lines.push(format!("a cell is {0} by {0} ranks", self.ranks_a_cell()));
+        }
+        // A small cell's ranks cannot be read off the axes.
+        if let [_, .., (transport, rarest)] = layers
+            && rarest.pairs <= MOST_NAMED
+        {
+            let name = |&(from, to): &(usize, usize)| format!("{transport:.12} from {} to {}", label(from), label(to));
+            lines.extend(rarest.examples.iter().map(name));
+        }
+        for (number, line) in (1..).zip(lines) {
+            write(canvas, &line, 15, (left, top + 22 * number), HPos::Left, BLACK)?;
         }
         Ok(())
     }

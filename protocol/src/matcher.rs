@@ -116,9 +116,10 @@ impl Matcher {
         self.posted.remove(receive.get() as u32);
     }
 
-    /// Every posted receive, in no particular order.
-    pub fn posted(&self) -> impl Iterator<Item = (RequestIx, Filter)> {
-        self.posted.iter().map(|(filter, receive)| (RequestIx::new(receive as usize), filter))
+    /// How many receives are posted, and up to `most` of them.
+    pub fn sample_posted(&self, most: usize) -> (usize, impl Iterator<Item = (RequestIx, Filter)>) {
+        let sample = self.posted.sample(most).map(|(filter, receive)| (RequestIx::new(receive as usize), filter));
+        (self.posted.len(), sample)
     }
 
     /// The posted receives that name `source`.
@@ -197,13 +198,14 @@ impl Matcher {
         self.claimed.remove(&ticket)
     }
 
-    /// Every unexpected message, in no particular order.
-    pub fn unexpected(&self) -> impl Iterator<Item = (Key, &Message)> {
-        self.unexpected.iter()
+    /// How many messages are unexpected, and up to `most` of them.
+    pub fn sample_unexpected(&self, most: usize) -> (usize, impl Iterator<Item = (Key, &Message)>) {
+        (self.unexpected.len(), self.unexpected.sample(most))
     }
 
-    pub fn claimed(&self) -> impl Iterator<Item = (Key, &Message)> {
-        self.claimed.values().map(|(key, message)| (*key, message))
+    /// How many messages are claimed, and up to `most` of them.
+    pub fn sample_claimed(&self, most: usize) -> (usize, impl Iterator<Item = (Key, &Message)>) {
+        (self.claimed.len(), self.claimed.values().take(most).map(|(key, message)| (*key, message)))
     }
 
     /// Frees the room that a burst has left in the two queues.

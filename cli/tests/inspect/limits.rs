@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weftline::snapshot::{Kind, SOCKET_PREFIX, Wait};
+use weftline::snapshot::{Kind, Queue, SOCKET_PREFIX, Wait};
 use weftline::{Access, Pattern, SendOptions, Tag, Worker};
 
 use crate::common::weftline;
@@ -20,6 +20,11 @@ fn worker() -> Worker {
 fn connect(worker: &Worker) -> UnixStream {
     let name = format!("{SOCKET_PREFIX}{}", worker.snapshot().worker);
     UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap()
+}
+
+/// That is when a worker is sure to note ages.
+fn prepare_to_sleep(worker: &mut Worker) {
+    while worker.arm().unwrap().is_zero() {}
 }
 
 /// What the worker answers, while it waits as a program does.
@@ -54,7 +59,7 @@ fn the_summary_of_256_ranks_fits_a_screen() {
 }
 
 #[test]
-fn a_million_operations_are_all_counted_in_a_short_answer() {
+fn a_million_operations_are_counted_in_a_short_answer_that_visits_few() {
     let (mut worker, silent) = (worker(), worker());
     let peer = worker.add_peer(silent.address());
     for number in 0..500_000 {
@@ -63,25 +68,42 @@ fn a_million_operations_are_all_counted_in_a_short_answer() {
     }
     let answer = answer_of(&mut worker);
     let snapshot: weftline::snapshot::Snapshot = serde_json::from_str(&answer).unwrap();
-    for (kind, wait) in [(Kind::Receive, Wait::Message), (Kind::Send, Wait::Connection)] {
-        let groups = snapshot.operations.groups.iter().filter(|group| (group.kind, group.waits_for) == (kind, wait));
-        assert_eq!(groups.map(|group| group.count).sum::<u64>(), 500_000, "{snapshot}");
+    let Queue { groups, omitted, .. } = &snapshot.operations;
+    let visited: u64 = groups.iter().map(|group| group.count).sum();
+    assert!(visited + omitted == 1_000_000 && visited <= 2 * 8192, "{snapshot}");
+    for expected in [(Kind::Receive, Wait::Message), (Kind::Send, Wait::Connection)] {
+        assert!(groups.iter().any(|group| (group.kind, group.waits_for) == expected), "{snapshot}");
     }
     assert!(answer.len() < 8 << 10 && snapshot.to_string().lines().count() <= 24, "{snapshot}");
 }
 
 #[test]
-fn inspectors_that_do_not_read_or_write_nonsense_or_leave_hold_up_no_message_and_no_other_inspector() {
-    let (mut worker, silent) = (worker(), worker());
+fn receives_and_messages_are_counted_as_deep_queues_are_matched_out_of_order() {
+    let mut worker = worker();
     let own = worker.add_peer(&worker.address().clone());
-    // So many tags make an answer that is longer than a socket's buffer.
-    let peer = worker.add_peer(silent.address());
+    let receives: Vec<_> = (0..20_000).map(|tag| worker.recv_owned(Tag(tag), Vec::new(), 0)).collect();
+    for tag in (19_000..29_000).rev() {
+        worker.send(own, Tag(tag), &[]).unwrap();
+    }
+    worker.wait(receives[19_000]).unwrap();
+    assert!(worker.cancel(receives[0]));
+    let _claim = worker.claim(Tag(20_000)).unwrap().unwrap();
+    let text = worker.snapshot().to_string();
+    for line in ["unfinished operations: 18999\n", "unexpected messages: 9000\n", "claimed message of 0 B"] {
+        assert!(text.contains(line), "{line}\n{text}");
+    }
+}
+
+#[test]
+fn inspectors_that_do_not_read_or_write_nonsense_or_leave_hold_up_no_message_and_no_other_inspector() {
+    let mut worker = worker();
+    let own = worker.add_peer(&worker.address().clone());
+    // So many peers make an answer that is longer than a socket's buffer.
     let strangers = (0..2000).map(|_| weftline::Address::new(weftline_core::Secret::generate().unwrap(), &[]));
-    for stranger in strangers.collect::<Vec<_>>() {
+    for stranger in strangers {
         let stranger = worker.add_peer(&stranger);
         worker.recv_owned(Pattern::any_tag().source(stranger).patient(), Vec::new(), 0);
     }
-    worker.send_owned(peer, Tag(1), Vec::new(), 0);
     let mut inspectors: Vec<_> = (0..30).map(|_| connect(&worker)).collect();
     inspectors[..10].iter_mut().for_each(|inspector| inspector.write_all(&[0xff; 10_000]).unwrap());
     inspectors.drain(5..15);
@@ -110,7 +132,7 @@ fn an_answer_tells_what_each_operation_waits_for_and_holds_no_payload_secret_or_
     worker.put_owned(peer, key.at(0), b"confidential".to_vec(), 0);
     worker.send_owned(peer, SendOptions::tagged(Tag(2)).synchronous(), b"confidential".to_vec(), 0);
     worker.recv_owned(Pattern::tagged(Tag(0x300)).mask(0xf00).source(peer), Vec::with_capacity(64), 0);
-    worker.wait_any(Some(Duration::from_millis(200)));
+    prepare_to_sleep(&mut worker);
 
     let (snapshot, answer) = (worker.snapshot(), answer_of(&mut worker));
     let text = snapshot.to_string().replace(&format!("worker {}", other.address().id()), "B");
@@ -135,23 +157,19 @@ fn an_answer_tells_what_each_operation_waits_for_and_holds_no_payload_secret_or_
 fn a_long_wait_is_logged_once_by_a_worker_that_sleeps() {
     let mut job = start(1, "WEFTLINE_REPORT_AFTER=100ms", |rank| {
         rank.ready();
-        for tag in [8, 9] {
-            let receive = rank.worker.recv_owned(Tag(tag), Vec::new(), 0);
-            rank.worker.wait_timeout(receive, Duration::from_millis(50)).unwrap();
-            // Two whole limits pass after each report.
-            while rank.worker.snapshot().operations.groups[0].age_ms < Some(300) {
-                rank.worker.wait_timeout(receive, Duration::from_millis(300)).unwrap();
-            }
-            rank.worker.progress();
-            rank.worker.cancel(receive);
-            eprintln!("gave up tag {tag}");
+        let receive = rank.worker.recv_owned(Tag(8), Vec::new(), 0);
+        while rank.worker.snapshot().operations.groups[0].age_ms < Some(400) {
+            rank.worker.wait_timeout(receive, Duration::from_millis(100)).unwrap();
         }
+        prepare_to_sleep(&mut rank.worker);
+        rank.worker.cancel(receive);
+        rank.worker.recv(Tag(9), &mut []).unwrap();
     });
     let lines = BufReader::new(job.0.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let log: Vec<String> = lines.take_while(|line| line != "gave up tag 9").collect();
+    let log: Vec<String> = lines.take_while(|line| !line.contains("any source (tag 9)")).collect();
     let count = |text| log.iter().filter(|line| line.contains(text)).count();
     let report = "warning: an operation has waited for 100ms (WEFTLINE_REPORT_AFTER): worker ";
-    assert_eq!([count(report), count("any source (tag 8)"), count("any source (tag 9)")], [2, 1, 1], "{log:#?}");
+    assert_eq!([count(report), count("any source (tag 8)")], [2, 1], "{log:#?}");
 }
 
 #[test]

@@ -10,8 +10,9 @@ use super::report;
 use crate::connection::Protocol;
 use crate::context::rank_in;
 use crate::credit::Shortage;
-use crate::index::{PeerIx, RequestIx};
-use crate::matching::{Filter, Key, PLAIN};
+use crate::index::PeerIx;
+use crate::matcher::Message;
+use crate::matching::{Filter, Key, PLAIN, both_ends};
 use crate::message::{SendMode, Space, sender_of};
 use crate::peers::Counters;
 use crate::ports::Ports;
@@ -22,6 +23,8 @@ use crate::snapshot::tally::{Entry, Tally};
 use crate::snapshot::text::one_line;
 use crate::snapshot::{HeldMemory, Kind, Lane, Matching, Peer, PeerState, Snapshot, TagLayout, Wait};
 
+/// The entries of each queue that are looked at. The rest are only counted, so a long queue holds no message up.
+const MOST_VISITS: usize = 8192;
 const MOST_PEERS: usize = 4096;
 /// The characters of a peer's reason.
 const LONGEST_REASON: usize = 500;
@@ -55,21 +58,27 @@ pub fn take(parts: &Parts, ports: &Ports, notes: &Notes) -> Snapshot {
 
 fn operations(parts: &Parts, notes: &Notes, now: Instant) -> Tally {
     let since = |request| notes.ages.since(parts.requests.id(request)).unwrap_or(now);
-    let posted = parts.matcher.posted().filter_map(|(request, filter)| {
-        let bytes = parts.requests[request].data().len();
-        Some(Entry { bytes, ..receive(Kind::Receive, filter, since(request), notes.layout)? })
-    });
-    let probe = notes.probe.and_then(|(filter, since)| receive(Kind::Probe, filter, since, notes.layout));
-    let is_bound = |&request: &RequestIx| {
-        let state = parts.requests[request].state();
-        is_waiting(state) && state != State::Posted
-    };
-    let bound = parts.requests.indices().filter(is_bound);
-    let bound = bound.map(|request| under_way(parts, &parts.requests[request], since(request), notes.layout));
     let mut tally = Tally::default();
-    for entry in probe.into_iter().chain(posted).chain(bound) {
-        tally.add(entry);
+    if let Some(probe) = notes.probe.and_then(|(filter, since)| receive(Kind::Probe, filter, since, notes.layout)) {
+        tally.add(probe);
     }
+
+    let (len, sample) = parts.matcher.sample_posted(MOST_VISITS);
+    let posted = |(request, filter)| {
+        let entry = receive(Kind::Receive, filter, since(request), notes.layout)?;
+        Some(Entry { bytes: parts.requests[request].data().len(), ..entry })
+    };
+    tally.add_sample(len, sample.map(posted));
+
+    // Every other request is bound to its peer. Each peer that has any gets an equal share of the visits.
+    let lists = || parts.peers.indices().map(|peer| parts.requests.of(peer).all()).filter(|list| !list.is_empty());
+    let bound = |&request| {
+        let record = &parts.requests[request];
+        is_waiting(record.state()).then(|| under_way(parts, record, since(request), notes.layout))
+    };
+    let share = (MOST_VISITS / lists().count().max(1)).max(2);
+    let sample = lists().flat_map(|list| both_ends(|| list.iter(), list.len(), share)).take(MOST_VISITS);
+    tally.add_sample(lists().map(<[_]>::len).sum(), sample.map(bound));
     tally
 }
 
@@ -143,13 +152,15 @@ fn wait_of(parts: &Parts, record: &Record) -> Wait {
 }
 
 fn unexpected(parts: &Parts, layout: Option<TagLayout>) -> Tally {
-    let unexpected = parts.matcher.unexpected().map(|message| (Kind::Message, message));
-    let claimed = parts.matcher.claimed().map(|message| (Kind::ClaimedMessage, message));
-    let mut tally = Tally::default();
-    for (kind, (key, message)) in unexpected.chain(claimed) {
+    let entry = |kind, (key, message): (Key, &Message)| {
         let (peer, matching) = (Some(sender_of(key)), matching(key, u64::MAX, layout));
-        tally.add(Entry { kind, peer, matching, waits_for: Wait::Receive, bytes: message.envelope.len, since: None });
-    }
+        Some(Entry { kind, peer, matching, waits_for: Wait::Receive, bytes: message.envelope.len, since: None })
+    };
+    let mut tally = Tally::default();
+    let (len, sample) = parts.matcher.sample_unexpected(MOST_VISITS);
+    tally.add_sample(len, sample.map(|message| entry(Kind::Message, message)));
+    let (len, sample) = parts.matcher.sample_claimed(MOST_VISITS);
+    tally.add_sample(len, sample.map(|message| entry(Kind::ClaimedMessage, message)));
     tally
 }
 

@@ -29,6 +29,16 @@ fn count_step() {
     costs::STEPS.set(costs::STEPS.get() + 1);
 }
 
+/// The first and the last of `len` items, `most` in all. In a long queue, a program tends to wait for one of those.
+pub fn both_ends<I: DoubleEndedIterator>(
+    items: impl Fn() -> I,
+    len: usize,
+    most: usize,
+) -> impl Iterator<Item = I::Item> {
+    let last = (most / 2).min(len.saturating_sub(most / 2));
+    items().take(most / 2).chain(items().rev().take(last))
+}
+
 /// What a message is matched by; also a mask over that.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {

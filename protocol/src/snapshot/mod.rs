@@ -46,7 +46,7 @@ pub struct Snapshot {
 pub struct Queue {
     /// Its entries, with those that are alike in one group.
     pub groups: Vec<Group>,
-    /// How many entries are in no group, since the queue concerns more than 4,096 peers or communicators.
+    /// How many entries are only counted, as the queue is very long or concerns very many peers.
     pub omitted: u64,
 }
 

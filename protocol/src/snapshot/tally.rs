@@ -50,6 +50,17 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// Adds a sample of a queue of `len` entries, and counts the rest as omitted. `None` is an entry that does not count.
+    pub fn add_sample(&mut self, len: usize, sample: impl Iterator<Item = Option<Entry>>) {
+        self.omitted += len as u64;
+        for entry in sample {
+            self.omitted -= 1;
+            if let Some(entry) = entry {
+                self.add(entry);
+            }
+        }
+    }
+
     pub fn add(&mut self, Entry { kind, peer, matching, waits_for, bytes, since }: Entry) {
         let other_tags = match matching {
             Matching::Tagged { .. } | Matching::Active { .. } => Matching::OtherTags,

@@ -7,8 +7,8 @@ impl Worker {
     /// Describes this worker now: its unfinished operations and what each waits for, its unexpected messages, its peers
     /// and its memory. `weftline inspect` shows the same from outside.
     ///
-    /// It makes no progress, and visits each operation and message once. Ages are noted while the worker makes progress
-    /// or sleeps, so they leave out any time before it first did.
+    /// It makes no progress. Its time grows with the number of peers, and not with the length of a long queue. An
+    /// operation's age counts from when the worker first made progress or slept after it was posted.
     ///
     /// ```
     /// # use weftline::{Pattern, Tag};

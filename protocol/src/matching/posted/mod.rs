@@ -4,7 +4,7 @@ mod tables;
 
 use self::tables::Tables;
 use super::line::Line;
-use super::{Filter, KEPT_ROOM, Key, LONG_WALK, count_step};
+use super::{Filter, KEPT_ROOM, Key, LONG_WALK, both_ends, count_step};
 
 /// Receives, named by small numbers of the caller's.
 #[derive(Default)]
@@ -106,9 +106,15 @@ impl PostedQueue {
         list.filter(|(filter, _)| filter.source() == Some(peer)).map(|&(_, receive)| receive).collect()
     }
 
-    /// Every receive with its filter, in no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = (Filter, u32)> {
-        self.list.as_slice().iter().copied().chain(self.tables.iter())
+    /// How many receives wait.
+    pub fn len(&self) -> usize {
+        self.list.as_slice().len() + self.tables.len()
+    }
+
+    /// Up to `most` of the receives, each with its filter.
+    pub fn sample(&self, most: usize) -> impl Iterator<Item = (Filter, u32)> {
+        let list = self.list.as_slice();
+        both_ends(|| list.iter().copied(), list.len(), most).chain(self.tables.sample(most))
     }
 
     /// Frees the room of a burst of which few receives are left. Call it now and then.

@@ -42,7 +42,9 @@ pub struct Tables {
     by_source: Option<BySource>,
     /// By the receive's number.
     nodes: Vec<Node>,
+    /// How many receives have been added, and removed.
     posted: u64,
+    removed: u64,
 }
 
 /// Where a search has found a receive. It holds until the tables change.
@@ -133,6 +135,7 @@ impl Tables {
         let (Some(slot), [only], None) = (slot, &mut self.first[..], &self.by_source) else {
             return self.remove(receive);
         };
+        self.removed += 1;
         only.remove_oldest(&mut self.nodes, slot as usize);
         if only.is_empty() {
             self.drop_table(0);
@@ -142,6 +145,7 @@ impl Tables {
     /// Removes a receive that is in a table.
     #[inline(never)]
     pub fn remove(&mut self, receive: u32) {
+        self.removed += 1;
         if let Some(by_source) = &mut self.by_source {
             by_source.remove(&self.nodes, receive);
         }
@@ -175,17 +179,23 @@ impl Tables {
         }
     }
 
-    /// Every receive with its filter, in no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = (Filter, u32)> {
-        let heads = self.first.iter().chain(self.later.values()).flat_map(Index::heads);
-        let receives = heads.flat_map(|head| walk(head, |node| self.nodes[node as usize].link.next));
-        receives.map(|receive| (self.nodes[receive as usize].filter, receive))
+    pub fn len(&self) -> usize {
+        (self.posted - self.removed) as usize
+    }
+
+    /// Up to `most` of the receives with their filters, in no particular order. Each table has an equal share.
+    pub fn sample(&self, most: usize) -> impl Iterator<Item = (Filter, u32)> {
+        let share = if self.len() > most { (most / (self.first.len() + self.later.len())).max(1) } else { most };
+        let receives = self.first.iter().chain(self.later.values()).flat_map(move |table| {
+            table.heads().flat_map(|head| walk(head, |node| self.nodes[node as usize].link.next)).take(share)
+        });
+        receives.take(most).map(|receive| (self.nodes[receive as usize].filter, receive))
     }
 
     /// The receives that name this source, oldest first.
     pub fn naming(&mut self, peer: u32) -> Vec<u32> {
         let by_source = self.by_source.take().unwrap_or_else(|| {
-            let mut receives: Vec<u32> = self.iter().map(|(_, receive)| receive).collect();
+            let mut receives: Vec<u32> = self.sample(usize::MAX).map(|(_, receive)| receive).collect();
             receives.sort_unstable_by_key(|&receive| self.nodes[receive as usize].order);
             let mut by_source = BySource { index: Index::new(Key { tag: 0, origin: !PLAIN }, 0), links: Vec::new() };
             receives.into_iter().for_each(|receive| by_source.add(&self.nodes, receive));

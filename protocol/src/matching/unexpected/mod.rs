@@ -10,7 +10,7 @@ use self::extra::ExtraTables;
 use self::returned::Returned;
 use super::index::Index;
 use super::links::{Link, Links, NONE, walk};
-use super::{Filter, KEPT_ROOM, Key, LONG_WALK};
+use super::{Filter, KEPT_ROOM, Key, LONG_WALK, both_ends};
 
 /// The first masks get a table at once, with its links inside the nodes. MPI uses four masks.
 const MAX_TABLES: usize = 5;
@@ -123,9 +123,14 @@ impl<T> UnexpectedQueue<T> {
         self.extra.insert(&self.nodes, node, |mask| self.returned.predecessor(&self.nodes, node, mask));
     }
 
-    /// Every message, in no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
-        self.nodes.iter().map(|(_, node)| (node.key, &node.message))
+    /// How many messages wait.
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Up to `most` of the messages, roughly the oldest and the newest.
+    pub fn sample(&self, most: usize) -> impl Iterator<Item = (Key, &T)> {
+        both_ends(|| self.nodes.iter(), self.len(), most).map(|(_, node)| (node.key, &node.message))
     }
 
     /// All nodes, oldest first. It follows links, since the slab may be mostly vacant after a burst.
