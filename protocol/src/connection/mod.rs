@@ -128,6 +128,7 @@ impl Connection {
     pub fn trim(&mut self, table: &mut LaneTable) {
         if let Some(primary) = self.lanes.primary().filter(|&primary| table[primary].info().is_spare) {
             table[primary].trim();
+            self.tx.trim();
             self.outbox.trim();
         }
     }

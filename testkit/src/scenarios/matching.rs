@@ -246,16 +246,16 @@ fn a_worker_sends_to_itself(rank: &mut Rank) {
 
 /// Past the sender's credit, so that later messages must match while earlier ones are envelopes alone.
 fn a_deep_queue_is_received_in_reverse(rank: &mut Rank) {
-    const COUNT: u64 = 100_000;
+    let count = rank.rounds(100_000) as u64;
     if rank.me == 0 {
-        (0..COUNT).for_each(|tag| _ = rank.worker.send_owned(rank.peer, Tag(tag), bytes(tag, 16), 0));
-        return (0..COUNT).for_each(|_| _ = rank.worker.wait_any(None).unwrap().result().unwrap());
+        (0..count).for_each(|tag| _ = rank.worker.send_owned(rank.peer, Tag(tag), bytes(tag, 16), 0));
+        return (0..count).for_each(|_| _ = rank.worker.wait_any(None).unwrap().result().unwrap());
     }
-    while rank.worker.probe(Tag(COUNT - 1)).unwrap().is_none() {
+    while rank.worker.probe(Tag(count - 1)).unwrap().is_none() {
         yield_now();
     }
-    (0..COUNT).rev().for_each(|tag| _ = rank.worker.recv_owned(Tag(tag), vec![0; 16], tag));
-    for _ in 0..COUNT {
+    (0..count).rev().for_each(|tag| _ = rank.worker.recv_owned(Tag(tag), vec![0; 16], tag));
+    for _ in 0..count {
         let completion = rank.worker.wait_any(None).unwrap();
         assert_eq!(bytes(completion.context(), 16), completion.into_vec().unwrap());
     }
