@@ -305,9 +305,9 @@ impl Data {
         }
     }
 
-    /// The same contiguous bytes, for a message that must be a multiple of `size` bytes.
+    /// The same bytes, for a message that must be a multiple of `size` bytes. They no longer count as `contiguous`.
     pub fn with_element_size(self, size: usize) -> Self {
-        if size > 1 { Self { layout: Some(Box::new(Layout::Elements(size))), ..self } } else { self }
+        Self { layout: Some(Box::new(Layout::Elements(size))), ..self }
     }
 
     #[inline]

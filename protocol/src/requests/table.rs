@@ -288,9 +288,12 @@ impl Requests {
         let Some(target) = record.data.contiguous().filter(|target| target.len >= payload.len()) else { return false };
         record.status = status();
         // SAFETY: a posted receive's target is borrowed exclusively and holds the payload, which is copied before
-        // any owner can look at the completion. No receive belongs to nobody, so its buffer is not dropped here.
+        // any owner can look at the completion. No posted receive belongs to nobody, so its buffer is not dropped here.
+        // No other buffer that has a length to set is contiguous.
         unsafe {
-            record.set_received();
+            if let Some(Buffer::Vec(bytes)) = &mut record.buffer {
+                bytes.set_len(payload.len());
+            }
             match record.owner {
                 Owner::Caller | Owner::Scope => record.state = State::Finished,
                 _ => self.hand_to_owner(receive),

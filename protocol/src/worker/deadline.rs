@@ -7,8 +7,8 @@ use weftline_core::{Error, ErrorKind, Result};
 
 use super::Worker;
 use crate::index::RequestIx;
-use crate::message::{Space, Status};
-use crate::requests::State;
+use crate::message::{Selector, Status};
+use crate::requests::{Poster, State};
 use crate::unwind::without_unwinding;
 
 /// Restores the outer deadline on every way out of `with_timeout`.
@@ -82,30 +82,31 @@ impl Worker {
         self.engine.requests_mut().take_result(request)
     }
 
-    /// As `finish`, for a blocking receive of a message of `space`.
+    /// As `finish`, for a blocking receive.
     #[inline(always)]
-    pub(super) fn finish_receive(&mut self, receive: RequestIx, space: Space) -> Result<Status> {
-        without_unwinding(
+    pub(super) fn finish_receive(&mut self, receive: RequestIx, selector: &Selector) -> Result<Status> {
+        let finished = without_unwinding(
             #[inline(always)]
-            || if self.wait_for_until_deadline(receive) { Ok(()) } else { self.interrupt(receive, space) },
-        )?;
-        self.engine.requests_mut().take_result(receive)
+            || if self.wait_for_until_deadline(receive) { receive } else { self.interrupt(receive, selector) },
+        );
+        self.engine.requests_mut().take_result(finished)
     }
 
-    /// Ends a receive at its deadline. After an error, the request is no longer the caller's.
+    /// Ends a receive at its deadline, and returns the finished request that has its result.
     #[cold]
     #[inline(never)]
-    fn interrupt(&mut self, receive: RequestIx, space: Space) -> Result<()> {
+    fn interrupt(&mut self, receive: RequestIx, selector: &Selector) -> RequestIx {
         // A transport's read needs nothing of the sender, and stopping it would lose the message.
         let is_back = |worker: &mut Self, _| worker.engine.requests()[receive].state() != State::WithTransport;
         self.wait_until(None, Duration::MAX, is_back);
         let status = self.engine.requests()[receive].status();
-        if self.engine.interrupt(receive, space) {
-            let sender = &self.engine.peers()[status.peer.index];
-            return Err(timed_out(format_args!("the rest of a message from {sender}; the next receive can take it")));
+        if !self.engine.interrupt(receive, selector.0.space()) {
+            self.give_up(receive);
+            return receive;
         }
-        self.give_up(receive);
-        Ok(())
+        let sender = &self.engine.peers()[status.peer.index];
+        let error = timed_out(format_args!("the rest of a message from {sender}; the next receive can take it"));
+        self.engine.requests_mut().add_finished(Poster::CALLER, status, Some(error), None).index()
     }
 
     /// Ends an operation at its deadline, and waits until its buffer is free.

@@ -81,13 +81,12 @@ impl Worker {
     #[inline(always)]
     pub fn recv<'a>(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'a>>) -> Result<Status> {
         let selector = selector.into();
-        let space = selector.0.space();
-        match self.receive(selector, data.into(), Poster::CALLER)? {
+        match self.receive(&selector, data.into(), Poster::CALLER)? {
             Begun::Done(Received { status, error, .. }) => {
                 self.count_spin();
                 error.map_or(Ok(status), Err)
             }
-            Begun::Pending(id) => self.finish_receive(id.index(), space),
+            Begun::Pending(id) => self.finish_receive(id.index(), &selector),
         }
     }
 
@@ -133,17 +132,19 @@ impl Worker {
     /// The engine is given plain bytes, so that a typed receive takes the same fast paths. For a target of bytes the
     /// check that follows is compiled away.
     #[inline(always)]
-    pub(super) fn receive(&mut self, selector: Selector, target: Target, poster: Poster) -> Result<Begun<Received>> {
-        let mut begun = self.engine.receive(&selector.0, target.data, poster)?;
-        if target.element_size > 1 {
-            match &mut begun {
-                Begun::Pending(id) => self.engine.requests_mut()[id.index()].set_element_size(target.element_size),
-                Begun::Done(Received { status, error: error @ None, .. }) if status.len % target.element_size != 0 => {
-                    let sender = &self.engine.peers()[status.peer.index];
-                    *error = Some(partial_element(sender, status.tag.0, status.len, target.element_size));
-                }
-                Begun::Done(_) => {}
+    pub(super) fn receive(&mut self, selector: &Selector, target: Target, poster: Poster) -> Result<Begun<Received>> {
+        let begun = self.engine.receive(&selector.0, target.data, poster);
+        if target.element_size == 1 {
+            return begun;
+        }
+        let mut begun = begun?;
+        match &mut begun {
+            Begun::Pending(id) => self.engine.requests_mut()[id.index()].set_element_size(target.element_size),
+            Begun::Done(Received { status, error: error @ None, .. }) if status.len % target.element_size != 0 => {
+                let sender = &self.engine.peers()[status.peer.index];
+                *error = Some(partial_element(sender, status.tag.0, status.len, target.element_size));
             }
+            Begun::Done(_) => {}
         }
         Ok(begun)
     }

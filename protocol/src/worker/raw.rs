@@ -61,7 +61,7 @@ impl Worker {
         data: impl Into<Target<'a>>,
         context: u64,
     ) -> Result<Posted<Completion>> {
-        Ok(match self.receive(selector.into(), data.into(), Poster::queue(context))? {
+        Ok(match self.receive(&selector.into(), data.into(), Poster::queue(context))? {
             Begun::Done(Received { status, error, .. }) => {
                 Posted::Done(Completion { context, status, error, buffer: None })
             }

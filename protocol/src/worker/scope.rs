@@ -125,7 +125,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     #[inline(always)]
     pub fn recv(&mut self, selector: impl Into<Selector>, data: impl Into<Target<'env>>) -> Result<Pending<'scope>> {
         let worker = &mut *self.worker;
-        let progress = match worker.receive(selector.into(), data.into(), Poster::SCOPE)? {
+        let progress = match worker.receive(&selector.into(), data.into(), Poster::SCOPE)? {
             Begun::Done(Received { status, error: None, .. }) => {
                 worker.count_spin();
                 Progress::Done(status)

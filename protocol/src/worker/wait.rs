@@ -203,12 +203,20 @@ impl Worker {
     /// As `wait_until`, until the worker's deadline.
     #[inline(always)]
     pub(super) fn wait_until_deadline(&mut self, mut done: impl FnMut(&mut Self, bool) -> bool) -> bool {
-        self.wait_briefly(true, &mut done) || self.keep_waiting_until_deadline(done)
+        if self.wait_briefly(true, &mut done) {
+            return true;
+        }
+        // Two calls, so that the compiler makes a loop without the arithmetic of timeouts for the common case.
+        match self.deadline {
+            None => self.keep_waiting(None, Duration::MAX, done),
+            Some(_) => self.keep_waiting_until_deadline(done),
+        }
     }
 
+    #[cold]
     #[inline(never)]
-    fn keep_waiting_until_deadline(&mut self, done: impl FnMut(&mut Self, bool) -> bool) -> bool {
-        self.keep_waiting(self.time_left(), Duration::MAX, done)
+    fn keep_waiting_until_deadline(&mut self, mut done: impl FnMut(&mut Self, bool) -> bool) -> bool {
+        self.keep_waiting(self.time_left(), Duration::MAX, &mut done)
     }
 
     /// Waits for something that only asking the kernel reveals.
