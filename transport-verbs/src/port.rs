@@ -45,7 +45,7 @@ impl Endpoint for VerbsPort {
 
     fn commit(&mut self, Slot(slot): Slot, len: usize, urgency: Urgency) -> Outcome {
         let state = &mut *self.state.turn();
-        let Some(lane) = state.lanes.get_mut(slot) else { return state.commit_datagrams(slot, len) };
+        let Some(lane) = state.lanes.get_mut(slot) else { return state.commit_datagrams(slot, len, urgency) };
         let full = lane.outbox.commit(kind::FRAME, len);
         if full || urgency == Urgency::Now {
             lane.outbox.post(&mut state.rails[lane.rail]);

@@ -1,8 +1,9 @@
 //! Reliable, ordered records over datagrams that may be lost, duplicated or reordered.
 //!
-//! Nothing here does I/O or reads a clock. A record is cut into *segments*, which are numbered, and each is kept until
-//! the other end has acknowledged it. The receiver keeps no segment that comes out of order, so a quiet [`Sequencer`]
-//! holds no memory. It reports the gap, and the sender goes back to the first missing segment and halves its window.
+//! Nothing here does I/O or reads a clock. Records form a stream, which is cut into numbered *segments*, so those that
+//! wait for the window share datagrams. Each segment is kept until the other end has acknowledged it. The receiver keeps
+//! no segment that comes out of order, so a quiet [`Sequencer`] holds no memory. It reports the gap, and the sender goes
+//! back to the first missing segment and halves its window.
 //!
 //! A timeout says nothing about loss, since only the peer's process acknowledges, and that may be computing. So a
 //! timeout repeats just the newest segment, whose answer is either an acknowledgement or the report of a gap.
@@ -21,27 +22,25 @@ use crate::{Error, ErrorKind, Result};
 
 /// The bytes that each datagram has before its segment.
 pub const HEAD: usize = size_of::<Head>();
-/// No record is longer than this.
-pub const MAX_RECORD: usize = 16 << 10;
+/// In the stream, each record follows its kind (1 byte) and its length (2).
+const RECORD_HEAD: usize = 3;
 
 const LEAST_WINDOW: f32 = 2.0;
 const FIRST_WINDOW: f32 = 16.0;
 const GREATEST_WINDOW: f32 = 64.0;
+/// The segments that may wait beyond the window.
+const BACKLOG: usize = 4;
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(4), longest: Duration::from_millis(128) };
 
 /// The datagram holds a segment.
 const SEGMENT: u8 = 1;
-/// The segment is not the last of its record.
-const MORE: u8 = 2;
 /// A segment has come before its turn, and was dropped.
-const GAP: u8 = 4;
+const GAP: u8 = 2;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Head {
     flags: u8,
-    /// The kind of the segment's record.
-    kind: u8,
     /// How often the sender has gone back.
     pass: u8,
     /// With `GAP`, the pass of the segment that was dropped. All the reports of one loss name the same pass.
@@ -50,12 +49,6 @@ struct Head {
     sequence: U32,
     /// The number of the next segment that the datagram's sender expects.
     expected: U32,
-}
-
-struct Segment {
-    kind: u8,
-    flags: u8,
-    bytes: Box<[u8]>,
 }
 
 /// What the next datagram has to tell the other end.
@@ -78,11 +71,13 @@ pub struct Record {
 /// One end of a reliable exchange of records.
 pub struct Sequencer {
     /// The segments that have not been acknowledged, oldest first.
-    queue: VecDeque<Segment>,
+    queue: VecDeque<Vec<u8>>,
     /// How many segments have been acknowledged, which is also the number of the first in `queue`.
     acknowledged: u64,
     /// How many of `queue` have been sent in this pass.
-    in_flight: usize,
+    in_flight: u32,
+    /// How many have been sent in any pass, and so can take no more bytes.
+    sealed: u32,
     /// The most segments that may be in flight.
     window: f32,
     pass: u8,
@@ -92,8 +87,9 @@ pub struct Sequencer {
     /// The time that is left for an acknowledgement before `timeout`.
     pause: Duration,
     expected: u32,
-    /// The segments so far of the record that is arriving.
-    arriving: Vec<u8>,
+    /// The part of the stream that has arrived, of which the first `taken` bytes have been given out as records.
+    arrived: Vec<u8>,
+    taken: usize,
     owed: Owed,
 }
 
@@ -103,13 +99,15 @@ impl Default for Sequencer {
             queue: VecDeque::new(),
             acknowledged: 0,
             in_flight: 0,
+            sealed: 0,
             window: FIRST_WINDOW,
             pass: 0,
             repeats_newest: false,
             timeout: None,
             pause: BACKOFF.first,
             expected: 0,
-            arriving: Vec::new(),
+            arrived: Vec::new(),
+            taken: 0,
             owed: Owed::Nothing,
         }
     }
@@ -117,23 +115,32 @@ impl Default for Sequencer {
 
 /// Sending.
 impl Sequencer {
-    /// Whether the window has room for the start of another record.
+    /// Whether there is room for another record.
     pub fn has_room(&self) -> bool {
-        self.queue.len() < self.window as usize
+        self.queue.len() < self.window as usize + BACKLOG
     }
 
-    /// Adds a record of at most [`MAX_RECORD`] bytes, for datagrams of at most `longest` bytes. It has arrived once
+    /// Adds a record, for datagrams of at most `longest` bytes. It has arrived once
     /// [`acknowledged`](Self::acknowledged) has reached the mark that is returned.
-    pub fn push(&mut self, kind: u8, mut record: &[u8], longest: usize) -> u64 {
-        loop {
-            let (bytes, rest) = record.split_at(record.len().min(longest - HEAD));
-            let flags = if rest.is_empty() { SEGMENT } else { SEGMENT | MORE };
-            self.queue.push_back(Segment { kind, flags, bytes: bytes.into() });
-            if rest.is_empty() {
-                return self.acknowledged + self.queue.len() as u64;
+    ///
+    /// # Panics
+    /// If the record has 64 KiB or more.
+    pub fn push(&mut self, kind: u8, record: &[u8], longest: usize) -> u64 {
+        let [low, high] = u16::try_from(record.len()).expect("a record is shorter than 64 KiB").to_le_bytes();
+        for mut bytes in [&[kind, low, high][..], record] {
+            while !bytes.is_empty() {
+                let is_open = self.queue.len() > self.sealed as usize;
+                match self.queue.back_mut().filter(|last| is_open && HEAD + last.len() < longest) {
+                    Some(last) => {
+                        let (part, rest) = bytes.split_at(bytes.len().min(longest - HEAD - last.len()));
+                        last.extend_from_slice(part);
+                        bytes = rest;
+                    }
+                    None => self.queue.push_back(Vec::with_capacity((RECORD_HEAD + record.len()).min(longest - HEAD))),
+                }
             }
-            record = rest;
         }
+        self.acknowledged + self.queue.len() as u64
     }
 
     /// How many segments the other end has acknowledged.
@@ -148,7 +155,7 @@ impl Sequencer {
 
     /// Whether each record that has not been acknowledged is in flight.
     pub fn has_sent_all(&self) -> bool {
-        self.in_flight == self.queue.len()
+        self.in_flight as usize == self.queue.len()
     }
 
     /// Whether [`write_next`](Self::write_next) has a datagram to write.
@@ -158,26 +165,27 @@ impl Sequencer {
 
     /// The place in `queue` of the segment that is to be sent next.
     fn next_segment(&self) -> Option<usize> {
-        if self.in_flight < self.queue.len().min(self.window as usize) {
-            Some(self.in_flight)
+        let in_flight = self.in_flight as usize;
+        if in_flight < self.queue.len().min(self.window as usize) {
+            Some(in_flight)
         } else {
-            self.in_flight.checked_sub(1).filter(|_| self.repeats_newest)
+            in_flight.checked_sub(1).filter(|_| self.repeats_newest)
         }
     }
 
     /// Writes the next datagram, and returns its length. With no segment to send, it is an acknowledgement alone.
     pub fn write_next(&mut self, datagram: &mut [u8], now: Instant) -> usize {
         let Some(place) = self.next_segment() else { return self.write_acknowledgement(datagram) };
-        self.in_flight = place + 1;
+        self.in_flight = place as u32 + 1;
+        self.sealed = self.sealed.max(self.in_flight);
         self.repeats_newest = false;
         self.timeout.get_or_insert(now + self.pause);
         let (mut head, segment) = (self.take_head(), &self.queue[place]);
-        head.flags |= segment.flags;
-        head.kind = segment.kind;
+        head.flags |= SEGMENT;
         head.sequence = U32::new((self.acknowledged + place as u64) as u32);
         datagram[..HEAD].copy_from_slice(head.as_bytes());
-        datagram[HEAD..][..segment.bytes.len()].copy_from_slice(&segment.bytes);
-        HEAD + segment.bytes.len()
+        datagram[HEAD..][..segment.len()].copy_from_slice(segment);
+        HEAD + segment.len()
     }
 
     /// Writes a datagram that only acknowledges what has arrived, and returns its length.
@@ -192,7 +200,7 @@ impl Sequencer {
             Owed::Gap { pass } => (GAP, pass),
             Owed::Nothing | Owed::Acknowledgement => (0, 0),
         };
-        Head { flags, kind: 0, pass: self.pass, gap_pass, sequence: U32::ZERO, expected: self.expected.into() }
+        Head { flags, pass: self.pass, gap_pass, sequence: U32::ZERO, expected: self.expected.into() }
     }
 
     /// When to call [`repeat`](Self::repeat), unless an acknowledgement comes first.
@@ -216,13 +224,13 @@ impl Sequencer {
 
 /// Receiving.
 impl Sequencer {
-    /// Takes a datagram of the other end's, and gives the record that it completes, if any.
-    pub fn receive(&mut self, datagram: &[u8], now: Instant) -> Result<Option<Record>> {
+    /// Takes a datagram of the other end's.
+    pub fn receive(&mut self, datagram: &[u8], now: Instant) -> Result<()> {
         let fault = |what: &str| Error::new(ErrorKind::Protocol, format!("it sent {what}"));
         let (head, bytes) = Head::ref_from_prefix(datagram).map_err(|_| fault("a datagram that is cut short"))?;
         // A datagram that was overtaken acknowledges less than is known already.
-        if let Ok(count) = usize::try_from(head.expected.get().wrapping_sub(self.acknowledged as u32).cast_signed()) {
-            if count > self.queue.len() {
+        if let Ok(count) = u32::try_from(head.expected.get().wrapping_sub(self.acknowledged as u32).cast_signed()) {
+            if count > self.sealed {
                 return Err(fault("an acknowledgement of more datagrams than were sent"));
             }
             self.acknowledge(count, now);
@@ -231,7 +239,7 @@ impl Sequencer {
             }
         }
         if head.flags & SEGMENT == 0 {
-            return Ok(None);
+            return Ok(());
         }
         let ahead = head.sequence.get().wrapping_sub(self.expected).cast_signed();
         if ahead > 0 {
@@ -239,23 +247,33 @@ impl Sequencer {
         } else if self.owed == Owed::Nothing {
             self.owed = Owed::Acknowledgement;
         }
-        if ahead != 0 {
-            return Ok(None);
+        if ahead == 0 {
+            self.expected = self.expected.wrapping_add(1);
+            self.arrived.extend_from_slice(bytes);
         }
-        if self.arriving.len() + bytes.len() > MAX_RECORD {
-            return Err(fault(&format!("a record of more than {MAX_RECORD} bytes")));
-        }
-        self.expected = self.expected.wrapping_add(1);
-        self.arriving.extend_from_slice(bytes);
-        Ok((head.flags & MORE == 0).then(|| Record { kind: head.kind, bytes: std::mem::take(&mut self.arriving) }))
+        Ok(())
     }
 
-    fn acknowledge(&mut self, count: usize, now: Instant) {
+    /// The next record that has arrived whole.
+    pub fn next_record(&mut self) -> Option<Record> {
+        let first = self.arrived[self.taken..].split_first_chunk().and_then(|(&[kind, low, high], rest)| {
+            Some(Record { kind, bytes: rest.get(..usize::from(u16::from_le_bytes([low, high])))?.to_vec() })
+        });
+        match &first {
+            Some(record) => self.taken += RECORD_HEAD + record.bytes.len(),
+            None if self.taken > 0 => self.arrived = self.arrived[std::mem::take(&mut self.taken)..].to_vec(),
+            None => {}
+        }
+        first
+    }
+
+    fn acknowledge(&mut self, count: u32, now: Instant) {
         if count == 0 {
             return;
         }
-        self.queue.drain(..count);
-        self.acknowledged += count as u64;
+        self.queue.drain(..count as usize);
+        self.acknowledged += u64::from(count);
+        self.sealed -= count;
         self.in_flight = self.in_flight.saturating_sub(count);
         self.window = (self.window + count as f32 / self.window).min(GREATEST_WINDOW);
         self.repeats_newest = false;

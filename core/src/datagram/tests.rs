@@ -14,14 +14,15 @@ fn output(end: &mut Sequencer, now: Instant) -> Vec<Vec<u8>> {
 }
 
 fn input(end: &mut Sequencer, datagrams: &[Vec<u8>], now: Instant) -> Vec<Record> {
-    datagrams.iter().filter_map(|datagram| end.receive(datagram, now).unwrap()).collect()
+    datagrams.iter().for_each(|datagram| end.receive(datagram, now).unwrap());
+    std::iter::from_fn(|| end.next_record()).collect()
 }
 
-/// Two ends, the first of which has been given `count` records of one byte.
+/// Two ends, the first of which has been given `count` records that fill a segment each.
 fn ends(count: u8) -> (Sequencer, Sequencer, Instant) {
     let mut sender = Sequencer::default();
     for number in 0..count {
-        sender.push(0, &[number], LONGEST);
+        sender.push(0, &[number; 7], LONGEST);
     }
     (sender, Sequencer::default(), Instant::now())
 }
@@ -38,6 +39,17 @@ fn a_record_is_cut_into_segments_and_arrives_once_across_the_end_of_the_numbers(
     assert!(sender.acknowledged() < mark);
     input(&mut sender, &output(&mut receiver, now), now);
     assert_eq!((sender.acknowledged(), sender.timeout(), sender.queue.capacity()), (mark, None, 0));
+    assert_eq!(receiver.arrived.capacity(), 0);
+}
+
+#[test]
+fn records_share_a_datagram_until_it_has_been_sent() {
+    let (mut sender, mut receiver, now) = ends(0);
+    assert_eq!([1, 2].map(|kind| sender.push(kind, &[], LONGEST)), [1, 1]);
+    let first = output(&mut sender, now);
+    assert_eq!(sender.push(3, &[], LONGEST), 2);
+    let records = input(&mut receiver, &[first, output(&mut sender, now)].concat(), now);
+    assert!(records.iter().map(|record| record.kind).eq(1..=3));
 }
 
 #[test]
@@ -80,15 +92,8 @@ fn a_peer_that_computes_gets_one_datagram_for_each_timeout_and_costs_no_window()
 
 #[test]
 fn a_peer_that_breaks_the_rules_gets_an_error() {
-    let (mut sender, mut receiver, now) = ends(0);
-    let said = |end: &mut Sequencer, datagram: &[u8]| end.receive(datagram, now).err().map(|error| error.to_string());
-    assert!(said(&mut receiver, &[0; HEAD - 1]).unwrap().contains("cut short"));
-    assert!(said(&mut receiver, &[0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0]).unwrap().contains("more datagrams than"));
-    sender.push(0, &[0; MAX_RECORD + 1], HEAD + MAX_RECORD);
-    let mut datagram = vec![0; HEAD + MAX_RECORD];
-    let errors = [(); 2].map(|()| {
-        let len = sender.write_next(&mut datagram, now);
-        said(&mut receiver, &datagram[..len])
-    });
-    assert_eq!(errors, [None, Some("it sent a record of more than 16384 bytes".into())]);
+    let (mut end, _, now) = ends(1);
+    let mut said = |datagram: &[u8]| end.receive(datagram, now).unwrap_err().to_string();
+    assert!(said(&[0; HEAD - 1]).contains("cut short"));
+    assert!(said(&[0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0]).contains("more datagrams than were sent"));
 }

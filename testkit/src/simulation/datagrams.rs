@@ -1,6 +1,6 @@
 //! A lane whose wire loses, duplicates and reorders what it carries, under the `Sequencer` that verbs uses.
 
-use weftline_core::datagram::{Record, Sequencer};
+use weftline_core::datagram::Sequencer;
 
 use super::network::World;
 
@@ -39,9 +39,10 @@ pub fn transmit(sequencer: &mut Sequencer, world: &mut World, wire: usize, far: 
 /// Takes the datagrams that have arrived at one `side` of a wire until they make up a frame.
 pub fn next_frame(sequencer: &mut Sequencer, world: &mut World, wire: usize, side: usize) -> Option<Vec<u8>> {
     loop {
-        let datagram = world.wires[wire].ends[side].arrived.pop_front()?;
-        if let Some(Record { bytes, .. }) = sequencer.receive(&datagram, world.instant()).expect("both ends are ours") {
-            return Some(bytes);
+        if let Some(record) = sequencer.next_record() {
+            return Some(record.bytes);
         }
+        let datagram = world.wires[wire].ends[side].arrived.pop_front()?;
+        sequencer.receive(&datagram, world.instant()).expect("both ends are ours");
     }
 }

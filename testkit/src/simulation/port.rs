@@ -412,7 +412,9 @@ impl Endpoint for WorldPort {
         world.hosts[self.adapter.host].sent.count(&self.room[..len], 0);
         if let Some(sequencer) = &mut lane.sequencer {
             let mark = datagrams::push(sequencer, &self.room[..len]);
-            datagrams::transmit(sequencer, world, lane.wire, 1 - lane.side);
+            if urgency == Urgency::Now {
+                datagrams::transmit(sequencer, world, lane.wire, 1 - lane.side);
+            }
             if world.random.u8(..16) == 0 {
                 world.promote([self.adapter.host, world.wires[lane.wire].ends[1 - lane.side].host]);
             }

@@ -43,7 +43,6 @@ impl State {
             route: self.routes.join((rail, origin.location, remote.location), ah),
             remote,
             mtu: mtu as u16,
-            arrived: Vec::new(),
             heard: true,
             is_watched: false,
             holds_finished_send: false,

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use foldhash::fast::FixedState;
 use slab::Slab;
-use weftline_core::datagram::{Record, Sequencer};
+use weftline_core::datagram::Sequencer;
 use weftline_core::transport::LaneId;
 use weftline_core::{Address, Error};
 
@@ -56,8 +56,6 @@ pub struct DatagramLane {
     pub remote: PortAddress,
     /// The smaller of the two ports' MTUs, in bytes.
     pub mtu: u16,
-    /// The records that have arrived and have not been delivered.
-    pub arrived: Vec<Record>,
     /// Whether anything has arrived since `liveness` last looked.
     pub heard: bool,
     /// Whether `liveness` watches it, or has it in its queue.

@@ -8,7 +8,7 @@
 
 use std::time::{Duration, Instant};
 
-use weftline_core::transport::{Outcome, Sink};
+use weftline_core::transport::{Outcome, Sink, Urgency};
 use weftline_core::{Error, ErrorKind, WorkerId};
 
 use super::table::Stage;
@@ -47,20 +47,23 @@ impl State {
     }
 
     #[cold]
-    pub fn commit_datagrams(&mut self, slot: usize, len: usize) -> Outcome {
-        let room = std::mem::take(&mut self.frame_room);
-        let mark = self.send_record(slot, kind::FRAME, &room[..len]);
-        self.frame_room = room;
+    pub fn commit_datagrams(&mut self, slot: usize, len: usize, urgency: Urgency) -> Outcome {
+        let lane = self.datagrams.get_mut(slot).expect("it has just given room");
+        let mark = lane.sequencer.push(kind::FRAME, &self.frame_room[..len], usize::from(lane.mtu) - PREFIX);
+        match urgency {
+            Urgency::Now => _ = self.transmit(slot, Instant::now()),
+            Urgency::Later => self.datagrams.list(slot),
+        }
         self.note_frame(slot, len);
         Outcome::Staged(mark)
     }
 
-    /// Sends a record as far as the window allows, and returns the mark at which it has arrived.
-    pub(super) fn send_record(&mut self, slot: usize, kind: u8, bytes: &[u8]) -> u64 {
-        let Some(lane) = self.datagrams.get_mut(slot) else { return 0 };
-        let mark = lane.sequencer.push(kind, bytes, usize::from(lane.mtu) - PREFIX);
-        self.transmit(slot, Instant::now());
-        mark
+    /// Sends a record of the transport's own.
+    pub(super) fn send_record(&mut self, slot: usize, kind: u8, bytes: &[u8]) {
+        if let Some(lane) = self.datagrams.get_mut(slot) {
+            lane.sequencer.push(kind, bytes, usize::from(lane.mtu) - PREFIX);
+            self.transmit(slot, Instant::now());
+        }
     }
 
     /// Posts the lane's datagrams. If the UD QP has no room for all, the next poll goes on. Returns whether any left.
@@ -120,7 +123,7 @@ impl State {
         let Some(lane) = self.datagrams.get_mut(slot) else { return };
         lane.heard = true;
         let was_idle = lane.sequencer.is_idle();
-        let outcome = lane.sequencer.receive(rest, Instant::now()).map(|record| lane.arrived.extend(record));
+        let outcome = lane.sequencer.receive(rest, Instant::now());
         lane.holds_finished_send &= was_idle || !lane.sequencer.is_idle();
         self.datagrams.list(slot);
         match outcome {
@@ -143,19 +146,20 @@ impl State {
     }
 
     fn deliver_records(&mut self, slot: usize, sink: &mut dyn Sink) -> bool {
-        let records = self.datagrams.get_mut(slot).map(|lane| std::mem::take(&mut lane.arrived)).unwrap_or_default();
-        for record in &records {
+        let mut moved = false;
+        while let Some(record) = self.datagrams.get_mut(slot).and_then(|lane| lane.sequencer.next_record()) {
+            moved = true;
             match self.datagrams.get(slot).and_then(|lane| lane.id) {
                 Some(id) if record.kind == kind::FRAME => _ = sink.frame(id, &record.bytes, 0),
                 _ => {
-                    if let Err(cause) = self.on_datagram_record(slot, record, sink) {
+                    if let Err(cause) = self.on_datagram_record(slot, &record, sink) {
                         self.end_datagram_lane(slot, cause);
                     }
                 }
             }
         }
         let Some((id, lane)) = self.datagrams.get_mut(slot).and_then(|lane| Some((lane.id?, lane))) else {
-            return !records.is_empty();
+            return moved;
         };
         sink.flushed(id, lane.sequencer.acknowledged());
         if let Stage::Ended(cause) = &mut lane.stage
@@ -168,7 +172,7 @@ impl State {
             sink.lost(id, cause);
             return true;
         }
-        !records.is_empty()
+        moved
     }
 }
 
