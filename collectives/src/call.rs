@@ -1,7 +1,7 @@
 //! One collective call at one rank: the sends and receives from which the algorithms are built.
 
 use weftline::zerocopy::IntoBytes;
-use weftline::{Element, ErrorKind, Pattern, SendOptions, Status, Worker};
+use weftline::{Element, ErrorKind, Pattern, SendOptions, Status, Target, Worker};
 
 use crate::failure::{Failure, Outcome};
 use crate::position::Position;
@@ -12,6 +12,19 @@ pub struct Call<'a> {
     pub watch: Watch<'a>,
     /// This rank's place on the ring that starts at the call's root.
     pub position: Position,
+}
+
+/// Where a message of exactly `len` bytes goes.
+pub struct Room<'a> {
+    pub target: Target<'a>,
+    pub len: usize,
+}
+
+impl<'a> From<&'a mut [u8]> for Room<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { len: bytes.len(), target: bytes.into() }
+    }
 }
 
 impl Call<'_> {
@@ -29,7 +42,7 @@ impl Call<'_> {
         let room = room.as_mut_bytes();
         match self.worker.recv_if_next(self.pattern(from), &mut *room, true) {
             Some(status) => self.watch.check_message(from, Ok(status), room.len()),
-            None => self.transfer(from, [None], from, [Some(room)]),
+            None => self.transfer(from, [None], from, [Some(room.into())]),
         }
     }
 
@@ -39,7 +52,7 @@ impl Call<'_> {
         if self.send_at_once(to, data.as_bytes()) {
             return self.receive(from, room);
         }
-        self.transfer(to, [Some(data.as_bytes())], from, [Some(room.as_mut_bytes())])
+        self.transfer(to, [Some(data.as_bytes())], from, [Some(room.as_mut_bytes().into())])
     }
 
     /// As [`exchange`](Self::exchange), for spans that may wrap round the end of their buffer. Each piece that is not
@@ -54,9 +67,20 @@ impl Call<'_> {
         if data[1].is_empty() && room[1].is_empty() {
             return self.exchange(to, data[0], from, room[0]);
         }
-        let ([data, wrapped_data], [room, wrapped_room]) = (data.map(<[T]>::as_bytes), room.map(<[T]>::as_mut_bytes));
+        self.transfer_pieces(to, data, from, room.map(|piece| piece.as_mut_bytes().into()))
+    }
+
+    /// As [`exchange_pieces`](Self::exchange_pieces), into any kind of buffer.
+    pub fn transfer_pieces<T: Element>(
+        &mut self,
+        to: usize,
+        data: [&[T]; 2],
+        from: usize,
+        room: [Room<'_>; 2],
+    ) -> Outcome {
+        let ([data, wrapped_data], [room, wrapped_room]) = (data.map(<[T]>::as_bytes), room);
         let data = [Some(data), Some(wrapped_data).filter(|piece| !piece.is_empty())];
-        self.transfer(to, data, from, [Some(room), Some(wrapped_room).filter(|piece| !piece.is_empty())])
+        self.transfer(to, data, from, [Some(room), Some(wrapped_room).filter(|piece| piece.len > 0)])
     }
 
     #[inline]
@@ -82,7 +106,7 @@ impl Call<'_> {
         to: usize,
         data: [Option<&[u8]>; N],
         from: usize,
-        room: [Option<&mut [u8]>; N],
+        room: [Option<Room<'_>>; N],
     ) -> Outcome {
         let (options, pattern, watch) = (self.options(), self.pattern(from), &self.watch);
         let (peer, send_failed) = (watch.members.peers[to], |error| Failure::Lost(to, error));
@@ -91,9 +115,8 @@ impl Call<'_> {
             for (send, bytes) in sends.iter_mut().zip(data.into_iter().flatten()) {
                 *send = Some(scope.send(peer, options, bytes).map_err(send_failed)?);
             }
-            for (receive, bytes) in receives.iter_mut().zip(room.into_iter().flatten()) {
-                let len = bytes.len();
-                *receive = Some((scope.recv(pattern, bytes).map_err(|error| Failure::Lost(from, error))?, len));
+            for (receive, Room { target, len }) in receives.iter_mut().zip(room.into_iter().flatten()) {
+                *receive = Some((scope.recv(pattern, target).map_err(|error| Failure::Lost(from, error))?, len));
             }
             for (receive, len) in receives.into_iter().flatten() {
                 watch.check_message(from, watch.wait(scope, receive, from)?, len)?;

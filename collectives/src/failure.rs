@@ -15,7 +15,7 @@ use weftline::{Error, ErrorKind, Worker};
 use crate::members::Members;
 use crate::wire::{Cause, Notice};
 
-/// How long a failed call waits for its notices to leave, or for the notice that explains a withdrawn message.
+/// How long a failed call waits for its notices to leave, or for the notice that explains an error.
 pub const NOTICE_WAIT: Duration = Duration::from_secs(1);
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -44,12 +44,14 @@ impl From<Error> for Failure {
 }
 
 impl Failure {
-    /// The first cause of a failure that may be only a consequence: a rank that fails withdraws its unfinished sends
-    /// just before it sends its notices, and often exits just after.
+    /// The first cause of a failure that may be only a consequence. A rank that fails withdraws its unfinished sends
+    /// just before it sends its notices, and often exits just after. A neighbour has the notice before it sees the exit,
+    /// but any other rank has to wait until the notice is passed on.
     pub fn first_cause(self, worker: &mut Worker, members: &Members) -> Self {
-        let wait = match &self {
-            Self::Lost(_, error) if error.kind() == ErrorKind::Cancelled => NOTICE_WAIT,
-            Self::Lost(_, error) if error.kind() != ErrorKind::PeerFailed => Duration::ZERO,
+        let Self::Lost(rank, error) = &self else { return self };
+        let wait = match error.kind() {
+            ErrorKind::Closed if members.neighbours.contains(rank) => Duration::ZERO,
+            ErrorKind::Closed | ErrorKind::Unreachable | ErrorKind::Cancelled => NOTICE_WAIT,
             _ => return self,
         };
         let notice = worker.scope(|scope| {

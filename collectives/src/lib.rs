@@ -17,13 +17,19 @@
 //! Every operation is a method of [`Group`]. The page `docs/collectives.md` of the `weftline` package has the
 //! guarantees and the algorithms.
 
-#![forbid(unsafe_code)]
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+#[doc = include_str!("../../docs/from-mpi.md")]
+#[doc = include_str!("../../docs/tutorial.md")]
+struct Manual;
 
 mod alltoall;
 mod barrier;
 mod blocks;
 mod broadcast;
 mod call;
+mod combine;
+mod combiner;
 mod failure;
 mod gather;
 mod group;

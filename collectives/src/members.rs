@@ -1,7 +1,7 @@
 //! Who is in a group, and the id that its members agree on without a message.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use weftline::{Error, ErrorKind, PeerId, Result, Worker};
 
@@ -18,6 +18,8 @@ pub struct Members {
     /// The ranks that are a power of two ahead or behind. They are connected while the group is made, so that a notice
     /// of failure reaches them without a handshake.
     pub neighbours: Vec<usize>,
+    /// The neighbours that are reached through shared memory. They are looked up at the first use.
+    in_shared_memory: OnceLock<Vec<usize>>,
 }
 
 impl Members {
@@ -63,7 +65,16 @@ impl Members {
         let mut neighbours: Vec<_> = distances(peers.len()).flat_map(both_ways).collect();
         neighbours.sort_unstable();
         neighbours.dedup();
-        Self { id, rank, peers, neighbours }
+        Self { id, rank, peers, neighbours, in_shared_memory: OnceLock::new() }
+    }
+
+    pub fn shares_memory_with(&self, neighbour: usize, worker: &mut Worker) -> bool {
+        let uses_shm = |&rank: &usize| {
+            let lanes = worker.endpoint(self.peers[rank]).map(|endpoint| endpoint.report().lanes);
+            lanes.is_ok_and(|lanes| lanes.iter().any(|lane| lane.transport == "shm"))
+        };
+        let look_up = || self.neighbours.iter().copied().filter(uses_shm).collect();
+        self.in_shared_memory.get_or_init(look_up).contains(&neighbour)
     }
 }
 

@@ -9,16 +9,18 @@ use weftline::{Element, Result, Worker};
 use crate::Group;
 use crate::blocks::Blocks;
 use crate::call::Call;
+use crate::combine::combine_into;
+use crate::combiner::Combiner;
 use crate::failure::Outcome;
 use crate::position::distances;
 use crate::scratch::Scratch;
 use crate::wire::{Arguments, Operation};
 
-/// From this many bytes on, a reduction begins with a reduce-scatter.
-const SCATTER_FROM: usize = 16 << 10;
+/// A reduction of more bytes than this begins with a reduce-scatter.
+const LONGEST_SHORT: usize = 32 << 10;
 /// Long data is reduced in segments, so that it is still in the cache when it is gathered and the scratch memory stays
 /// small. A segment has this many bytes for each rank, up to the longest segment.
-const BLOCK_BYTES: usize = 128 << 10;
+const BLOCK_BYTES: usize = 256 << 10;
 const LONGEST_SEGMENT: usize = 8 << 20;
 
 impl Group {
@@ -30,11 +32,11 @@ impl Group {
         worker: &mut Worker,
         root: usize,
         data: &mut [T],
-        combine: impl Fn(T, T) -> T,
+        combine: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
         let size = size_of_val(data);
         self.run(worker, Arguments { operation: Operation::Reduce, root, size }, |call, scratch| {
-            if size < SCATTER_FROM {
+            if size <= LONGEST_SHORT {
                 return call.reduce_up_tree(data, scratch, &combine);
             }
             // A rank with short data sends it up the tree and leaves. Only a receive on that tree can notice such a rank.
@@ -53,7 +55,7 @@ impl Group {
     ///
     /// `combine` must be associative and commutative, apart from rounding, and the same at every rank. Every rank gets
     /// the same bits. The order of the combinations depends only on the sizes of the group and of the data, so a
-    /// second run gives the same bits too.
+    /// second run rounds in the same way.
     ///
     /// ```
     /// # let mut worker = weftline::context()?.worker()?;
@@ -69,11 +71,11 @@ impl Group {
         &mut self,
         worker: &mut Worker,
         data: &mut [T],
-        combine: impl Fn(T, T) -> T,
+        combine: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
         let size = size_of_val(data);
         self.run(worker, Arguments { operation: Operation::Allreduce, root: 0, size }, |call, scratch| {
-            if size < SCATTER_FROM {
+            if size <= LONGEST_SHORT {
                 return call.allreduce_by_doubling(data, scratch.elements(data.len()), &combine);
             }
             for segment in data.chunks_mut(call.segment_len::<T>()) {
@@ -90,19 +92,10 @@ impl Group {
         &mut self,
         worker: &mut Worker,
         mut value: T,
-        combine: impl Fn(T, T) -> T,
+        combine: impl Fn(T, T) -> T + Sync,
     ) -> Result<T> {
         self.allreduce(worker, std::slice::from_mut(&mut value), combine)?;
         Ok(value)
-    }
-}
-
-/// Never inlined, so that ranks which must get the same bits run the same instructions: the compiler may swap the
-/// operands of a sum in one copy and not in another, and their order decides which of two NaNs survives.
-#[inline(never)]
-fn combine_into<T: Element>(left: &mut [T], right: &[T], combine: &impl Fn(T, T) -> T) {
-    for (left, &right) in left.iter_mut().zip(right) {
-        *left = combine(*left, right);
     }
 }
 
@@ -127,7 +120,7 @@ impl Call<'_> {
         &mut self,
         data: &mut [T],
         scratch: &mut Scratch,
-        combine: &impl Fn(T, T) -> T,
+        combine: &(impl Fn(T, T) -> T + Sync),
     ) -> Outcome {
         let (partial, incoming) = self.working_copy(data, scratch);
         for child in self.position.children() {
@@ -144,7 +137,7 @@ impl Call<'_> {
         &mut self,
         data: &mut [T],
         incoming: &mut [T],
-        combine: &impl Fn(T, T) -> T,
+        combine: &(impl Fn(T, T) -> T + Sync),
     ) -> Outcome {
         let (rank, size) = (self.position.index, self.position.size);
         let doubling = 1 << size.ilog2();
@@ -178,16 +171,25 @@ impl Call<'_> {
         data: &mut [T],
         blocks: &Blocks,
         incoming: &mut [T],
-        combine: &impl Fn(T, T) -> T,
+        combine: &(impl Fn(T, T) -> T + Sync),
     ) -> Outcome {
         let position = self.position;
         for distance in distances(position.size).rev() {
             let [[kept, kept_wrapped], given] = blocks.runs_of_step(data, position, distance);
             let (room, room_wrapped) = incoming[..kept.len() + kept_wrapped.len()].split_at_mut(kept.len());
             let (to, from) = (position.ahead(distance), position.behind(distance));
-            self.exchange_pieces(to, given.map(|piece| &*piece), from, [room, room_wrapped])?;
-            combine_into(kept, room, combine);
-            combine_into(kept_wrapped, room_wrapped, combine);
+            let given = given.map(|piece| &*piece);
+            // Other transports write straight into a contiguous buffer, and would have to copy for a `Combiner`.
+            if self.watch.members.shares_memory_with(from, self.worker) {
+                let mut combiners =
+                    [Combiner::new(kept, room, combine), Combiner::new(kept_wrapped, room_wrapped, combine)];
+                self.transfer_pieces(to, given, from, combiners.each_mut().map(Combiner::room))?;
+                combiners.into_iter().for_each(Combiner::finish);
+            } else {
+                self.exchange_pieces(to, given, from, [room, room_wrapped])?;
+                combine_into(kept, room, combine);
+                combine_into(kept_wrapped, room_wrapped, combine);
+            }
         }
         Ok(())
     }

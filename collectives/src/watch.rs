@@ -11,9 +11,8 @@ use crate::wire::{Notice, Signature};
 /// The time from the start of a wait to its first check. Each further pause is twice as long, up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(128);
-/// Calls that follow each other within this time share a check.
-const QUICK_SUCCESSION: Duration = Duration::from_millis(1);
-const MOST_CALLS_PER_CHECK: u32 = 32;
+/// Calls that follow each other quickly share one reading of the clock, up to this many.
+const MOST_CALLS_PER_READING: u32 = 32;
 
 /// What one call needs in order to tell whether it can still finish.
 pub struct Watch<'a> {
@@ -79,28 +78,38 @@ impl Watch<'_> {
 
 /// Decides which calls begin with a check of the neighbours. Without those checks, a rank that never has to wait, such
 /// as the root of short broadcasts, would never learn of a failure.
+///
+/// A check makes progress, which moves the messages of a sender that has run ahead into the slower unexpected queue. So
+/// checks are at least `FIRST_PAUSE` apart.
 pub struct CheckSchedule {
     calls_left: u32,
-    calls_per_check: u32,
+    calls_per_reading: u32,
+    last_reading: Instant,
     last_check: Instant,
 }
 
 impl CheckSchedule {
     pub fn new() -> Self {
-        Self { calls_left: 1, calls_per_check: 1, last_check: Instant::now() }
+        let now = Instant::now();
+        Self { calls_left: 1, calls_per_reading: 1, last_reading: now, last_check: now }
     }
 
     /// Counts a call, and says whether it is to check.
     #[inline]
     pub fn count_call(&mut self) -> bool {
         self.calls_left -= 1;
-        if self.calls_left > 0 {
-            return false;
-        }
+        self.calls_left == 0 && self.read_clock()
+    }
+
+    fn read_clock(&mut self) -> bool {
         let now = Instant::now();
-        let is_quick = now - std::mem::replace(&mut self.last_check, now) < QUICK_SUCCESSION;
-        self.calls_per_check = if is_quick { MOST_CALLS_PER_CHECK.min(2 * self.calls_per_check) } else { 1 };
-        self.calls_left = self.calls_per_check;
-        true
+        let is_quick = now - std::mem::replace(&mut self.last_reading, now) < FIRST_PAUSE;
+        self.calls_per_reading = if is_quick { MOST_CALLS_PER_READING.min(2 * self.calls_per_reading) } else { 1 };
+        self.calls_left = self.calls_per_reading;
+        let is_due = now - self.last_check >= FIRST_PAUSE;
+        if is_due {
+            self.last_check = now;
+        }
+        is_due
     }
 }

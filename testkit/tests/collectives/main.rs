@@ -1,11 +1,12 @@
-//! The collectives on the simulated network, in virtual time. `ROUNDS=20` repeats the tests that have random
-//! schedules with that many other seeds.
+//! The collectives on the simulated network, in virtual time, and between real processes. `ROUNDS=20` repeats the tests
+//! that have random schedules with that many other seeds.
 
 mod agreement;
 mod counts;
 mod failures;
 mod job;
 mod model;
+mod processes;
 mod turns;
 
 /// The rounds to run, each of which has seeds of its own.
