@@ -1,4 +1,4 @@
-//! Reading a file of JSON objects as people save it: joined by `cat`, indented or put in an array by `jq`, or in UTF-16.
+//! Reading a file of JSON objects as people save it: joined by `cat`, rewritten by `jq`, or in UTF-16.
 
 use std::fs::File;
 use std::io::Read;

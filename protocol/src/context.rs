@@ -123,8 +123,8 @@ impl Builder {
     /// the registrations of large buffers until the program reports their memory as gone.
     ///
     /// # Safety
-    /// If the setting is `invalidate`, the program must call [`Context::invalidate`] before any memory that an operation
-    /// has used is unmapped or given other pages: before `munmap`, `mremap`, `madvise` and heap trimming, the
+    /// If the setting is `invalidate`, the program must call [`Context::invalidate`] before any memory that an
+    /// operation has used is unmapped or given other pages: before `munmap`, `mremap`, `madvise` and heap trimming, the
     /// allocator's own included. After a missed call, the device reads and writes the old pages.
     pub unsafe fn allow_invalidate_cache(mut self) -> Self {
         // SAFETY: the caller's promise is the same, as `Context::invalidate` tells every domain.

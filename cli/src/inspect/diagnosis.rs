@@ -1,7 +1,7 @@
 //! The causes of a hang, read off a job's graph of waits.
 //!
-//! A finding is a *cause* if the job cannot be expected to go on by itself, or if most of it waits for a few ranks. It is
-//! a *note* if a healthy job looks the same at times.
+//! A finding is a *cause* if the job cannot be expected to go on by itself, or if most of it waits for a few ranks.
+//! It is a *note* if a healthy job looks the same at times.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -132,6 +132,8 @@ fn an_answer_tells_what_each_operation_waits_for_and_holds_no_payload_secret_or_
     worker.put_owned(peer, key.at(0), b"confidential".to_vec(), 0);
     worker.send_owned(peer, SendOptions::tagged(Tag(2)).synchronous(), b"confidential".to_vec(), 0);
     worker.recv_owned(Pattern::tagged(Tag(0x300)).mask(0xf00).source(peer), Vec::with_capacity(64), 0);
+    worker.recv_owned(Pattern::collective(Tag(4)), Vec::new(), 0);
+    worker.recv_owned(Pattern::plain(), Vec::new(), 0);
     prepare_to_sleep(&mut worker);
 
     let (snapshot, answer) = (worker.snapshot(), answer_of(&mut worker));
@@ -141,6 +143,8 @@ fn an_answer_tells_what_each_operation_waits_for_and_holds_no_payload_secret_or_
         "send of 12 B to B (tag 2), waiting for its receive for ",
         "receive of 64 B from B (tag 0x300 under mask 0xf00), waiting for a message for ",
         "message of 12 B from B (tag 1)\n",
+        "from any source (a collective), ",
+        "from any source (no tag), ",
         "B: open; ",
         "tcp lo 127.0.0.1",
     ] {

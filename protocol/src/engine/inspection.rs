@@ -1,5 +1,5 @@
-//! What a worker does now and then so that it can explain itself: noting ages, answering `weftline inspect`, and logging
-//! a long wait. It happens in maintenance and before each sleep, so no fast path has a part in it.
+//! The *look* that a worker takes now and then, so that it can explain itself: it notes ages, logs a long wait, and
+//! answers `weftline inspect`. A look happens in maintenance and before each sleep, so no fast path has a part in it.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -16,6 +16,8 @@ use crate::snapshot::{Snapshot, TagLayout};
 
 /// The time between two looks while the worker polls.
 const INTERVAL: Duration = Duration::from_millis(20);
+/// A worker that polls through this many looks without a probe has stopped probing.
+const LOOKS_FOR_A_PROBE: u32 = 8;
 /// A sleep is not cut shorter than this for the sake of ages.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(100);
 
@@ -24,6 +26,7 @@ pub struct Inspection {
     socket: Option<Socket>,
     /// The last probe of the tagged space, if it came after the last look and found nothing.
     missed_probe: Option<Filter>,
+    looks_since_probe: u32,
     /// It is `None` after a sleep, so that the message which ends the sleep does not wait for a look.
     next_look: Option<Instant>,
     /// Operations that were first seen until then cause no further report.
@@ -34,7 +37,14 @@ impl Inspection {
     pub fn new(local: &Local) -> Self {
         let socket = Socket::open(local.address().id());
         let socket = socket.inspect_err(|error| log::info(|| format!("this worker cannot be inspected: {error}"))).ok();
-        Self { notes: Notes::default(), socket, missed_probe: None, next_look: None, reported: None }
+        Self {
+            notes: Notes::default(),
+            socket,
+            missed_probe: None,
+            looks_since_probe: 0,
+            next_look: None,
+            reported: None,
+        }
     }
 
     pub fn set_tag_layout(&mut self, layout: TagLayout) {
@@ -64,7 +74,9 @@ impl Inspection {
             return;
         }
         if self.next_look.replace(now + INTERVAL).is_some() {
-            if self.missed_probe.is_none() {
+            self.looks_since_probe = if self.missed_probe.is_some() { 0 } else { self.looks_since_probe + 1 };
+            if self.looks_since_probe == LOOKS_FOR_A_PROBE {
+                self.looks_since_probe = 0;
                 self.notes.probe = None;
             }
             self.look(parts, ports, now);

@@ -13,7 +13,7 @@ use crate::credit::Shortage;
 use crate::index::PeerIx;
 use crate::matcher::Message;
 use crate::matching::{Filter, Key, PLAIN, both_ends};
-use crate::message::{SendMode, Space, sender_of};
+use crate::message::{SendMode, SendOptions, Space, Tag, sender_of};
 use crate::peers::Counters;
 use crate::ports::Ports;
 use crate::requests::{Record, State, Verb};
@@ -98,10 +98,15 @@ fn receive(kind: Kind, filter: Filter, since: Instant, layout: Option<TagLayout>
 
 fn matching(key: Key, mask: u64, layout: Option<TagLayout>) -> Matching {
     match layout.map(|layout| layout.decode(key.tag, mask)) {
-        _ if key.origin & PLAIN != 0 => Matching::Plain,
+        _ if key.origin & PLAIN != 0 => untagged(key.tag),
         Some(Purpose::Program(envelope)) => Matching::Mpi(envelope),
         _ => Matching::Tagged { tag: key.tag, mask },
     }
+}
+
+/// The collective space is a part of the plain one, marked in the tag word.
+fn untagged(word: u64) -> Matching {
+    if SendOptions::collective(Tag(word)).label.tag == word { Matching::Collective } else { Matching::Plain }
 }
 
 /// A request that is bound to its peer.
@@ -120,7 +125,7 @@ fn under_way(parts: &Parts, record: &Record, since: Instant, layout: Option<TagL
             (State::Staged, _) | (_, Space::Tagged) => {
                 (Kind::Send, matching(Key { tag: status.tag.0, origin: 0 }, u64::MAX, layout))
             }
-            (_, Space::Plain) => (Kind::Send, Matching::Plain),
+            (_, Space::Plain) => (Kind::Send, untagged(status.tag.0)),
             (_, Space::Active) => (Kind::Send, Matching::Active { handler: record.label().handler().0 }),
         },
     };

@@ -115,6 +115,8 @@ pub enum Matching {
     OtherTags,
     /// The plain space, which streams use too.
     Plain,
+    /// The space of weftline's own collectives.
+    Collective,
     /// The handler of an active message.
     Active {
         /// Its id.

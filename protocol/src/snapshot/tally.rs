@@ -50,7 +50,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Adds a sample of a queue of `len` entries, and counts the rest as omitted. `None` is an entry that does not count.
+    /// Adds a sample of a queue of `len` entries, and counts the rest as omitted. `None` counts as no entry.
     pub fn add_sample(&mut self, len: usize, sample: impl Iterator<Item = Option<Entry>>) {
         self.omitted += len as u64;
         for entry in sample {

@@ -163,6 +163,7 @@ impl Display for Matching {
                 }
             }
             Self::OtherTags => f.write_str("other tags"),
+            Self::Collective => f.write_str("a collective"),
             Self::Plain => f.write_str("no tag"),
             Self::Active { handler } => write!(f, "handler {handler}"),
             Self::None => Ok(()),
