@@ -95,7 +95,7 @@ impl DatagramLane {
 #[derive(Default)]
 pub struct DatagramLanes {
     /// A lane that has ended keeps its slot until the protocol closes it.
-    slots: Slab<Box<DatagramLane>>,
+    slots: Slab<DatagramLane>,
     /// The lanes that have not ended.
     by_tag: HashMap<u64, u32, FixedState>,
     /// Each peer's lane that is open, or has been until the protocol closes it.
@@ -111,7 +111,7 @@ impl DatagramLanes {
     pub(super) fn add(&mut self, lane: DatagramLane) -> usize {
         let slot = self.slots.vacant_key() | DATAGRAM_SLOT;
         self.by_tag.insert(lane.tag, slot as u32);
-        self.slots.insert(Box::new(lane));
+        self.slots.insert(lane);
         slot
     }
 
@@ -133,7 +133,7 @@ impl DatagramLanes {
     }
 
     /// Frees the slot of a lane that has ended.
-    pub(super) fn remove(&mut self, slot: usize) -> Option<Box<DatagramLane>> {
+    pub(super) fn remove(&mut self, slot: usize) -> Option<DatagramLane> {
         let lane = self.slots.try_remove(slot ^ DATAGRAM_SLOT)?;
         if self.of(lane.peer) == Some(slot) {
             self.by_peer.remove(&lane.peer);
@@ -150,11 +150,11 @@ impl DatagramLanes {
     }
 
     pub fn get(&self, slot: usize) -> Option<&DatagramLane> {
-        self.slots.get(slot ^ DATAGRAM_SLOT).map(|lane| &**lane)
+        self.slots.get(slot ^ DATAGRAM_SLOT)
     }
 
     pub fn get_mut(&mut self, slot: usize) -> Option<&mut DatagramLane> {
-        self.slots.get_mut(slot ^ DATAGRAM_SLOT).map(|lane| &mut **lane)
+        self.slots.get_mut(slot ^ DATAGRAM_SLOT)
     }
 
     pub fn with_tag(&self, tag: u64) -> Option<usize> {
