@@ -9,6 +9,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use weftline::{Address, Context, EndpointState, Pattern, PeerId, Result, Tag, Worker};
 use weftline_connectx::{Fabric, counters, holdings};
 
@@ -109,14 +110,15 @@ impl Hub {
         self.peers.iter().filter(is_open).count()
     }
 
-    /// The nanoseconds of an idle poll, over a time that holds one round of probes.
+    /// The nanoseconds of processor time that an idle poll takes, over a time that holds one round of probes.
     fn poll_time(&mut self) -> f64 {
-        let (start, mut polls) = (Instant::now(), 0u32);
+        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).expect("it is not negative");
+        let (start, before, mut polls) = (Instant::now(), used(), 0u32);
         while start.elapsed() < Duration::from_millis(250) {
             (0..1000).for_each(|_| _ = self.worker.progress());
             polls += 1000;
         }
-        start.elapsed().as_nanos() as f64 / f64::from(polls)
+        (used() - before).as_nanos() as f64 / f64::from(polls)
     }
 }
 
