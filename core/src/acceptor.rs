@@ -1,7 +1,7 @@
-//! Accepting stream sockets from callers that have proven nothing yet, so that none of them can keep a real peer out.
+//! Accepting stream sockets in such a way that diallers which lack the secret cannot keep a real peer out.
 //!
-//! Unproven callers are limited in number, and the oldest are closed first: a real peer that was only slow dials again.
-//! A process that has no descriptor left tells its callers so through a spare one.
+//! Unfinished handshakes are limited in number, and the oldest are closed first. A real peer then dials again.
+//! A process that has run out of descriptors uses a spare one to tell its diallers so.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::{Address, Result};
 pub const ACCEPTOR_KEYS: u64 = 1 << 32;
 /// The most connections that are accepted at a time.
 const BATCH: usize = MAX_UNPROVEN / 4;
-/// How long a caller may stay silent while descriptors are scarce.
+/// How long a dialler may stay silent while descriptors are scarce.
 const GRACE: Duration = Duration::from_millis(100);
 /// How often paused listeners are tried.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -75,7 +75,7 @@ impl<S: AsFd + From<OwnedFd>> Listeners<S> {
         }
     }
 
-    /// Whether the poller may miss callers, so that `accept` must be tried unasked.
+    /// Whether the poller may miss diallers, so that `accept` must be tried unasked.
     pub fn is_paused(&self) -> bool {
         self.paused
     }
@@ -86,7 +86,7 @@ pub struct Acceptor<S: AsFd, T> {
     /// The accepted sockets, to which the transport adds those that it dials.
     pub attempts: Attempts<S, T>,
     listeners: Listeners<S>,
-    /// A descriptor that is set aside for refusing callers when the process has no other.
+    /// A descriptor that is set aside for refusing diallers when the process has no other.
     spare: Option<OwnedFd>,
     poller: Arc<Poller>,
 }
@@ -101,20 +101,20 @@ impl<S: AsFd + From<OwnedFd>, T> Acceptor<S, T> {
         Ok(Self { attempts: Attempts::new(poller.clone()), listeners, spare: spare_descriptor(), poller })
     }
 
-    /// Takes the poller's `ready` keys, and accepts callers of the worker at `own`. `prepare` sets a new socket up and
+    /// Takes the poller's `ready` keys, and accepts diallers of the worker at `own`. `prepare` sets a new socket up and
     /// gives the transport's state for it. Afterwards, step each attempt that [`Attempts::next_due`] names.
     pub fn poll(&mut self, ready: &[u64], own: &Address, now: Instant, prepare: impl Fn(&S) -> Result<T>) {
         let attempt_key = |key: &u64| key.checked_sub(attempts::FIRST_KEY).map(|key| key as usize);
         let mut due: Vec<usize> = ready.iter().filter_map(attempt_key).collect();
         if self.listeners.is_paused() || ready.contains(&ACCEPTOR_KEYS) {
             let scarce = self.listeners.accept(|socket| {
-                // A caller whose socket cannot be set up sees it close, and dials again.
+                // A dialler whose socket cannot be set up sees it close, and dials again.
                 if let Ok(state) = prepare(&socket) {
                     let attempt = Attempt { socket, handshake: Handshake::answer(own), started: now, state };
                     due.extend(self.attempts.insert(attempt));
                 }
             });
-            // A silent caller is about to prove itself or to free its descriptor, so the others can wait for that.
+            // A silent dialler is about to prove itself or to free its descriptor, so the others can wait for that.
             let refused = scarce && self.attempts.of_class(Class::Silent).is_empty() && self.refuse_callers();
             self.listeners.set_paused(scarce && !refused, &self.poller);
             self.evict(Class::Silent, MAX_UNPROVEN, if scarce { GRACE } else { Duration::MAX }, now);
@@ -132,10 +132,10 @@ impl<S: AsFd + From<OwnedFd>, T> Acceptor<S, T> {
         }
     }
 
-    /// Tells a batch of waiting callers that this process has no descriptor for them. Returns whether it could.
+    /// Tells a batch of waiting diallers that this process has no descriptor for them. Returns whether it could.
     fn refuse_callers(&mut self) -> bool {
         self.spare = None;
-        // A caller that has gone needs no answer.
+        // A dialler that has gone needs no answer.
         let refuse = |socket| _ = rustix::net::send(&socket, &FULL, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         let scarce = self.listeners.accept(refuse);
         self.spare = spare_descriptor();
@@ -169,7 +169,7 @@ mod tests {
         Address::new(Secret([byte; 16]), &[])
     }
 
-    /// Adds an accepted socket whose caller has got as far as `stage`. Returns its key and the caller's socket.
+    /// Adds an accepted socket whose dialler has got as far as `stage`. Returns its key and the dialler's socket.
     fn accepted(acceptor: &mut Acceptor<UnixStream, ()>, stage: Stage, started: Instant) -> (usize, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let socket = Private::open(|| std::io::Result::Ok(ours)).unwrap();
@@ -189,7 +189,7 @@ mod tests {
     fn only_the_oldest_of_a_class_are_evicted() {
         use Stage::{AwaitingHello, AwaitingIntroduction, Proven};
         let stages = [Proven, AwaitingHello, AwaitingIntroduction, AwaitingHello, AwaitingIntroduction, AwaitingHello];
-        // The class, its limit and its greatest age in seconds, and the callers that are closed. One came each second.
+        // The class, its limit and its greatest age in seconds, and the diallers that are closed. One came each second.
         let table: [(Class, usize, u64, &[usize]); 5] = [
             (Class::Silent, 3, 9, &[]),
             (Class::Silent, 1, 9, &[1, 3]),
@@ -208,7 +208,7 @@ mod tests {
         }
     }
 
-    /// On one core, the called side may answer between a caller's send of the hello and its next read.
+    /// On one core, the accepting side may answer between a dialler's send of the hello and its next read.
     #[test]
     fn a_call_that_was_answered_before_it_was_added_is_due_at_once() {
         let mut acceptor = Acceptor::<UnixStream, ()>::new([], Arc::new(Poller::new().unwrap())).unwrap();

@@ -30,7 +30,7 @@ pub struct Hint {
     pub bytes: Vec<u8>,
 }
 
-/// Everything needed to connect to a worker. Carry it over any channel, as bytes or as text.
+/// Everything needed to connect to a worker. Pass it to peers by any means, as bytes or as text.
 ///
 /// It holds the worker's secret: whoever has the address can send to the worker.
 #[derive(Clone, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl Address {
         Self { id: secret.id(), bytes: bytes.into() }
     }
 
-    /// Reads what [`as_bytes`](Self::as_bytes) gave.
+    /// Parses the bytes from [`as_bytes`](Self::as_bytes). It fails if they are damaged or of another version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         if let Some(&version) = bytes.first()
             && version != VERSION
@@ -96,8 +96,8 @@ impl Address {
         &self.bytes
     }
 
-    /// A short form of fixed length, with the best hints that fit: each transport's first before any second.
-    /// They serve for first contact, and the handshake brings the rest.
+    /// The address cut to [`NAME_LEN`](Self::NAME_LEN) bytes. It keeps every transport's best hint before any
+    /// transport's second. Those are enough to connect, and the handshake then delivers the whole address.
     pub fn to_name(&self) -> [u8; Self::NAME_LEN] {
         let mut counts = [0; 256];
         let mut place = |hint: (u8, _)| {
@@ -148,12 +148,12 @@ impl Address {
         Ok(Self::new(secret_of(name), &hints))
     }
 
-    /// The name of the worker that this address leads to.
+    /// The id of the worker that has this address.
     pub fn id(&self) -> WorkerId {
         self.id
     }
 
-    /// What a caller must know to connect to this worker. A transport's handshake proves it, with a
+    /// The secret that is needed to connect to this worker. A transport's handshake proves it, with a
     /// [`Seal`](crate::Seal), and never sends it in the clear.
     pub fn secret(&self) -> Secret {
         secret_of(&self.bytes)

@@ -57,9 +57,9 @@ impl<S: AsFd, T> Attempt<S, T> {
 pub(crate) enum Class {
     /// Dialled, and not yet connected.
     Connecting,
-    /// Accepted, and the caller has not sent a valid hello.
+    /// Accepted, and the dialler has not sent a valid hello.
     Silent,
-    /// Accepted, and the caller owes the answer that follows its hello. Anyone who has recorded a hello gets this far.
+    /// Accepted, and the dialler owes the answer that follows its hello. Anyone who has recorded a hello gets this far.
     Unfinished,
     /// Any other.
     Established,

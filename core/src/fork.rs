@@ -1,6 +1,6 @@
 //! Sockets that a forked child does not keep open.
 //!
-//! A peer learns of a death when the socket's last copy closes, and a caller when the listener's does. So in the
+//! A peer learns of a death when the socket's last copy closes, and a dialler when the listener's does. So in the
 //! child of a `fork` each of these is replaced with a blank descriptor, which its owner there may close as usual.
 
 use std::cell::Cell;

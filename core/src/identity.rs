@@ -17,7 +17,7 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// What a worker's address holds, and what a caller must know to connect to it.
+/// The secret in a worker's address. Only those who know it can connect to the worker.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Secret(pub(crate) [u8; 16]);
 
@@ -27,7 +27,7 @@ impl Secret {
         random().map(Self)
     }
 
-    /// The secret that a client and a server derive from their shared key.
+    /// The secret that a client and a server derive from their listener key.
     pub fn from_key(key: &[u8]) -> Self {
         let hash = blake3::derive_key("weftline 1 shared key", key);
         Self(std::array::from_fn(|i| hash[i]))
@@ -38,24 +38,24 @@ impl Secret {
         blake3::derive_key(purpose, &self.0)
     }
 
-    /// The public name of the worker that has this secret.
+    /// The id of the worker that has this secret.
     pub fn id(&self) -> WorkerId {
         let hash = blake3::derive_key("weftline 1 worker id", &self.0);
         WorkerId(u128::from_le_bytes(std::array::from_fn(|i| hash[i])))
     }
 }
 
-/// A worker's public name. It says nothing about the secret, and a restarted process has another.
+/// A worker's public id. It reveals nothing about the secret, and changes when the process is restarted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId(u128);
 
 impl WorkerId {
-    /// The name that a peer claims in a connect request, before it has proven anything.
+    /// The id that a peer claims in a connect request, before it has proven anything.
     pub fn from_bits(bits: u128) -> Self {
         Self(bits)
     }
 
-    /// All of the name's bits.
+    /// All of the id's bits.
     pub fn bits(self) -> u128 {
         self.0
     }

@@ -34,11 +34,11 @@ impl Access {
     /// Peers may apply atomic operations to it.
     pub const ATOMIC: Self = Self(4);
 
-    /// All three.
+    /// `READ`, `WRITE` and `ATOMIC`.
     pub const ALL: Self = Self(7);
 
-    /// In place of `ATOMIC`: the network device carries out 64-bit atomic operations, with no progress by the
-    /// owner. They are atomic with each other and not with the CPU's, so a peer on any other path is refused.
+    /// Use this in place of `ATOMIC` to have the RDMA device carry out 64-bit atomic operations, so that the owner need
+    /// not make progress. They are not atomic with the CPU's, so atomics that arrive by any other path are refused.
     pub const DEVICE_ATOMIC: Self = Self(8);
 
     #[doc(hidden)]
@@ -174,7 +174,7 @@ pub trait MemoryDomain: Send + Sync {
 /// A registered region. Dropping it revokes the key: an access that had not finished by then fails.
 #[doc(alias("MR", "ibv_mr", "memh"))]
 pub trait Registration: Any + Send + Sync {
-    /// What a peer passes to its endpoint; at most 255 bytes.
+    /// This transport's part of the remote key, for the peer's `Endpoint::access`. It has at most 255 bytes.
     #[doc(alias = "rkey")]
     fn key(&self) -> &[u8];
 
@@ -197,7 +197,7 @@ pub trait AdapterMemory {
 
 /// Memory that peers on this host map.
 pub trait SharedMemory {
-    /// Allocates zeros that peers can `attach`.
+    /// Allocates zeroed memory that peers can `attach`.
     fn allocate(&self, len: usize, access: Access) -> Result<Box<dyn Mapping>>;
 
     /// Maps what another process allocated with this length and these rights.
@@ -247,7 +247,7 @@ pub unsafe trait Mapping: Send + Sync {
     /// The bytes, which start on a cache line.
     fn region(&self) -> Region;
 
-    /// A shared word beside them. The owner sets it, and clears it to revoke the memory.
+    /// A shared word outside the region. The owner sets it, and clears it to revoke the memory.
     fn generation(&self) -> &AtomicU64;
 
     /// Further shared words, zero at first, in which the owner lists its workers. Without room for that list, the

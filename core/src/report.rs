@@ -10,7 +10,8 @@ pub struct DeviceInfo {
     pub facts: Vec<(&'static str, String)>,
     /// Why it is not used, if it is not.
     pub unusable: Option<String>,
-    /// Whether it is unused by choice, as when a setting leaves it out. No other transport then takes it up unasked.
+    /// Whether it is unused by choice, as when a setting leaves it out. Other transports then leave it alone too,
+    /// unless `WEFTLINE_TRANSPORTS` names them.
     pub passed_over: bool,
 }
 
