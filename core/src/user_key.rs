@@ -16,8 +16,8 @@ use crate::{Error, ErrorKind, Result, random};
 pub static KEY_FILE: Setting<PathBuf> = Setting {
     name: "WEFTLINE_KEY_FILE",
     default: "~/.weftline/key",
-    help: "The private file whose key a caller must share with `weftline perf --listen` or with a provider endpoint \
-           that is named by a socket address. It is made on first use.",
+    help: "The private file with the listener key that `weftline perf --listen` and the C libraries' listeners share \
+           with their clients. It is made on first use.",
     parse: |text| Ok(text.into()),
 };
 
@@ -25,7 +25,7 @@ pub static KEY_FILE: Setting<PathBuf> = Setting {
 pub static ADMIT: Setting<Admit> = Setting {
     name: "WEFTLINE_ADMIT",
     default: "user",
-    help: "Whom those listeners admit and their callers trust: user (whoever has the key file) or everyone (whoever \
+    help: "Whom those listeners admit and their clients trust: user (whoever has the key file) or everyone (whoever \
            reaches the port). Both sides must say the same.",
     parse: |text| match text.to_lowercase().as_str() {
         "user" => Ok(Admit::User),
