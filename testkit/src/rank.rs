@@ -87,6 +87,11 @@ impl Rank {
         if crate::harness::is_small(self.is_slow()) { full / 8 } else { full }
     }
 
+    /// How many of `full` rounds or bytes it takes where only `CONFORMANCE_SMALL` scales them down.
+    pub fn briefly(&self, full: usize) -> usize {
+        if crate::harness::is_small(false) { full / 10 } else { full }
+    }
+
     /// For further contexts.
     pub fn builder(&self) -> Builder {
         self.origin.builder()

@@ -215,7 +215,7 @@ fn a_failing_callback_fails_its_own_operation_alone(rank: &mut Rank) {
 /// The buffer is overwritten after the panic. The receiver must get the old bytes or an error, never the new.
 fn a_panicking_scope_lets_go_of_its_send_buffers(rank: &mut Rank) {
     rank.settle(rank.peer);
-    for (round, len) in [LARGE, 30_000, 900_000, 40_000_000].into_iter().cycle().take(12).enumerate() {
+    for (round, len) in [LARGE, 30_000, 900_000, rank.briefly(40_000_000)].into_iter().cycle().take(12).enumerate() {
         let mut buffer = bytes(1, len);
         if rank.me == 0 {
             let (peer, worker) = (rank.peer, &mut rank.worker);
@@ -250,7 +250,7 @@ fn a_panicking_scope_lets_go_of_its_send_buffers(rank: &mut Rank) {
 
 /// Nothing may write to the buffer after the scope, and the sender must not be left waiting.
 fn a_failing_scope_lets_go_of_its_receive_buffers(rank: &mut Rank) {
-    for (polls, len) in [900_000, 40_000_000].into_iter().cycle().take(8).enumerate() {
+    for (polls, len) in [900_000, rank.briefly(40_000_000)].into_iter().cycle().take(8).enumerate() {
         if rank.me == 0 {
             rank.worker.send(rank.peer, Tag(1), &vec![7; len]).unwrap();
             rank.meet(rank.peer);

@@ -35,10 +35,14 @@ fn shared(rank: &mut Rank, spin: &str) -> (SharedWorker, PeerId) {
     (worker.into_shared().unwrap(), peer)
 }
 
-/// Each thread of each rank sends every size from 1 to 300, and checks its partner's.
-fn on_threads<T: Send>(seats: impl Iterator<Item = T>, trade: impl Fn(&mut T, Tag, Vec<u8>) -> Vec<u8> + Sync) {
+/// Each thread of each rank sends every size from 1 to `longest`, and checks its partner's.
+fn on_threads<T: Send>(
+    longest: usize,
+    seats: impl Iterator<Item = T>,
+    trade: impl Fn(&mut T, Tag, Vec<u8>) -> Vec<u8> + Sync,
+) {
     let run = |thread: u64, mut seat: T| {
-        for len in 1..=300 {
+        for len in 1..=longest {
             let message = bytes(thread << 16 | len as u64, len);
             assert!(trade(&mut seat, Tag(thread), message.clone()) == message);
         }
@@ -50,7 +54,7 @@ fn on_threads<T: Send>(seats: impl Iterator<Item = T>, trade: impl Fn(&mut T, Ta
 fn threads_share_one_worker(rank: &mut Rank) {
     for spin in ["500us", "0"] {
         let (worker, peer) = shared(rank, spin);
-        on_threads((0..THREADS).map(|_| worker.clone()), |worker, tag, message| {
+        on_threads(rank.briefly(300), (0..THREADS).map(|_| worker.clone()), |worker, tag, message| {
             let receive = worker.recv(Pattern::tagged(tag).source(peer), vec![0; 301]);
             worker.send(peer, tag, message).wait().result().unwrap();
             receive.wait().into_vec().unwrap()
@@ -59,13 +63,17 @@ fn threads_share_one_worker(rank: &mut Rank) {
 }
 
 fn with_own_workers(rank: &mut Rank, context: impl Fn(&Rank) -> weftline::Context) {
-    on_threads((0..THREADS).map(|_| pair_up(rank, context(rank).worker().unwrap())), |(worker, peer), tag, message| {
-        let receive = worker.recv_owned(Pattern::tagged(tag).source(*peer), vec![0; 301], 0);
-        worker.send(*peer, tag, &message).unwrap();
-        let completion = worker.wait(receive).unwrap();
-        completion.result().unwrap();
-        completion.into_vec().unwrap()
-    });
+    on_threads(
+        rank.briefly(300),
+        (0..THREADS).map(|_| pair_up(rank, context(rank).worker().unwrap())),
+        |(worker, peer), tag, message| {
+            let receive = worker.recv_owned(Pattern::tagged(tag).source(*peer), vec![0; 301], 0);
+            worker.send(*peer, tag, &message).unwrap();
+            let completion = worker.wait(receive).unwrap();
+            completion.result().unwrap();
+            completion.into_vec().unwrap()
+        },
+    );
 }
 
 /// On an emulated processor, the threads that are connected can hold up the others' calls for many seconds.
@@ -86,7 +94,7 @@ fn threads_have_a_context_each(rank: &mut Rank) {
 fn no_wake_up_is_lost_in_a_blocking_call_or_an_event_loop(rank: &mut Rank) {
     let (mut worker, peer) = pair_up(rank, rank.builder().set("WEFTLINE_SPIN", "0").build().unwrap().worker().unwrap());
     let (descriptor, mut random) = (worker.descriptor().unwrap().try_clone_to_owned().unwrap(), fastrand::Rng::new());
-    for round in 0..3000 {
+    for round in 0..rank.briefly(3000) {
         let (len, burst) = [(8, 1), (8, 40), (30_000, 20), (LARGE, 1)][if round % 100 < 4 { round % 100 } else { 0 }];
         (0..random.u32(..3000)).for_each(|_| std::hint::spin_loop());
         for _ in 0..burst {
