@@ -71,7 +71,7 @@ impl Target {
 /// Our part of the lane that a request asks for.
 pub enum Offer {
     Datagrams,
-    Connection(LaneQps),
+    Connection(Box<LaneQps>),
 }
 
 pub enum Attempt {
@@ -374,7 +374,7 @@ impl State {
                     dial.target.purpose = Purpose::Datagrams;
                     Offer::Datagrams
                 }
-                made => Offer::Connection(made?),
+                made => Offer::Connection(Box::new(made?)),
             },
         };
         let purpose = dial.target.purpose;

@@ -78,7 +78,7 @@ impl State {
             Offer::Connection(qps) if purpose == asked => {
                 let route = (ah, self.path(pairing.rail, &pairing.origin, &pairing.port_address));
                 let home = (pairing.rail, &*self.ports[pairing.rail].device);
-                let slot = self.add_lane(Lane::new(home, qps, (answer.params, seal), route, Stage::Introduced(0))?);
+                let slot = self.add_lane(Lane::new(home, *qps, (answer.params, seal), route, Stage::Introduced(0))?);
                 self.send_proof(slot, kind::INTRODUCTION);
                 slot
             }
