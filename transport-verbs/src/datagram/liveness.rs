@@ -37,6 +37,8 @@ struct Watch {
     acknowledged: u64,
     /// The time that we have watched while the peer was not known to be computing.
     unanswered: Duration,
+    /// Whether our own port is down, which explains the silence even of a peer that computes.
+    is_port_down: bool,
     next_probe: Instant,
 }
 
@@ -154,7 +156,14 @@ impl State {
             }
             let (mut probe, acknowledged) = (Probe::default(), lane.sequencer.acknowledged());
             probe.again(lane.peer, &lane.remote, self.ports[lane.rail].device.tuning.beacon);
-            let watch = Watch { tag, probe, acknowledged, unanswered: Duration::ZERO, next_probe: now + ROUND };
+            let watch = Watch {
+                tag,
+                probe,
+                acknowledged,
+                unanswered: Duration::ZERO,
+                is_port_down: false,
+                next_probe: now + ROUND,
+            };
             self.liveness.watches.push(watch);
         }
     }
@@ -199,10 +208,13 @@ impl State {
         let (was_busy, sign, is_due) = (watch.probe.last() == Sign::Busy, watch.probe.look(), now >= watch.next_probe);
         let is_queue_full = is_due && watch.probe.finds_queue_full(&remote);
         let is_busy = sign == Sign::Busy || is_queue_full;
-        if is_queue_full {
-            watch.unanswered = Duration::ZERO;
-        } else if !is_busy {
+        if is_due {
+            watch.is_port_down = !device.port_error().is_empty();
+        }
+        if watch.is_port_down || !is_busy {
             watch.unanswered += elapsed;
+        } else if is_queue_full {
+            watch.unanswered = Duration::ZERO;
         }
 
         let reach = &mut self.routes[lane.route].reach;
@@ -233,7 +245,7 @@ impl State {
             if !is_busy && (was_busy || is_due) {
                 self.repeat_datagram(slot, now);
             }
-            if is_due && is_busy && !self.liveness.queue.is_empty() {
+            if is_due && is_busy && !watch.is_port_down && !self.liveness.queue.is_empty() {
                 return Verdict::Done;
             }
         }
