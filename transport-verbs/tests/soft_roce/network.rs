@@ -66,6 +66,8 @@ fn no_call_sleeps_while_the_next_hop_does_not_answer() {
     else {
         return;
     };
+    // A solicitation from the far end would tell this one its address.
+    let silence = change("tc qdisc add dev veth1 root netem loss 100%", "tc qdisc del dev veth1 root");
     let undo = "ip neighbour replace 10.77.0.2 dev veth0 lladdr 02:00:00:00:00:02";
     let _forgotten = change("ip neighbour del 10.77.0.2 dev veth0; ip -6 neighbour flush dev veth0", undo);
     let (loss, End { worker, peer }) = (lose_all_on_the_first_link(), &mut ends[0]);
@@ -80,7 +82,7 @@ fn no_call_sleeps_while_the_next_hop_does_not_answer() {
     let asleep = start.elapsed().saturating_sub(time_awake() - awake);
     assert!(asleep < Duration::from_millis(900), "it slept for {asleep:?}");
     assert_has(&error, ErrorKind::Unreachable, &["10.77.0.1 -> 10.77.0.2", "does not answer ARP"]);
-    drop(loss);
+    drop((loss, silence));
     let mut ends = across();
     check_carry(&mut ends, 8);
     assert_eq!(fact(ends[0].worker.context(), "traffic class"), "106");
