@@ -161,9 +161,13 @@ impl DatagramLanes {
         self.by_tag.get(&tag).map(|&slot| slot as usize)
     }
 
-    /// The slot of the peer's lane that the protocol knows, even if that has ended.
-    pub fn of(&self, peer: Name) -> Option<usize> {
+    fn of(&self, peer: Name) -> Option<usize> {
         self.by_peer.get(&peer).map(|&slot| slot as usize)
+    }
+
+    /// The peer's lane that the protocol knows, even if that has ended.
+    pub fn known_to(&mut self, peer: Name) -> Option<&mut DatagramLane> {
+        self.get_mut(self.of(peer)?)
     }
 
     pub fn open_to(&self, peer: Name) -> Option<(usize, &DatagramLane)> {
@@ -224,14 +228,13 @@ impl DatagramLanes {
     pub(super) fn next_expired(&mut self, now: Instant) -> Option<usize> {
         while let Some(Reverse((time, slot))) = self.timers.peek().copied().filter(|timer| timer.0.0 <= now) {
             self.timers.pop();
-            let Some(lane) = self.get_mut(slot).filter(|lane| lane.timer == Some(time)) else { continue };
+            let is_current = |lane: &&mut DatagramLane| lane.timer == Some(time) && !lane.has_ended();
+            let Some(lane) = self.get_mut(slot).filter(is_current) else { continue };
             lane.timer = None;
-            if lane.sequencer.timeout().is_some_and(|timeout| timeout <= now) && !lane.has_ended() {
+            if lane.sequencer.timeout().is_some_and(|timeout| timeout <= now) {
                 return Some(slot);
             }
-            if !lane.has_ended() {
-                self.set_timer(slot);
-            }
+            self.set_timer(slot);
         }
         None
     }

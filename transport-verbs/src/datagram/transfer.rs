@@ -208,7 +208,7 @@ impl State {
 
     /// Notes that the peer's next datagrams may hold sends that count as finished.
     pub fn expect_finished_sends(&mut self, peer: Name) {
-        if let Some(lane) = self.datagrams.of(peer).and_then(|slot| self.datagrams.get_mut(slot)) {
+        if let Some(lane) = self.datagrams.known_to(peer) {
             lane.holds_finished_send = true;
         }
     }

@@ -141,7 +141,7 @@ impl State {
 
     /// Starts the count afresh for a peer that has got a connection, or has given one back.
     pub fn forget_demand(&mut self, peer: Name) {
-        if let Some(lane) = self.datagrams.of(peer).and_then(|slot| self.datagrams.get_mut(slot)) {
+        if let Some(lane) = self.datagrams.known_to(peer) {
             lane.demand = Demand::default();
         }
     }

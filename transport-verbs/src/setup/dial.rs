@@ -250,8 +250,7 @@ impl State {
         }
         self.dialer.stop(peer);
         // A lane that has failed counts until it is reported lost, after its last frames, which may say why.
-        let datagram_lane = self.datagrams.of(peer.bits()).and_then(|slot| self.datagrams.get(slot));
-        if datagram_lane.is_some_and(|lane| lane.id.is_some()) {
+        if self.datagrams.known_to(peer.bits()).is_some_and(|lane| lane.id.is_some()) {
             // Its paths would double what a quiet peer costs.
             self.dialer.forget(peer);
         } else if self.lanes.to(peer.bits()).all(|(_, lane)| lane.id.is_none()) && !self.dial_queue.holds(peer) {
