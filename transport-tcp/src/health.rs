@@ -200,10 +200,21 @@ impl Info {
     }
 }
 
+/// The looks in a row that have found the peer's window open, and no more acknowledged than before.
+///
+/// The kernel counts no tries for a packet that a device of this host drops, as long as the peer's packets arrive.
+struct Standstill {
+    since: Instant,
+    bytes_acked: u64,
+    lasted: Duration,
+    mtu_advice: String,
+}
+
 /// Follows one connection while it has unacknowledged bytes, when keepalive does not.
 #[derive(Default)]
 pub struct Watch {
     stuck: Option<Stuck>,
+    standstill: Option<Standstill>,
     /// The last look, if it found the peer's window closed and nothing to read.
     closed: Option<(Instant, Info)>,
     /// When the peer's host was last heard, once it has shown that its own keepalives get here.
@@ -230,12 +241,33 @@ impl Watch {
         self.heard.map_or(Duration::ZERO, |heard| now - heard)
     }
 
+    fn note_standstill(&mut self, info: &Info, mtu_advice: &str, now: Instant) {
+        let earlier = self.standstill.take().filter(|earlier| earlier.bytes_acked == info.bytes_acked);
+        let since = earlier.map_or(now, |earlier| earlier.since);
+        if info.snd_wnd > 0 {
+            let (bytes_acked, mtu_advice) = (info.bytes_acked, mtu_advice.into());
+            self.standstill = Some(Standstill { since, bytes_acked, lasted: now - since, mtu_advice });
+        }
+    }
+
+    /// What the last looks have shown of a connection that has ended with this much acknowledged, if it was stuck.
+    pub fn evidence(&self, bytes_acked: u64) -> Option<String> {
+        let Standstill { lasted, mtu_advice, .. } = self
+            .standstill
+            .as_ref()
+            .filter(|last| last.bytes_acked == bytes_acked && last.lasted >= LAST_ROUND_TRIP)?;
+        Some(format!("nothing was acknowledged for {} s{mtu_advice}", lasted.as_secs()))
+    }
+
     /// `written` is the position up to which the stream has been written.
     pub fn judge(&mut self, info: &Info, written: u64, has_input: bool, silence: Duration, now: Instant) -> Verdict {
         let missing = self.missing_keepalives(info, has_input, now);
         if missing >= longest_gap(silence.max(self.peer_silence)) {
             return Verdict::Dead(format!("its host has sent no keepalive for {} s", missing.as_secs()));
         }
+        let advice =
+            if info.snd_wnd > 0 { info.mtu_advice(written.saturating_sub(info.bytes_acked)) } else { String::new() };
+        self.note_standstill(info, &advice, now);
         let retransmitting = info.retransmits > 0 && info.snd_wnd > 0;
         // With a closed window the kernel probes ever more rarely, so only probes that went unanswered count.
         let tries = if retransmitting { info.retransmits } else { info.probes };
@@ -255,8 +287,6 @@ impl Watch {
         if tries < STALL_TIMEOUTS {
             return Verdict::Delivering;
         }
-        let advice =
-            if info.snd_wnd > 0 { info.mtu_advice(written.saturating_sub(info.bytes_acked)) } else { String::new() };
         if stuck.last_try.is_some_and(|last| now - last >= LAST_ROUND_TRIP) {
             let seconds = (now - stuck.since).as_secs();
             Verdict::Dead(format!("nothing was acknowledged in {tries} tries and {seconds} s{advice}"))
@@ -302,6 +332,19 @@ mod tests {
             let Verdict::Stalled(evidence) = verdict(base, &[(0, 3, 0, 1)]) else { panic!() };
             assert_eq!(evidence.contains("MTU black hole"), is_blamed, "{evidence}");
         }
+    }
+
+    #[test]
+    fn long_segments_that_stand_still_are_evidence_although_the_kernel_counts_no_tries() {
+        let (start, mut watch) = (Instant::now(), Watch::default());
+        let stuck = Info { bytes_acked: 400, snd_mss: 8948, snd_wnd: 60_000, data_segs_out: 30, ..info(-1, 0) };
+        let mut look = |second| {
+            watch.judge(&stuck, 1 << 20, false, Duration::from_secs(30), start + Duration::from_secs(second));
+            (watch.evidence(400), watch.evidence(401))
+        };
+        assert_eq!(look(0), (None, None));
+        let (Some(evidence), None) = look(3) else { panic!() };
+        assert!(evidence.contains("for 3 s") && evidence.contains("MTU black hole"), "{evidence}");
     }
 
     #[test]

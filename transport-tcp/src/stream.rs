@@ -456,11 +456,17 @@ impl Stream {
     fn ending(&mut self, cause: Option<io::Error>) -> Error {
         const GONE: &str = "its process exited or dropped the connection";
         let cause = cause.or(self.broken.take()).unwrap_or(Errno::PIPE.into());
-        match Errno::from_io_error(&cause) {
-            Some(Errno::CONNRESET) => Error::new(ErrorKind::Closed, GONE),
-            Some(Errno::PIPE) => Error::new(ErrorKind::PeerFailed, GONE),
-            Some(errno) if TIMEOUT_ERRORS.contains(&errno) => Error::new(ErrorKind::TimedOut, cause.to_string()),
-            _ => Error::new(ErrorKind::PeerFailed, cause.to_string()),
+        let (kind, message) = match Errno::from_io_error(&cause) {
+            Some(Errno::CONNRESET) => (ErrorKind::Closed, GONE.into()),
+            Some(Errno::PIPE) => (ErrorKind::PeerFailed, GONE.into()),
+            Some(errno) if TIMEOUT_ERRORS.contains(&errno) => (ErrorKind::TimedOut, cause.to_string()),
+            _ => (ErrorKind::PeerFailed, cause.to_string()),
+        };
+        // The peer or the kernel may give a stuck connection up before we do, and neither knows what we have seen.
+        let bytes_acked = self.look().bytes_acked;
+        match self.watch.evidence(bytes_acked) {
+            Some(evidence) => Error::new(kind, format!("{message}, after {evidence}")),
+            None => Error::new(kind, message),
         }
     }
 }
