@@ -19,6 +19,7 @@ pub mod limits;
 pub mod memory;
 pub mod poller;
 pub mod report;
+pub mod rma_queue;
 mod seal;
 pub mod settings;
 mod shared;

@@ -150,8 +150,15 @@ pub trait MemoryDomain: Send + Sync {
         unsafe { self.register(region, access) }
     }
 
+    /// How much of a message to register at a time, so that its receiver reads one piece while the next is being
+    /// pinned. It is asked only for a lane that [fetches in pieces](crate::transport::LaneInfo::fetches_in_pieces).
+    fn piece_len(&self, region: Region) -> usize {
+        region.len
+    }
+
     /// Registers memory for the [one-sided operations](crate::transport::Endpoint::access) of any peer that has the
-    /// key, with no progress here. `None` says that this transport cannot do that.
+    /// key, with no progress here. `None` says that this transport cannot do that. Nor can one that gives an
+    /// empty key, which only takes note of the memory for transfers from and into it.
     ///
     /// # Safety
     /// The region stays valid for reads and writes until the registration is dropped.

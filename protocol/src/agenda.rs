@@ -40,7 +40,7 @@ pub enum Action {
     /// Tell the callers that were refused why.
     SendRefusals,
     CloseLane(LaneIx),
-    /// Take back every buffer that is lent to a lane of this peer.
+    /// Take back every buffer that is lent to this peer's lanes or to its replay.
     Reclaim(PeerIx),
     /// Have the transport read a matched message from its sender's memory.
     StartGet(RequestId),

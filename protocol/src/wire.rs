@@ -16,6 +16,8 @@ pub type Fault = Cow<'static, str>;
 
 /// No head is longer than this.
 pub const MAX_HEAD: usize = 8 * 8;
+/// The longest key to a message, with its transport's wire id in front.
+pub const MAX_KEY: usize = 256;
 
 const EAGER: u8 = 1;
 const RTS: u8 = 2;
@@ -43,6 +45,7 @@ const CREDIT_RETURN: u8 = 23;
 const KEY_REQUEST: u8 = 24;
 const KEY: u8 = 25;
 const RETRACT: u8 = 26;
+const PIECE_KEY: u8 = 27;
 
 /// The sender keeps this frame until it is acknowledged, and may send it again.
 const RETAINED: u8 = 1;
@@ -53,10 +56,13 @@ const PLAIN: u8 = 4;
 /// leaves.
 const VARIANT: u8 = 8;
 const ACTIVE: u8 = 16;
-/// On an RTS: the FIN is due when all the bytes have arrived, whether or not a receive has them.
+/// On an RTS: the FIN is due when all the bytes have arrived, whether or not a receive has them. On a retained
+/// eager frame: its send waits for the acknowledgement, which is due at once.
 const DELIVERY: u8 = 32;
 /// On a hello: the sender retains its frames.
 const FAILS_OVER: u8 = 64;
+/// The same bit on an RTS: the keys to the message follow, piece by piece.
+const KEYS_FOLLOW: u8 = FAILS_OVER;
 const KNOWN_FLAGS: u8 = RETAINED | USER_DATA | PLAIN | VARIANT | ACTIVE | DELIVERY | FAILS_OVER;
 
 /// Some bytes of a registered region.
@@ -100,6 +106,8 @@ pub struct Rts {
     pub is_inline: bool,
     /// Whether the sender wants a FIN as soon as all the bytes have arrived.
     pub wants_delivery: bool,
+    /// Whether the key is missing because a [`Frame::PieceKey`] follows for each piece of the message.
+    pub keys_follow: bool,
 }
 
 /// `send`, `receive` and `request` name a request at the side that posted it.
@@ -108,6 +116,12 @@ pub enum Frame {
     /// A whole message, paid for with credit.
     Eager(Label),
     Rts(Rts),
+    /// The payload is a transport's wire id and its key to the next `len` bytes of a message. Without one, no further
+    /// key follows.
+    PieceKey {
+        send: u64,
+        len: u64,
+    },
     /// Clear to send: asks for the first `len` bytes of a message, in chunks.
     Cts {
         send: u64,
@@ -243,6 +257,16 @@ impl Stamp {
         self.0 as u32 != 0
     }
 
+    /// The stamp of a retained eager frame whose send waits for its acknowledgement.
+    pub fn awaited(self) -> Self {
+        Self(self.0 | u64::from(DELIVERY) << 8)
+    }
+
+    #[inline]
+    pub fn is_awaited(self) -> bool {
+        self == self.awaited()
+    }
+
     /// The stamp of the following frame.
     #[inline(always)]
     pub fn next(self) -> Self {
@@ -361,10 +385,11 @@ impl Frame {
         let head = |kind, words: &[u64]| Head::new(kind, 0, stamp, words);
         match *self {
             Self::Eager(label) => head(EAGER, &[]).with_label(&label),
-            Self::Rts(Rts { label, send, len, is_inline, wants_delivery }) => {
-                let flags = flag(is_inline, VARIANT) | flag(wants_delivery, DELIVERY);
+            Self::Rts(Rts { label, send, len, is_inline, wants_delivery, keys_follow }) => {
+                let flags = flag(is_inline, VARIANT) | flag(wants_delivery, DELIVERY) | flag(keys_follow, KEYS_FOLLOW);
                 Head::new(RTS, flags, stamp, &[send, len]).with_label(&label)
             }
+            Self::PieceKey { send, len } => head(PIECE_KEY, &[send, len]),
             Self::Cts { send, receive, len } => head(CTS, &[send, receive, len]),
             Self::Assist { send, invitation: [a, b, c] } => head(ASSIST, &[send, a, b, c]),
             Self::Fin { send } => head(FIN, &[send]),
@@ -422,8 +447,10 @@ impl Frame {
             RTS => {
                 let (send, len) = (next()?, next()?);
                 let label = label(&mut rest, flags).ok_or_else(short)?;
-                Self::Rts(Rts { label, send, len, is_inline: variant, wants_delivery: flags & DELIVERY != 0 })
+                let (wants_delivery, keys_follow) = (flags & DELIVERY != 0, flags & KEYS_FOLLOW != 0);
+                Self::Rts(Rts { label, send, len, is_inline: variant, wants_delivery, keys_follow })
             }
+            PIECE_KEY => Self::PieceKey { send: next()?, len: next()? },
             CTS => Self::Cts { send: next()?, receive: next()?, len: next()? },
             ASSIST => Self::Assist { send: next()?, invitation: [next()?, next()?, next()?] },
             FIN => Self::Fin { send: next()? },
@@ -480,7 +507,9 @@ impl Frame {
             PIECE => Self::Piece { at: next()?, len: next()? },
             _ => return Err(format!("a frame of unknown kind {kind}")),
         };
-        Ok((Stamp::new((first >> 32) as u32, flags & RETAINED != 0), frame, rest))
+        let stamp = Stamp::new((first >> 32) as u32, flags & RETAINED != 0);
+        let is_awaited = kind == EAGER && stamp.is_retained() && flags & DELIVERY != 0;
+        Ok((if is_awaited { stamp.awaited() } else { stamp }, frame, rest))
     }
 
     /// Whether bytes may follow its head.
@@ -493,6 +522,7 @@ impl Frame {
                 | Self::Put { .. }
                 | Self::GetReply { .. }
                 | Self::Key { .. }
+                | Self::PieceKey { .. }
                 | Self::Piece { .. }
         )
     }

@@ -102,6 +102,9 @@ fn frame(kind: u64, flags: u64, sequence: u64, words: &[u64], payload: usize) ->
 #[test]
 fn each_kind_of_malformed_frame_is_named() {
     let overdraft = (0..100).map(|sequence| frame(1, 0, sequence, &[1], 2000)).collect();
+    let in_pieces = || frame(2, 64, 0, &[1, 1 << 30, 1], 0);
+    let too_many_keys =
+        [in_pieces()].into_iter().chain((1..20).map(|sequence| frame(27, 0, sequence, &[1, 9], 9))).collect();
     for (frames, cause) in [
         (vec![vec![1, 0, 0]], "shorter than its head"),
         (vec![frame(2, 0, 0, &[1], 0)], "shorter than its head"),
@@ -116,6 +119,9 @@ fn each_kind_of_malformed_frame_is_named() {
         (vec![frame(12, 0, 3, &[1], 0)], "more than was sent"),
         (vec![frame(23, 0, 0, &[1 << 20], 0)], "more credit than it had"),
         (vec![frame(1, 16, 0, &[9 << 32], 8)], "shorter than its header"),
+        (vec![in_pieces(), frame(27, 0, 1, &[1, 0], 9)], "a key for no bytes"),
+        (vec![in_pieces(), frame(27, 0, 1, &[1, 9], 300)], "a key of more than"),
+        (too_many_keys, "keys for one message"),
         (overdraft, "beyond its credit"),
     ] {
         let mut scene = Scene::new();
@@ -131,7 +137,7 @@ proptest! {
     /// The frames are in sequence, and their words can name the victim's real operations.
     #[test]
     fn no_run_of_frames_harms_the_victim(
-        frames in prop::collection::vec((1..26u64, 0..64u64, [0..8usize, 0..8, 0..8, 0..8, 0..8], 0..7usize, 0..3usize), 1..8),
+        frames in prop::collection::vec((1..28u64, 0..128u64, [0..8usize, 0..8, 0..8, 0..8, 0..8], 0..7usize, 0..3usize), 1..8),
     ) {
         let mut scene = Scene::new();
         let generation = scene.victim.address().id().bits() as u64 & 0xFFFF_FFFF;

@@ -9,7 +9,6 @@ use weftline_core::transport::{Endpoint, Native, Outcome, Port, Sink, Slot, Urge
 use weftline_core::{Address, Error, Result, WorkerId};
 
 use crate::links::Links;
-use crate::rma_channel::Verb;
 use crate::wire;
 
 pub struct UdaplPort {
@@ -37,13 +36,8 @@ impl Endpoint for UdaplPort {
     }
 
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
-        let (verb, local) = match operation {
-            Native::Put(local) => (Verb::Put, local),
-            Native::Get(local) => (Verb::Get, local),
-            _ => return false,
-        };
         // SAFETY: the caller's promise is the same.
-        unsafe { self.links.turn().start(slot, (key, offset), verb, local, token) }
+        unsafe { self.links.turn().start(slot, (key, offset), operation, token) }
     }
 
     fn stop_access(&mut self, token: u64) {

@@ -1,14 +1,15 @@
 //! Reads and writes of one peer's memory, on an endpoint that carries nothing else.
 //!
 //! A device that refuses an access breaks the connection and drops all that is behind it. So an RMA channel serves
-//! until its first failure, accounts for each of its jobs, and is replaced. Jobs are cut into pieces, which finish in
-//! order. A write's completion says at most that the peer's device has it, and on iWARP only that it has left. A put is
-//! done when a *fence*, which is a read behind it, has succeeded.
+//! until its first failure, and is replaced. Its pieces finish in order. A write's completion says at most that the
+//! peer's device has it, and on iWARP only that it has left. A put is done when a *fence*, which is a read behind it,
+//! has succeeded.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
-use weftline_core::memory::{Region, copy_shared};
-use weftline_core::transport::{Accessed, Sink};
+use weftline_core::memory::copy_shared;
+use weftline_core::rma_queue::{JobId, RmaQueue, bytes_of};
+use weftline_core::transport::{Accessed, Native};
 
 use crate::dat::{Buffer, Dto, Lmr, Status, abi};
 use crate::endpoints::{EndpointTable, Id, Tag};
@@ -31,55 +32,33 @@ const MAX_FLYING: usize = 2 << 20;
 /// connection just ends, which would leave the writes behind it in doubt. So no write goes behind one.
 const ONE_PACKET: usize = 256;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verb {
-    Get,
-    Put,
+/// This transport's part of a job.
+pub struct Access {
+    remote: Key,
+    bounces: bool,
 }
 
-struct Job {
-    verb: Verb,
-    local: Region,
-    remote: Key,
-    /// The bytes that were posted, and those of them that have moved.
-    posted: usize,
-    moved: usize,
-    /// The pieces, the fence and the place in the queue that it waits for.
-    holds: usize,
-    bounces: bool,
-    /// Of a put: whether the fence behind it has succeeded.
-    fenced: bool,
-}
+/// A port's jobs, by the place of their RMA channel.
+pub type Jobs = RmaQueue<usize, Access>;
 
 enum Piece {
-    Part { token: u64, offset: usize, len: usize, slot: usize, lmr: Option<Lmr> },
-    Fence(Vec<u64>),
-}
-
-/// How a job ended.
-pub struct Report(u64, Accessed);
-
-impl Report {
-    pub fn deliver(self, sink: &mut dyn Sink) {
-        // SAFETY: a job is reported once, when none of its pieces is in flight, and is done only if each has moved.
-        unsafe { sink.accessed(self.0, self.1) };
-    }
+    Part { job: JobId, offset: usize, len: usize, slot: usize, lmr: Option<Lmr> },
+    Fence(Vec<JobId>),
 }
 
 /// What an RMA channel works with.
 pub struct Tools<'a> {
     pub endpoints: &'a mut EndpointTable,
     pub registrar: &'a Registrar,
-    pub reports: &'a mut VecDeque<Report>,
+    pub jobs: &'a mut Jobs,
 }
 
 pub struct RmaChannel {
     endpoint: Id,
+    /// Its place among the port's RMA channels.
+    place: usize,
     /// The link that uses it, until it fails or is stopped.
     pub link: Option<usize>,
-    jobs: HashMap<u64, Job>,
-    /// The jobs that have bytes to post, in order.
-    queue: VecDeque<u64>,
     flying: VecDeque<Piece>,
     flying_bytes: usize,
     /// The parts that were posted, and those of them that have finished.
@@ -87,8 +66,8 @@ pub struct RmaChannel {
     finished: usize,
     /// How many parts must have finished before a write is posted.
     writes_from: usize,
-    /// The puts that need the next fence. One fence at a time serves a stream of them.
-    unfenced: Vec<u64>,
+    /// The puts that are held for the next fence. One fence at a time serves a stream of them.
+    unfenced: Vec<JobId>,
     fencing: bool,
     /// The peer's flush word, which a fence reads. It is known before the first job.
     flush_key: Option<Key>,
@@ -100,12 +79,11 @@ pub struct RmaChannel {
 }
 
 impl RmaChannel {
-    pub fn new(endpoint: Id, link: usize) -> Self {
+    pub fn new(endpoint: Id, place: usize, link: usize) -> Self {
         Self {
             endpoint,
+            place,
             link: Some(link),
-            jobs: HashMap::new(),
-            queue: VecDeque::new(),
             flying: VecDeque::new(),
             flying_bytes: 0,
             posted: 0,
@@ -130,28 +108,26 @@ impl RmaChannel {
         self.failure.is_some_and(Status::is_refusal)
     }
 
-    /// Starts to move bytes between `local` and as many at `remote`, or returns false.
+    /// Starts a put or a get of as many bytes at `remote`, or returns false.
     ///
     /// # Safety
-    /// The local bytes stay valid for the verb, and otherwise untouched, until the job's report.
+    /// The operation's bytes stay valid, and otherwise untouched, until the job's report.
     pub unsafe fn start(
         &mut self,
         tools: &mut Tools<'_>,
         token: u64,
-        verb: Verb,
-        local: Region,
+        operation: Native,
         (remote, flush_key): (Key, Key),
     ) -> bool {
         if self.bounce.is_none() {
             self.bounce = Buffer::new(&tools.registrar.zone, BUFFERS, 0).ok();
         }
-        if self.stopped || self.bounce.is_none() || local.len == 0 {
+        let len = bytes_of(operation).len;
+        if self.stopped || self.bounce.is_none() || len == 0 {
             return false;
         }
         self.flush_key = Some(flush_key);
-        let bounces = local.len <= BOUNCE_LIMIT;
-        self.jobs.insert(token, Job { verb, local, remote, posted: 0, moved: 0, holds: 1, bounces, fenced: false });
-        self.queue.push_back(token);
+        tools.jobs.add(token, self.place, operation, Access { remote, bounces: len <= BOUNCE_LIMIT });
         self.advance(tools);
         true
     }
@@ -167,19 +143,19 @@ impl RmaChannel {
 
     /// A refusal fails the fence behind it, and the puts that wait for that fence are then made again. So that a put
     /// with a good key does not land twice, nothing with another key goes between a put and its fence.
-    fn must_follow_fence(&self, token: u64) -> bool {
-        let context = |token: &u64| self.jobs[token].remote.context;
-        self.unfenced.last().is_some_and(|put| context(put) != context(&token))
+    fn must_follow_fence(&self, jobs: &Jobs, job: JobId) -> bool {
+        let context = |job: JobId| jobs[job].state.remote.context;
+        self.unfenced.last().is_some_and(|&put| context(put) != context(job))
     }
 
     fn post_parts(&mut self, tools: &mut Tools<'_>) {
-        while let Some(&token) = self.queue.front()
-            && !self.must_follow_fence(token)
+        while let Some(job) = tools.jobs.first_for(self.place)
+            && !self.must_follow_fence(tools.jobs, job)
             && self.posted - self.finished < PIECES
             && self.flying_bytes < MAX_FLYING
-            && (self.finished >= self.writes_from || self.jobs[&token].verb != Verb::Put)
+            && (self.finished >= self.writes_from || !tools.jobs[job].is_put())
         {
-            if self.post_part(tools, token).is_none() {
+            if self.post_part(tools, job).is_none() {
                 return self.stop(tools);
             }
         }
@@ -200,43 +176,41 @@ impl RmaChannel {
         true
     }
 
-    /// Posts the next part of the first job in the queue.
-    fn post_part(&mut self, tools: &mut Tools<'_>, token: u64) -> Option<()> {
-        let (job, bounce, zone) = (self.jobs.get_mut(&token)?, self.bounce.as_ref()?, &tools.registrar.zone);
-        let (offset, slot, writes) = (job.posted, self.posted % PIECES * SLOT, job.verb == Verb::Put);
-        let long = job.local.part(offset, PINNED_PIECE.min(zone.adapter.max_transfer));
+    fn post_part(&mut self, tools: &mut Tools<'_>, id: JobId) -> Option<()> {
+        let (job, bounce, zone) = (&mut tools.jobs[id], self.bounce.as_ref()?, &tools.registrar.zone);
+        let (left, slot, writes) = (job.unposted(), self.posted % PIECES * SLOT, job.is_put());
+        let long = bytes_of(job.operation).part(left.start, PINNED_PIECE.min(zone.adapter.max_transfer));
         let privileges = if writes { 0 } else { abi::MEM_PRIV_LOCAL_WRITE_FLAG };
         // SAFETY: the job's bytes stay valid until its report, which waits for the piece that holds this.
-        let lmr = (!job.bounces).then(|| unsafe { Lmr::new(zone, long, privileges) }.ok()).flatten();
+        let lmr = (!job.state.bounces).then(|| unsafe { Lmr::new(zone, long, privileges) }.ok()).flatten();
         // What cannot be pinned is copied.
-        job.bounces = lmr.is_none();
-        let len = if job.bounces { long.len.min(SLOT) } else { long.len };
-        if job.bounces && writes {
+        job.state.bounces = lmr.is_none();
+        let len = if lmr.is_none() { long.len.min(SLOT) } else { long.len };
+        if lmr.is_none() && writes {
             // SAFETY: the job's bytes are valid, and the part that had this slot has finished.
             unsafe { copy_shared(long.start, bounce.region(slot, len).start, len) };
         }
         let local = lmr.as_ref().map_or_else(|| bounce.lmr.part(slot, len), |lmr| lmr.part(0, len));
-        let dto = (if writes { Dto::Write } else { Dto::Read })(local, job.remote.part(offset, len));
+        let dto = (if writes { Dto::Write } else { Dto::Read })(local, job.state.remote.part(left.start, len));
         // SAFETY: the slot or the job's bytes are left alone until the piece finishes or the endpoint is freed.
         unsafe { tools.endpoints.post(self.endpoint, Tag::Other, dto) }.ok()?;
-        (job.posted, job.holds) = (offset + len, job.holds + 1);
-        (self.posted, self.flying_bytes) = (self.posted + 1, self.flying_bytes + len);
-        if !writes && len > ONE_PACKET {
+        tools.jobs.posted(id, len);
+        self.posted += 1;
+        self.flying_bytes += len;
+        self.flying.push_back(Piece::Part { job: id, offset: left.start, len, slot, lmr });
+        if writes && len == left.len() {
+            tools.jobs.hold(id);
+            self.unfenced.push(id);
+        } else if !writes && len > ONE_PACKET {
             self.writes_from = self.posted;
-        }
-        self.flying.push_back(Piece::Part { token, offset, len, slot, lmr });
-        if job.posted == job.local.len {
-            self.queue.pop_front();
-            // A put's hold passes from the queue to its fence.
-            if writes { self.unfenced.push(token) } else { job.holds -= 1 }
         }
         Some(())
     }
 
-    /// Takes the completion of the oldest piece. Returns which way and how many bytes the piece has moved, if any.
-    pub fn completed(&mut self, tools: &mut Tools<'_>, status: Status) -> Option<(Verb, usize)> {
-        let piece = self.flying.pop_front()?;
-        let mut moved = None;
+    /// Takes the completion of the oldest piece. Returns the bytes that it has written and read.
+    pub fn completed(&mut self, tools: &mut Tools<'_>, status: Status) -> [usize; 2] {
+        let mut carried = [0; 2];
+        let Some(piece) = self.flying.pop_front() else { return carried };
         if !status.is_success() {
             self.failure.get_or_insert(status);
             self.stop(tools);
@@ -244,80 +218,73 @@ impl RmaChannel {
         match piece {
             Piece::Fence(puts) => {
                 self.fencing = false;
-                for token in puts {
-                    if let Some(job) = self.jobs.get_mut(&token) {
-                        job.fenced = status.is_success();
-                    }
-                    self.release(token, tools.reports);
-                }
+                self.release_puts(tools.jobs, puts, self.failure.is_none());
             }
-            Piece::Part { token, offset, len, slot, lmr } => {
-                (self.finished, self.flying_bytes) = (self.finished + 1, self.flying_bytes - len);
-                if let (Some(job), Some(bounce), true) = (self.jobs.get_mut(&token), &self.bounce, status.is_success())
-                {
-                    job.moved += len;
-                    moved = Some((job.verb, len));
-                    if lmr.is_none() && job.verb != Verb::Put {
-                        // SAFETY: the device has finished with the slot, and the job has not been reported.
-                        unsafe { copy_shared(bounce.region(slot, len).start, job.local.part(offset, len).start, len) };
+            Piece::Part { job, offset, len, slot, lmr } => {
+                self.finished += 1;
+                self.flying_bytes -= len;
+                match (tools.jobs[job].operation, &self.bounce) {
+                    // What a put has come to is settled with its fence.
+                    (Native::Put(_), _) => carried[0] = if status.is_success() { len } else { 0 },
+                    (Native::Get(bytes), Some(bounce)) if status.is_success() => {
+                        carried[1] = len;
+                        if lmr.is_none() {
+                            // SAFETY: the device has finished with the slot, and the piece still holds the job.
+                            unsafe { copy_shared(bounce.region(slot, len).start, bytes.part(offset, len).start, len) };
+                        }
                     }
+                    _ => tools.jobs.fail(job, Accessed::Undone),
                 }
                 drop(lmr);
-                self.release(token, tools.reports);
+                tools.jobs.release(job);
             }
         }
         if !self.stopped {
             self.advance(tools);
         } else if self.flying.is_empty() {
-            std::mem::take(&mut self.unfenced).into_iter().for_each(|token| self.release(token, tools.reports));
+            self.give_up_unfenced(tools.jobs);
         }
-        moved
+        carried
     }
 
-    /// Takes one hold off a job, and reports it after the last.
-    fn release(&mut self, token: u64, reports: &mut VecDeque<Report>) {
-        let refused = self.was_refused();
-        let Some(job) = self.jobs.get_mut(&token) else { return };
-        job.holds -= 1;
-        if job.holds > 0 {
-            return;
+    fn release_puts(&self, jobs: &mut Jobs, puts: Vec<JobId>, are_fenced: bool) {
+        for put in puts {
+            if self.was_refused() {
+                jobs.fail(put, Accessed::Undone);
+            } else if !are_fenced {
+                let why = self.failure.map_or("the put was stopped on its way".into(), |status| status.to_string());
+                jobs.fail(put, Accessed::Unknown(why));
+            }
+            jobs.release(put);
         }
-        let whole = job.moved == job.local.len;
-        let outcome = match job.verb {
-            Verb::Get if whole => Accessed::Done(0),
-            Verb::Put if whole && job.fenced => Accessed::Done(0),
-            Verb::Put if job.posted > 0 && !refused => Accessed::Unknown(
-                self.failure.map_or("the put was stopped on its way".into(), |status| status.to_string()),
-            ),
-            _ => Accessed::Undone,
-        };
-        reports.push_back(Report(token, outcome));
-        self.jobs.remove(&token);
     }
 
-    /// Posts no more of a job, if it is one of these.
-    pub fn stop_job(&mut self, token: u64, reports: &mut VecDeque<Report>) {
-        if self.jobs.contains_key(&token)
-            && let Some(at) = self.queue.iter().position(|&queued| queued == token)
-        {
-            self.queue.remove(at);
-            self.release(token, reports);
-        }
+    fn give_up_unfenced(&mut self, jobs: &mut Jobs) {
+        let puts = std::mem::take(&mut self.unfenced);
+        self.release_puts(jobs, puts, false);
     }
 
     /// Ends the connection. Each job is reported as soon as the device has let go of its bytes.
     pub fn stop(&mut self, tools: &mut Tools<'_>) {
-        if !std::mem::replace(&mut self.stopped, true) {
-            tools.endpoints.retire(self.endpoint);
-            std::mem::take(&mut self.queue).into_iter().for_each(|token| self.release(token, tools.reports));
+        if std::mem::replace(&mut self.stopped, true) {
+            return;
+        }
+        tools.endpoints.retire(self.endpoint);
+        for job in tools.jobs.waiting_for(self.place) {
+            // Whether a put that has begun is in doubt is known only once its pieces have ended.
+            if tools.jobs[job].is_put() && tools.jobs[job].has_begun() {
+                tools.jobs.hold(job);
+                self.unfenced.push(job);
+            }
+            tools.jobs.fail(job, Accessed::Undone);
         }
     }
 
-    /// Reports what is left, now that the endpoint has been freed.
+    /// Ends what is left, now that the endpoint has been freed.
     pub fn finish(mut self, tools: &mut Tools<'_>) {
         while !self.flying.is_empty() {
             self.completed(tools, Status::FLUSHED);
         }
-        std::mem::take(&mut self.unfenced).into_iter().for_each(|token| self.release(token, tools.reports));
+        self.give_up_unfenced(tools.jobs);
     }
 }

@@ -130,6 +130,12 @@ impl Pool {
         self.free.pop()
     }
 
+    /// Whether `take` would give `count` buffers to a taker that can do without them.
+    #[inline]
+    pub fn has(&mut self, count: usize) -> bool {
+        self.free.len() >= count || (self.slabs.len() < PLENTY && self.grow().is_ok() && self.free.len() >= count)
+    }
+
     #[inline(always)]
     pub fn give(&mut self, buffer: Buffer) {
         self.free.push(buffer);

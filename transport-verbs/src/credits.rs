@@ -73,6 +73,11 @@ impl Credits {
         self.available > 0
     }
 
+    #[inline]
+    pub fn may_send_all(&self, packets: usize) -> bool {
+        self.available >= packets
+    }
+
     #[inline(always)]
     pub fn spend(&mut self) {
         self.available -= 1;
@@ -134,6 +139,13 @@ impl Credits {
         self.owed = self.owed.min(self.window);
         let window = windows.limit(self.window, capacity).clamp(self.window - self.owed, 2 * self.window);
         self.resize(window, windows);
+    }
+
+    /// What `take_owed` would give.
+    #[cfg(feature = "mlx5")]
+    #[inline(always)]
+    pub fn owed(&self) -> usize {
+        self.owed
     }
 
     /// The credits for the head of the next packet.

@@ -18,7 +18,7 @@ use crate::outbox::{Outbox, Record, kind};
 use crate::permits::Permit;
 use crate::promotion::Retirement;
 use crate::rail::{Owner, Qp, Rail};
-use crate::rma::{Channel, Gauge, Jobs, Site};
+use crate::rma::{self, Channel, Gauge, Jobs, Site};
 use crate::settings::MAX_RMA_QPS;
 use crate::setup::{ConnectParams, Name, Purpose, Seal};
 use crate::sys::ibv_access_flags;
@@ -172,6 +172,12 @@ impl Lane {
 
     pub fn is_open(&self) -> bool {
         matches!(self.stage, Stage::Open)
+    }
+
+    /// Whether it is open, and none of our own records waits for room.
+    #[inline(always)]
+    pub fn takes_frames(&self) -> bool {
+        self.is_open() && self.control_queue.is_empty()
     }
 
     pub fn is_halted(&self) -> bool {
@@ -336,14 +342,16 @@ impl Lane {
     /// Posts and rings the peer's waiting pieces: all that fit on a lone channel, and otherwise one. Returns whether
     /// there was any.
     pub fn post_pieces(&mut self, jobs: &mut Jobs, site: &mut Site<'_>) -> bool {
-        let is_spread = site.channels > 1 && jobs.next_for(self.peer).is_some_and(|job| job.is_bulk());
-        let most = if site.shares.is_lone() && site.channels == 1 { usize::MAX } else { 1 };
+        let is_spread = site.channels > 1 && jobs.first_for(self.peer).is_some_and(|job| jobs[job].state.is_bulk());
+        let most = if site.shares.is_none() { usize::MAX } else { 1 };
         for _ in 0..if is_spread { self.channels.len() } else { 1 } {
             if is_spread {
                 self.last_channel = (self.last_channel + 1) % self.channels.len();
             }
             let channel = &mut self.channels[if is_spread { self.last_channel } else { 0 }];
-            if (0..most).take_while(|_| jobs.post_next(self.peer, channel, site)).count() > 0 {
+            let post =
+                |_: &usize| jobs.first_for(self.peer).is_some_and(|job| rma::post_piece(jobs, job, channel, site));
+            if (0..most).take_while(post).count() > 0 {
                 self.outbox.refusal = channel.ring(site.rail).err().or(self.outbox.refusal.take());
                 return true;
             }

@@ -16,6 +16,7 @@ mod inbox;
 mod lane;
 mod lanes;
 mod local_port;
+mod long_frame;
 mod memory;
 #[cfg(feature = "mlx5")]
 mod mlx5;

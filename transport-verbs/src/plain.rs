@@ -14,7 +14,7 @@ const BATCH: usize = 32;
 
 /// Send WRs that wait to be posted as one chain.
 #[derive(Default)]
-pub struct Sends(Vec<(ibv_send_wr, ibv_sge)>);
+pub struct Sends(Vec<(ibv_send_wr, [ibv_sge; 2])>);
 
 // SAFETY: the pointers are those of the rail that owns it.
 unsafe impl Send for Sends {}
@@ -37,7 +37,7 @@ impl Sends {
         };
         let rdma = |to: crate::wr::Remote| wr_t { rdma: rdma_t { remote_addr: to.address, rkey: to.key } };
         (request.opcode, request.wr) = match wr.verb {
-            Verb::Send => (ibv_wr_opcode::IBV_WR_SEND, request.wr),
+            Verb::Send | Verb::Gather(_) => (ibv_wr_opcode::IBV_WR_SEND, request.wr),
             Verb::Datagram(ah, remote_qpn) => {
                 (ibv_wr_opcode::IBV_WR_SEND, wr_t { ud: ud_t { ah: ah.handle.raw(), remote_qpn, remote_qkey: QKEY } })
             }
@@ -46,10 +46,11 @@ impl Sends {
             Verb::FetchAdd(word, operand) => (ibv_wr_opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(word, operand, 0)),
             Verb::CompareSwap(word, old, new) => (ibv_wr_opcode::IBV_WR_ATOMIC_CMP_AND_SWP, atomic(word, old, new)),
         };
-        (request.wr_id, request.num_sge) = (wr_id.into(), i32::from(wr.local.len > 0));
+        let second = if let Verb::Gather(second) = wr.verb { second } else { Local::NONE };
+        (request.wr_id, request.num_sge) = (wr_id.into(), i32::from(wr.local.len > 0) + i32::from(second.len > 0));
         request.send_flags = (u32::from(wr.inline) * ibv_send_flags::IBV_SEND_INLINE.0)
             | (u32::from(wr.signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0);
-        self.0.push((request, piece(wr.local)));
+        self.0.push((request, [piece(wr.local), piece(second)]));
     }
 
     /// # Safety
@@ -57,8 +58,8 @@ impl Sends {
     #[inline(always)]
     pub unsafe fn post(&mut self, qp: &QueuePair) -> io::Result<()> {
         let mut first = std::ptr::null_mut();
-        for (request, piece) in self.0.iter_mut().rev() {
-            (request.next, request.sg_list) = (first, piece);
+        for (request, pieces) in self.0.iter_mut().rev() {
+            (request.next, request.sg_list) = (first, pieces.as_mut_ptr());
             first = request;
         }
         // SAFETY: the caller's promise, and the chain lies in the list.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftline_core::exit::Lingering;
+use weftline_core::memory::Region;
 use weftline_core::poller::Poller;
 use weftline_core::report::PathReport;
 use weftline_core::transport::stream::StreamEndpoint;
@@ -16,11 +17,14 @@ use crate::local_port::addresses_of;
 use crate::memory::Registrar;
 use crate::outbox::kind;
 use crate::port_address::PortAddress;
-use crate::rma::Job;
+use crate::rma::Access;
 use crate::state::State;
 
 pub struct VerbsPort {
-    state: Lingering<State>,
+    pub(crate) state: Lingering<State>,
+    /// Whether the rail that the worker prefers is on the direct path.
+    #[cfg(feature = "mlx5")]
+    is_ring: bool,
     poller: Poller,
 }
 
@@ -28,7 +32,12 @@ impl VerbsPort {
     pub fn new(transport: &'static str, worker: WorkerId, registrar: &Arc<Registrar>) -> Result<Self> {
         let poller = Poller::new()?;
         let state = State::new(transport, worker.bits(), registrar, &poller)?;
-        Ok(Self { state: Lingering::new(state, registrar.devices.tuning.linger), poller })
+        Ok(Self {
+            #[cfg(feature = "mlx5")]
+            is_ring: state.rails[0].is_direct(),
+            state: Lingering::new(state, registrar.devices.tuning.linger),
+            poller,
+        })
     }
 }
 
@@ -38,7 +47,7 @@ impl Endpoint for VerbsPort {
             if is_datagram_slot(slot) {
                 return state.reserve_datagrams(slot, len);
             }
-            let lane = state.lanes.get_mut(slot).filter(|lane| lane.is_open() && lane.control_queue.is_empty())?;
+            let lane = state.lanes.get_mut(slot).filter(|lane| lane.takes_frames())?;
             lane.outbox.reserve(&mut state.rails[lane.rail], len)
         })
     }
@@ -58,11 +67,20 @@ impl Endpoint for VerbsPort {
         Outcome::Staged(mark)
     }
 
+    unsafe fn lend(&mut self, Slot(slot): Slot, head: &[u8], body: Region) -> Outcome {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.state.turn().lend(slot, head, body) }
+    }
+
+    fn reclaim(&mut self, Slot(slot): Slot) {
+        self.state.turn().reclaim(slot);
+    }
+
     unsafe fn access(&mut self, Slot(slot): Slot, key: &[u8], offset: u64, operation: Native, token: u64) -> bool {
         let mut state = self.state.turn();
         let peer = state.lanes.get(slot).map(|lane| lane.peer).or_else(|| Some(state.datagrams.get(slot)?.peer));
         let Some(peer) = peer else { return false };
-        Job::new(peer, key, offset, operation, token).is_some_and(|job| state.start_job(peer, job))
+        Access::new(key, offset, operation).is_some_and(|access| state.start_job(peer, (token, operation), access))
     }
 
     fn stop_access(&mut self, token: u64) {
@@ -75,6 +93,16 @@ impl Endpoint for VerbsPort {
 
     fn close(&mut self, Slot(slot): Slot) {
         self.state.turn().close(slot);
+    }
+
+    #[cfg(feature = "mlx5")]
+    fn as_ring(&mut self) -> Option<&mut dyn weftline_core::transport::ring::RingEndpoint> {
+        if self.is_ring { Some(self) } else { None }
+    }
+
+    #[cfg(feature = "mlx5")]
+    fn send_short(&mut self, Slot(slot): Slot, first: u64, second: u64, body: &[u8]) -> bool {
+        self.state.turn().send_short(slot, [first, second], body)
     }
 
     fn as_stream(&mut self) -> Option<&mut dyn StreamEndpoint> {

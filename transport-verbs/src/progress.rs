@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 
 use crate::sys::ibv_wc_status::*;
 use weftline_core::exit::Settle;
-use weftline_core::transport::{LaneId, Sink};
+use weftline_core::transport::{LaneId, Native, Sink};
 use weftline_core::{Error, ErrorKind};
 
 use crate::ibv::status_text;
 use crate::lane::Lane;
+use crate::long_frame::read_start;
 use crate::outbox::{RECORD_HEAD, Record, first_record, kind};
 use crate::rail::Owner;
-use crate::rma::{Job, Shares, Site};
+use crate::rma::{self, Access, Shares, Site};
 use crate::settings::timeout_of;
 use crate::setup::Name;
 use crate::state::State;
@@ -19,6 +20,18 @@ use crate::wr::Completion;
 
 /// Completions that one poll handles on one rail.
 pub const BATCH: usize = 64;
+
+/// Gives the protocol a record that is a frame or part of one, and returns whether it wants more. It gives `None` for
+/// any other record.
+#[inline(always)]
+pub fn hand_up(sink: &mut dyn Sink, lane: LaneId, kind: u8, bytes: &[u8]) -> Option<bool> {
+    match kind {
+        kind::FRAME => Some(sink.frame(lane, bytes, 0)),
+        kind::FRAME_START => read_start(bytes).map(|(start, rest)| sink.frame(lane, start, rest)),
+        kind::FRAME_MORE => Some(sink.more(lane, bytes)),
+        _ => None,
+    }
+}
 
 impl State {
     #[inline(always)]
@@ -36,13 +49,13 @@ impl State {
         }
         // One test for all four keeps an idle poll short.
         let lanes = self.lanes.listed_count() | self.datagrams.listed_count();
-        if lanes | self.jobs.waiting.len() | self.jobs.ended.len() == 0 {
+        if lanes | self.jobs.target_count() | self.jobs.ended_count() == 0 {
             return moved;
         }
         // After the receives, so that the credits and the acknowledgements for those leave within this poll.
         moved |= self.lanes.listed_count() > 0 && self.post_listed(sink);
         moved |= self.datagrams.listed_count() > 0 && self.attend_datagram_lanes(sink);
-        if !self.jobs.waiting.is_empty() || !self.jobs.ended.is_empty() {
+        if self.jobs.target_count() | self.jobs.ended_count() > 0 {
             moved |= self.advance_jobs(sink);
         }
         moved
@@ -114,13 +127,10 @@ impl State {
                 self.lanes.list(slot);
             }
             done.handled += (RECORD_HEAD + bytes.len()) as u32;
-            match id {
-                Some(id) if kind == kind::FRAME => {
-                    if !sink.frame(id, bytes, 0) {
-                        return false;
-                    }
-                }
-                _ => self.on_own_record(slot, kind, bytes, sink).unwrap_or_else(|cause| self.fail(slot, cause)),
+            match id.and_then(|id| hand_up(sink, id, kind, bytes)) {
+                Some(true) => {}
+                Some(false) => return false,
+                None => self.on_own_record(slot, kind, bytes, sink).unwrap_or_else(|cause| self.fail(slot, cause)),
             }
         }
         true
@@ -152,12 +162,14 @@ impl State {
         match (owner, done.status) {
             (Owner::Datagrams, status) => self.ports[index].ud_qp.completed(rail, status),
             (Owner::Messages { slot }, IBV_WC_SUCCESS) => {
-                self.lanes.get_mut(slot).filter(|lane| !lane.is_halted())?.outbox.completed(rail, done.id)
+                if self.lanes.get_mut(slot).filter(|lane| !lane.is_halted())?.outbox.completed(rail, done.id) {
+                    self.lanes.list(slot);
+                }
             }
             (Owner::Channel { slot, channel }, IBV_WC_SUCCESS) => {
                 let Lane { id, channels, gauge, heard, .. } = self.lanes.get_mut(slot)?;
                 *heard = true;
-                let carried = self.jobs.completed(&mut channels[usize::from(channel)], rail, gauge, done.id);
+                let carried = rma::completed(&mut self.jobs, &mut channels[usize::from(channel)], rail, gauge, done.id);
                 return Some(((*id)?, carried));
             }
             (Owner::Channel { slot, channel }, _) => self.access_failed(slot, channel.into(), done),
@@ -173,9 +185,9 @@ impl State {
         let Some(lane) = self.lanes.get_mut(slot) else { return };
         let (rail, device, channel) =
             (&mut self.rails[lane.rail], &self.ports[lane.rail].device, &mut lane.channels[index]);
-        if done.status != IBV_WC_REM_ACCESS_ERR || !self.jobs.refused(channel, rail, done.id) {
+        if done.status != IBV_WC_REM_ACCESS_ERR || !rma::refused(&mut self.jobs, channel, rail, done.id) {
             let why = format!("on {} it completed with {}{}", lane.path, status_text(done.status), device.port_error());
-            self.jobs.broken(channel, rail, &why, false);
+            rma::broken(&mut self.jobs, channel, rail, &why, false);
         }
         match lane.request_channel(rail, device, index) {
             Ok(()) => lane.enlist(rail, slot),
@@ -213,7 +225,7 @@ impl State {
             }
             lane.outbox.post(rail);
             if let (Some(id), None) = (lane.id, &lane.outbox.refusal) {
-                sink.flushed(id, lane.mark);
+                sink.flushed(id, lane.outbox.flushed(lane.mark));
             }
             lane.flush_channels(rail);
             let has_more = lane.is_blocked || lane.has_unflushed_writes();
@@ -223,17 +235,18 @@ impl State {
         moved
     }
 
-    /// Starts a job, or returns false if no lane to its peer can carry it.
-    pub fn start_job(&mut self, peer: Name, job: Job) -> bool {
+    /// Starts the operation with this token, or returns false if no lane to its peer can carry it.
+    #[inline]
+    pub fn start_job(&mut self, peer: Name, (token, operation): (u64, Native), access: Access) -> bool {
         let (mut is_carried, mut is_direct) = (false, true);
         self.lanes.visit_open(peer, |slot, lane| {
-            if !job.suits(lane.remote_rail()) || lane.retirement.has_begun() {
+            if !access.suits(lane.remote_rail()) || lane.retirement.has_begun() {
                 return false;
             }
             is_carried |= lane.takes_pieces;
             is_direct = lane.is_direct;
             let (rail, device) = (&mut self.rails[lane.rail], &self.ports[lane.rail].device);
-            let channels = if job.is_bulk() { device.rma_qps } else { 1 };
+            let channels = if access.is_bulk() { device.rma_qps } else { 1 };
             let needs_channels = lane.channels.len() < channels;
             if needs_channels {
                 lane.add_channels(channels, (rail, device), slot);
@@ -241,31 +254,39 @@ impl State {
             needs_channels
         });
         if !is_direct {
-            self.widen(peer, job.len());
+            self.widen(peer, access.len());
         }
         if !is_carried {
-            return self.keep_for_connection(peer, job);
+            return self.keep_for_connection(peer, (token, operation), access);
         }
-        self.jobs.add(job);
+        self.jobs.add(token, peer, operation, access);
         self.post_pieces(peer);
         true
     }
 
+    /// How the peer's lanes share its transfers, unless there is just one channel.
+    #[inline]
+    fn shares(&self, peer: Name) -> Option<Shares> {
+        let lanes = || self.lanes.open_to(peer).map(|(_, lane)| lane).filter(|lane| lane.takes_pieces);
+        if lanes().map(|lane| lane.channels.len()).sum::<usize>() <= 1 {
+            return None;
+        }
+        let mut shares = Shares::default();
+        lanes().for_each(|lane| shares.add(lane.remote_rail(), lane.bandwidth, &lane.gauge));
+        Some(shares)
+    }
+
     /// Gives the peer's waiting pieces to its lanes, one each in turn. Returns whether any was taken.
     fn post_pieces(&mut self, peer: Name) -> bool {
-        let mut shares = Shares::default();
-        for (_, lane) in self.lanes.open_to(peer).filter(|(_, lane)| lane.takes_pieces) {
-            shares.add(lane.remote_rail(), lane.bandwidth, &lane.gauge);
-        }
-        let (mut moved, mut has_posted) = (false, true);
-        while std::mem::take(&mut has_posted) && !self.jobs.waiting.is_empty() {
+        let (shares, mut moved, mut has_posted) = (self.shares(peer), false, true);
+        while std::mem::take(&mut has_posted) && self.jobs.target_count() > 0 {
             self.lanes.visit_open(peer, |_, lane| {
                 let mut site = Site {
                     rail: &mut self.rails[lane.rail],
                     device: &self.ports[lane.rail].device,
                     remote_rail: lane.remote_rail(),
                     channels: lane.channels.iter().filter(|channel| channel.is_ready()).count().max(1),
-                    shares: &shares,
+                    shares: shares.as_ref(),
                     registrar: &self.registrar,
                 };
                 has_posted |= lane.takes_pieces && lane.post_pieces(&mut self.jobs, &mut site);
@@ -278,17 +299,15 @@ impl State {
 
     #[inline(never)]
     fn advance_jobs(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut moved = !self.jobs.ended.is_empty();
-        if !self.jobs.waiting.is_empty() {
-            for peer in self.jobs.waiting.keys().copied().collect::<Vec<_>>() {
+        let mut moved = false;
+        if self.jobs.target_count() > 0 {
+            for peer in self.jobs.targets() {
                 moved |= self.post_pieces(peer);
             }
         }
-        while let Some((token, outcome)) = self.jobs.ended.pop_front() {
-            // SAFETY: a job ends once, when none of its WRs is in flight, and is done only if each of them succeeded.
-            unsafe { sink.accessed(token, outcome) };
-        }
-        moved
+        // SAFETY: a piece is released when its WR has completed or its QP is destroyed. The functions of `rma` fail or
+        // give back each that has not succeeded.
+        moved | unsafe { self.jobs.report(sink) }
     }
 
     /// Handles the completions of our own requests, and leaves what was received for a poll.

@@ -196,6 +196,34 @@ impl Rail {
         qp.next
     }
 
+    /// Posts and rings a short inline send, if the QP is on the direct path. See `SendQueue::post_short`.
+    ///
+    /// # Safety
+    /// As for that.
+    #[cfg(feature = "mlx5")]
+    #[inline(always)]
+    pub unsafe fn post_short(
+        &mut self,
+        qp: &mut Qp,
+        (head, words, body): ([u8; 4], [u64; 2], &[u8]),
+        signalled: bool,
+    ) -> Option<WrId> {
+        let (direct, queue) = self.direct.as_mut().zip(qp.direct.as_mut())?;
+        self.in_flight += 1;
+        // SAFETY: the caller's promise.
+        let wr_id = unsafe { queue.post_short(head, words, body, signalled) };
+        direct.ring(queue);
+        Some(wr_id)
+    }
+
+    /// Whether it is on the direct path.
+    pub fn is_direct(&self) -> bool {
+        #[cfg(feature = "mlx5")]
+        return self.direct.is_some();
+        #[cfg(not(feature = "mlx5"))]
+        false
+    }
+
     /// Starts the requests that were added, of which there is at least one.
     #[inline(always)]
     pub fn ring(&mut self, qp: &mut Qp) -> io::Result<()> {

@@ -23,7 +23,7 @@ use crate::permits::Permits;
 use crate::port_changes::EVENTS;
 use crate::promotion::Promotions;
 use crate::rail::Rail;
-use crate::rma::Jobs;
+use crate::rma::{self, Jobs};
 use crate::setup::beacon::{Beacon, PROBED};
 use crate::setup::dial::{self, Dialer};
 use crate::setup::queue::DialQueue;
@@ -140,7 +140,7 @@ impl State {
         let (peer, is_direct, rail) = (lane.peer, lane.is_direct, &mut self.rails[lane.rail]);
         let why = format!("{} {}: {cause}", self.transport, lane.path);
         for channel in &mut lane.channels {
-            self.jobs.broken(channel, rail, &why, true);
+            rma::broken(&mut self.jobs, channel, rail, &why, true);
         }
         lane.halt(rail, cause.clone());
         self.halted.push(slot);
@@ -148,7 +148,7 @@ impl State {
         // A promoted peer's jobs may get another connection.
         if is_direct {
             let left: Vec<_> = self.lanes.open_to(peer).map(|(_, lane)| lane.remote_rail()).collect();
-            self.jobs.strand(peer, |job| left.iter().any(|&rail| job.suits(rail)));
+            rma::strand(&mut self.jobs, peer, |access| left.iter().any(|&rail| access.suits(rail)));
         }
     }
 
@@ -295,10 +295,10 @@ impl State {
 
     pub fn arm(&mut self, now: Instant) -> Duration {
         let has_posts = self.lanes.listed().any(|lane| !lane.is_blocked) || self.datagrams.listed_count() > 0;
-        if has_posts || !self.jobs.ended.is_empty() || !self.rails.iter_mut().all(Rail::arm) {
+        if has_posts || self.jobs.ended_count() > 0 || !self.rails.iter_mut().all(Rail::arm) {
             return Duration::ZERO;
         }
-        let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.are_starved();
+        let starved = self.rails.iter_mut().any(Rail::was_starved) || self.jobs.is_starved();
         let has_lanes = !self.lanes.is_empty() || !self.datagrams.is_empty();
         let has_steps = !self.halted.is_empty() || !self.dial_queue.is_empty() || self.has_retirement_to_advance();
         let chores = if starved || has_steps {

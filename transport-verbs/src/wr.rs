@@ -23,6 +23,8 @@ pub struct Remote {
 #[derive(Clone, Copy)]
 pub enum Verb<'a> {
     Send,
+    /// A send whose bytes are followed by these.
+    Gather(Local),
     /// To this queue pair.
     Datagram(&'a AddressHandle, u32),
     Write(Remote),

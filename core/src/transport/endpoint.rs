@@ -56,7 +56,8 @@ pub trait Endpoint {
         Outcome::Full
     }
 
-    /// Stops using the lane's lent bodies at once, by copying what is left of them.
+    /// Stops using the lane's lent bodies before it returns: by copying what is left of them, or by waiting for a device
+    /// to finish with them. A port whose device does not finish within a moment gives the lane up.
     fn reclaim(&mut self, _slot: Slot) {}
 
     /// Starts a one-sided operation at `offset` in the peer's memory, or returns false if this lane cannot. `key` is
@@ -74,7 +75,7 @@ pub trait Endpoint {
         false
     }
 
-    /// Ends the one-sided operation with this token, if it is this port's, as soon as nothing uses its bytes any more.
+    /// Ends the one-sided operations with this token, if they are this port's, as soon as nothing uses their bytes.
     fn stop_access(&mut self, _token: u64) {}
 
     /// Whether every frame that the lane has accepted would arrive if the lane were closed now.
@@ -84,13 +85,14 @@ pub trait Endpoint {
     /// Closes a lane and frees its slot. No event names the lane afterwards.
     fn close(&mut self, slot: Slot);
 
-    /// The further calls of a transport whose lanes are rings in shared memory.
+    /// The further calls of a transport whose frames arrive in rings.
     fn as_ring(&mut self) -> Option<&mut dyn RingEndpoint> {
         None
     }
 
     /// Sends a frame of two little-endian words and a body of at most [`SHORT_BODY`] bytes, or returns false. It is a
-    /// short cut for `reserve` and `commit`, which is called only on a transport of rings, and may always decline.
+    /// short cut for `reserve` and `commit`, which may always decline. It is called only on a transport of rings, or
+    /// on a lane that sets [`LaneInfo::posts_short`](super::LaneInfo::posts_short).
     fn send_short(&mut self, _slot: Slot, _first: u64, _second: u64, _body: &[u8]) -> bool {
         false
     }

@@ -33,6 +33,12 @@ pub struct LaneInfo {
     /// From this many bytes on, [`Endpoint::lend`](super::Endpoint::lend) beats a copy into reserved space.
     #[doc(alias = "zcopy_thresh")]
     pub lend_from: usize,
+    /// Whether `lend` takes a frame only if all of it can leave at once, so that it may go on refusing a long one. Such
+    /// a lane is lent no chunks, and a message that it refuses travels by rendezvous.
+    pub lends_at_once: bool,
+    /// Whether [`send_short`](super::Endpoint::send_short) makes a packet of each frame. It is then given only frames
+    /// that must leave `Now`, and retained ones too.
+    pub posts_short: bool,
     /// The longest message worth sending before its receive is known.
     #[doc(alias = "rndv_thresh")]
     pub eager_limit: usize,
@@ -51,6 +57,9 @@ pub struct LaneInfo {
     pub fetchable: bool,
     /// From this many bytes on, registering a message for the peer to get beats sending it in chunks.
     pub fetch_from: usize,
+    /// Whether a message may be registered and read [in pieces](crate::memory::MemoryDomain::piece_len). The gets of
+    /// one message then share a token.
+    pub fetches_in_pieces: bool,
 }
 
 impl LaneInfo {
@@ -63,6 +72,8 @@ impl LaneInfo {
             path,
             max_reserve,
             lend_from,
+            lends_at_once: false,
+            posts_short: false,
             eager_limit,
             bandwidth: 0,
             device: 0,
@@ -71,6 +82,7 @@ impl LaneInfo {
             has_siblings: false,
             fetchable: false,
             fetch_from: 0,
+            fetches_in_pieces: false,
         }
     }
 }

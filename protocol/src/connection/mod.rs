@@ -19,6 +19,7 @@ mod lane;
 mod lanes;
 mod lifecycle;
 mod outbox;
+mod piece_keys;
 mod reassembly;
 mod replay;
 mod rx;
@@ -28,10 +29,11 @@ mod tx;
 pub use body::{AnyBody, Body};
 pub use epochs::Epochs;
 pub use failover::{Failover, Loss};
-pub use lane::{Flight, Route, Stage, Traffic};
+pub use lane::{Flight, Lane, Route, Stage, Traffic};
 pub use lanes::{LaneSet, LaneTable};
 pub use lifecycle::{Effect, Ending, Event, Lifecycle};
 pub use outbox::{Class, Outbox};
+pub use piece_keys::{MOST_MESSAGES, MOST_PIECES, PieceKey};
 pub use reassembly::Destination;
 pub use rx::{OVERDRAWN, Order, Rx, SHORT_OF_HEADER};
 pub use tx::{Protocol, Tx};
@@ -116,11 +118,24 @@ impl Connection {
         if self.tx.route().is_some() || !lane.has_said_hello() {
             return false;
         }
+        // An earlier primary may still read lent frames, which have to be sent again from copies.
+        if self.tx.has_loans() {
+            self.reclaim(table, ports);
+        }
         let route = lane.route();
         let is_ring = ports[route.port].as_ring().is_some();
         self.tx.attach(route, lane.info(), is_ring);
         self.rx.set_ring(is_ring.then_some(route));
         true
+    }
+
+    /// Takes back every buffer that is lent to the lanes or to the replay.
+    pub fn reclaim(&mut self, table: &LaneTable, ports: &mut Ports) {
+        for &lane in self.lanes.active() {
+            let Route { port, slot } = table[lane].route();
+            ports[port].reclaim(slot);
+        }
+        self.tx.reclaim();
     }
 
     /// Frees the memory that a quiet peer does not need now. A peer is quiet if its primary lane is a spare, and a

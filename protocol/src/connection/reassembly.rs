@@ -17,8 +17,9 @@ pub enum Destination {
         frame: Frame,
         bytes: Vec<u8>,
     },
-    /// An eager message goes straight to its receive. Only a frame that cannot come again may.
+    /// An eager message goes straight to its receive.
     Message {
+        stamp: Stamp,
         receive: RequestId,
         offset: usize,
     },
@@ -73,8 +74,10 @@ impl Reassembly {
 
     /// Sends the rest of a buffered message to `receive`, and returns what has come of it so far.
     pub fn redirect(&mut self, receive: RequestId) -> Vec<u8> {
-        let Destination::Buffer { bytes, .. } = std::mem::take(self.destination_mut()) else { return Vec::new() };
-        *self.destination_mut() = Destination::Message { receive, offset: bytes.len() };
+        let Destination::Buffer { stamp, bytes, .. } = std::mem::take(self.destination_mut()) else {
+            return Vec::new();
+        };
+        *self.destination_mut() = Destination::Message { stamp, receive, offset: bytes.len() };
         bytes
     }
 

@@ -1,10 +1,11 @@
 //! A connection's receive side: the one judge of whether an ordered frame is next and is paid for.
 
 use super::lane::{Route, Traffic};
+use super::piece_keys::PieceKeys;
 use crate::credit::{self, Budget, ReceiveCredit};
 use crate::index::PeerIx;
 use crate::message::Label;
-use crate::requests::MAX_UNFINISHED_SENDS;
+use crate::requests::{MAX_UNFINISHED_SENDS, RequestId};
 use crate::wire::{self, Fault, Stamp};
 
 /// Retained frames are acknowledged at once from this weight on, and otherwise at the next maintenance.
@@ -41,6 +42,9 @@ pub struct Rx {
     unmatched_rts: usize,
     /// `expected` when a long message was last sent to the peer.
     at_last_long_send: Stamp,
+    /// The receive that the next frame has matched, while that has not arrived whole.
+    placed: Option<RequestId>,
+    piece_keys: PieceKeys,
 }
 
 impl Rx {
@@ -60,6 +64,8 @@ impl Rx {
             acknowledgement_is_due: false,
             unmatched_rts: 0,
             at_last_long_send: Stamp::new(0, false),
+            placed: None,
+            piece_keys: PieceKeys::default(),
         }
     }
 
@@ -132,12 +138,13 @@ impl Rx {
     pub fn take_stamp(&mut self, stamp: Stamp, len: usize) -> Result<Order, Fault> {
         if stamp.is_retained() {
             self.peer_retains = true;
-            self.expected = Stamp::new(self.expected.sequence(), true);
             self.weight += FRAME_WEIGHT + len;
-            self.acknowledgement_is_due |= self.weight >= ACKNOWLEDGE_AT;
+            self.acknowledgement_is_due |= self.weight >= ACKNOWLEDGE_AT || stamp.is_awaited();
         }
         match stamp.sequence().wrapping_sub(self.expected.sequence()).cast_signed() {
-            0 => self.advance(),
+            0 => {
+                self.expected = Stamp::new(stamp.sequence(), stamp.is_retained() || self.expected.is_retained()).next()
+            }
             ..0 if stamp.is_retained() => return Ok(Order::Repeated),
             _ => return Err(format!("frame {} where {} was due", stamp.sequence(), self.expected.sequence()).into()),
         }
@@ -152,9 +159,27 @@ impl Rx {
         if self.credit.charge(credit::cost(len)) { Ok(()) } else { Err(OVERDRAWN.into()) }
     }
 
-    /// Whether an eager message that is still arriving is next, is paid for, and cannot come again.
+    /// Whether an eager message that is still arriving is next, is paid for, and has matched no receive on another lane.
     pub fn may_place(&self, stamp: Stamp, len: usize) -> bool {
-        stamp == Stamp::new(self.expected.sequence(), false) && self.credit.covers(credit::cost(len))
+        stamp.sequence() == self.expected.sequence() && self.placed.is_none() && self.credit.covers(credit::cost(len))
+    }
+
+    /// Notes that the next frame has matched `receive`. Its stamp is taken when it is whole, which may be on another
+    /// lane. The fast path, which would match it again, refuses it meanwhile.
+    pub fn place(&mut self, receive: RequestId) {
+        self.placed = Some(receive);
+        self.expected = Stamp::new(self.expected.sequence(), false);
+    }
+
+    /// The receive that the start of the eager frame has matched whose stamp was just taken, if it did.
+    #[inline]
+    pub fn take_placed(&mut self) -> Option<RequestId> {
+        self.placed.take()
+    }
+
+    #[inline]
+    pub fn piece_keys(&mut self) -> &mut PieceKeys {
+        &mut self.piece_keys
     }
 
     pub fn rts_arrived(&mut self) -> Result<(), Fault> {

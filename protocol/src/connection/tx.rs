@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use weftline_core::Result;
-use weftline_core::memory::copy;
+use weftline_core::memory::{Region, copy};
 use weftline_core::transport::{LaneInfo, Outcome, SHORT_BODY, Slot, Urgency};
 
 use super::body::{AnyBody, Body};
@@ -14,7 +14,7 @@ use super::lane::{Route, Traffic};
 use super::replay::Replay;
 use crate::credit::{self, SendCredit, Shortage};
 use crate::index::PortIx;
-use crate::message::{Label, SendOptions};
+use crate::message::{Label, SendOptions, Space};
 use crate::ports::Ports;
 use crate::requests::RequestId;
 use crate::wire::{self, Frame, MAX_HEAD, Stamp};
@@ -23,6 +23,8 @@ use crate::wire::{self, Frame, MAX_HEAD, Stamp};
 const STRIPED_EAGER_LIMIT: usize = 32 << 10;
 /// Stands for the mark of a staged send that waits for its frame to be sent again on another lane.
 const AWAITS_REPLAY: u64 = u64::MAX;
+/// Stands for the mark of a frame that is both lent and retained, whose send waits in the replay.
+const AWAITS_ACKNOWLEDGEMENT: u64 = u64::MAX - 1;
 
 /// How a message travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,13 +45,17 @@ struct Limits {
     /// From `lend_from` to `lend`, a contiguous message is lent. Without lending the range is empty.
     lend_from: usize,
     lend: usize,
+    /// See [`LaneInfo::lends_at_once`].
+    lends_at_once: bool,
 }
 
 pub struct Tx {
     /// A message that is shorter than this may bypass the send queue, so 0 means none. See `update_bypass`.
     bypass_below: usize,
-    /// Whether the primary lane is a ring, and no frame is retained.
+    /// Whether the primary lane is a ring that takes a short frame of any urgency, and no frame is retained.
     takes_short: bool,
+    /// See [`LaneInfo::posts_short`].
+    posts_short: bool,
     /// The primary lane, while `limits` is there.
     route: Route,
     /// The stamp of the next ordered frame.
@@ -75,6 +81,7 @@ impl Default for Tx {
         Self {
             bypass_below: 0,
             takes_short: false,
+            posts_short: false,
             route: Route { port: PortIx::new(0), slot: Slot(0) },
             stamp: Stamp::new(0, false),
             credit: SendCredit::default(),
@@ -114,18 +121,21 @@ impl Tx {
     pub(super) fn attach(&mut self, route: Route, lane: &LaneInfo, is_ring: bool) {
         let frame_payload = lane.max_reserve - MAX_HEAD;
         let copy = frame_payload.min(if self.retains() { STRIPED_EAGER_LIMIT } else { lane.eager_limit });
-        // A frame that is retained is copied anyway.
-        let (lend_from, lend) = if lane.lend_from <= lane.max_reserve && !self.retains() {
-            (lane.lend_from.min(frame_payload + 1), lane.eager_limit)
-        } else {
+        let (lend_from, lend) = if lane.lend_from > lane.max_reserve {
             (usize::MAX, 0)
+        } else if self.retains() {
+            // A send that is lent has to wait for its acknowledgement, so what can be copied is.
+            (copy + 1, lane.eager_limit.min(STRIPED_EAGER_LIMIT))
+        } else {
+            (lane.lend_from.min(frame_payload + 1), lane.eager_limit)
         };
         if let Some(replay) = &mut self.replay {
             replay.set_frugal(lane.is_spare);
         }
         self.route = route;
-        self.takes_short = is_ring && !self.retains();
-        self.limits = Some(Limits { frame_payload, copy, lend_from, lend });
+        self.takes_short = is_ring && !lane.posts_short && !self.retains();
+        self.posts_short = lane.posts_short;
+        self.limits = Some(Limits { frame_payload, copy, lend_from, lend, lends_at_once: lane.lends_at_once });
         self.update_bypass();
     }
 
@@ -134,6 +144,7 @@ impl Tx {
         self.limits = None;
         if let Some(replay) = &mut self.replay {
             replay.rewind();
+            replay.set_marks(AWAITS_REPLAY);
         }
         for (mark, _) in &mut self.staged {
             *mark = AWAITS_REPLAY;
@@ -165,6 +176,11 @@ impl Tx {
             Some(limits) if len <= limits.copy => Protocol::Copy,
             _ => Protocol::Rendezvous,
         }
+    }
+
+    /// Whether a message that cannot be lent now should go by rendezvous, rather than wait for credit or for room.
+    pub fn lends_only_at_once(&self) -> bool {
+        self.limits.is_some_and(|limits| limits.lends_at_once)
     }
 
     /// Whether to lend a contiguous message of `len` bytes eagerly. At times a ring takes one past its eager limit.
@@ -305,16 +321,38 @@ impl Tx {
     /// As `send_eager`, in one call of the port, where the lane is a ring and the frame is a cache line at most.
     /// Returns false if it is not so, or there is no credit or room.
     #[inline(always)]
-    pub fn send_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8]) -> bool {
+    pub fn send_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8], urgency: Urgency) -> bool {
+        if self.takes_short {
+            return self.write_short(ports, label, body);
+        }
+        self.posts_short
+            && urgency == Urgency::Now
+            && label.user_data.is_none()
+            && self.post_short(ports, label.tag, label.space, body)
+    }
+
+    #[inline(always)]
+    fn write_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8]) -> bool {
         let cost = credit::cost(body.len());
-        let is_sent = self.takes_short
-            && body.len() <= SHORT_BODY
+        let is_sent = body.len() <= SHORT_BODY
             && body.len() < self.bypass_below
             && label.user_data.is_none()
             && self.credit.covers(cost)
             && ports[self.route.port].send_short(self.route.slot, wire::eager_word(label, self.stamp), label.tag, body);
         if is_sent {
             self.note_written(wire::eager_head_len(label) + body.len(), Some(cost));
+        }
+        is_sent
+    }
+
+    /// The frame is copied for replay only after it has left. The label's fields travel in registers.
+    #[inline(never)]
+    fn post_short(&mut self, ports: &mut Ports, tag: u64, space: Space, body: &[u8]) -> bool {
+        let label = Label { tag, user_data: None, space };
+        let head = [wire::eager_word(&label, self.stamp), tag];
+        let is_sent = self.write_short(ports, &label, body);
+        if is_sent && self.replay.as_mut().is_some_and(|replay| !replay.record_short(head, body)) {
+            self.replay_has_grown();
         }
         is_sent
     }
@@ -379,19 +417,11 @@ impl Tx {
         cost: Option<usize>,
         urgency: Urgency,
     ) -> Result<Outcome> {
+        if let Some(region) = body.to_lend() {
+            return Ok(self.lend(ports, head, header, region, cost));
+        }
         let (port, slot) = (&mut ports[self.route.port], self.route.slot);
         let (body_start, len) = (head.len() + header.len(), head.len() + header.len() + body.len());
-        if let Some(region) = body.to_lend() {
-            debug_assert!(!self.retains());
-            let mut start = [0; MAX_HEAD + SendOptions::MAX_HEADER];
-            write_start(&mut start[..body_start], head, self.stamp, header);
-            // SAFETY: see `Body::to_lend`.
-            let outcome = unsafe { port.lend(slot, &start[..body_start], region) };
-            if outcome != Outcome::Full {
-                self.note_written(len, cost);
-            }
-            return Ok(outcome);
-        }
         let Some(room) = port.reserve(slot, len) else { return Ok(Outcome::Full) };
         let room = &mut room[..len];
         let (start, payload) = room.split_at_mut(body_start);
@@ -403,6 +433,35 @@ impl Tx {
         let outcome = port.commit(slot, len, urgency);
         self.note_written(len, cost);
         Ok(outcome)
+    }
+
+    /// Only an eager frame is lent.
+    #[inline]
+    fn lend(
+        &mut self,
+        ports: &mut Ports,
+        head: &impl FrameHead,
+        header: &[u8],
+        body: Region,
+        cost: Option<usize>,
+    ) -> Outcome {
+        let mut room = [0; MAX_HEAD + SendOptions::MAX_HEADER];
+        let start = &mut room[..head.len() + header.len()];
+        write_start(start, head, if self.retains() { self.stamp.awaited() } else { self.stamp }, header);
+        // SAFETY: see `Body::to_lend`.
+        let mut outcome = unsafe { ports[self.route.port].lend(self.route.slot, start, body) };
+        if outcome == Outcome::Full {
+            return outcome;
+        }
+        if let Some(replay) = &mut self.replay {
+            let mark = if let Outcome::Staged(mark) = outcome { mark } else { 0 };
+            if !replay.record_lent(self.stamp.sequence(), start, body, mark) {
+                self.replay_has_grown();
+            }
+            outcome = Outcome::Staged(AWAITS_ACKNOWLEDGEMENT);
+        }
+        self.note_written(start.len() + body.len, cost);
+        outcome
     }
 
     #[inline(always)]
@@ -462,7 +521,30 @@ impl Tx {
     /// Has `send` wait until the primary lane has flushed `mark`.
     #[inline]
     pub fn await_flush(&mut self, mark: u64, send: RequestId) {
-        self.staged.push_back((mark, send));
+        match &mut self.replay {
+            Some(replay) if mark == AWAITS_ACKNOWLEDGEMENT => replay.name_lender(send),
+            _ => self.staged.push_back((mark, send)),
+        }
+    }
+
+    /// Removes the oldest send that was lent and retained, if the peer has its frame and the primary lane has `flushed`
+    /// it.
+    #[inline]
+    pub fn next_acknowledged(&mut self, flushed: u64) -> Option<RequestId> {
+        self.replay.as_mut()?.release_loan(flushed)
+    }
+
+    pub(super) fn has_loans(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| replay.has_loans())
+    }
+
+    /// Copies what the replay needs of the callers' buffers. Call it when no lane uses those any more.
+    pub(super) fn reclaim(&mut self) {
+        if let Some(replay) = &mut self.replay {
+            replay.copy_lent_bodies();
+            replay.set_marks(0);
+        }
+        self.update_bypass();
     }
 
     /// Removes the oldest staged send, if the primary lane has finished with it by flushing `flushed`.

@@ -3,16 +3,14 @@
 use super::am::Handlers;
 use super::parts::Parts;
 use super::{finish, flow, rndv_receive, stored};
+use crate::connection::Order;
 use crate::credit;
 use crate::index::PeerIx;
 use crate::matcher::{Envelope, Kind};
 use crate::message::{Label, Space, Status};
 use crate::pool::Incoming;
-use crate::requests::RequestId;
-use crate::wire::{Fault, Rts};
-
-/// The longest memory key in an RTS, with its transport's wire id in front.
-const MAX_KEY: usize = 256;
+use crate::requests::{RequestId, State};
+use crate::wire::{Fault, MAX_KEY, Rts, Stamp};
 
 /// Takes a whole eager message that `Rx` has accepted. Every such message comes through here, but for one that a
 /// receive takes straight from a ring. Returns whether to read on.
@@ -50,6 +48,34 @@ fn keep_eager(parts: &mut Parts, peer: PeerIx, tag: u64, user_data: Option<u64>,
     stored::keep(parts, key, Envelope::eager(payload.bytes().len(), user_data), payload);
 }
 
+/// Takes the stamp of an ordered frame on the general path, and sees to its acknowledgement.
+#[inline]
+pub fn take_stamp(parts: &mut Parts, peer: PeerIx, stamp: Stamp, len: usize) -> Result<Order, Fault> {
+    let rx = &mut parts.peers[peer].connection.rx;
+    let order = rx.take_stamp(stamp, len)?;
+    if stamp.is_retained() {
+        parts.timers.watch(peer);
+        if rx.acknowledgement_is_due() {
+            parts.agenda.mark_ready(peer);
+        }
+    }
+    Ok(order)
+}
+
+/// Takes an eager frame that has come again and whole, after its start had matched `receive` on another lane.
+#[cold]
+pub fn fill_placed(parts: &mut Parts, peer: PeerIx, receive: RequestId, bytes: &[u8]) -> Result<(), Fault> {
+    flow::free(parts, peer, credit::cost(bytes.len()));
+    let Some(record) = parts.requests.get_if(receive, peer, State::Placing) else { return Ok(()) };
+    if record.status().len != bytes.len() {
+        return Err("a message again, with another length".into());
+    }
+    record.store(0, bytes);
+    // SAFETY: the whole message has just been stored.
+    unsafe { finish::receive(parts, receive.index()) };
+    Ok(())
+}
+
 /// Matches an eager message of `len` bytes that is arriving in pieces, if a receive waits for it.
 pub fn match_early(parts: &mut Parts, peer: PeerIx, label: &Label, len: usize) -> Option<RequestId> {
     if label.space == Space::Active {
@@ -78,6 +104,9 @@ pub fn rts(
     connection.rx.rts_arrived()?;
     if rts.is_inline {
         connection.rx.charge(label, carried)?;
+    }
+    if rts.keys_follow && !rts.is_inline {
+        connection.rx.piece_keys().expect(rts.send);
     }
     let epoch = connection.epochs.current();
     let kind = match (rts.is_inline, rts.wants_delivery) {

@@ -49,20 +49,18 @@ fn ordered(
     frame: &Frame,
     payload: Incoming<'_>,
 ) -> Result<bool, Fault> {
-    let (connection, bytes) = (&mut parts.peers[peer].connection, payload.bytes());
-    let order = connection.rx.take_stamp(stamp, bytes.len())?;
-    if stamp.is_retained() {
-        parts.timers.watch(peer);
-        if connection.rx.acknowledgement_is_due() {
-            parts.agenda.mark_ready(peer);
-        }
-    }
+    let bytes = payload.bytes();
+    let order = arrival::take_stamp(parts, peer, stamp, bytes.len())?;
+    let connection = &mut parts.peers[peer].connection;
     let (id, size) = (RequestId::from_wire, |word: u64| usize::try_from(word).unwrap_or(usize::MAX));
     match *frame {
         _ if order == Order::Repeated => {}
         Frame::Eager(ref label) => {
             connection.rx.charge(label, bytes.len())?;
-            return Ok(arrival::eager(parts, handlers, peer, label, payload));
+            match connection.rx.take_placed() {
+                Some(receive) => arrival::fill_placed(parts, peer, receive, bytes)?,
+                None => return Ok(arrival::eager(parts, handlers, peer, label, payload)),
+            }
         }
         Frame::Rts(ref rts) => {
             connection.outbox.check_backlog()?;
@@ -72,6 +70,7 @@ fn ordered(
         Frame::LaneLost { token } => failover::on_lane_lost(parts, peer, token),
         // The requests that the rest would name ended when the closing began.
         _ if !connection.lifecycle.is_open() => {}
+        Frame::PieceKey { send, len } => rndv_receive::on_piece_key(parts, peer, send, len, bytes)?,
         Frame::Cts { send, receive, len } => rndv_send::on_cts(parts, peer, id(send), receive, len)?,
         Frame::Assist { send, invitation } => rndv_send::on_assist(parts, peer, id(send), invitation),
         Frame::Fin { send } => rndv_send::on_fin(parts, peer, id(send)),

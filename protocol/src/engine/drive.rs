@@ -7,7 +7,7 @@ use weftline_core::transport::Urgency;
 use super::parts::Parts;
 use super::{connect, failover, flow, report, rndv_receive, rndv_send, transmit, upgrade};
 use crate::agenda::Action;
-use crate::connection::{Event, Route, Stage};
+use crate::connection::{Event, Stage};
 use crate::index::PeerIx;
 use crate::ports::Ports;
 use crate::timers::Timer;
@@ -85,12 +85,7 @@ fn act(parts: &mut Parts, ports: &mut Ports, action: Action) -> bool {
         Action::ExplainUpgrade { peer, port } => upgrade::explain(parts, ports, peer, port),
         Action::SendRefusals => parts.lanes.send_refusals(ports, parts.timers.now()),
         Action::CloseLane(lane) => parts.lanes.close(lane, ports),
-        Action::Reclaim(peer) => {
-            for &lane in parts.peers[peer].connection.lanes.active() {
-                let Route { port, slot } = parts.lanes[lane].route();
-                ports[port].reclaim(slot);
-            }
-        }
+        Action::Reclaim(peer) => parts.peers[peer].connection.reclaim(&parts.lanes, ports),
         Action::StartGet(receive) => rndv_receive::start_get(parts, ports, receive),
         Action::StopRma(request) => {
             for (_, port) in ports.iter_mut() {

@@ -10,7 +10,7 @@ use weftline_core::report::{PathReport, PathState};
 use weftline_core::{Error, ErrorKind};
 
 use super::parts::Parts;
-use super::{connect, rndv_send};
+use super::{connect, finish, rndv_send};
 use crate::agenda::Action;
 use crate::connection::{Event, Flight, Loss, Stage};
 use crate::index::{LaneIx, PeerIx, PortIx};
@@ -68,6 +68,10 @@ pub fn on_ack(parts: &mut Parts, peer: PeerIx, lane: LaneIx, next: Stamp, chunks
     const TOO_MUCH: &str = "an acknowledgement of more than was sent";
     let connection = &mut parts.peers[peer].connection;
     let mut bytes = connection.tx.acknowledge(next).ok_or(TOO_MUCH)?;
+    if let Some(primary) = connection.lanes.primary() {
+        finish::flushed(parts, peer, parts.lanes[primary].flushed());
+    }
+    let connection = &mut parts.peers[peer].connection;
     let now = (chunks > 0).then(|| parts.timers.now());
     if let Some(now) = now {
         bytes += parts.lanes[lane].land(chunks, now).ok_or(TOO_MUCH)?;

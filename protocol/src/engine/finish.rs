@@ -22,10 +22,10 @@ pub fn when_flushed(parts: &mut Parts, send: RequestId, outcome: Outcome) {
     }
 }
 
-/// Finishes the staged sends that waited for the peer's primary lane to flush up to `mark`.
+/// Finishes the staged sends that waited for the peer's primary lane to flush up to `mark`, and for nothing else.
 pub fn flushed(parts: &mut Parts, peer: PeerIx, mark: u64) {
     let tx = &mut parts.peers[peer].connection.tx;
-    while let Some(send) = tx.next_flushed(mark) {
+    while let Some(send) = tx.next_flushed(mark).or_else(|| tx.next_acknowledged(mark)) {
         if parts.requests.get_if(send, peer, State::Staged).is_some() {
             parts.requests.finish(send.index());
         }

@@ -10,13 +10,13 @@ use super::am::Handlers;
 use super::dispatch::{self, Whole};
 use super::parts::Parts;
 use super::{arrival, connect, finish, flow, hello, rndv_receive};
-use crate::connection::{Destination, OVERDRAWN, SHORT_OF_HEADER, Stage};
+use crate::connection::{Destination, OVERDRAWN, Order, SHORT_OF_HEADER, Stage};
 use crate::credit;
 use crate::index::{LaneIx, PeerIx};
-use crate::message::Space;
+use crate::message::{Label, Space};
 use crate::pool::Incoming;
 use crate::requests::{RequestId, State};
-use crate::wire::{Fault, Frame};
+use crate::wire::{Fault, Frame, Stamp};
 
 /// Shorter pieces of a list are cheaper to copy than to read one by one.
 const SHORTEST_PLACED_RUN: usize = 4096;
@@ -93,8 +93,13 @@ fn begin_frame(
             return Err(OVERDRAWN.into());
         }
         _ => {
-            let Some(bytes) = parts.pool.take(len) else { return Ok(run_out_of_memory(parts, peer, len)) };
-            Destination::Buffer { stamp, frame, bytes }
+            let receive = if let Frame::Eager(label) = &frame { place(parts, peer, stamp, label, len) } else { None };
+            if let Some(receive) = receive {
+                Destination::Message { stamp, receive, offset: 0 }
+            } else {
+                let Some(bytes) = parts.pool.take(len) else { return Ok(run_out_of_memory(parts, peer, len)) };
+                Destination::Buffer { stamp, frame, bytes }
+            }
         }
     };
     parts.lanes[lane].reassembly().begin(len, destination);
@@ -110,23 +115,51 @@ fn run_out_of_memory(parts: &mut Parts, peer: PeerIx, len: usize) -> bool {
 }
 
 /// Sends the rest of an eager message that is being buffered straight to its receive, once there is one.
-fn redirect(parts: &mut Parts, peer: PeerIx, lane: LaneIx) -> Result<(), Fault> {
+fn redirect(parts: &mut Parts, peer: PeerIx, lane: LaneIx) {
     let reassembly = parts.lanes[lane].reassembly();
     let &Destination::Buffer { stamp, frame: Frame::Eager(label), ref bytes } = reassembly.destination() else {
-        return Ok(());
+        return;
     };
     let len = bytes.len() + reassembly.left();
-    if parts.peers[peer].connection.rx.may_place(stamp, len)
-        && let Some(receive) = arrival::match_early(parts, peer, &label, len)
-    {
-        let rx = &mut parts.peers[peer].connection.rx;
-        rx.take_stamp(stamp, len)?;
-        rx.charge(&label, len)?;
-        // The message lands in the caller's memory, so nothing is held for it, even if its end never comes.
-        flow::free(parts, peer, credit::cost(len));
+    if let Some(receive) = place(parts, peer, stamp, &label, len) {
         let start = parts.lanes[lane].reassembly().redirect(receive);
         parts.requests[receive.index()].store(0, &start);
         parts.pool.give(start);
+    }
+}
+
+/// Matches an eager message of `len` bytes that has not arrived whole, if it is next and a receive waits for it.
+fn place(parts: &mut Parts, peer: PeerIx, stamp: Stamp, label: &Label, len: usize) -> Option<RequestId> {
+    if !parts.peers[peer].connection.rx.may_place(stamp, len) {
+        return None;
+    }
+    let receive = arrival::match_early(parts, peer, label, len)?;
+    parts.peers[peer].connection.rx.place(receive);
+    Some(receive)
+}
+
+/// Takes the end of an eager message of `len` bytes.
+///
+/// # Safety
+/// All of it has been stored in `receive`, unless that has ended.
+unsafe fn end_placing(
+    parts: &mut Parts,
+    peer: PeerIx,
+    stamp: Stamp,
+    receive: RequestId,
+    len: usize,
+) -> Result<(), Fault> {
+    if arrival::take_stamp(parts, peer, stamp, len)? == Order::Next {
+        let rx = &mut parts.peers[peer].connection.rx;
+        rx.take_placed();
+        if !rx.credit().charge(credit::cost(len)) {
+            return Err(OVERDRAWN.into());
+        }
+        flow::free(parts, peer, credit::cost(len));
+    }
+    if parts.requests.get_if(receive, peer, State::Placing).is_some() {
+        // SAFETY: the caller's promise.
+        unsafe { finish::receive(parts, receive.index()) };
     }
     Ok(())
 }
@@ -134,13 +167,11 @@ fn redirect(parts: &mut Parts, peer: PeerIx, lane: LaneIx) -> Result<(), Fault> 
 /// Where a port may write the next bytes of the lane's unfinished frame.
 pub fn room_for_more(parts: &mut Parts, lane: LaneIx) -> Option<Region> {
     let Stage::Active(peer) = parts.lanes[lane].stage() else { return None };
-    if let Err(fault) = redirect(parts, peer, lane) {
-        fail(parts, peer, fault);
-    }
+    redirect(parts, peer, lane);
     let reassembly = parts.lanes[lane].reassembly();
     let (receive, offset, state) = match *reassembly.destination() {
         Destination::Nowhere | Destination::Buffer { .. } => return reassembly.buffer_room(),
-        Destination::Message { receive, offset } => (receive, offset, State::Placing),
+        Destination::Message { receive, offset, .. } => (receive, offset, State::Placing),
         Destination::Chunk { receive, offset, .. } => (receive, offset, State::AwaitingChunks),
     };
     let (left, data) = (reassembly.left(), parts.requests.get_if(receive, peer, state)?.data());
@@ -169,14 +200,14 @@ unsafe fn continue_frame(
     bytes: Option<&[u8]>,
 ) -> Result<bool, Fault> {
     if bytes.is_some() {
-        redirect(parts, peer, lane)?;
+        redirect(parts, peer, lane);
     }
     let reassembly = parts.lanes[lane].reassembly();
     // SAFETY: the caller's promise.
     unsafe { reassembly.advance(len, bytes) }?;
     match *reassembly.destination() {
         Destination::Nowhere | Destination::Buffer { .. } => {}
-        Destination::Message { receive, offset: end } => {
+        Destination::Message { receive, offset: end, .. } => {
             if let (Some(record), Some(bytes)) = (parts.requests.get_if(receive, peer, State::Placing), bytes) {
                 record.store(end - len, bytes);
             }
@@ -191,11 +222,9 @@ unsafe fn continue_frame(
             let payload = Incoming::Gathered(bytes);
             dispatch::whole(parts, handlers, Whole { peer, lane, stamp, frame: &frame, payload })
         }
-        Some(Destination::Message { receive, .. }) => {
-            if parts.requests.get_if(receive, peer, State::Placing).is_some() {
-                // SAFETY: each piece was stored or, by the caller's promise, written in place.
-                unsafe { finish::receive(parts, receive.index()) };
-            }
+        Some(Destination::Message { stamp, receive, offset: len }) => {
+            // SAFETY: each piece was stored or, by the caller's promise, written in place.
+            unsafe { end_placing(parts, peer, stamp, receive, len) }?;
             Ok(parts.matcher.has_posted())
         }
         Some(Destination::Chunk { wants_ack: true, .. }) => {

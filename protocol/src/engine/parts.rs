@@ -69,6 +69,10 @@ impl Parts {
     /// Queues a control frame, unless the connection is not open, so that our goodbye may be ahead of it.
     pub fn send_control(&mut self, peer: PeerIx, frame: Frame) {
         let connection = &mut self.peers[peer].connection;
+        // Every rendezvous ends its reading with one of these two.
+        if let Frame::Fin { send } | Frame::Cts { send, .. } = frame {
+            connection.rx.piece_keys().forget(send);
+        }
         if connection.lifecycle.is_open() {
             connection.outbox.push_control(frame);
             self.agenda.mark_ready(peer);

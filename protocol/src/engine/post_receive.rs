@@ -113,9 +113,7 @@ pub fn take_arrivals(
         complete(Completion { context: requests.take_filled(receive), status, error: None, buffer: None });
         true
     });
-    if taken > 0 {
-        port.skip_many(slot, taken);
-    }
+    port.skip_many(slot, taken);
     if must_settle {
         flow::settle(parts, peer);
         drive::catch_up(parts, ports);
@@ -166,7 +164,11 @@ fn take_from_ring(
     let Route { port, slot } = rx.ring()?;
     let port = ports[port].as_ring()?;
     let frame = port.peek(slot, spins && !parts.agenda.has_work())?;
-    let (label, payload) = rx.take_eager(frame, |label: &Label, len| pattern.takes(label) && len <= target.len)?;
+    let Some((label, payload)) = rx.take_eager(frame, |label: &Label, len| pattern.takes(label) && len <= target.len)
+    else {
+        port.skip_many(slot, 0);
+        return None;
+    };
     let (len, frame_len) = (payload.len(), frame.len());
     // SAFETY: the caller lends the target, which holds the payload.
     unsafe { copy(payload.as_ptr(), target.start, len) };

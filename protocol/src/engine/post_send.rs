@@ -83,7 +83,7 @@ fn bypass_queue(
         return Outcome::Full;
     }
     // SAFETY: the caller lends the bytes.
-    if header.is_empty() && connection.tx.send_short(ports, &options.label, unsafe { bytes.bytes() }) {
+    if header.is_empty() && connection.tx.send_short(ports, &options.label, unsafe { bytes.bytes() }, urgency) {
         return Outcome::Sent;
     }
     let body = Contiguous { bytes, rx: &mut connection.rx };
@@ -162,7 +162,7 @@ fn sends_at_once(ports: &mut Ports, Route { port, slot }: Route, len: usize) -> 
 #[inline(always)]
 pub fn send_if_short(parts: &mut Parts, ports: &mut Ports, to: PeerId, tag: Tag, bytes: &[u8]) -> bool {
     let label = SendOptions::tagged(tag).label;
-    parts.peers.get_mut(to).is_some_and(|peer| peer.connection.tx.send_short(ports, &label, bytes))
+    parts.peers.get_mut(to).is_some_and(|peer| peer.connection.tx.send_short(ports, &label, bytes, Urgency::Now))
 }
 
 /// Sends a small message now, or returns false having sent nothing.

@@ -9,13 +9,14 @@ use weftline_core::{Error, ErrorKind};
 use super::finish;
 use super::parts::Parts;
 use crate::agenda::Action;
+use crate::connection::{PieceKey, Route};
 use crate::index::{PeerIx, RequestIx};
 use crate::matcher::{Envelope, Kind};
 use crate::message::Status;
 use crate::pool::Payload;
 use crate::ports::Ports;
-use crate::requests::{MatchedRts, ReceiveTransfer, RequestId, State};
-use crate::wire::{Fault, Frame};
+use crate::requests::{MatchedRts, Reading, ReceiveTransfer, Record, RequestId, State};
+use crate::wire::{Fault, Frame, MAX_KEY};
 
 /// Starts to move a message into the receive that has matched its RTS. `key` is the payload of the RTS.
 pub fn start(parts: &mut Parts, receive: RequestIx, status: Status, envelope: &Envelope, key: Payload) {
@@ -33,7 +34,8 @@ pub fn start(parts: &mut Parts, receive: RequestIx, status: Status, envelope: &E
         // SAFETY: no byte fits.
         return unsafe { finish::receive(parts, receive) };
     }
-    let can_be_read = !key.bytes().is_empty() && data.region().is_some();
+    let has_key = !key.bytes().is_empty() || parts.peers[peer].connection.rx.piece_keys().bind(envelope.send, id);
+    let can_be_read = has_key && data.region().is_some();
     let wants_fin = envelope.kind == Kind::Rendezvous { wants_fin: true };
     let rts = MatchedRts { send: envelope.send, len, epoch: envelope.epoch, wants_fin };
     parts.requests.await_bytes(receive, Some(ReceiveTransfer::new(rts, key)));
@@ -53,48 +55,83 @@ fn send_cts(parts: &mut Parts, receive: RequestId) {
     parts.send_control(peer, Frame::Cts { send: rts.send, receive: receive.to_wire(), len: rts.len as u64 });
 }
 
-/// Has the transport that registered a message read it, or sends a CTS if none of the peer's lanes will.
+/// Has the transport that registered a message read as much of it as there are keys for, or sends a CTS if none of the
+/// peer's lanes will.
 pub fn start_get(parts: &mut Parts, ports: &mut Ports, receive: RequestId) {
-    let Some(record) = parts.requests.get(receive).filter(|record| record.state() == State::AwaitingChunks) else {
+    let is_reading = |record: &&mut Record| matches!(record.state(), State::AwaitingChunks | State::WithTransport);
+    let Some(record) = parts.requests.get(receive).filter(is_reading).filter(|record| record.error().is_none()) else {
         return;
     };
-    let (peer, rts, payload) = (record.peer(), record.receive_mut().rts(), record.receive_mut().take_key());
-    let lanes = &parts.peers[peer].connection.lanes;
-    if let Some((&wire_id, key)) = payload.bytes().split_first()
-        && let Some(target) = record.data().run(0, rts.len)
-        && let mut routes =
-            lanes.primary().into_iter().chain(lanes.active().iter().copied()).map(|lane| parts.lanes[lane].route())
-        && let Some(route) = routes.find(|route| parts.local.wire_id(route.port) == Some(wire_id))
-        // SAFETY: a receive in the state `WithTransport` keeps its buffer until `get_ended`.
-        && unsafe { ports[route.port].access(route.slot, key, 0, Native::Get(target), receive.to_wire()) }
+    let (peer, rts, whole_key) = (record.peer(), record.receive_mut().rts(), record.receive_mut().take_key());
+    if !whole_key.bytes().is_empty() {
+        get(parts, ports, receive, whole_key.bytes(), 0..rts.len);
+        return parts.pool.release(whole_key);
+    }
+    while let Some(PieceKey { range, bytes }) = parts.peers[peer].connection.rx.piece_keys().take_next(rts.send) {
+        get(parts, ports, receive, &bytes, range);
+    }
+}
+
+/// Starts to read the next `range` of a message. `key` has its transport's wire id in front.
+fn get(parts: &mut Parts, ports: &mut Ports, receive: RequestId, key: &[u8], range: Range<usize>) {
+    let record = &mut parts.requests[receive.index()];
+    let (peer, rts) = (record.peer(), record.receive_mut().rts());
+    if !record.receive_mut().wants_get() {
+        return;
+    }
+    let (lanes, end) = (&parts.peers[peer].connection.lanes, range.end.min(rts.len));
+    if let Some((&wire_id, key)) = key.split_first()
+        && let Some(target) = record.data().run(range.start, end - range.start)
+        && let mut lanes = lanes.primary().into_iter().chain(lanes.active().iter().copied()).map(|lane| &parts.lanes[lane])
+        && let Some(lane) = lanes.find(|lane| parts.local.wire_id(lane.route().port) == Some(wire_id))
+        && (range.start == 0 || lane.info().fetches_in_pieces)
+        && let Route { port, slot } = lane.route()
+        // SAFETY: a receive in the state `WithTransport` keeps its buffer until the last of its gets has ended.
+        && unsafe { ports[port].access(slot, key, 0, Native::Get(target), receive.to_wire()) }
     {
         record.advance_to(State::WithTransport);
-        if let Some(invitation) =
-            ports[route.port].as_ring().and_then(|ring| ring.invitation(route.slot, receive.to_wire()))
-        {
+        record.receive_mut().get_started(end);
+        if let Some(invitation) = ports[port].as_ring().and_then(|ring| ring.invitation(slot, receive.to_wire())) {
             parts.send_control(peer, Frame::Assist { send: rts.send, invitation });
         }
     } else {
-        send_cts(parts, receive);
+        record.receive_mut().get_declined();
+        if record.receive_mut().reading() == Reading::Failed {
+            send_cts(parts, receive);
+        }
     }
-    parts.pool.release(payload);
 }
 
-/// Takes the end of a transport's read of a message.
+/// Takes the key of a piece of a message.
+pub fn on_piece_key(parts: &mut Parts, peer: PeerIx, send: u64, len: u64, key: &[u8]) -> Result<(), Fault> {
+    if key.len() > MAX_KEY {
+        return Err(format!("a key of more than {MAX_KEY} bytes").into());
+    }
+    if let Some(receive) = parts.peers[peer].connection.rx.piece_keys().add(send, len, key)? {
+        parts.agenda.push(Action::StartGet(receive));
+    }
+    Ok(())
+}
+
+/// Takes the end of a transport's read of a message, or of a piece of it.
 ///
 /// # Safety
 /// The receive is in the state `WithTransport`. If the read is `whole`, it has written every byte that was asked for.
 pub unsafe fn get_ended(parts: &mut Parts, receive: RequestId, whole: bool) {
     let record = &mut parts.requests[receive.index()];
-    if !whole && record.error().is_none() {
+    record.receive_mut().get_ended(whole);
+    match (record.receive_mut().reading(), record.error()) {
+        (Reading::Going, _) => return,
+        (Reading::AwaitsKey, None) => return record.advance_to(State::AwaitingChunks),
         // The read was refused or the send was withdrawn. Either way the sender has the answer.
-        return send_cts(parts, receive);
+        (Reading::Failed, None) => return send_cts(parts, receive),
+        (Reading::Done, _) | (_, Some(_)) => {}
     }
     let (peer, rts) = (record.peer(), record.receive_mut().rts());
     if parts.peers[peer].connection.is_open_as(rts.epoch) {
         parts.send_control(peer, Frame::Fin { send: rts.send });
     }
-    // SAFETY: the caller's promise, or the receive has an error.
+    // SAFETY: by the caller's promises the gets have written each byte, or the receive has an error.
     unsafe { finish::receive(parts, receive.index()) };
 }
 

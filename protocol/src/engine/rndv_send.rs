@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use weftline_core::Result;
-use weftline_core::memory::Access;
+use weftline_core::memory::{Access, Region, Registration};
 use weftline_core::transport::ring::{Assisted, Invitation};
 use weftline_core::transport::{Outcome, Urgency, WHOLE_FRAME};
 
@@ -14,10 +14,10 @@ use super::finish;
 use super::parts::Parts;
 use super::step::Step;
 use crate::agenda::Action;
-use crate::connection::{AnyBody, Route, stripe};
+use crate::connection::{AnyBody, Lane, MOST_MESSAGES, MOST_PIECES, Route, stripe};
 use crate::index::{LaneIx, PeerIx};
 use crate::message::SendMode;
-use crate::ports::Ports;
+use crate::ports::{Local, Ports};
 use crate::requests::{RequestId, State};
 use crate::wire::{Fault, Frame, MAX_HEAD, Stamp};
 
@@ -26,17 +26,58 @@ const LONE_CHUNK: usize = 1 << 20;
 
 /// Lets the receiver read a send's bytes, where the lane and the layout allow. Otherwise they go in chunks.
 pub fn register(parts: &mut Parts, send: RequestId) {
+    let peer = parts.requests[send.index()].peer();
+    // Behind many others, a message is registered while those are read.
+    let is_early = parts.requests.of(peer).outgoing() <= MOST_MESSAGES / 4;
     let record = &mut parts.requests[send.index()];
-    let Some(lane) = parts.peers[record.peer()].connection.lanes.primary() else { return };
-    let (info, port) = (parts.lanes[lane].info(), parts.lanes[lane].route().port);
-    if let Some(region) = record.data().region().filter(|region| info.fetchable && region.len >= info.fetch_from)
-        && let Some((memory, wire_id)) = parts.local.memory_domain(port).zip(parts.local.wire_id(port))
-        && record.send_mut().key().is_none()
-        // SAFETY: the source is valid until the send finishes or is withdrawn, and both drop its registration.
-        && let Ok(registration) = unsafe { memory.register_on(info.device, region, Access::READ) }
-    {
-        record.send_mut().set_registration(wire_id, registration);
+    let Some(lane) = parts.peers[peer].connection.lanes.primary().map(|lane| &parts.lanes[lane]) else { return };
+    let Some(region) = record.data().region().filter(|region| region.len >= lane.info().fetch_from) else { return };
+    let Some(memory) = parts.local.memory_domain(lane.route().port).filter(|_| lane.info().fetchable) else { return };
+    let transfer = record.send_mut();
+    if transfer.key().is_some() || transfer.next_piece(region.len).is_some() {
+        return;
     }
+    let piece_len = if is_early && lane.info().fetches_in_pieces { memory.piece_len(region) } else { region.len };
+    if piece_len < region.len {
+        transfer.cut_into_pieces(piece_len.max(region.len.div_ceil(MOST_PIECES)));
+    } else if let Some((wire_id, registration)) = register_on(&parts.local, lane, region) {
+        transfer.set_registration(wire_id, registration);
+    }
+}
+
+/// Registers some of a send's bytes for reads through `lane`. The send must keep the result.
+#[inline]
+fn register_on(local: &Local, lane: &Lane, region: Region) -> Option<(u8, Box<dyn Registration>)> {
+    let port = lane.route().port;
+    let (memory, wire_id) = local.memory_domain(port).zip(local.wire_id(port))?;
+    // SAFETY: the source is valid until the send finishes or is withdrawn, and both drop its registrations.
+    Some((wire_id, unsafe { memory.register_on(lane.info().device, region, Access::READ) }.ok()?))
+}
+
+/// Registers the next piece of a message, and sends its key: the control frame that is first in the outbox. So the
+/// receiver reads each piece while the next is being pinned, and all keys leave within the call that sent the RTS.
+#[cold]
+pub fn send_piece_key(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: u64, len: u64) -> Step {
+    let connection = &mut parts.peers[peer].connection;
+    let lane = connection.lanes.primary().map(|lane| &parts.lanes[lane]).filter(|lane| lane.info().fetches_in_pieces);
+    let record = parts.requests.get_if(RequestId::from_wire(send), peer, State::AwaitingCts);
+    let mut source = record.and_then(|record| Some((record.data().region()?, record.send_mut())));
+    let key = source.as_mut().and_then(|(region, transfer)| {
+        let piece = transfer.next_piece(region.len)?;
+        transfer.next_piece_key(|| register_on(&parts.local, lane?, region.part(piece.start, piece.len())))
+    });
+    let (has_key, body) = (key.is_some(), key.map_or(AnyBody::Empty, |(wire_id, key)| AnyBody::Key(wire_id, key)));
+    if matches!(connection.tx.send(ports, &Frame::PieceKey { send, len }, &[], body, Urgency::Now), Ok(Outcome::Full)) {
+        return Step::NoRoom;
+    }
+    connection.outbox.pop_control();
+    if let Some((region, transfer)) = source.filter(|_| has_key) {
+        transfer.piece_key_sent();
+        if let Some(next) = transfer.next_piece(region.len) {
+            parts.send_control(peer, Frame::PieceKey { send, len: next.len() as u64 });
+        }
+    }
+    Step::Sent(0)
 }
 
 pub fn on_cts(parts: &mut Parts, peer: PeerIx, send: RequestId, receive: u64, len: u64) -> Result<(), Fault> {
@@ -73,11 +114,7 @@ pub fn queue_chunks(parts: &mut Parts, peer: PeerIx, send: RequestId, range: Ran
 pub fn on_fin(parts: &mut Parts, peer: PeerIx, send: RequestId) {
     let Some(record) = parts.requests.get(send).filter(|record| record.peer() == peer) else { return };
     match record.state() {
-        State::AwaitingCts if record.send().is_some() => {
-            if let Some((_, registration)) = record.send_mut().take_registration() {
-                registration.retire();
-            }
-        }
+        State::AwaitingCts if record.send().is_some() => record.send_mut().retire_registrations(),
         State::AwaitingCts | State::Withdrawn => {}
         State::Streaming => finish::stop_streaming(parts, send),
         _ => return,
@@ -188,7 +225,8 @@ fn send_chunk(
     let striped_at = connection.tx.retains().then(|| parts.timers.now());
     let frame = Frame::Chunk { receive: record.send_mut().receive(), offset: range.start as u64 };
     let (data, _) = record.source();
-    let (len, body) = match data.run(range.start, range.len()).filter(|run| run.len >= lane.info().lend_from) {
+    let is_worth_lending = |run: &Region| run.len >= lane.info().lend_from && !lane.info().lends_at_once;
+    let (len, body) = match data.run(range.start, range.len()).filter(is_worth_lending) {
         Some(run) => (run.len, AnyBody::Lent(run)),
         None => {
             let len = range.len().min(lane.info().max_reserve - MAX_HEAD);

@@ -44,24 +44,47 @@ fn pass_barrier(parts: &mut Parts, peer: PeerIx, barrier: RequestId) -> Step {
 
 fn send_message(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: RequestId, urgency: Urgency) -> Step {
     let (tx, record) = (&parts.peers[peer].connection.tx, &parts.requests[send.index()]);
-    let (label, mode, payload_len) = (record.label(), record.mode(), record.data().len());
-    let len = label.header_len() + payload_len;
-    let mut protocol = tx.protocol(len, mode == SendMode::Standard && record.data().region().is_some());
-    if protocol == Protocol::Rendezvous {
-        rndv_send::register(parts, send);
-    } else if !tx.has_credit_for(len) {
-        match tx.shortage() {
-            Shortage::NotRequested => {
-                flow::request(parts, peer, len);
-                return Step::Sent(0);
+    let len = record.label().header_len() + record.data().len();
+    let is_registered = record.send().is_some_and(|transfer| transfer.key().is_some());
+    let protocol = tx.protocol(len, record.mode() == SendMode::Standard && record.data().region().is_some());
+    // The receiver can read a message while its sender computes, so one that cannot be lent now does not wait.
+    let may_wait = protocol == Protocol::Copy || !tx.lends_only_at_once();
+    if protocol != Protocol::Rendezvous && !is_registered {
+        if tx.has_credit_for(len) {
+            match send_first_frame(parts, ports, (peer, send), protocol, urgency) {
+                Step::NoRoom if !may_wait => {}
+                step => return step,
             }
-            Shortage::Requested => return Step::Idle,
-            Shortage::Refused => protocol = Protocol::Rendezvous,
+        } else {
+            match tx.shortage() {
+                Shortage::NotRequested => {
+                    flow::request(parts, peer, len);
+                    return Step::Sent(0);
+                }
+                Shortage::Requested if may_wait => return Step::Idle,
+                Shortage::Refused if may_wait => {
+                    return send_first_frame(parts, ports, (peer, send), Protocol::Rendezvous, urgency);
+                }
+                Shortage::Requested | Shortage::Refused => {}
+            }
         }
     }
+    rndv_send::register(parts, send);
+    send_first_frame(parts, ports, (peer, send), Protocol::Rendezvous, urgency)
+}
 
+/// Sends a message's eager frame or its RTS.
+fn send_first_frame(
+    parts: &mut Parts,
+    ports: &mut Ports,
+    (peer, send): (PeerIx, RequestId),
+    protocol: Protocol,
+    urgency: Urgency,
+) -> Step {
     let (tx, record) = (&mut parts.peers[peer].connection.tx, &mut parts.requests[send.index()]);
+    let (label, mode, payload_len) = (record.label(), record.mode(), record.data().len());
     let (data, transfer) = record.source();
+    let first_piece = transfer.and_then(|transfer| transfer.next_piece(payload_len));
     let header = transfer.map_or(&[][..], |transfer| transfer.header());
     let body = match (protocol, data.region(), transfer.and_then(|transfer| transfer.key())) {
         (Protocol::Rendezvous, _, Some((wire_id, key))) => AnyBody::Key(wire_id, key),
@@ -71,7 +94,8 @@ fn send_message(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: Reques
     };
     let (carried, is_inline) = (header.len() + body.len(), protocol != Protocol::Rendezvous);
     let wants_delivery = mode == SendMode::Delivered;
-    let rts = Frame::Rts(Rts { label, send: send.to_wire(), len: payload_len as u64, is_inline, wants_delivery });
+    let (name, keys_follow) = (send.to_wire(), !is_inline && first_piece.is_some());
+    let rts = Frame::Rts(Rts { label, send: name, len: payload_len as u64, is_inline, wants_delivery, keys_follow });
     let is_eager = is_inline && mode == SendMode::Standard;
     let outcome = match (is_eager, is_inline) {
         (true, _) => tx.send_eager(ports, &label, header, body, urgency),
@@ -85,6 +109,9 @@ fn send_message(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, send: Reques
             record.advance_to(State::AwaitingCts);
             if !is_inline {
                 parts.peers[peer].count(Counted::RendezvousSend);
+            }
+            if let Some(piece) = first_piece.filter(|_| keys_follow) {
+                parts.send_control(peer, Frame::PieceKey { send: name, len: piece.len() as u64 });
             }
         }
         Err(error) => parts.requests.fail(send.index(), error),

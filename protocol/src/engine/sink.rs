@@ -63,6 +63,7 @@ impl Protocols {
         let Some(frame) = port.peek(slot, true) else { return false };
         let len = frame.len();
         if inbound::eager(parts, &mut self.handlers, peer, frame).is_none() {
+            port.skip_many(slot, 0);
             return false;
         }
         port.skip(slot, len);

@@ -135,7 +135,11 @@ fn under_way(parts: &Parts, record: &Record, since: Instant, layout: Option<TagL
 fn wait_of(parts: &Parts, record: &Record) -> Wait {
     let (peer, len) = (record.peer(), record.status().len);
     let tx = &parts.peers[peer].connection.tx;
-    let is_short = || tx.protocol(len, record.data().region().is_some()) != Protocol::Rendezvous;
+    let is_short = || match tx.protocol(len, record.data().region().is_some()) {
+        Protocol::Copy => true,
+        Protocol::Lend => !tx.lends_only_at_once() || tx.shortage() == Shortage::Refused,
+        Protocol::Rendezvous => false,
+    };
     match record.state() {
         _ if tx.route().is_none() => Wait::Connection,
         State::Queued if record.is_barrier() || parts.requests.of(peer).is_fenced() => Wait::EarlierOperations,
@@ -149,6 +153,7 @@ fn wait_of(parts: &Parts, record: &Record) -> Wait {
             _ => Wait::Receive,
         },
         State::Streaming if record.send().is_some_and(|send| send.next_unsent().is_none()) => Wait::Acknowledgement,
+        State::Staged if tx.retains() && tx.protocol(len, true) == Protocol::Lend => Wait::Acknowledgement,
         State::AwaitingAnswer => Wait::Acknowledgement,
         State::Placing | State::AwaitingChunks => Wait::Data,
         State::WithTransport => Wait::Device,

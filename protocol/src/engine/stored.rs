@@ -134,6 +134,7 @@ pub fn on_retract(parts: &mut Parts, key: Key, send: u64) {
     };
     let Some(Message { envelope, payload }) = parts.matcher.take_unexpected_where(key, is_retracted) else { return };
     parts.peers[peer].connection.rx.rts_taken();
+    parts.peers[peer].connection.rx.piece_keys().forget(send);
     if envelope.is_rendezvous() {
         flow::let_go(parts, peer, payload.bytes().len());
     } else {

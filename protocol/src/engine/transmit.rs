@@ -18,9 +18,14 @@ const MOST_AT_ONCE: usize = 4 << 20;
 /// for room, the next poll tries again. Returns whether anything moved.
 pub fn to_peer(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, urgency: Urgency) -> bool {
     let connection = &mut parts.peers[peer].connection;
-    if connection.tx.route().is_none() && !connection.attach(&parts.lanes, ports) {
-        return false;
+    if connection.tx.route().is_none() {
+        if !connection.attach(&parts.lanes, ports) {
+            return false;
+        }
+        // The sends that waited only for an earlier lane to let go of their buffers.
+        finish::flushed(parts, peer, 0);
     }
+    let connection = &parts.peers[peer].connection;
     let mut moved = false;
     if connection.rx.peer_retains() || connection.tx.retains() {
         moved = acknowledge(parts, ports, peer) | resend(parts, ports, peer);
@@ -79,6 +84,9 @@ fn stripe_over_other_lanes(parts: &mut Parts, ports: &mut Ports, peer: PeerIx) -
 fn send_control(parts: &mut Parts, ports: &mut Ports, peer: PeerIx) -> Step {
     let connection = &mut parts.peers[peer].connection;
     let Some(frame) = connection.outbox.next_control() else { return Step::Idle };
+    if let Frame::PieceKey { send, len } = *frame {
+        return rndv_send::send_piece_key(parts, ports, peer, send, len);
+    }
     let urgency = if connection.outbox.control_count() > 1 { Urgency::Later } else { Urgency::Now };
     let key = match *frame {
         Frame::Key { region } => connection.tx.route().and_then(|route| parts.local.device_key(route.port, region)),
@@ -101,7 +109,10 @@ fn acknowledge(parts: &mut Parts, ports: &mut Ports, peer: PeerIx) -> bool {
         if !(lane.owes_acknowledgement() || is_primary && connection.rx.acknowledgement_is_due()) {
             continue;
         }
-        if lane.acknowledge(ports, connection.rx.acknowledgement(), Urgency::Now) {
+        // It shares a packet with a control frame that is sure to follow.
+        let is_followed = is_primary && connection.outbox.next_control().is_some() && !connection.tx.is_blocked();
+        let urgency = if is_followed { Urgency::Later } else { Urgency::Now };
+        if lane.acknowledge(ports, connection.rx.acknowledgement(), urgency) {
             moved = true;
             if is_primary {
                 connection.rx.note_acknowledged();

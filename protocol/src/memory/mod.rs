@@ -171,6 +171,7 @@ impl Context {
         }
         let mut parts: Vec<_> = devices
             .iter()
+            .filter(|(_, device)| !device.key().is_empty())
             .map(|(transport, device)| Part { transport: *transport, maps: false, key: device.key() })
             .collect();
         if let Backing::Shared(transport, mapping) = &backing {

@@ -13,7 +13,7 @@ mod transfer;
 pub use handle::{Begun, Posted, Request};
 pub use record::{Owner, Poster, Record, RequestId, State};
 pub use table::{Received, Requests};
-pub use transfer::{MatchedRts, ReceiveTransfer, Rma, RmaTransfer, Verb};
+pub use transfer::{MatchedRts, Reading, ReceiveTransfer, Rma, RmaTransfer, Verb};
 
 /// The most sends and one-sided operations to one peer that may be unfinished. It bounds the envelopes that a
 /// receiver must keep.

@@ -17,12 +17,23 @@ pub enum Transfer {
     Rma(RmaTransfer),
 }
 
+/// The registrations of a message's pieces, in order.
+struct Pieces {
+    /// That of each piece but the last.
+    len: usize,
+    registrations: Vec<(u8, Box<dyn Registration>)>,
+    /// How many of their keys have been sent.
+    announced: usize,
+}
+
 #[derive(Default)]
 pub struct SendTransfer {
     /// An active message's header, until it has left.
     header: Vec<u8>,
     /// Lets the receiver read the message, through the transport with this wire id.
     registration: Option<(u8, Box<dyn Registration>)>,
+    /// In its place, where the message is registered while the receiver reads it.
+    pieces: Option<Box<Pieces>>,
     /// The receiver's name for its request, from its CTS.
     receive: u64,
     /// The bytes that no lane has taken. The last range goes first.
@@ -49,14 +60,50 @@ impl SendTransfer {
         self.registration = Some((wire_id, registration));
     }
 
-    pub fn take_registration(&mut self) -> Option<(u8, Box<dyn Registration>)> {
-        self.registration.take()
+    /// Has the message registered `len` bytes at a time, after its RTS.
+    pub fn cut_into_pieces(&mut self, len: usize) {
+        self.pieces = Some(Box::new(Pieces { len, registrations: Vec::new(), announced: 0 }));
+    }
+
+    /// The first piece whose key has not been sent, of a message of `message_len` bytes.
+    pub fn next_piece(&self, message_len: usize) -> Option<Range<usize>> {
+        let Pieces { len, announced, .. } = self.pieces.as_deref()?;
+        Some(announced * len..message_len.min((announced + 1) * len)).filter(|piece| !piece.is_empty())
+    }
+
+    /// The wire id and the key of that piece, which `register` is asked for once.
+    pub fn next_piece_key(
+        &mut self,
+        register: impl FnOnce() -> Option<(u8, Box<dyn Registration>)>,
+    ) -> Option<(u8, &[u8])> {
+        let pieces = self.pieces.as_deref_mut()?;
+        if pieces.registrations.len() == pieces.announced {
+            pieces.registrations.push(register()?);
+        }
+        pieces.registrations.last().map(|(wire_id, registration)| (*wire_id, registration.key()))
+    }
+
+    pub fn piece_key_sent(&mut self) {
+        if let Some(pieces) = &mut self.pieces {
+            pieces.announced += 1;
+        }
+    }
+
+    /// Ends the registrations of a message that its receiver has finished with.
+    pub fn retire_registrations(&mut self) {
+        if let Some((_, registration)) = self.registration.take() {
+            registration.retire();
+        }
+        if let Some(pieces) = self.pieces.take() {
+            pieces.registrations.into_iter().for_each(|(_, registration)| registration.retire());
+        }
     }
 
     /// Takes a CTS: the message goes in chunks after all, so its key is revoked.
     pub fn clear_to_send(&mut self, receive: u64) {
         self.receive = receive;
         self.registration = None;
+        self.pieces = None;
     }
 
     pub fn receive(&self) -> u64 {
@@ -108,11 +155,26 @@ pub struct ReceiveTransfer {
     /// The wire id and the memory key from the RTS, until the transport has been given them.
     key: Payload,
     arrived: Ranges,
+    /// The bytes that gets have been started for, and how many of those gets have not ended.
+    requested: usize,
+    gets: usize,
+    /// Whether a get could not start or has failed, so that the message has to come in chunks.
+    needs_chunks: bool,
+}
+
+/// How far a transport has come with reading a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    Going,
+    /// The pieces so far are here, and the key of the next is not.
+    AwaitsKey,
+    Failed,
+    Done,
 }
 
 impl ReceiveTransfer {
     pub fn new(rts: MatchedRts, key: Payload) -> Self {
-        Self { rts, key, arrived: Ranges::default() }
+        Self { rts, key, arrived: Ranges::default(), requested: 0, gets: 0, needs_chunks: false }
     }
 
     pub fn rts(&self) -> MatchedRts {
@@ -121,6 +183,38 @@ impl ReceiveTransfer {
 
     pub fn take_key(&mut self) -> Payload {
         std::mem::replace(&mut self.key, Payload::EMPTY)
+    }
+
+    /// Whether another get is of use.
+    pub fn wants_get(&self) -> bool {
+        !self.needs_chunks && self.requested < self.rts.len
+    }
+
+    /// Notes a get for the bytes that follow those of the last, up to `end`.
+    pub fn get_started(&mut self, end: usize) {
+        self.requested = end;
+        self.gets += 1;
+    }
+
+    pub fn get_declined(&mut self) {
+        self.needs_chunks = true;
+    }
+
+    pub fn get_ended(&mut self, is_whole: bool) {
+        self.gets -= 1;
+        self.needs_chunks |= !is_whole;
+    }
+
+    pub fn reading(&self) -> Reading {
+        if self.gets > 0 {
+            Reading::Going
+        } else if self.needs_chunks {
+            Reading::Failed
+        } else if self.requested < self.rts.len {
+            Reading::AwaitsKey
+        } else {
+            Reading::Done
+        }
     }
 
     /// Notes a chunk, and calls `fresh` with each part of it that had not arrived before.

@@ -81,8 +81,8 @@ impl Worker {
         std::iter::from_fn(|| self.next_completion())
     }
 
-    /// A fast path for MPI layers. It sends a tagged message at once, if the peer is reached through shared memory, the
-    /// message fits one cache line, and no earlier send is waiting. If it returns false, nothing was sent, so send the
+    /// A fast path for MPI layers. It sends a tagged message at once, if the peer is reached through shared memory or
+    /// direct mlx5, the message fits one cache line, and no earlier send is waiting. If it returns false, nothing was sent, so send the
     /// message as usual.
     #[inline(always)]
     pub fn send_if_short(&mut self, to: PeerId, tag: Tag, bytes: &[u8]) -> bool {
@@ -165,7 +165,7 @@ impl Worker {
     }
 
     /// Ends a send at once, however far it has come, and leaves the connection and all other operations as they are.
-    /// It needs nothing of the receiver. Returns false if the request has finished already or is not a send.
+    /// It needs nothing of the receiver, and waits only for an RDMA device that is reading the buffer. Returns false if the request has finished already or is not a send.
     ///
     /// The completion is then ready, and says [`Cancelled`](ErrorKind::Cancelled). If nothing had left, no message
     /// arrives. Otherwise [`Error::is_outcome_unknown`] is true, and the receiver sees one of three things:

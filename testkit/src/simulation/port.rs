@@ -105,9 +105,16 @@ impl Drop for Mr {
 impl MemoryDomain for Adapter {
     unsafe fn register(&self, region: Region, access: Access) -> Result<Box<dyn Registration>> {
         let world = &mut *self.world.lock();
+        if access == Access::READ && world.mishap_percent > 0 && world.random.u8(..32) == 0 {
+            return Err(Error::new(ErrorKind::Limit, "no more memory can be pinned"));
+        }
         world.keys += 1;
         world.regions.insert(world.keys, (region, access));
         Ok(Box::new(Mr(self.world.clone(), world.keys.to_le_bytes())))
+    }
+
+    fn piece_len(&self, region: Region) -> usize {
+        if self.world.lock().random.bool() { 5000 } else { region.len }
     }
 
     unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
@@ -290,7 +297,10 @@ impl WorldPort {
         let sequencer = info.is_spare.then(Sequencer::default);
         match kind {
             Kind::Device if info.is_spare => {}
-            Kind::Device => (info.fetchable, info.fetch_from) = (true, 8000),
+            Kind::Device => {
+                (info.fetchable, info.fetch_from, info.fetches_in_pieces) = (true, 8000, true);
+                (info.lend_from, info.eager_limit, info.lends_at_once) = (1200, 10_000, true);
+            }
             Kind::Socket => (info.lend_from, info.eager_limit) = (2000, 20_000),
         }
         world.dials.retain(|dial| (dial.kind, dial.from, dial.to) != (kind, host, peer));

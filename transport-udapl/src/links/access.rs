@@ -2,15 +2,15 @@
 //!
 //! While a link has no RMA channel, its one-sided operations are declined, and the protocol sends frames instead.
 
-use weftline_core::memory::{Access, Region};
-use weftline_core::transport::Sink;
+use weftline_core::memory::Access;
+use weftline_core::transport::{Native, Sink};
 
 use super::Links;
 use super::connect::service_of;
 use crate::dat::{Dto, Status};
 use crate::endpoints::{Change, Ending, Id, Owner, Tag};
 use crate::handshake::{Form, Hello, Reason};
-use crate::rma_channel::{self, RmaChannel, Tools, Verb};
+use crate::rma_channel::{self, RmaChannel, Tools};
 use crate::wire::Key;
 
 /// After this many dials in a row have failed, a link goes on without an RMA channel.
@@ -53,14 +53,11 @@ impl Links {
         }
         (rma.dials_made, rma.unanswered) = (rma.dials_made + 1, rma.unanswered + 1);
         let hello = session.hello(Form::RmaHello, own, rma.dials_made);
-        if let Ok(endpoint) = self.endpoints.dial(
-            Owner::RmaChannel(self.rma_channels.vacant_key()),
-            rma_channel::DEPTHS,
-            service,
-            &hello.bytes,
-        ) {
+        let place = self.rma_channels.vacant_key();
+        if let Ok(endpoint) = self.endpoints.dial(Owner::RmaChannel(place), rma_channel::DEPTHS, service, &hello.bytes)
+        {
             (rma.rma_channel, rma.dialling) =
-                (Some(self.rma_channels.insert(RmaChannel::new(endpoint, at))), Some(hello));
+                (Some(self.rma_channels.insert(RmaChannel::new(endpoint, place, at))), Some(hello));
         }
     }
 
@@ -83,7 +80,7 @@ impl Links {
     fn with_rma_channel<T>(&mut self, at: usize, act: impl FnOnce(&mut RmaChannel, &mut Tools<'_>) -> T) -> T {
         let (rma_channel, mut tools) = (
             &mut self.rma_channels[at],
-            Tools { endpoints: &mut self.endpoints, registrar: &self.registrar, reports: &mut self.reports },
+            Tools { endpoints: &mut self.endpoints, registrar: &self.registrar, jobs: &mut self.jobs },
         );
         let (result, stopped) = (act(rma_channel, &mut tools), rma_channel.is_stopped());
         if let Some(link) = rma_channel.link.take_if(|_| stopped) {
@@ -98,17 +95,15 @@ impl Links {
 
     pub(super) fn piece_finished(&mut self, at: usize, status: Status, sink: &mut dyn Sink) {
         let lane = self.rma_channels[at].link.and_then(|link| self.links[link].lane);
-        match (self.with_rma_channel(at, |rma_channel, tools| rma_channel.completed(tools, status)), lane) {
-            (Some((Verb::Put, len)), Some(lane)) => sink.carried(lane, len, 0),
-            (Some((Verb::Get, len)), Some(lane)) => sink.carried(lane, 0, len),
-            _ => {}
+        let [written, read] = self.with_rma_channel(at, |rma_channel, tools| rma_channel.completed(tools, status));
+        if let Some(lane) = lane {
+            sink.carried(lane, written, read);
         }
     }
 
     pub(super) fn rma_channel_changed(&mut self, at: usize, change: Change, sink: &mut dyn Sink) {
         if matches!(change, Change::Freed) {
-            let mut tools =
-                Tools { endpoints: &mut self.endpoints, registrar: &self.registrar, reports: &mut self.reports };
+            let mut tools = Tools { endpoints: &mut self.endpoints, registrar: &self.registrar, jobs: &mut self.jobs };
             return self.rma_channels.remove(at).finish(&mut tools);
         }
         let Some(owner) = self.rma_channels[at].link else { return };
@@ -138,30 +133,27 @@ impl Links {
         }
     }
 
-    /// Starts to move bytes between `local` and the place at `offset` in the peer's memory, or returns false.
+    /// Starts a put or a get at `offset` in the peer's memory, or returns false.
     /// What the key itself rules out is declined, so that only a revoked one can break a connection.
     ///
     /// # Safety
-    /// The local bytes stay valid for the verb, and otherwise untouched, until a poll reports the token.
-    pub unsafe fn start(
-        &mut self,
-        at: usize,
-        (key, offset): (&[u8], u64),
-        verb: Verb,
-        local: Region,
-        token: u64,
-    ) -> bool {
-        let (rma, need) = (&self.links[at].rma, if verb == Verb::Put { Access::WRITE } else { Access::READ });
-        let remote = Key::from_bytes(key).and_then(|key| key.narrow(need, offset, local.len));
+    /// The operation's bytes stay valid, and otherwise untouched, until a poll reports the token.
+    pub unsafe fn start(&mut self, at: usize, (key, offset): (&[u8], u64), operation: Native, token: u64) -> bool {
+        let (need, len) = match operation {
+            Native::Put(bytes) => (Access::WRITE, bytes.len),
+            Native::Get(bytes) => (Access::READ, bytes.len),
+            _ => return false,
+        };
+        let (rma, remote) = (&self.links[at].rma, Key::from_bytes(key).and_then(|key| key.narrow(need, offset, len)));
         let keys = remote.zip(rma.flush_key).filter(|(remote, flush_key)| remote.zone == flush_key.zone);
         let Some((rma_channel, keys)) = rma.rma_channel.filter(|_| !rma.is_dialling()).zip(keys) else { return false };
         // SAFETY: the caller's promise is the same.
         self.with_rma_channel(rma_channel, |rma_channel, tools| unsafe {
-            rma_channel.start(tools, token, verb, local, keys)
+            rma_channel.start(tools, token, operation, keys)
         })
     }
 
     pub fn stop(&mut self, token: u64) {
-        self.rma_channels.iter_mut().for_each(|(_, rma_channel)| rma_channel.stop_job(token, &mut self.reports));
+        self.jobs.stop(token);
     }
 }

@@ -5,7 +5,7 @@
 mod access;
 mod connect;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use crate::dat::Completion;
 use crate::endpoints::{Change, EndpointTable, Id, Owner, Tag, severed};
 use crate::handshake::{Hello, Name, Proofs};
 use crate::memory::Registrar;
-use crate::rma_channel::{Report, RmaChannel};
+use crate::rma_channel::{Jobs, RmaChannel};
 use crate::wire::{self, Kind};
 
 /// The most completions that one poll takes.
@@ -65,7 +65,7 @@ pub struct Links {
     staging: Vec<usize>,
     /// The links whose failure has not been dealt with.
     failing: Vec<usize>,
-    reports: VecDeque<Report>,
+    jobs: Jobs,
     /// A connect attempt is named by the place of its link.
     dialer: Dialer<Address, (), usize>,
     next_check: Instant,
@@ -84,7 +84,7 @@ impl Links {
             by_peer: HashMap::new(),
             staging: Vec::new(),
             failing: Vec::new(),
-            reports: VecDeque::new(),
+            jobs: Jobs::default(),
             dialer: Dialer::new(connect::POLICY),
             next_check: Instant::now(),
             peer_timeout,
@@ -164,11 +164,9 @@ impl Links {
         if self.has_pending_work() {
             moved |= self.do_pending_work(sink);
         }
-        while let Some(report) = self.reports.pop_front() {
-            report.deliver(sink);
-            moved = true;
-        }
-        moved
+        // SAFETY: an RMA channel releases a piece when it has completed or its endpoint is freed, and fails the job of
+        // each that has not succeeded.
+        moved | unsafe { self.jobs.report(sink) }
     }
 
     /// Returns whether it is worth reading further, if there was one.
@@ -294,7 +292,7 @@ impl Links {
     }
 
     pub fn arm(&mut self, now: Instant) -> Duration {
-        if !self.endpoints.arm() || self.has_pending_work() || !self.staging.is_empty() || !self.reports.is_empty() {
+        if !self.endpoints.arm() || self.has_pending_work() || !self.staging.is_empty() || self.jobs.ended_count() > 0 {
             return Duration::ZERO;
         }
         let sleep = match self.endpoints.newest_timer() {

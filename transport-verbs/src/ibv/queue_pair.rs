@@ -70,6 +70,8 @@ pub struct QueuePair {
     pub raw: Owned<ibv_qp>,
     pub number: u32,
     pub max_inline: usize,
+    /// Whether a send may have two parts.
+    pub can_gather: bool,
     port: u8,
     pkey_index: u16,
     /// Set by its last-WQE event.
@@ -107,21 +109,33 @@ impl QueuePair {
     ) -> Result<Self> {
         let is_drained = Arc::new(AtomicBool::new(false));
         // SAFETY: the caller's promise, and the queues and the flag are kept.
-        let attempt = |inline: u32| unsafe {
+        let attempt = |parts: u32, inline: u32| unsafe {
             let mut wanted: ibv_qp_init_attr = blank();
             (wanted.send_cq, wanted.recv_cq) = (cq.raw.raw(), cq.raw.raw());
             wanted.qp_context = Arc::as_ptr(&is_drained).cast_mut().cast();
             wanted.qp_type = if role == Role::Datagrams { ibv_qp_type::IBV_QPT_UD } else { ibv_qp_type::IBV_QPT_RC };
             wanted.srq = srq.raw.raw();
-            (wanted.cap.max_send_wr, wanted.cap.max_send_sge, wanted.cap.max_inline_data) = (depth as u32, 1, inline);
+            (wanted.cap.max_send_wr, wanted.cap.max_send_sge, wanted.cap.max_inline_data) =
+                (depth as u32, parts, inline);
             let raw = Owned::new(ibv_create_qp(domain, &mut wanted), ibv_destroy_qp)?;
-            Ok(((*raw.raw()).qp_num, raw, inline as usize))
+            Ok(((*raw.raw()).qp_num, raw, inline as usize, parts > 1))
         };
         // These fill requests of 256 and 128 bytes. No call says how much a device takes.
         let inline = if matches!(role, Role::Messages | Role::Initiator) { 220 } else { 0 };
-        let made = attempt(inline).or_else(|_| attempt(inline.min(92))).or_else(|_| attempt(0));
-        let (number, raw, max_inline) = made.map_err(|cause| no_queue_pair(&cq.adapter, cause))?;
-        let qp = Self { raw, number, max_inline, port, pkey_index, is_drained, cq: cq.clone(), _srq: srq.clone() };
+        let parts = if role == Role::Messages { 2 } else { 1 };
+        let made = attempt(parts, inline).or_else(|_| attempt(parts, inline.min(92))).or_else(|_| attempt(1, 0));
+        let (number, raw, max_inline, can_gather) = made.map_err(|cause| no_queue_pair(&cq.adapter, cause))?;
+        let qp = Self {
+            raw,
+            number,
+            max_inline,
+            can_gather,
+            port,
+            pkey_index,
+            is_drained,
+            cq: cq.clone(),
+            _srq: srq.clone(),
+        };
         if role == Role::Datagrams {
             qp.start_datagrams()?;
         } else {

@@ -39,7 +39,7 @@ impl<K: Copy + Ord, V: Clone> Cache<K, V> {
     /// The value of a range that covers `range`.
     pub fn find(&mut self, kind: K, range: &Range<usize>) -> Option<V> {
         // No range of a kind lies within another, so the last that starts in time also ends last.
-        let (_, entry) = self.entries.range_mut((kind, 0)..=(kind, range.start)).next_back()?;
+        let (_, entry) = self.entries.range_mut(..=(kind, range.start)).next_back().filter(|(key, _)| key.0 == kind)?;
         self.clock += 1;
         (entry.end >= range.end).then(|| {
             entry.used = self.clock;

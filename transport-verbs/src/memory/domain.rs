@@ -8,13 +8,14 @@ use parking_lot::Mutex;
 use weftline_core::memory::{Access, AdapterMemory, MemoryDomain, Region, Registration};
 use weftline_core::{Error, ErrorKind, Result};
 
+use super::key::Encoded;
 use super::{Key, Mrs, Registrar, TransferMrs, addresses};
 use crate::device::Device;
 use crate::sys::{ibv_access_flags as Rights, ibv_atomic_cap};
 
 /// A message that waits to be fetched.
 struct RendezvousSource {
-    key: Vec<u8>,
+    key: Encoded,
     /// `None` once retired.
     mrs: Option<Arc<TransferMrs>>,
     registrar: Arc<Registrar>,
@@ -40,28 +41,55 @@ impl Drop for RendezvousSource {
     }
 }
 
-/// The user's memory.
-#[cfg_attr(not(feature = "mlx5"), expect(dead_code, reason = "the key and the registrations are only kept alive"))]
-struct Exposed {
+/// Memory that the program has registered. Until this is dropped, registrations within it are cached.
+struct UserRange {
     range: Range<usize>,
-    readable: bool,
-    key: Key,
-    packed: Vec<u8>,
-    #[cfg(feature = "mlx5")]
-    exported: Mutex<Option<crate::mlx5::Exported>>,
-    mrs: Mrs,
+    is_readable: bool,
     registrar: Arc<Registrar>,
 }
 
-impl Drop for Exposed {
+impl UserRange {
+    fn new(registrar: &Arc<Registrar>, range: Range<usize>, is_readable: bool) -> Self {
+        let mut registered = registrar.registered.lock();
+        // What is cached within registered memory is used without a look at the watcher, so it must be new.
+        if registrar.watcher.is_some() {
+            registrar.cache.lock().evict(range.clone());
+        }
+        registered.all.add(&range);
+        if is_readable {
+            registered.readable.add(&range);
+        }
+        Self { range, is_readable, registrar: registrar.clone() }
+    }
+}
+
+impl Drop for UserRange {
     fn drop(&mut self) {
         let mut registered = self.registrar.registered.lock();
         registered.all.remove(&self.range);
-        if self.readable {
+        if self.is_readable {
             registered.readable.remove(&self.range);
         }
         self.registrar.cache.lock().evict(self.range.clone());
     }
+}
+
+/// By itself it stands for memory that no peer can reach, and that only holds buffers.
+impl Registration for UserRange {
+    fn key(&self) -> &[u8] {
+        &[]
+    }
+}
+
+/// The user's memory, as peers reach it.
+#[cfg_attr(not(feature = "mlx5"), expect(dead_code, reason = "the key and the registrations are only kept alive"))]
+struct Exposed {
+    _range: UserRange,
+    key: Key,
+    packed: Encoded,
+    #[cfg(feature = "mlx5")]
+    exported: Mutex<Option<crate::mlx5::Exported>>,
+    mrs: Mrs,
 }
 
 impl Registration for Exposed {
@@ -91,11 +119,19 @@ impl MemoryDomain for Memory {
         }
         let mrs = self.0.for_fetch(region, device)?;
         let (iova, _) = mrs.iova.as_ref().expect("what a peer fetches has an iova");
-        let key = Key::new(iova.of(region.start.addr()), region.len as u64, 0, &mrs.remote_keys).encode();
+        let key =
+            Key::new(iova.of(region.start.addr()), region.len as u64, 0, mrs.remote_keys.iter().copied()).encode();
         Ok(Box::new(RendezvousSource { key, mrs: Some(mrs), registrar: self.0.clone() }))
     }
 
+    fn piece_len(&self, region: Region) -> usize {
+        self.0.piece_len(region)
+    }
+
     unsafe fn expose(&self, region: Region, access: Access) -> Result<Option<Box<dyn Registration>>> {
+        if access == Access::NONE {
+            return Ok(Some(Box::new(UserRange::new(&self.0, addresses(region), false))));
+        }
         // A device's atomics exclude each other, and not those of another device or of the CPU, unless it says so.
         let has_atomics = |device: &Device| match device.atomics {
             ibv_atomic_cap::IBV_ATOMIC_GLOB if access.allows(Access::ATOMIC) => true,
@@ -120,25 +156,14 @@ impl MemoryDomain for Memory {
             Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
             mr => mr?,
         };
-        let key = Key::new(iova.of(range.start), region.len as u64, atomic_rails, &mrs.remote_keys());
-        let mut registered = self.0.registered.lock();
-        // What is cached within registered memory is used without a look at the watcher, so it must be new.
-        if self.0.watcher.is_some() {
-            self.0.cache.lock().evict(range.clone());
-        }
-        registered.all.add(&range);
-        if readable {
-            registered.readable.add(&range);
-        }
+        let key = Key::new(iova.of(range.start), region.len as u64, atomic_rails, mrs.remote_keys());
         Ok(Some(Box::new(Exposed {
-            range,
-            readable,
+            _range: UserRange::new(&self.0, range, readable),
             packed: key.encode(),
             key,
             #[cfg(feature = "mlx5")]
             exported: Mutex::default(),
             mrs,
-            registrar: self.0.clone(),
         })))
     }
 

@@ -37,6 +37,9 @@ const PIN_FROM: usize = (128 << 10) + 1;
 /// A message that is registered for one transfer gets a rail for this many bytes, since each costs a registration.
 const BYTES_PER_RAIL: usize = 512 << 10;
 
+/// A message that is registered for one transfer is cut into pieces of at least this length.
+const LEAST_PIECE: usize = 1 << 20;
+
 static PAGE: LazyLock<usize> = LazyLock::new(rustix::param::page_size);
 
 /// What keeps a cached registration from going stale.
@@ -202,6 +205,27 @@ impl Registrar {
         Some(Lease { mrs, rail, span: addresses(span) })
     }
 
+    /// The cached registration through which a rail's device reads all of `region`, if it has or is worth one.
+    #[inline]
+    pub fn cached_source(&self, rail: usize, region: Region) -> Option<Lease> {
+        Some(Lease { mrs: self.cached(Purpose::Source(rail), region)?, rail, span: addresses(region) })
+    }
+
+    /// How much of a message to register at a time for its receiver. One that will be cached is registered whole.
+    fn piece_len(&self, region: Region) -> usize {
+        let rails = self.rail_count(Purpose::Fetched);
+        let piece_len = LEAST_PIECE.max(rails * BYTES_PER_RAIL);
+        let may_be_cached = || match self.policy {
+            Policy::None | Policy::Paging => self.registered.lock().covers(Purpose::Fetched, &addresses(region)),
+            Policy::Invalidate | Policy::Userfaultfd => true,
+        };
+        if region.len < 2 * piece_len || (may_be_cached() && self.cache.lock().could_hold(region.len * rails)) {
+            return region.len;
+        }
+        // A short last piece would not be worth its registration.
+        region.len.div_ceil(region.len / piece_len)
+    }
+
     /// Registers a message for its receiver to read. `rail` is one on which that peer has a lane.
     fn for_fetch(&self, region: Region, rail: usize) -> Result<Arc<TransferMrs>> {
         match self.cached(Purpose::Fetched, region) {
@@ -307,7 +331,7 @@ impl Registrar {
             return Some(mrs);
         }
         let weight = pages.len() * self.rail_count(purpose);
-        let is_worth_it = cache.could_hold(weight) && (region.len >= PIN_FROM || cache.was_missed_before(range.start));
+        let is_worth_it = cache.could_hold(weight) && (region.len >= PIN_FROM || cache.was_missed_before(pages.start));
         drop(cache);
         // The first page tells whether pinning is likely to pay. Only pinned pages are sure to be in the page map.
         let may_be_kept =

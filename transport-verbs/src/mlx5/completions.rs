@@ -7,7 +7,7 @@ use crate::sys::ibv_wc_status::*;
 use super::bus::{Bus, Hardware};
 use super::library::CompletionLayout;
 use crate::buffers::BUFFER;
-use crate::wr::Completion;
+use crate::wr::{Completion, WrId};
 
 const BATCH: u32 = 32;
 
@@ -30,6 +30,11 @@ impl<F: FnMut(u32, u16) -> Option<(u16, *mut u8)>> Finish for F {}
 pub enum Head {
     Empty,
     Received(Received),
+    /// The requests of this QP up to this one have succeeded.
+    Sent {
+        qp: u32,
+        wr_id: WrId,
+    },
     Other,
 }
 
@@ -90,26 +95,32 @@ impl CompletionQueue {
         Self { layout, consumed: 0, events: 0 }
     }
 
-    /// The last 64 bytes of the next entry, and its last byte, if it is ours.
+    /// The last 64 bytes of the entry that is `place` behind the next, and its last byte, if it is ours.
     #[inline(always)]
-    fn next(&self) -> Option<(*const u8, u8)> {
-        let (entries, stride) = (self.layout.entries, self.layout.stride as usize);
-        let entry = self.layout.start.wrapping_add((self.consumed & (entries - 1)) as usize * stride + stride - 64);
+    fn next(&self, place: u32) -> Option<(*const u8, u8)> {
+        let (entries, stride, count) =
+            (self.layout.entries, self.layout.stride as usize, self.consumed.wrapping_add(place));
+        let entry = self.layout.start.wrapping_add((count & (entries - 1)) as usize * stride + stride - 64);
         // SAFETY: it lies within the queue.
         let last = unsafe { entry.add(63).read_volatile() };
-        (last >> 4 != EMPTY && (last & 1 != 0) == (self.consumed & entries != 0)).then_some((entry, last))
+        (last >> 4 != EMPTY && (last & 1 != 0) == (count & entries != 0)).then_some((entry, last))
     }
 
-    /// Looks at the next entry, which stays ours until `skip` or `poll`.
+    /// Looks at the entry that is `place` behind the next. It stays ours until `skip` or `poll` comes to it.
     #[inline(always)]
-    pub fn peek(&self) -> Head {
-        let Some((entry, last)) = self.next() else { return Head::Empty };
+    pub fn peek(&self, place: u32) -> Head {
+        let Some((entry, last)) = self.next(place) else { return Head::Empty };
         Hardware::after_ownership();
         // SAFETY: the entry is ours until the record says otherwise.
-        if last >> 4 == RECEIVED { Head::Received(unsafe { Received::read(entry, last) }) } else { Head::Other }
+        let fields = unsafe { Received::read(entry, last) };
+        match last >> 4 {
+            RECEIVED => Head::Received(fields),
+            SENT => Head::Sent { qp: fields.qp, wr_id: fields.index },
+            _ => Head::Other,
+        }
     }
 
-    /// Gives the entry that `peek` has found back to the adapter.
+    /// Gives the next entry, which `peek` has found, back to the adapter.
     #[inline(always)]
     pub fn skip(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
@@ -127,7 +138,7 @@ impl CompletionQueue {
     pub fn poll(&mut self, out: &mut VecDeque<Completion>, mut finish: impl Finish) -> bool {
         let before = self.consumed;
         while self.consumed.wrapping_sub(before) < BATCH
-            && let Some((entry, last)) = self.next()
+            && let Some((entry, last)) = self.next(0)
         {
             Hardware::after_ownership();
             // SAFETY: the entry is ours until the record says otherwise.
@@ -147,24 +158,20 @@ impl CompletionQueue {
     #[inline(always)]
     unsafe fn read(entry: *const u8, last: u8, finish: &mut impl Finish) -> Option<Completion> {
         // SAFETY: the caller's promise.
-        let bytes = unsafe { &*entry.cast::<[u8; 64]>() };
-        let word = |at: usize| u32::from_be_bytes(bytes.as_chunks().0[at / 4]);
-        let (opcode, queue_pair, index) = (last >> 4, word(56) & 0xff_ffff, (word(60) >> 16) as u16);
-        let status = if opcode >= SEND_FAILED { status_of(bytes[55]) } else { IBV_WC_SUCCESS };
+        let (Received { qp: queue_pair, index, len, within }, syndrome) =
+            unsafe { (Received::read(entry, last), *entry.add(55)) };
+        let opcode = last >> 4;
+        let status = if opcode >= SEND_FAILED { status_of(syndrome) } else { IBV_WC_SUCCESS };
         if matches!(opcode, SENT | SEND_FAILED) {
             return Some(Completion { queue_pair, status, id: index, received: false, len: 0, handled: 0 });
         }
         let (id, buffer) = matches!(opcode, 1..=4 | RECEIVE_FAILED).then(|| finish(queue_pair, index))??;
-        let len = if status == IBV_WC_SUCCESS { word(44) } else { 0 };
-        // SAFETY: the buffer is free and longer than this, and only an entry of 128 bytes carries 64.
-        unsafe {
-            if last & CARRIES_32 != 0 {
-                std::ptr::copy_nonoverlapping(entry, buffer, 32);
-            } else if last & CARRIES_64 != 0 {
-                std::ptr::copy_nonoverlapping(entry.sub(64), buffer, 64);
-            }
+        let len = if status == IBV_WC_SUCCESS { len } else { 0 };
+        if let Some(within) = within {
+            // SAFETY: the buffer is free and longer than an entry, and `len` is within the entry.
+            unsafe { std::ptr::copy_nonoverlapping(within, buffer, len) };
         }
-        Some(Completion { queue_pair, status, id, received: true, len, handled: 0 })
+        Some(Completion { queue_pair, status, id, received: true, len: len as u32, handled: 0 })
     }
 
     pub fn arm(&mut self, events: u32) {

@@ -273,7 +273,7 @@ impl Keys {
             });
         let alias = alias.map_err(|why| failed(format!("it was revoked, or is of another adapter ({why})")))?;
         Ok(Box::new(Imported {
-            packed: Key::new(voucher.address.get(), voucher.len.get(), 0, &[alias.key]).encode(),
+            packed: Key::new(voucher.address.get(), voucher.len.get(), 0, [alias.key]).encode().to_vec(),
             _alias: alias,
         }))
     }

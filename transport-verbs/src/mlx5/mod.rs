@@ -8,6 +8,7 @@ mod keys;
 mod library;
 mod proof;
 mod receives;
+mod ring;
 mod sends;
 #[cfg(test)]
 mod tests;

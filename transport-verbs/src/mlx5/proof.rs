@@ -43,7 +43,7 @@ impl Mirror {
                     return Err(failure(format!("a request completed with {}", status_text(done.status))));
                 }
                 Some(done) if done.received || !received => return Ok(done),
-                Some(done) => self.outbox.completed(&mut self.rail, done.id),
+                Some(done) => _ = self.outbox.completed(&mut self.rail, done.id),
                 None if self.rail.pull() => {}
                 None => pause(),
             }

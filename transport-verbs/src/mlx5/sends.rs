@@ -1,15 +1,19 @@
 //! Writing work requests. A request is a run of 16-byte segments that starts on a 64-byte block and may wrap round
 //! the queue's end. Every number in it is big-endian.
 
-use weftline_core::memory::copy_shared;
+use weftline_core::memory::{copy, copy_shared};
 
 use super::doorbell::Ring;
 use super::library::{Library, QpLayout};
 use crate::ibv::QKEY;
-use crate::wr::{Remote, Verb, Wr, WrId};
+use crate::wr::{Local, Remote, Verb, Wr, WrId};
 
 pub const BLOCK: usize = 64;
 const SEGMENT: usize = 16;
+/// What comes before the body of a short send: a control segment, the inline length, a record's head and two words.
+const SHORT_HEAD: usize = SEGMENT + 4 + 4 + 16;
+/// The longest body with which such a send is one block.
+pub const SHORT_BODY: usize = BLOCK - SHORT_HEAD;
 
 const WRITE: u32 = 0x08;
 const SEND: u32 = 0x0a;
@@ -60,12 +64,14 @@ impl SendQueue {
     /// The QP has room, and inline bytes are valid and no more than it takes.
     #[inline(always)]
     pub unsafe fn post(&mut self, Wr { verb, local, inline, signalled }: Wr<'_>) -> WrId {
-        let (wr_id, first) = (self.head, usize::from(self.head) * BLOCK);
+        let first = usize::from(self.head) * BLOCK;
         let remote = |Remote { address, key }| [address, u64::from(key) << 32];
+        let data = |Local { start, len, key }| [(len as u64) << 32 | u64::from(key), start.expose_provenance() as u64];
         // SAFETY: the caller's promise.
         unsafe {
             let (opcode, segments): (_, &[[u64; 2]]) = match verb {
                 Verb::Send => (SEND, &[]),
+                Verb::Gather(_) => (SEND, &[data(local)]),
                 Verb::Datagram(ah, to) => (SEND, &self.vector(ah, to)),
                 Verb::Write(to) => (WRITE, &[remote(to)]),
                 Verb::Read(from) => (READ, &[remote(from)]),
@@ -82,16 +88,44 @@ impl SendQueue {
                 self.put_inline(end & self.mask, local.start, local.len);
                 end += (4 + local.len).next_multiple_of(SEGMENT);
             } else if local.len > 0 {
-                self.put(
-                    end,
-                    [(local.len as u64) << 32 | u64::from(local.key), local.start.expose_provenance() as u64],
-                );
+                self.put(end, data(if let Verb::Gather(second) = verb { second } else { local }));
                 end += SEGMENT;
             }
-            let (what, whose) = (u32::from(wr_id) << 8 | opcode, self.number | ((end - first) / SEGMENT) as u32);
-            self.put(first, [u64::from(what) << 32 | u64::from(whose), (u64::from(signalled) * SIGNALLED) << 32]);
-            (self.last, self.head) = (wr_id, end.div_ceil(BLOCK) as u16);
+            self.finish(opcode, end - first, signalled)
         }
+    }
+
+    /// Posts an inline send of a record's head, two little-endian words and a body.
+    ///
+    /// # Safety
+    /// The QP has room and takes a block's worth inline, and the body is no longer than `SHORT_BODY`.
+    #[inline(always)]
+    pub unsafe fn post_short(&mut self, head: [u8; 4], words: [u64; 2], body: &[u8], signalled: bool) -> WrId {
+        let len = SHORT_HEAD + body.len();
+        // SAFETY: the caller's promise. All of it lies in one block, which does not wrap.
+        unsafe {
+            let block = self.start.add((usize::from(self.head) * BLOCK) & self.mask);
+            block.add(SEGMENT).cast::<u32>().write((INLINE | (len - SEGMENT - 4) as u32).to_be());
+            block.add(SEGMENT + 4).cast::<[u8; 4]>().write(head);
+            block.add(SEGMENT + 8).cast::<[u64; 2]>().write(words.map(u64::to_le));
+            copy(body.as_ptr(), block.add(SHORT_HEAD), body.len());
+            self.finish(SEND, len.next_multiple_of(SEGMENT), signalled)
+        }
+    }
+
+    /// Writes the control segment of the request whose other segments have just been written. `len` counts them all.
+    ///
+    /// # Safety
+    /// As for `put`.
+    #[inline(always)]
+    unsafe fn finish(&mut self, opcode: u32, len: usize, signalled: bool) -> WrId {
+        let wr_id = self.head;
+        let (what, whose) = (u32::from(wr_id) << 8 | opcode, self.number | (len / SEGMENT) as u32);
+        let control = [u64::from(what) << 32 | u64::from(whose), (u64::from(signalled) * SIGNALLED) << 32];
+        // SAFETY: the caller's promise.
+        unsafe { self.put(usize::from(wr_id) * BLOCK, control) };
+        self.last = wr_id;
+        self.head = wr_id.wrapping_add(len.div_ceil(BLOCK) as u16);
         wr_id
     }
 

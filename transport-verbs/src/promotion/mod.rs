@@ -16,11 +16,12 @@ use weftline_core::{Address, WorkerId};
 
 use self::budget::Budget;
 use crate::devices::Devices;
-use crate::rma::Job;
+use crate::rma::{self, Access};
 use crate::settings::{CONNECTIONS, Promotion};
 use crate::setup::dial::Scope;
 use crate::setup::{Name, Purpose};
 use crate::state::State;
+use weftline_core::transport::Native;
 
 /// The most peers that are direct. They also take no more than a quarter of the connections that a worker may hold.
 const DIRECT_PEERS: usize = 16;
@@ -200,13 +201,13 @@ impl State {
     ///
     /// Only an atomic waits, as its memory may take no atomics but its device's. The target's worker serves the others.
     #[cold]
-    pub fn keep_for_connection(&mut self, peer: Name, job: Job) -> bool {
+    pub fn keep_for_connection(&mut self, peer: Name, (token, operation): (u64, Native), access: Access) -> bool {
         let Some((slot, _)) = self.datagrams.open_to(peer) else { return false };
-        let waits = job.is_device_atomic() && self.has_room_for(0, Purpose::Necessity);
+        let waits = access.is_device_atomic() && self.has_room_for(0, Purpose::Necessity);
         if waits {
-            self.jobs.add(job);
+            self.jobs.add(token, peer, operation, access);
         } else {
-            self.note_demand(slot, FRAMES_PER_ACCESS, job.len());
+            self.note_demand(slot, FRAMES_PER_ACCESS, access.len());
         }
         waits
     }
@@ -224,7 +225,7 @@ impl State {
 
     /// Finds the waiting jobs of promoted peers a connection, and gives those back to the protocol that can get none.
     pub fn connect_waiting_jobs(&mut self) {
-        for peer in self.jobs.waiting.keys().copied().collect::<Vec<_>>() {
+        for peer in self.jobs.targets() {
             let is_changing = self.dialer.active(WorkerId::from_bits(peer)).is_some()
                 || self.lanes.to(peer).any(|(_, lane)| !lane.is_open() || lane.retirement.has_stopped());
             if is_changing || self.lanes.to(peer).any(|(_, lane)| lane.is_direct) {
@@ -236,13 +237,13 @@ impl State {
                 rails.extend(lane.channels[0].qp_number().map(|_| lane.remote_rail()));
                 lane.has_controls()
             });
-            let is_carried = |job: &Job| rails.iter().any(|&rail| job.suits(rail));
+            let is_carried = |access: &Access| rails.iter().any(|&rail| access.suits(rail));
             match self.datagrams.open_to(peer) {
-                Some((slot, _)) if self.jobs.claim_dial(peer, is_carried) => {
+                Some((slot, _)) if rma::claim_dial(&mut self.jobs, peer, is_carried) => {
                     self.forget_demand(peer);
                     self.dial_promotion(slot, Purpose::Necessity, Scope::AllRails);
                 }
-                _ => self.jobs.strand(peer, is_carried),
+                _ => rma::strand(&mut self.jobs, peer, is_carried),
             }
         }
     }

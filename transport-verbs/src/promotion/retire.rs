@@ -123,7 +123,7 @@ impl State {
             let Some(lane) = self.lanes.get_mut(slot).filter(|lane| lane.is_open()) else { continue };
             match lane.retirement {
                 Retirement::Leaving { has_peer_stopped }
-                    if lane.are_channels_idle() && !self.jobs.waiting.contains_key(&lane.peer) =>
+                    if lane.are_channels_idle() && self.jobs.first_for(lane.peer).is_none() =>
                 {
                     lane.retirement = Retirement::Stopped { has_peer_stopped };
                     lane.takes_pieces = false;

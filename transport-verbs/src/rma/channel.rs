@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use weftline_core::Result;
+use weftline_core::rma_queue::JobId;
 
 use crate::buffers::{BUFFER, BULK, Buffer};
 use crate::ibv::{AddressHandle, RcAttributes};
@@ -30,7 +31,7 @@ pub(super) enum Memory {
 pub(super) struct Piece {
     pub wr_id: WrId,
     /// `None` for a read that only flushes.
-    pub job: Option<usize>,
+    pub job: Option<JobId>,
     pub range: Range<usize>,
     pub memory: Memory,
     /// When it was posted, if it is to measure its lane.
@@ -49,7 +50,7 @@ pub struct Channel {
     is_unflushed: bool,
     /// The jobs of the writes that went ahead of a refused piece. They are in memory once the peer has answered the
     /// request for a new responder.
-    pub(super) written: Vec<usize>,
+    pub(super) written: Vec<JobId>,
 }
 
 impl Channel {
@@ -100,6 +101,7 @@ impl Channel {
 
     /// # Safety
     /// As for `Rail::post`, with the piece's memory or its job's promise keeping the bytes.
+    #[inline]
     pub(super) unsafe fn post(&mut self, rail: &mut Rail, wr: Wr<'_>, piece: Piece) {
         let Some(qp) = &mut self.qp else { return };
         self.bytes += piece.range.len();
@@ -152,7 +154,7 @@ impl Channel {
     }
 
     /// Destroys the QP, and gives the job and the range of each piece that it had.
-    pub fn dismantle(&mut self, rail: &mut Rail) -> Vec<(Option<usize>, Range<usize>)> {
+    pub fn dismantle(&mut self, rail: &mut Rail) -> Vec<(Option<JobId>, Range<usize>)> {
         if let Some(qp) = self.qp.take() {
             rail.destroy(qp, self.pieces.len());
         }

@@ -71,9 +71,6 @@ impl Shares {
         max_transfer: usize,
         suits: impl Fn(usize) -> bool,
     ) -> Option<usize> {
-        if self.is_lone() && channels == 1 {
-            return Some(max_transfer);
-        }
         let suited = (0..MAX_RAILS).filter(|&rail| suits(rail)).map(|rail| self.lanes[rail]);
         let fastest = suited.clone().map(|lane| lane.bandwidth).max()?;
         let is_sharing = |lane: &Lane| lane.bandwidth.saturating_mul(SLOWEST_SHARING) >= fastest;

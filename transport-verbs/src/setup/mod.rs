@@ -25,6 +25,7 @@ use crate::datagram::is_of_a_lane;
 use crate::device::mtu_bytes;
 use crate::ibv::AddressHandle;
 use crate::lane::{Lane, LaneQps, Stage};
+use crate::long_frame::EAGER_LIMIT;
 use crate::memory::CACHE_FROM;
 use crate::outbox::{MAX_RECORD, kind};
 use crate::port_address::{MAX_RAILS, Origin, PortAddress};
@@ -228,7 +229,7 @@ impl State {
             }
             (Stage::Open, kind::CHANNEL_REPLY, &[channel, a, b, c, d]) => {
                 lane.on_channel_reply(rail, channel.into(), u32::from_le_bytes([a, b, c, d]))?;
-                self.jobs.repaired(&mut lane.channels[usize::from(channel)]);
+                crate::rma::repaired(&mut self.jobs, &mut lane.channels[usize::from(channel)]);
             }
             (Stage::Open, kind::PORTS, _) => self.on_ports(slot, bytes),
             (Stage::Open, kind::RETIRE_REQUEST | kind::KEEP | kind::RETIRE, []) if !lane.is_direct => {
@@ -266,7 +267,9 @@ impl State {
         info.preference = rail;
         let has_rails = self.rails.len() > 1 && port_addresses.iter().any(|port_address| port_address.rail > 0);
         info.has_siblings = has_rails || !is_direct;
-        (info.fetchable, info.fetch_from) = (true, CACHE_FROM);
+        (info.lend_from, info.eager_limit, info.lends_at_once) = (MAX_RECORD, EAGER_LIMIT, true);
+        info.posts_short = self.rails[rail].is_direct();
+        (info.fetchable, info.fetch_from, info.fetches_in_pieces) = (true, CACHE_FROM, true);
         lane.id = Some(sink.opened(Slot(slot), info));
         if is_dialler {
             self.introduction_ended(name, slot, Ok(()));

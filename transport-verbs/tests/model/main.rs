@@ -6,6 +6,7 @@ mod common;
 mod datagrams;
 mod events;
 mod flow;
+mod medium;
 mod memory;
 mod rails;
 mod setup;

@@ -61,6 +61,31 @@ fn send([from, to]: &mut [End; 2], message: &[u8], room: &mut [u8]) {
     assert!(transfer.is_ok() && room == message);
 }
 
+#[test]
+fn library_memory_that_no_peer_can_reach_is_registered_once_as_a_buffer() {
+    if !is_on(Fabric::builder().pinning(true)) {
+        return;
+    }
+    let mut ends = across();
+    check_carry(&mut ends, 8);
+    let idle = counters().live.regions;
+    let [mut source, mut target] =
+        [0, 1].map(|end| ends[end].worker.context().allocate(1 << 20, Access::NONE).unwrap());
+    // The first is sent from the source's registration. The second is registered anew, and read into the target's.
+    for (len, each_time) in [(20_000, 0), (1 << 20, 1)] {
+        let seen = [0, 1].map(|turn| {
+            let (message, room) = (&mut source.bytes_mut().unwrap()[..len], &mut target.bytes_mut().unwrap()[..len]);
+            message.copy_from_slice(&bytes(turn, len));
+            send(&mut ends, message, room);
+            counters().registrations
+        });
+        assert_eq!(seen[1] - seen[0], each_time);
+    }
+    assert_eq!(counters().live.regions - idle, 2);
+    drop((source, target));
+    assert_eq!(counters().live.regions, idle);
+}
+
 /// As under UCP and libfabric. An access through stale pages would count as a violation.
 #[test]
 fn with_a_thread_allowed_a_buffer_is_registered_once_until_it_is_mapped_again() {
@@ -69,7 +94,7 @@ fn with_a_thread_allowed_a_buffer_is_registered_once_until_it_is_mapped_again() 
     }
     let mut ends = ends(["mlx5_0", "mlx5_1"].map(|port| direct(port).allow_cache_thread()));
     connect(&mut ends, 1);
-    for len in [12 << 10, 1 << 20] {
+    for (len, reads) in [(12 << 10, 0), (40 << 10, 2), (1 << 20, 2)] {
         let mut starts = [std::ptr::null_mut(); 2];
         for round in 0..3 {
             let flags = if round == 0 { MapFlags::PRIVATE } else { MapFlags::PRIVATE | MapFlags::FIXED };
@@ -83,7 +108,7 @@ fn with_a_thread_allowed_a_buffer_is_registered_once_until_it_is_mapped_again() 
                 send(&mut ends, message, room);
                 counters()
             });
-            assert_eq!((seen[4].registrations - seen[2].registrations, seen[4].reads - seen[2].reads), (0, 2));
+            assert_eq!((seen[4].registrations - seen[2].registrations, seen[4].reads - seen[2].reads), (0, reads));
         }
     }
 }
@@ -152,6 +177,45 @@ fn a_message_that_is_registered_for_one_transfer_gets_as_many_rails_as_pay() {
         check_carry(&mut ends, len);
         let readers = (0..8).filter(|&device| counters().bytes[device] - before.bytes[device] > 10_000).count();
         assert!(readers == rails && (rails > 2 || counters().registrations - before.registrations == 2 * rails as u64));
+    }
+}
+
+/// One rail's pieces have 1 MiB. The sender makes no call after its send.
+#[test]
+fn a_long_message_is_registered_piece_by_piece_behind_its_rts() {
+    const LEN: usize = (5 << 20) + 1;
+    if !is_on(Fabric::builder().pinning(true)) {
+        return;
+    }
+    let mut ends = across();
+    check_carry(&mut ends, 1 << 20);
+    for (room, is_receive_first) in [(LEN, true), (LEN, false), (3 << 19, true)] {
+        let ([from, to], idle) = (&mut ends, counters().live.regions);
+        let early = is_receive_first.then(|| to.worker.recv_owned(Tag(1), vec![0; room], 0));
+        let send = from.worker.send_owned(from.peer, Tag(1), bytes(7, LEN), 0);
+        assert_eq!(counters().live.regions - idle, 5);
+        let receive = early.unwrap_or_else(|| {
+            to.worker.progress();
+            to.worker.recv_owned(Tag(1), vec![0; room], 0)
+        });
+        let received = to.worker.wait_timeout(receive, Duration::from_secs(60)).unwrap().unwrap();
+        assert_eq!(received.result().is_ok(), room == LEN);
+        assert!(received.into_vec().unwrap() == bytes(7, LEN)[..room]);
+        from.worker.wait(send).unwrap().result().unwrap();
+        assert_eq!(counters().live.regions, idle);
+    }
+}
+
+/// The limit lets the first pieces be pinned, and not all.
+#[test]
+fn a_long_message_whose_later_pieces_cannot_be_pinned_arrives_in_chunks() {
+    let limited = weftline_connectx::Device { locked_memory: 8 << 20, ..Default::default() };
+    if is_on(Fabric::builder().with_devices(&[limited; 2])) {
+        let mut ends = across();
+        check_carry(&mut ends, 1 << 20);
+        let before = counters().reads;
+        check_carry(&mut ends, 12 << 20);
+        assert!((1..12).contains(&(counters().reads - before)));
     }
 }
 

@@ -20,7 +20,8 @@ fn shares(ends: &mut [End; 2]) -> [u64; 2] {
 
 #[test]
 fn rails_share_a_large_message_by_their_speeds_and_a_far_slower_one_gets_none() {
-    const LEN: usize = 3 << 20;
+    // It is one piece, so no rail has been measured when it is shared out.
+    const LEN: usize = 3 << 19;
     if !is_on(Fabric::builder().with_devices(&[25, 100, 200].map(of_speed))) {
         return;
     }
@@ -29,8 +30,8 @@ fn rails_share_a_large_message_by_their_speeds_and_a_far_slower_one_gets_none() 
     check_carry(&mut ends, LEN);
     let mut lanes = lanes(&mut ends[1]);
     lanes.sort_by_key(|lane| lane.link_bandwidth);
-    let half_mebibytes: Vec<_> = lanes.iter().map(|lane| (lane.bytes_received + (1 << 18)) >> 19).collect();
-    assert_eq!(half_mebibytes, [0, 2, 4], "{lanes:#?}");
+    let quarter_mebibytes: Vec<_> = lanes.iter().map(|lane| (lane.bytes_received + (1 << 17)) >> 18).collect();
+    assert_eq!(quarter_mebibytes, [0, 2, 4], "{lanes:#?}");
 }
 
 #[test]

@@ -21,11 +21,16 @@ fn add_a_second_link() -> Undo {
     change(script, "rdma link delete rxe2; rdma link delete rxe3; ip link delete veth2")
 }
 
-/// Makes progress until each end's verbs lanes are in just these subnets. A peer that is not direct needs only one.
+/// Makes progress until each end's verbs lanes are on just the links of these subnets.
+/// A peer that is not direct needs only one.
 fn await_rails(ends: &mut [End; 2], subnets: &[&str]) {
     let has_them = |end: &mut End| {
         let rails: Vec<_> = end.paths().into_iter().filter(|path| path.starts_with("rxe")).collect();
-        let is_in = |path: &String, net: &str| path.matches(net).count() == 2;
+        // On a link that comes back in the middle of a dial, the link-local path may be the first to answer.
+        let is_in = |path: &String, net: &str| {
+            let is_on_first_link = path.starts_with("rxe0") || path.starts_with("rxe1");
+            path.matches(net).count() == 2 || (path.contains("fe80") && is_on_first_link == (net == "10.77.0."))
+        };
         if !has_direct_peers() {
             let is_wanted = |path| subnets.iter().any(|net| is_in(path, net));
             return rails.is_empty() == subnets.is_empty() && rails.iter().all(is_wanted);
