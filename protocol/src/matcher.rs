@@ -16,10 +16,9 @@ pub enum Kind {
     /// The payload is the message, and its sender waits for a FIN, which says that it was received.
     Synchronous,
     /// The message is still with its sender. The payload is a memory key or nothing.
-    Rendezvous {
-        /// Whether the sender waits for a FIN even after it has sent every chunk.
-        wants_fin: bool,
-    },
+    Rendezvous,
+    /// The same, and its sender waits for a FIN even after it has sent every chunk.
+    RendezvousWithFin,
     /// A receive timed out while the message was arriving. The envelope's `send` names the request that gathers it.
     Interrupted,
 }
@@ -55,7 +54,7 @@ impl Envelope {
 
     #[inline(always)]
     pub fn is_rendezvous(&self) -> bool {
-        matches!(self.kind, Kind::Rendezvous { .. })
+        matches!(self.kind, Kind::Rendezvous | Kind::RendezvousWithFin)
     }
 
     #[inline(always)]

@@ -208,12 +208,12 @@ impl PeerTable {
     /// The peer `id`, unless it was forgotten or is another worker's.
     #[inline(always)]
     pub fn get(&self, id: PeerId) -> Option<&Peer> {
-        self.peers.get(id.index.get()).filter(|peer| peer.id == id)
+        self.peers.get(id.index.get()).filter(|peer| peer.id.check == id.check)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.peers.get_mut(id.index.get()).filter(|peer| peer.id == id)
+        self.peers.get_mut(id.index.get()).filter(|peer| peer.id.check == id.check)
     }
 
     /// The peer in this place, if the table has that place.
@@ -229,8 +229,8 @@ impl PeerTable {
 
     #[inline(always)]
     pub fn is_open(&self, id: PeerId) -> bool {
-        let index = id.index.get();
-        index < self.peers.len() && self.peers[index].id == id && self.peers[index].connection.lifecycle.is_open()
+        let Some(peer) = self.peers.get(id.index.get()) else { return false };
+        peer.id.check == id.check && peer.connection.lifecycle.is_open()
     }
 
     /// The peer at `address`, which is added if it is new. `is_unused` says whether no request names a vacant place.

@@ -585,7 +585,8 @@ impl Lane {
     #[inline(always)]
     pub fn skip_many(&mut self, count: usize) {
         let mut ahead = self.consumers[0];
-        if count == self.peeked.0 {
+        // None are skipped after a plain `peek` too, which leaves `peeked` as it was.
+        if count == self.peeked.0 && count > 0 {
             ahead.move_to(self.peeked.1);
         } else {
             for _ in 0..count {

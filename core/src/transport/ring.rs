@@ -34,7 +34,7 @@ pub trait RingEndpoint {
     fn peek_many<'a, 'r>(&'a mut self, slot: Slot, spin: bool, room: &'r mut [MaybeUninit<&'a [u8]>])
     -> &'r [&'a [u8]];
 
-    /// Moves past the first `count` of the frames that `peek_many` has just given.
+    /// Moves past the first `count` of the frames that `peek_many` has just given. It may be 0, after `peek` too.
     fn skip_many(&mut self, slot: Slot, count: usize);
 
     /// Whether a message of `len` bytes, which is past the lane's eager limit, should be lent eagerly all the same.

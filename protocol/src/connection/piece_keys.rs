@@ -30,8 +30,9 @@ struct Message {
     unused: VecDeque<PieceKey>,
 }
 
+/// A worker has one for each peer, and most are empty, so it has no spare capacity.
 #[derive(Default)]
-pub struct PieceKeys(Vec<Message>);
+pub struct PieceKeys(Box<[Message]>);
 
 impl PieceKeys {
     fn of(&mut self, send: u64) -> Option<&mut Message> {
@@ -41,7 +42,8 @@ impl PieceKeys {
     /// Takes an RTS that announces such keys.
     pub fn expect(&mut self, send: u64) {
         if self.0.len() < MOST_MESSAGES {
-            self.0.push(Message { send, receive: None, count: 0, end: 0, unused: VecDeque::new() });
+            let new = Message { send, receive: None, count: 0, end: 0, unused: VecDeque::new() };
+            self.0 = std::mem::take(&mut self.0).into_iter().chain([new]).collect();
         }
     }
 
@@ -74,7 +76,7 @@ impl PieceKeys {
     #[inline]
     pub fn forget(&mut self, send: u64) {
         if !self.0.is_empty() {
-            self.0.retain(|message| message.send != send);
+            self.0 = std::mem::take(&mut self.0).into_iter().filter(|message| message.send != send).collect();
         }
     }
 }

@@ -39,7 +39,7 @@ pub struct Rx {
     weight: usize,
     acknowledgement_is_due: bool,
     /// The RTS frames of this connection that no receive has taken.
-    unmatched_rts: usize,
+    unmatched_rts: u32,
     /// `expected` when a long message was last sent to the peer.
     at_last_long_send: Stamp,
     /// The receive that the next frame has matched, while that has not arrived whole.
@@ -183,7 +183,7 @@ impl Rx {
     }
 
     pub fn rts_arrived(&mut self) -> Result<(), Fault> {
-        if self.unmatched_rts == MAX_UNFINISHED_SENDS {
+        if self.unmatched_rts as usize == MAX_UNFINISHED_SENDS {
             return Err(format!("more than {MAX_UNFINISHED_SENDS} unmatched envelopes").into());
         }
         self.unmatched_rts += 1;

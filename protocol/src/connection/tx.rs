@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use weftline_core::Result;
 use weftline_core::memory::{Region, copy};
-use weftline_core::transport::{LaneInfo, Outcome, SHORT_BODY, Slot, Urgency};
+use weftline_core::transport::{LaneInfo, MAX_FRAME, Outcome, SHORT_BODY, Slot, Urgency};
 
 use super::body::{AnyBody, Body};
 use super::lane::{Route, Traffic};
@@ -36,15 +36,25 @@ pub enum Protocol {
     Rendezvous,
 }
 
-/// The longest messages that the primary lane takes eagerly.
+/// How the primary lane takes a short frame in one call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ShortCut {
+    None,
+    /// At any urgency, and no frame is retained.
+    Ring,
+    /// See [`LaneInfo::posts_short`].
+    Packet,
+}
+
+/// The longest messages that the primary lane takes eagerly. None is longer than a frame.
 #[derive(Clone, Copy)]
 struct Limits {
     /// The longest payload of any frame that is copied.
-    frame_payload: usize,
-    copy: usize,
+    frame_payload: u32,
+    copy: u32,
     /// From `lend_from` to `lend`, a contiguous message is lent. Without lending the range is empty.
-    lend_from: usize,
-    lend: usize,
+    lend_from: u32,
+    lend: u32,
     /// See [`LaneInfo::lends_at_once`].
     lends_at_once: bool,
 }
@@ -52,10 +62,9 @@ struct Limits {
 pub struct Tx {
     /// A message that is shorter than this may bypass the send queue, so 0 means none. See `update_bypass`.
     bypass_below: usize,
-    /// Whether the primary lane is a ring that takes a short frame of any urgency, and no frame is retained.
-    takes_short: bool,
-    /// See [`LaneInfo::posts_short`].
-    posts_short: bool,
+    /// The same for [`send_short`](Self::send_short).
+    short_below: u8,
+    short_cut: ShortCut,
     /// The primary lane, while `limits` is there.
     route: Route,
     /// The stamp of the next ordered frame.
@@ -80,8 +89,8 @@ impl Default for Tx {
     fn default() -> Self {
         Self {
             bypass_below: 0,
-            takes_short: false,
-            posts_short: false,
+            short_below: 0,
+            short_cut: ShortCut::None,
             route: Route { port: PortIx::new(0), slot: Slot(0) },
             stamp: Stamp::new(0, false),
             credit: SendCredit::default(),
@@ -133,8 +142,15 @@ impl Tx {
             replay.set_frugal(lane.is_spare);
         }
         self.route = route;
-        self.takes_short = is_ring && !lane.posts_short && !self.retains();
-        self.posts_short = lane.posts_short;
+        self.short_cut = if lane.posts_short {
+            ShortCut::Packet
+        } else if is_ring && !self.retains() {
+            ShortCut::Ring
+        } else {
+            ShortCut::None
+        };
+        let [frame_payload, copy, lend_from, lend] =
+            [frame_payload, copy, lend_from, lend].map(|len| len.min(MAX_FRAME) as u32);
         self.limits = Some(Limits { frame_payload, copy, lend_from, lend, lends_at_once: lane.lends_at_once });
         self.update_bypass();
     }
@@ -161,7 +177,7 @@ impl Tx {
 
     /// The longest payload of a frame that is copied into the primary lane.
     pub fn frame_payload(&self) -> usize {
-        self.limits.map_or(0, |limits| limits.frame_payload)
+        self.limits.map_or(0, |limits| limits.frame_payload as usize)
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -172,8 +188,10 @@ impl Tx {
     #[inline]
     pub fn protocol(&self, len: usize, can_be_lent: bool) -> Protocol {
         match self.limits {
-            Some(limits) if can_be_lent && (limits.lend_from..=limits.lend).contains(&len) => Protocol::Lend,
-            Some(limits) if len <= limits.copy => Protocol::Copy,
+            Some(limits) if can_be_lent && (limits.lend_from as usize..=limits.lend as usize).contains(&len) => {
+                Protocol::Lend
+            }
+            Some(limits) if len <= limits.copy as usize => Protocol::Copy,
             _ => Protocol::Rendezvous,
         }
     }
@@ -188,7 +206,7 @@ impl Tx {
     pub fn lends_now(&self, ports: &mut Ports, len: usize) -> bool {
         match self.protocol(len, true) {
             Protocol::Lend => true,
-            Protocol::Rendezvous if self.takes_short && self.has_credit_for(len) => {
+            Protocol::Rendezvous if self.short_cut == ShortCut::Ring && self.has_credit_for(len) => {
                 ports[self.route.port].as_ring().is_some_and(|ring| ring.takes_eagerly(self.route.slot, len))
             }
             _ => false,
@@ -216,9 +234,11 @@ impl Tx {
     /// Every change to what this reads is followed by a call to it.
     fn update_bypass(&mut self) {
         self.bypass_below = match self.limits {
-            Some(limits) if self.is_clear() && !self.is_contended => (limits.copy + 1).min(limits.lend_from),
+            Some(limits) if self.is_clear() && !self.is_contended => (limits.copy + 1).min(limits.lend_from) as usize,
             _ => 0,
         };
+        self.short_below =
+            if self.short_cut == ShortCut::None { 0 } else { self.bypass_below.min(SHORT_BODY + 1) as u8 };
     }
 
     pub fn set_contended(&mut self, is_contended: bool) {
@@ -230,12 +250,14 @@ impl Tx {
     pub fn enqueue(&mut self, request: RequestId) {
         self.queue.push_back(request);
         self.bypass_below = 0;
+        self.short_below = 0;
     }
 
     /// Puts a request that has left the queue back, ahead of any barrier that waits for it.
     pub fn put_back(&mut self, request: RequestId) {
         self.queue.push_front(request);
         self.bypass_below = 0;
+        self.short_below = 0;
     }
 
     pub fn back(&self) -> Option<RequestId> {
@@ -318,26 +340,23 @@ impl Tx {
         self.pay_and_write(ports, label, header, body, urgency)
     }
 
-    /// As `send_eager`, in one call of the port, where the lane is a ring and the frame is a cache line at most.
+    /// As `send_eager`, in one call of the port, where the lane has such a call and the frame is a cache line at most.
     /// Returns false if it is not so, or there is no credit or room.
     #[inline(always)]
     pub fn send_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8], urgency: Urgency) -> bool {
-        if self.takes_short {
+        if body.len() >= self.short_below.into() || label.user_data.is_some() {
+            return false;
+        }
+        if self.short_cut == ShortCut::Ring {
             return self.write_short(ports, label, body);
         }
-        self.posts_short
-            && urgency == Urgency::Now
-            && label.user_data.is_none()
-            && self.post_short(ports, label.tag, label.space, body)
+        urgency == Urgency::Now && self.post_short(ports, label.tag, label.space, body)
     }
 
     #[inline(always)]
     fn write_short(&mut self, ports: &mut Ports, label: &Label, body: &[u8]) -> bool {
         let cost = credit::cost(body.len());
-        let is_sent = body.len() <= SHORT_BODY
-            && body.len() < self.bypass_below
-            && label.user_data.is_none()
-            && self.credit.covers(cost)
+        let is_sent = self.credit.covers(cost)
             && ports[self.route.port].send_short(self.route.slot, wire::eager_word(label, self.stamp), label.tag, body);
         if is_sent {
             self.note_written(wire::eager_head_len(label) + body.len(), Some(cost));
@@ -599,7 +618,8 @@ impl Tx {
     /// for the lane goes in pieces. Returns whether anything moved.
     pub fn resend(&mut self, ports: &mut Ports) -> bool {
         let (Some(replay), Some(limits)) = (self.replay.as_deref_mut(), self.limits) else { return false };
-        let (port, slot, longest) = (&mut ports[self.route.port], self.route.slot, limits.frame_payload + MAX_HEAD);
+        let (port, slot, longest) =
+            (&mut ports[self.route.port], self.route.slot, limits.frame_payload as usize + MAX_HEAD);
         let mut last = None;
         while let Some((frame, sent)) = replay.next_to_resend() {
             let piece = Frame::Piece { at: sent as u64, len: frame.len() as u64 }.encode(Stamp::UNORDERED);

@@ -12,17 +12,36 @@ use crate::pool::Incoming;
 use crate::requests::{RequestId, State};
 use crate::wire::{Fault, MAX_KEY, Rts, Stamp};
 
-/// Takes a whole eager message that `Rx` has accepted. Every such message comes through here, but for one that a
-/// receive takes straight from a ring. Returns whether to read on.
+/// Takes a whole eager message that `Rx` has accepted. Returns whether to read on.
 #[inline(always)]
 pub fn eager(parts: &mut Parts, handlers: &mut Handlers, peer: PeerIx, label: &Label, payload: Incoming<'_>) -> bool {
+    if label.space == Space::Active {
+        to_handler(parts, handlers, peer, label, payload)
+    } else {
+        to_receive(parts, peer, label, payload)
+    }
+}
+
+/// The half of [`eager`] for an active message.
+#[inline(always)]
+pub fn to_handler(
+    parts: &mut Parts,
+    handlers: &mut Handlers,
+    peer: PeerIx,
+    label: &Label,
+    payload: Incoming<'_>,
+) -> bool {
+    let bytes = payload.bytes();
+    handlers.on_message(parts, peer, label, Envelope::eager(bytes.len(), label.user_data), bytes);
+    parts.pool.discard(payload);
+    true
+}
+
+/// The half of [`eager`] for any other.
+#[inline(always)]
+pub fn to_receive(parts: &mut Parts, peer: PeerIx, label: &Label, payload: Incoming<'_>) -> bool {
     let bytes = payload.bytes();
     let len = bytes.len();
-    if label.space == Space::Active {
-        handlers.on_message(parts, peer, label, Envelope::eager(len, label.user_data), bytes);
-        parts.pool.discard(payload);
-        return true;
-    }
     let Some(receive) = parts.matcher.take_posted(label.key(peer)) else {
         keep_eager(parts, peer, label.tag, label.user_data, label.space, payload);
         return true;
@@ -116,7 +135,8 @@ pub fn rts(
             return Ok(());
         }
         (true, false) => Kind::Synchronous,
-        (false, wants_fin) => Kind::Rendezvous { wants_fin },
+        (false, true) => Kind::RendezvousWithFin,
+        (false, false) => Kind::Rendezvous,
     };
     let (key, envelope) = (label.key(peer), Envelope::of_rts(kind, len, label.user_data, rts.send, epoch));
     if label.space == Space::Active {

@@ -25,10 +25,16 @@ pub fn when_flushed(parts: &mut Parts, send: RequestId, outcome: Outcome) {
 /// Finishes the staged sends that waited for the peer's primary lane to flush up to `mark`, and for nothing else.
 pub fn flushed(parts: &mut Parts, peer: PeerIx, mark: u64) {
     let tx = &mut parts.peers[peer].connection.tx;
-    while let Some(send) = tx.next_flushed(mark).or_else(|| tx.next_acknowledged(mark)) {
+    let mut finish = |send| {
         if parts.requests.get_if(send, peer, State::Staged).is_some() {
             parts.requests.finish(send.index());
         }
+    };
+    while let Some(send) = tx.next_flushed(mark) {
+        finish(send);
+    }
+    while let Some(send) = tx.next_acknowledged(mark) {
+        finish(send);
     }
 }
 

@@ -26,10 +26,13 @@ const SHORTEST_PLACED_RUN: usize = 4096;
 #[inline(always)]
 pub fn eager(parts: &mut Parts, handlers: &mut Handlers, peer: PeerIx, bytes: &[u8]) -> Option<bool> {
     let (label, payload) = parts.peers[peer].connection.rx.take_eager(bytes, |_, _| true)?;
-    if label.space == Space::Active && payload.len() < label.header_len() {
-        return Some(fail(parts, peer, SHORT_OF_HEADER.into()));
-    }
-    Some(arrival::eager(parts, handlers, peer, &label, Incoming::Lent(payload)))
+    Some(if label.space != Space::Active {
+        arrival::to_receive(parts, peer, &label, Incoming::Lent(payload))
+    } else if payload.len() < label.header_len() {
+        fail(parts, peer, SHORT_OF_HEADER.into())
+    } else {
+        arrival::to_handler(parts, handlers, peer, &label, Incoming::Lent(payload))
+    })
 }
 
 /// Fails the peer, and returns that there is no point in reading on.

@@ -36,7 +36,7 @@ pub fn start(parts: &mut Parts, receive: RequestIx, status: Status, envelope: &E
     }
     let has_key = !key.bytes().is_empty() || parts.peers[peer].connection.rx.piece_keys().bind(envelope.send, id);
     let can_be_read = has_key && data.region().is_some();
-    let wants_fin = envelope.kind == Kind::Rendezvous { wants_fin: true };
+    let wants_fin = envelope.kind == Kind::RendezvousWithFin;
     let rts = MatchedRts { send: envelope.send, len, epoch: envelope.epoch, wants_fin };
     parts.requests.await_bytes(receive, Some(ReceiveTransfer::new(rts, key)));
     if can_be_read { parts.agenda.push(Action::StartGet(id)) } else { send_cts(parts, id) }
