@@ -364,7 +364,9 @@ impl Tx {
         is_sent
     }
 
-    /// The frame is copied for replay only after it has left. The label's fields travel in registers.
+    /// The frame is copied for replay only after it has left. The label's fields travel in registers, and `cold` leaves
+    /// the caller's other registers to a ring's path.
+    #[cold]
     #[inline(never)]
     fn post_short(&mut self, ports: &mut Ports, tag: u64, space: Space, body: &[u8]) -> bool {
         let label = Label { tag, user_data: None, space };

@@ -144,7 +144,9 @@ impl Handlers {
         if !envelope.is_rendezvous() {
             envelope.len = payload.len();
         }
-        match (self.call(parts, peer, label.handler(), &envelope, header, payload), envelope.is_rendezvous()) {
+        // The handler gets a copy, so that the compiler knows what this one holds afterwards.
+        let copy = envelope;
+        match (self.call(parts, peer, label.handler(), &copy, header, payload), envelope.is_rendezvous()) {
             (false, false) => stored::consumed(parts, peer, &envelope, bytes.len()),
             (false, true) => stored::send_fin(parts, peer, envelope.send, envelope.epoch),
             (true, false) => flow::free(parts, peer, header.len()),
