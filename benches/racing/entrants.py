@@ -28,6 +28,8 @@ PERFTEST_TESTS = {
     "fetch-add-latency": ["ucp_fadd", "-O", "1"],
 }
 numbers = itertools.count(13400)
+# The other stacks' drivers live through the whole race, and weftline starts anew for each timing.
+WARM_UP = "50ms"
 
 
 class Failed(Exception):
@@ -72,6 +74,7 @@ class Weftline(NamedTuple):
     def us(self, row: Row, count: int) -> float:
         transport = "tcp" if row.transport == "rails" else row.transport
         work = f"--transport {transport} --test {row.test} --size {row.size} --window {row.window} --iterations {count} --json"
+        work += f" --warm-up {WARM_UP}"
         perf, arguments, start = [self.program, "perf"], work.split() + ["--touch"] * row.touch, time.monotonic()
         if self.ends:
             at = f"{self.ends.address}:{(port := next(numbers))}"
@@ -99,7 +102,7 @@ class UcxPerftest(NamedTuple):
 
     def us(self, row: Row, count: int) -> float:
         start = [str(self.program), "-p", str(port := next(numbers))]
-        work = f"{self.ends.address} -c 1 -f -v -s {row.size} -n {count} -w {count // 10 + 1} -t"
+        work = f"{self.ends.address} -c 1 -f -v -s {row.size} -n {count} -w {count // 3 + 1} -t"
         output = self.ends.run(port, [*start, "-c", "0"], [*start, *work.split(), *PERFTEST_TESTS[row.test]])
         return 1e6 / float(output.splitlines()[-1].split(",")[-1])
 

@@ -57,6 +57,13 @@ fn perf_checks_the_bytes_of_many_senders_and_of_windows_that_do_not_divide_the_c
     }
 }
 
+#[test]
+fn perf_warms_up_for_as_long_as_it_is_told_and_times_only_what_follows() {
+    let start = std::time::Instant::now();
+    let rows = objects("perf --transport shm --test tag-latency --size 8 --iterations 10 --warm-up 1s --json");
+    assert!(start.elapsed().as_secs() >= 1 && rows.len() == 1 && rows[0]["iterations"] == 10);
+}
+
 /// A `perf --listen` on a free port of this host.
 struct Listener {
     process: Child,

@@ -12,12 +12,13 @@ use crate::Usage;
 const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20];
 
 /// The arguments that say what to measure.
-const MEASURING: [&str; 11] = [
+const MEASURING: [&str; 12] = [
     "connect",
     "transport",
     "test",
     "size",
     "iterations",
+    "warm_up",
     "verify",
     "threads",
     "thread_mode",
@@ -49,6 +50,9 @@ pub struct Arguments {
     /// Round trips of a latency test, or messages of a stream [default: a fifth of a second's worth]
     #[arg(long, value_name = "N")]
     pub iterations: Option<NonZeroU64>,
+    /// Warm up for at least this long, such as 50ms [default: a tenth of the iterations]
+    #[arg(long, value_name = "TIME", value_parser = weftline_core::settings::duration)]
+    pub warm_up: Option<std::time::Duration>,
     /// Pin the leading process to CPU A and the serving one to B. With two hosts, give each side its own one
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     pub cpus: Vec<usize>,

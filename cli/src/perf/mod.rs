@@ -59,11 +59,15 @@ fn measure(arguments: &Arguments, other_cpu: Option<usize>, report: &mut Report)
     let mut servers = (0..needed).map(server).collect::<Result<Vec<_>>>()?;
     // Between two hosts, not every transport of one reaches the other.
     let may_skip = arguments.connect.is_some() && arguments.transport.is_empty();
+    let length = play::Length {
+        iterations: arguments.iterations.map(u64::from),
+        warm_up: arguments.warm_up.unwrap_or_default(),
+    };
     report.expect(plans.iter().flatten().count());
     for trials in &plans {
         for trial in trials {
             report.begin(trial);
-            match play::lead(&mut servers[..trial.servers()], trial, arguments.iterations.map(u64::from)) {
+            match play::lead(&mut servers[..trial.servers()], trial, length) {
                 Err(error) if may_skip && error.is::<NotConnected>() => {
                     report.note(&format!("skipped {}: {error:#}", trial.transport));
                     break;

@@ -60,22 +60,31 @@ fn calibrate(window: u64, mut round: impl FnMut(u64) -> Result<Duration>) -> Res
     }
 }
 
+/// How long a trial runs.
+#[derive(Clone, Copy)]
+pub struct Length {
+    /// Without them, it runs for `ROUND_TIME`.
+    pub iterations: Option<u64>,
+    /// The least time of the warm-up.
+    pub warm_up: Duration,
+}
+
 /// Warms up, and returns the count and the time of one more round.
-fn measure(
-    trial: &Trial,
-    count: Option<u64>,
-    mut round: impl FnMut(u64) -> Result<Duration>,
-) -> Result<(u64, Duration)> {
+fn measure(trial: &Trial, length: Length, mut round: impl FnMut(u64) -> Result<Duration>) -> Result<(u64, Duration)> {
     let window = trial.window() as u64;
-    let count = count.map_or_else(|| calibrate(window, &mut round), Ok)?;
-    round(count.div_ceil(10).max(window.min(count)))?;
+    let count = length.iterations.map_or_else(|| calibrate(window, &mut round), Ok)?;
+    let warm_up_count = count.div_ceil(10).max(window.min(count));
+    let mut warmed = round(warm_up_count)?;
+    while warmed < length.warm_up {
+        warmed += round(warm_up_count)?;
+    }
     Ok((count, round(count)?))
 }
 
-/// What this process does in a trial: lead it, perhaps with a given count, or serve.
+/// What this process does in a trial: lead it, or serve.
 #[derive(Clone, Copy)]
 enum Role {
-    Lead(Option<u64>),
+    Lead(Length),
     Serve,
 }
 
@@ -85,10 +94,10 @@ fn play<L: Link>(links: Vec<L>, addresses: &[String], trial: &Trial, role: Role)
     let mut sides = side_by_side(seats, |((thread, link), address)| {
         Side::new(link, thread, address, trial, matches!(role, Role::Lead(_)))
     })?;
-    let Role::Lead(iterations) = role else {
+    let Role::Lead(length) = role else {
         return side_by_side(sides, |mut side| side.follow()).map(|_| None);
     };
-    let (iterations, time) = measure(trial, iterations, |count| round(&mut sides, count))?;
+    let (iterations, time) = measure(trial, length, |count| round(&mut sides, count))?;
     let mut samples = Histogram::new(3)?;
     sides.iter().try_for_each(|side| samples.add(&side.samples))?;
     side_by_side(sides, |mut side| side.announce(0))?;
@@ -98,9 +107,9 @@ fn play<L: Link>(links: Vec<L>, addresses: &[String], trial: &Trial, role: Role)
 fn play_with(mut workers: Vec<Worker>, addresses: &[String], trial: &Trial, role: Role) -> Result<Option<Measured>> {
     if trial.test == Test::TagFanIn {
         let worker = workers.pop().context("there is no worker")?;
-        let Role::Lead(iterations) = role else { return fan_in::send(worker, addresses, trial).map(|()| None) };
+        let Role::Lead(length) = role else { return fan_in::send(worker, addresses, trial).map(|()| None) };
         let mut receiver = fan_in::Receiver::new(worker, addresses, trial)?;
-        let (iterations, time) = measure(trial, iterations, |count| receiver.round(count))?;
+        let (iterations, time) = measure(trial, length, |count| receiver.round(count))?;
         receiver.round(0)?;
         return Ok(Some(Measured { iterations, time, samples: Histogram::new(3)? }));
     }
@@ -115,14 +124,14 @@ fn addresses(workers: &[Worker]) -> Vec<String> {
 }
 
 /// Each of `servers` takes part.
-pub fn lead(servers: &mut [Control], trial: &Trial, iterations: Option<u64>) -> Result<Measured> {
+pub fn lead(servers: &mut [Control], trial: &Trial, length: Length) -> Result<Measured> {
     let (workers, mut theirs) = (trial.open()?, Vec::new());
     for control in servers {
         control.send(&(trial, addresses(&workers)))?;
         let answer: Result<Vec<String>, String> = control.receive()?.context("the other process has gone")?;
         theirs.extend(answer.map_err(|why| anyhow!("the other process: {why}").context(NotConnected))?);
     }
-    play_with(workers, &theirs, trial, Role::Lead(iterations))?.context("nothing was measured")
+    play_with(workers, &theirs, trial, Role::Lead(length))?.context("nothing was measured")
 }
 
 /// Serves trials until the leader hangs up.
