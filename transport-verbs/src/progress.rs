@@ -1,7 +1,5 @@
 //! A port's poll: handing completions to their lanes, and posting what has gathered since the last one.
 
-use std::collections::VecDeque;
-
 use crate::sys::ibv_wc_status::*;
 use weftline_core::exit::Settle;
 use weftline_core::transport::{LaneId, Native, Sink};
@@ -328,11 +326,7 @@ impl State {
     /// Handles the datagrams that have arrived, and leaves all else for a poll.
     pub fn read_datagrams(&mut self) {
         for rail in 0..self.rails.len() {
-            while self.rails[rail].pull() {}
-            let is_datagram = |done: &Completion| done.received && done.queue_pair == self.ports[rail].ud_qp.number;
-            let (datagrams, others): (VecDeque<_>, _) = self.rails[rail].pending.drain(..).partition(is_datagram);
-            self.rails[rail].pending = others;
-            for done in datagrams {
+            for done in self.rails[rail].take_completions(self.ports[rail].ud_qp.number, true) {
                 self.received_otherwise(rail, Some(Owner::Datagrams), &done);
             }
             self.rails[rail].refill();

@@ -251,6 +251,15 @@ impl Rail {
         plain::poll(&self.cq, &mut self.pending)
     }
 
+    /// Empties the completion queue, and takes from `pending` the completions of one QP's receives, or else of its sends.
+    pub fn take_completions(&mut self, queue_pair: u32, received: bool) -> Vec<Completion> {
+        while self.pull() {}
+        let is_wanted = |done: &Completion| done.received == received && done.queue_pair == queue_pair;
+        let wanted = self.pending.iter().copied().filter(is_wanted).collect();
+        self.pending.retain(|done| !is_wanted(done));
+        wanted
+    }
+
     /// What is left to handle of a packet that a message QP has received.
     ///
     /// # Safety

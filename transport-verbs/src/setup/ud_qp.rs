@@ -63,16 +63,9 @@ impl UdQp {
     fn has_room(&mut self, rail: &mut Rail) -> bool {
         let fits = |ud_qp: &Self, rail: &Rail| ud_qp.broken || rail.has_room(ud_qp.in_flight.len());
         if !fits(self, rail) {
-            while rail.pull() {}
-            let mut pending = std::mem::take(&mut rail.pending);
-            pending.retain(|done| {
-                let is_ours = !done.received && done.queue_pair == self.number;
-                if is_ours {
-                    self.completed(rail, done.status);
-                }
-                !is_ours
-            });
-            rail.pending = pending;
+            for done in rail.take_completions(self.number, false) {
+                self.completed(rail, done.status);
+            }
         }
         fits(self, rail)
     }
