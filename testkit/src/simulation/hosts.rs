@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use weftline::Worker;
 
 use super::RAILS;
-use super::network::{Fate, Traffic, World};
+use super::network::{Fate, World};
 use super::port::open_worker_with;
 
 /// Hosts whose links never fail. Frames move only as the test lets time pass.
@@ -17,11 +17,10 @@ pub struct Hosts(Arc<Mutex<World>>);
 
 impl Hosts {
     /// Makes the hosts and a worker with these settings on each. The seed chooses the transports, the rails and the
-    /// workers' addresses. With `one_rail`, no message is ever sent twice.
-    pub fn new(count: usize, seed: u64, one_rail: bool, settings: &[(&str, &str)]) -> (Self, Vec<Worker>) {
+    /// workers' addresses.
+    pub fn new(count: usize, seed: u64, settings: &[(&str, &str)]) -> (Self, Vec<Worker>) {
         let mut random = Rng::with_seed(seed);
-        let choices: Vec<_> = RAILS.into_iter().filter(|rails| !one_rail || rails[0] + rails[1] == 1).collect();
-        let mut world = World::new(count, choices[random.usize(..choices.len())], random.fork());
+        let mut world = World::new(count, RAILS[random.usize(..RAILS.len())], random.fork());
         world.latency_bits = 10;
         let world = Arc::new(Mutex::new(world));
         let workers = (0..count).map(|host| open_worker_with(&world, host, settings, &mut random)).collect();
@@ -43,8 +42,8 @@ impl Hosts {
         self.0.lock().end(host, Fate::Vanished);
     }
 
-    /// What `host` has sent so far.
-    pub fn sent_by(&self, host: usize) -> Traffic {
-        self.0.lock().hosts[host].sent
+    /// The frames that all hosts have sent so far.
+    pub fn frames(&self) -> usize {
+        self.0.lock().frames
     }
 }

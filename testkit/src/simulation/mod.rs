@@ -27,7 +27,6 @@ use parking_lot::Mutex;
 use self::actor::Actor;
 pub use self::hosts::Hosts;
 use self::model::Model;
-pub use self::network::Traffic;
 use self::network::{CONNECT_TIMEOUT, Fate, Kind, Link, World};
 pub use self::tally::Tally;
 

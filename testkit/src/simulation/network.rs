@@ -47,36 +47,8 @@ pub enum Fate {
     Vanished,
 }
 
-/// What one host has sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// Frames of any kind.
-    pub frames: usize,
-    /// Messages, whether eager or announced by an RTS. One that is sent again after a failover counts again.
-    pub messages: usize,
-    /// The lengths of those messages.
-    pub bytes: usize,
-}
-
-impl Traffic {
-    /// Counts a frame, which is `head` followed by `lent` more bytes. `docs/formats.md` has the layout.
-    pub(super) fn count(&mut self, head: &[u8], lent: usize) {
-        const EAGER: u8 = 1;
-        const RTS: u8 = 2;
-        const HAS_USER_DATA: u8 = 2;
-        self.frames += 1;
-        self.bytes += match head[0] {
-            EAGER => head.len() + lent - if head[1] & HAS_USER_DATA == 0 { 16 } else { 24 },
-            RTS => usize::from_le_bytes(*head[16..].first_chunk().expect("an RTS has a length")),
-            _ => return,
-        };
-        self.messages += 1;
-    }
-}
-
 #[derive(Default)]
 pub struct Host {
-    pub sent: Traffic,
     pub fate: Fate,
     pub address: Option<Address>,
     down: Vec<Link>,
@@ -151,6 +123,8 @@ pub struct World {
     /// Registered memory, by its key.
     pub regions: HashMap<u64, (Region, Access)>,
     pub keys: u64,
+    /// The frames that all hosts have sent.
+    pub frames: usize,
     /// A new wire's latency is a power of two of microseconds, with an exponent below this.
     pub latency_bits: u32,
     /// The chance that a datagram is lost, that it is duplicated, and that it overtakes others. With 0, no rail carries
@@ -178,6 +152,7 @@ impl World {
             dials: Vec::new(),
             regions: HashMap::new(),
             keys: 0,
+            frames: 0,
             latency_bits: 13,
             mishap_percent: 0,
             outage: false,

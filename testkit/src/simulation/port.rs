@@ -419,7 +419,7 @@ impl Endpoint for WorldPort {
         if world.hosts[self.adapter.host].fate != Fate::Alive {
             return Outcome::Sent;
         }
-        world.hosts[self.adapter.host].sent.count(&self.room[..len], 0);
+        world.frames += 1;
         if let Some(sequencer) = &mut lane.sequencer {
             let mark = datagrams::push(sequencer, &self.room[..len]);
             if urgency == Urgency::Now {
@@ -444,7 +444,7 @@ impl Endpoint for WorldPort {
         if lane.is_full(world) {
             return Outcome::Full;
         }
-        world.hosts[self.adapter.host].sent.count(head, body.len);
+        world.frames += 1;
         lane.staged.push_back((head.to_vec(), Some(body)));
         lane.marks += 1;
         Outcome::Staged(lane.marks)

@@ -3,7 +3,7 @@
 use weftline::{Result, Worker};
 use weftline_collectives::Group;
 
-use crate::job::Job;
+use crate::mailboxes::Mailboxes;
 
 struct Case {
     name: &'static str,
@@ -17,17 +17,15 @@ struct Case {
 }
 
 fn check(size: usize, cases: &'static [Case]) {
-    let mut job = Job::new(size, "counts");
-    job.has_one_rail = true;
-    let sent = job.run_to_success(move |rank| {
-        let mut group = Group::new(&mut rank.worker, &rank.peers)?;
+    let sent = Mailboxes::run(size, move |worker, peers, network| {
+        let mut group = Group::new(worker, peers).unwrap();
         let count = |case: &Case| {
-            let before = rank.hosts.sent_by(rank.number);
-            (case.call)(&mut group, &mut rank.worker)?;
-            let after = rank.hosts.sent_by(rank.number);
-            Ok((after.messages - before.messages, after.bytes - before.bytes))
+            let before = network.sent_by(group.rank());
+            (case.call)(&mut group, worker).unwrap();
+            let after = network.sent_by(group.rank());
+            (after.messages - before.messages, after.bytes - before.bytes)
         };
-        cases.iter().map(count).collect::<Result<Vec<_>>>()
+        cases.iter().map(count).collect::<Vec<_>>()
     });
     for (at, case) in cases.iter().enumerate() {
         let (messages, bytes): (Vec<_>, Vec<_>) = sent.iter().map(|of_rank| of_rank[at]).unzip();
@@ -102,18 +100,29 @@ fn at_1024_ranks_each_algorithm_sends_what_its_formula_says() {
     check(N, &CASES);
 }
 
-/// A pairwise exchange connects every two ranks, and half a million connections do not fit in a test.
+fn check_pairwise_exchange<const N: usize>() {
+    let cases = &const {
+        let with_barrier = N - 1 + N.ilog2() as usize;
+        let messages = [N * with_barrier, with_barrier];
+        [
+            case("long alltoall", messages, [N * (N - 1) * 512, (N - 1) * 512], |group, worker| {
+                group.alltoall(worker, &vec![0u8; N * 512], &mut vec![0; N * 512])
+            }),
+            case("alltoallv", messages, [N * (N - 1), N - 1], |group, worker| {
+                group.alltoallv(worker, &[0u8; N], &[1; N], &mut [0; N], &[1; N])
+            }),
+        ]
+    };
+    check(N, cases);
+}
+
 #[test]
 fn a_pairwise_exchange_sends_each_block_once() {
-    const N: usize = 64;
-    const WITH_BARRIER: usize = N - 1 + 6;
-    static CASES: [Case; 2] = [
-        case("long alltoall", [N * WITH_BARRIER, WITH_BARRIER], [N * (N - 1) * 512, (N - 1) * 512], |group, worker| {
-            group.alltoall(worker, &vec![0u8; N * 512], &mut vec![0; N * 512])
-        }),
-        case("alltoallv", [N * WITH_BARRIER, WITH_BARRIER], [N * (N - 1), N - 1], |group, worker| {
-            group.alltoallv(worker, &[0u8; N], &[1; N], &mut [0; N], &[1; N])
-        }),
-    ];
-    check(N, &CASES);
+    check_pairwise_exchange::<64>();
+}
+
+#[test]
+#[ignore = "half a million connections take gigabytes, so ci/full runs it"]
+fn at_1024_ranks_a_pairwise_exchange_sends_each_block_once() {
+    check_pairwise_exchange::<1024>();
 }

@@ -23,7 +23,6 @@ pub struct Rank {
     pub number: usize,
     pub worker: Worker,
     pub peers: Vec<PeerId>,
-    pub hosts: Hosts,
     death: Rc<Cell<Option<Death>>>,
 }
 
@@ -45,7 +44,6 @@ pub struct Job {
     size: usize,
     name: String,
     pub random: Rng,
-    pub has_one_rail: bool,
 }
 
 impl Job {
@@ -53,7 +51,7 @@ impl Job {
     pub fn new(size: usize, name: impl std::fmt::Debug) -> Self {
         let (name, mut hasher) = (format!("{name:?} on {size} ranks"), DefaultHasher::new());
         name.hash(&mut hasher);
-        Self { size, name, random: Rng::with_seed(hasher.finish()), has_one_rail: false }
+        Self { size, name, random: Rng::with_seed(hasher.finish()) }
     }
 
     /// Gives each rank's result, or `None` if it died. It panics if a rank hangs.
@@ -63,7 +61,7 @@ impl Job {
         // A test's output is shown when it fails, and its last line then names the job.
         println!("{}", self.name);
         let clock = VirtualClock::start();
-        let (hosts, workers) = Hosts::new(self.size, self.random.u64(..), self.has_one_rail, &SETTINGS);
+        let (hosts, workers) = Hosts::new(self.size, self.random.u64(..), &SETTINGS);
         let addresses: Vec<_> = workers.iter().map(|worker| worker.address().clone()).collect();
         let results = Rc::new(RefCell::new(Vec::from_iter((0..self.size).map(|_| None))));
         let (program, death, is_over) = (Rc::new(program), Rc::new(Cell::new(None)), Rc::new(Cell::new(false)));
@@ -71,7 +69,7 @@ impl Job {
         let mut tasks = Vec::new();
         for (number, mut worker) in workers.into_iter().enumerate() {
             let peers = addresses.iter().map(|address| worker.add_peer(address)).collect();
-            let mut rank = Rank { number, worker, peers, hosts: hosts.clone(), death: death.clone() };
+            let mut rank = Rank { number, worker, peers, death: death.clone() };
             let (program, results, is_over) = (program.clone(), results.clone(), is_over.clone());
             let lives_on = self.random.u8(..4) > 0;
             let body = move || {
@@ -108,7 +106,7 @@ impl Job {
             assert!(elapsed < HANG, "{}: ranks {waiting:?} hang", self.name);
             is_over.set(waiting.is_empty());
 
-            let before = std::mem::replace(&mut frames, (0..self.size).map(|host| hosts.sent_by(host).frames).sum());
+            let before = std::mem::replace(&mut frames, hosts.frames());
             quiet_rounds = if frames == before { quiet_rounds + 1 } else { 0 };
             let time = LONGEST_ROUND.min(ROUND * (1 << (quiet_rounds / 2).min(10)));
             clock.advance(time);

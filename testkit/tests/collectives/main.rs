@@ -5,6 +5,7 @@ mod agreement;
 mod counts;
 mod failures;
 mod job;
+mod mailboxes;
 mod model;
 mod processes;
 mod turns;
