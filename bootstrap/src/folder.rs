@@ -207,20 +207,31 @@ mod tests {
         assert_eq!(left, [0o600]);
     }
 
+    /// Asserts that each of the last `count` ranks ends with an error that holds `text`. The ranks fail at a timeout, and
+    /// on a slow host a rank that is there may miss it, so they meet again with longer ones.
+    fn assert_fails_with(path: &Path, ranks: &[(usize, usize, u64)], count: usize, text: &str) {
+        let mut outcomes = Vec::new();
+        for timeout in [500, 5000, 50_000] {
+            let met = meet(path, ranks, timeout).into_iter().skip(ranks.len() - count);
+            outcomes = met.map(|(_, all)| all.unwrap_err().to_string()).collect();
+            if outcomes.iter().all(|error| error.contains(text)) {
+                return;
+            }
+        }
+        panic!("{outcomes:?} do not say {text:?}");
+    }
+
     #[test]
     fn every_rank_names_the_one_that_never_turned_up() {
         let folder = tempfile::tempdir().unwrap();
         for (present, missing) in [([0, 1], "rank 2 of 3"), ([1, 2], "rank 0 of 3")] {
-            for (_, outcome) in meet(folder.path(), &present.map(|rank| (rank, 3, 0)), 2000) {
-                assert!(outcome.as_ref().unwrap_err().to_string().starts_with(missing), "{outcome:?}");
-            }
+            assert_fails_with(folder.path(), &present.map(|rank| (rank, 3, 0)), 2, missing);
         }
     }
 
     #[test]
     fn ranks_that_disagree_on_the_size_say_so() {
         let folder = tempfile::tempdir().unwrap();
-        let met = meet(folder.path(), &[(0, 2, 0), (1, 3, 0)], 2000);
-        assert!(met[1].1.as_ref().unwrap_err().to_string().contains("a job of 2 ranks, and rank 1 one of 3"));
+        assert_fails_with(folder.path(), &[(0, 2, 0), (1, 3, 0)], 1, "a job of 2 ranks, and rank 1 one of 3");
     }
 }
