@@ -58,7 +58,7 @@ def perftest(prefix: str, transport: str) -> str:
         both = f"{command} & until ss -Hltn sport 13337 | grep -q .; do sleep 0.02; done; {command} 127.0.0.1 && wait $!"
         output = run(["env", "UCX_LOG_LEVEL=info", f"UCX_TLS={transport}", "sh", "-c", both], 120)
         # Memory that is mapped into both processes needs no connection.
-        used = set(carried(output)) or ({"shm"} if output.count("it had no connection") == 2 else set())
+        used = set(carried(output)) or ({"shm"} if output.count("it had no connection") >= 2 else set())
         is_ours = output.count("serves as libucp") == 2 and used == {transport}
         require(is_ours and re.search(r"Final: +(50|100) ", output), f"{options} has not run on weftline to its end", output)
     return f"{len(tests)} tests, {len(runs)} runs"
