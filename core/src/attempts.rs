@@ -128,7 +128,8 @@ impl<S: AsFd, T> Attempts<S, T> {
         value
     }
 
-    /// Takes an attempt's handshake as far as its socket allows.
+    /// Takes an attempt's handshake as far as its socket allows. Act on a stage of `Proven` at once: the peer then waits
+    /// for this side, so the socket will not make the attempt due again.
     pub fn advance(&mut self, key: usize) -> Result<Stage> {
         self.update(key, |attempt| attempt.handshake.advance(attempt.socket.as_fd()))
     }

@@ -167,7 +167,9 @@ impl UnixPort {
     /// Takes a handshake as far as it goes, and opens its lane at the end.
     fn advance_handshake(&mut self, key: usize, own: &Address, sink: &mut dyn Sink) -> Result<()> {
         let attempts = &mut self.acceptor.attempts;
-        if let (Stage::Proven, Some(peer)) = (attempts.advance(key)?, attempts[key].peer()) {
+        let mut stage = attempts.advance(key)?;
+        // No socket reports a proven attempt again, so each `advance` that can give one is followed by this check.
+        if let (Stage::Proven, Some(peer)) = (stage, attempts[key].peer()) {
             // Of two dials that cross, the side that leads lets one become the lane.
             if handshake::leads(own.id(), peer) {
                 if self.lanes.iter().any(|(_, lane)| lane.peer == peer && lane.id.is_some()) {
@@ -179,8 +181,9 @@ impl UnixPort {
                 }
             }
             attempts.update(key, |attempt| attempt.handshake.proceed(own, 0));
+            stage = attempts.advance(key)?;
         }
-        if attempts.advance(key)? != Stage::Accepted || attempts[key].handshake.has_output() {
+        if stage != Stage::Accepted || attempts[key].handshake.has_output() {
             return Ok(());
         }
         let Attempt { socket, handshake, .. } = attempts.remove(key);
