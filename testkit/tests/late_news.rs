@@ -1,21 +1,40 @@
-//! A port's news of an earlier call never ends a later one, in whichever order one poll brings it.
+//! A port's news has the same effect in whichever order it comes: news of an earlier call never ends a later one, and
+//! the loss of a lane never fails a send that has arrived.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use weftline::{Address, Error, ErrorKind, PeerEvent, PeerId, Result, Worker};
+use weftline::{Address, Error, ErrorKind, PeerEvent, PeerId, Result, Tag, Worker};
+use weftline_core::memory::Region;
 use weftline_core::settings::Settings;
 use weftline_core::transport::{Domain, Endpoint, LaneId, LaneInfo, Outcome, Port, Sink, Slot, Transport, Urgency};
 use weftline_core::{Hint, Secret, WorkerId};
 
 const WIRE_ID: u8 = 125;
+/// A message of this length is too long for the room of the lane, and is lent.
+const LENT: usize = 4000;
+
+// Kinds and flags of frames, from docs/formats.md.
+const EAGER: u64 = 1;
+const GOODBYE: u64 = 10;
+const ACK: u64 = 12;
+const REFUSED: u64 = 20;
+const AWAITED: u64 = (1 | 32) << 8;
 
 #[derive(Clone, Copy)]
 enum News {
     Opened,
     Refused,
+    /// The peer has received the first frame.
+    Acknowledged,
+    /// The peer's first message, whose lent send waits for our acknowledgement.
+    Awaited,
+    /// The peer's second frame.
+    Goodbye,
     Lost,
+    /// The lane is lost because the peer's process has ended.
+    Died,
     Unreachable,
 }
 
@@ -26,6 +45,12 @@ struct Record {
     calls: usize,
     /// The one lane, until it is closed.
     lane: Option<LaneId>,
+    /// Whether the next frame finds no room.
+    is_full_once: bool,
+    /// Whether copied frames are never reported as flushed, as on a datagram lane whose acknowledgements are lost.
+    stages: bool,
+    /// The kind of each frame that was copied into the lane.
+    sent: Vec<u64>,
 }
 
 /// A transport to one peer, which reports what the test tells it to.
@@ -59,11 +84,19 @@ impl Domain for Puppet {
 
 impl Endpoint for Puppet {
     fn reserve(&mut self, _: Slot, len: usize) -> Option<&mut [u8]> {
-        Some(&mut self.room[..len])
+        let is_full = std::mem::take(&mut self.record.lock().is_full_once);
+        (!is_full).then(|| &mut self.room[..len])
     }
 
     fn commit(&mut self, _: Slot, _: usize, _: Urgency) -> Outcome {
-        Outcome::Sent
+        let mut record = self.record.lock();
+        record.sent.push(self.room[0].into());
+        if record.stages { Outcome::Staged(1) } else { Outcome::Sent }
+    }
+
+    /// The body is never reported as flushed, as when the device's completion comes late.
+    unsafe fn lend(&mut self, _: Slot, _: &[u8], _: Region) -> Outcome {
+        Outcome::Staged(1)
     }
 
     fn is_settled(&mut self, _: Slot) -> bool {
@@ -92,9 +125,20 @@ impl Port for Puppet {
                 News::Opened => {
                     let mut info = LaneInfo::new(self.peer.clone(), 1, "string".into(), self.room.len());
                     info.has_siblings = true;
+                    (info.lend_from, info.eager_limit) = (self.room.len(), LENT);
                     record.lane = Some(sink.opened(Slot(0), info));
                 }
-                News::Refused => _ = sink.frame(record.lane.unwrap(), &[20, 0, 1].map(u64::to_le_bytes).concat(), 0),
+                News::Refused => {
+                    _ = sink.frame(record.lane.unwrap(), &[REFUSED, 0, 1].map(u64::to_le_bytes).concat(), 0)
+                }
+                News::Acknowledged => {
+                    sink.frame(record.lane.unwrap(), &[ACK | 1 << 32, 0].map(u64::to_le_bytes).concat(), 0);
+                }
+                News::Awaited => {
+                    sink.frame(record.lane.unwrap(), &[EAGER | AWAITED, 0].map(u64::to_le_bytes).concat(), 0);
+                }
+                News::Goodbye => _ = sink.frame(record.lane.unwrap(), &(GOODBYE | 1 << 32).to_le_bytes(), 0),
+                News::Died => sink.lost(record.lane.unwrap(), Error::new(ErrorKind::PeerFailed, "it exited")),
                 News::Lost => sink.lost(record.lane.unwrap(), Error::new(ErrorKind::Unreachable, "it snapped")),
                 News::Unreachable => sink.unreachable(self.peer.id()),
             }
@@ -173,4 +217,31 @@ fn a_caller_closes_a_refused_lane_so_that_its_next_call_cannot_take_it_for_a_way
     let mut scene = Scene::calling_again();
     assert_eq!(scene.hear(&[News::Refused]), (0, Some(ErrorKind::Refused)));
     assert!(scene.record.lock().lane.is_none());
+}
+
+#[test]
+fn an_unflushed_send_fails_with_its_peer_only_if_the_peer_has_not_acknowledged_it() {
+    for len in [LENT, 8] {
+        let mut scene = Scene::connected();
+        scene.record.lock().stages = true;
+        for _ in 0..2 {
+            scene.worker.send_owned(scene.peer, Tag(1), vec![7u8; len], 0);
+        }
+        assert_eq!(scene.hear(&[News::Acknowledged]), (0, None));
+        assert!(scene.worker.next_completion().is_none(), "the lane still has both frames");
+        assert_eq!(scene.hear(&[News::Died]), (0, Some(ErrorKind::PeerFailed)));
+        let completions = std::iter::from_fn(|| scene.worker.next_completion());
+        let failures: Vec<_> = completions.map(|sent| sent.result().err().map(|error| error.kind())).collect();
+        assert_eq!(failures, [None, Some(ErrorKind::PeerFailed)], "with {len} bytes");
+    }
+}
+
+#[test]
+fn a_goodbye_does_not_overtake_an_acknowledgement_that_has_found_no_room() {
+    let mut scene = Scene::connected();
+    scene.record.lock().sent.clear();
+    scene.record.lock().is_full_once = true;
+    assert_eq!(scene.hear(&[News::Awaited, News::Goodbye]), (0, None));
+    scene.hear(&[]);
+    assert_eq!(scene.record.lock().sent, [ACK, GOODBYE, GOODBYE]);
 }

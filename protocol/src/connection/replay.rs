@@ -66,6 +66,11 @@ impl Replay {
         self.start == self.bytes.len()
     }
 
+    /// Whether every frame before the one with this sequence number is acknowledged.
+    pub fn is_acknowledged_up_to(&self, end: u32) -> bool {
+        self.first.wrapping_sub(end).cast_signed() >= 0
+    }
+
     pub fn is_resending(&self) -> bool {
         self.resend.is_some()
     }

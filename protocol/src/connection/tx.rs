@@ -59,6 +59,14 @@ struct Limits {
     lends_at_once: bool,
 }
 
+/// A send whose last frame the primary lane has taken, and has not yet flushed.
+struct StagedSend {
+    mark: u64,
+    send: RequestId,
+    /// The sequence number of the frame after its own.
+    end: u32,
+}
+
 pub struct Tx {
     /// A message that is shorter than this may bypass the send queue, so 0 means none. See `update_bypass`.
     bypass_below: usize,
@@ -82,7 +90,7 @@ pub struct Tx {
     /// Sends and one-sided operations that no lane has taken, in order. A cancelled one leaves its id behind.
     queue: VecDeque<RequestId>,
     /// Sends that finish when the primary lane has flushed their mark, in order.
-    staged: VecDeque<(u64, RequestId)>,
+    staged: VecDeque<StagedSend>,
 }
 
 impl Default for Tx {
@@ -162,8 +170,8 @@ impl Tx {
             replay.rewind();
             replay.set_marks(AWAITS_REPLAY);
         }
-        for (mark, _) in &mut self.staged {
-            *mark = AWAITS_REPLAY;
+        for staged in &mut self.staged {
+            staged.mark = AWAITS_REPLAY;
         }
         self.update_bypass();
         std::mem::take(&mut self.traffic)
@@ -544,7 +552,7 @@ impl Tx {
     pub fn await_flush(&mut self, mark: u64, send: RequestId) {
         match &mut self.replay {
             Some(replay) if mark == AWAITS_ACKNOWLEDGEMENT => replay.name_lender(send),
-            _ => self.staged.push_back((mark, send)),
+            _ => self.staged.push_back(StagedSend { mark, send, end: self.stamp.sequence() }),
         }
     }
 
@@ -571,9 +579,17 @@ impl Tx {
     /// Removes the oldest staged send, if the primary lane has finished with it by flushing `flushed`.
     #[inline]
     pub fn next_flushed(&mut self, flushed: u64) -> Option<RequestId> {
-        let &(_, send) = self.staged.front().filter(|(mark, _)| *mark <= flushed && *mark != AWAITS_REPLAY)?;
-        self.staged.pop_front();
-        Some(send)
+        self.staged.front().filter(|staged| staged.mark <= flushed && staged.mark != AWAITS_REPLAY)?;
+        self.staged.pop_front().map(|staged| staged.send)
+    }
+
+    /// Removes a staged or lent send whose frame the peer has acknowledged, whether or not the lane has flushed it.
+    pub fn next_arrived(&mut self) -> Option<RequestId> {
+        let replay = self.replay.as_mut()?;
+        if self.staged.front().is_some_and(|staged| replay.is_acknowledged_up_to(staged.end)) {
+            return self.staged.pop_front().map(|staged| staged.send);
+        }
+        replay.release_loan(u64::MAX)
     }
 
     #[inline]
@@ -612,7 +628,7 @@ impl Tx {
     /// Whether frames or staged sends wait for [`resend`](Self::resend).
     pub fn must_resend(&self) -> bool {
         self.replay.as_ref().is_some_and(|replay| {
-            replay.is_resending() || self.staged.front().is_some_and(|(mark, _)| *mark == AWAITS_REPLAY)
+            replay.is_resending() || self.staged.front().is_some_and(|staged| staged.mark == AWAITS_REPLAY)
         })
     }
 
@@ -636,8 +652,8 @@ impl Tx {
         }
         // The staged sends of the old lane have now been acknowledged, or lie ahead of the last frame.
         let new_mark = if let Some(Outcome::Staged(mark)) = last { mark } else { 0 };
-        for (mark, _) in self.staged.iter_mut().take_while(|(mark, _)| *mark == AWAITS_REPLAY) {
-            *mark = new_mark;
+        for staged in self.staged.iter_mut().take_while(|staged| staged.mark == AWAITS_REPLAY) {
+            staged.mark = new_mark;
         }
         self.update_bypass();
         true

@@ -161,6 +161,7 @@ fn say_goodbye(parts: &mut Parts, peer: PeerIx) {
 
 fn end(parts: &mut Parts, peer: PeerIx, ending: Ending) {
     let Ending { error, had_opened, was_closing, is_news, reconnects } = ending;
+    finish::acknowledged(parts, peer);
     finish::fail_requests_of(parts, peer, &error, |state| !(reconnects && waits_for_connection(state)));
 
     let connection = &mut parts.peers[peer].connection;

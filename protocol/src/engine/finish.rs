@@ -38,6 +38,17 @@ pub fn flushed(parts: &mut Parts, peer: PeerIx, mark: u64) {
     }
 }
 
+/// Finishes the sends that the peer has acknowledged, without waiting for their lane, which is about to be closed.
+pub fn acknowledged(parts: &mut Parts, peer: PeerIx) {
+    while let Some(send) = parts.peers[peer].connection.tx.next_arrived() {
+        if parts.requests.get_if(send, peer, State::Staged).is_some() {
+            parts.agenda.push(Action::Reclaim(peer));
+            parts.requests.retire_buffer(send.index());
+            parts.requests.finish(send.index());
+        }
+    }
+}
+
 /// The error for a message that is longer than the `room` of its receive, or is not a whole number of its elements.
 #[inline]
 pub fn length_error(parts: &Parts, status: &Status, room: usize, element_size: usize) -> Option<Error> {

@@ -26,11 +26,14 @@ pub fn to_peer(parts: &mut Parts, ports: &mut Ports, peer: PeerIx, urgency: Urge
         finish::flushed(parts, peer, 0);
     }
     let connection = &parts.peers[peer].connection;
-    let mut moved = false;
+    let (mut moved, mut is_full) = (false, false);
     if connection.rx.peer_retains() || connection.tx.retains() {
-        moved = acknowledge(parts, ports, peer) | resend(parts, ports, peer);
+        moved = acknowledge(parts, ports, peer);
+        // A goodbye must not overtake an acknowledgement that has found no room, since a send may wait for that.
+        is_full = parts.peers[peer].connection.rx.acknowledgement_is_due();
+        moved |= !is_full && resend(parts, ports, peer);
     }
-    let (mut sent, mut idle_classes, mut is_full) = (0, 0, false);
+    let (mut sent, mut idle_classes) = (0, 0);
     while idle_classes < Class::COUNT && sent < MOST_AT_ONCE && !is_full {
         let step = match parts.peers[peer].connection.outbox.turn() {
             Class::Controls => send_control(parts, ports, peer),
