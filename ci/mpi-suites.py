@@ -46,6 +46,7 @@ SlurmUser=root
 ProctrackType=proctrack/linuxproc
 StateSaveLocation={0}
 SlurmdSpoolDir={0}/spool
+TmpFS={0}
 SlurmctldPidFile={0}/controller.pid
 SlurmdPidFile={0}/node.pid
 NodeName=localhost NodeAddr=127.0.0.1
@@ -183,7 +184,7 @@ def check(weftline: str, launcher: list[str]) -> str:
 def check_under_slurm(weftline: str, plugin: str) -> str:
     folder = tempfile.mkdtemp(dir=os.getcwd())
     Path(folder, "slurm.conf").write_text(SLURM.format(folder))
-    # The cluster starts anew for each job, and must not remember the last one as still ending.
+    # The cluster starts anew for each job, and must find neither the state nor the PMIx folder of the last one.
     start = 'hostname localhost; slurmctld -D -c >/dev/null 2>&1 & slurmd -D -c >/dev/null 2>&1 & '
     start += 'until sinfo -h -o %t 2>/dev/null | grep -qx idle; do sleep 0.2; done; "$@"'
     cluster = ["unshare", "--uts", "env", f"SLURM_CONF={folder}/slurm.conf", "sh", "-c", start, "-"]
