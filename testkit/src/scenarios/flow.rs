@@ -27,7 +27,8 @@ fn absorb_then_receive(rank: &mut Rank, message: &[u8], count: u64) {
     while rank.worker.probe(Tag(count - 1)).unwrap().is_none() {
         yield_now();
     }
-    let grown = kibibytes("/proc/self/status", "VmHWM:") - before;
+    // The kernel updates the peak lazily, so it may lie below what was resident before.
+    let grown = kibibytes("/proc/self/status", "VmHWM:").saturating_sub(before);
     // Valgrind shadows the heap, and is slow to reuse it.
     let under_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload"));
     let most = if under_valgrind { 192 << 10 } else { 64 << 10 };
