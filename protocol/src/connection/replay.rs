@@ -28,10 +28,10 @@ struct Loan {
     mark: u64,
 }
 
-impl Loan {
-    fn is_acknowledged_by(&self, next: u32) -> bool {
-        self.sequence.wrapping_sub(next).cast_signed() < 0
-    }
+/// Whether one sequence number comes before another. The numbers wrap around.
+#[inline]
+fn precedes(sequence: u32, other: u32) -> bool {
+    sequence.wrapping_sub(other).cast_signed() < 0
 }
 
 /// All offsets are into `bytes`.
@@ -68,7 +68,7 @@ impl Replay {
 
     /// Whether every frame before the one with this sequence number is acknowledged.
     pub fn is_acknowledged_up_to(&self, end: u32) -> bool {
-        self.first.wrapping_sub(end).cast_signed() >= 0
+        !precedes(self.first, end)
     }
 
     pub fn is_resending(&self) -> bool {
@@ -218,7 +218,7 @@ impl Replay {
     /// Removes the oldest loan, if the peer has acknowledged its frame and the lane has `flushed` it. Gives its send.
     #[inline]
     pub fn release_loan(&mut self, flushed: u64) -> Option<RequestId> {
-        self.loans.front().filter(|loan| loan.is_acknowledged_by(self.first) && loan.mark <= flushed)?;
+        self.loans.front().filter(|loan| precedes(loan.sequence, self.first) && loan.mark <= flushed)?;
         self.loans.pop_front()?.send
     }
 
@@ -228,7 +228,7 @@ impl Replay {
         let first = self.first;
         let lacking = self.loans.iter_mut().filter_map(|loan| {
             let body = loan.body.take()?;
-            (!loan.is_acknowledged_by(first)).then_some((loan.sequence, body))
+            (!precedes(loan.sequence, first)).then_some((loan.sequence, body))
         });
         let mut lacking: VecDeque<_> = lacking.collect();
         if lacking.is_empty() {
