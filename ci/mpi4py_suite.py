@@ -44,6 +44,9 @@ def mpi4py(source: str, compares_skips: bool, mpi: Mpi, tests: str, transport: s
     # Over Open MPI's osc/ucx, the locks of mpi4py.util.sync that span two windows hang on UCX too. Its PML has no
     # sessions, whose tests now and then crash PMIx.
     tests += "" if mpi.is_mpich() else " -e util_sync -e test_session"
+    # This test calls MPI_Win_test once after a barrier, and MPICH answers before it makes progress. Among three ranks or
+    # more, the barrier's message through a third rank may overtake the one from MPI_Win_complete, as MPI allows.
+    tests += " -x testStartCompletePostTest" if mpi.is_mpich() and ranks > 2 else ""
     program = (*WHATEVER_THE_STATUS, mpi.python, f"{source}/test/main.py", "-v", "--no-numpy", *tests.split())
     logs, traffic = forced(mpi, transport, ranks, list(program), 900)
     for log in logs:
